@@ -1,0 +1,3 @@
+//! Clients for the OpenStack services.
+
+pub mod session;

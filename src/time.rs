@@ -1,0 +1,164 @@
+//! Time as a value, so that deciding needs no clock.
+
+use std::fmt;
+use std::ops::{Add, Sub};
+use std::str::FromStr;
+use std::time::{Duration, Instant, SystemTime};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+/// A moment, to the microsecond. It is written as RFC 3339 in UTC, and its arithmetic saturates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Time(u64);
+
+impl Time {
+    /// The system clock's reading.
+    pub fn now() -> Self {
+        Self::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+
+    fn timestamp(self) -> Timestamp {
+        let micros = i64::try_from(self.0).unwrap_or(i64::MAX);
+        Timestamp::from_microsecond(micros).unwrap_or(Timestamp::MAX)
+    }
+}
+
+fn micros(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+impl Add<Duration> for Time {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(micros(duration)))
+    }
+}
+
+impl Sub for Time {
+    type Output = Duration;
+
+    /// Zero if `earlier` is in fact later.
+    fn sub(self, earlier: Self) -> Duration {
+        Duration::from_micros(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// Whole seconds, for people. `{:#}` keeps the fraction.
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let digits = if f.alternate() { 6 } else { 0 };
+        write!(f, "{:.digits$}", self.timestamp())
+    }
+}
+
+impl FromStr for Time {
+    type Err = String;
+
+    /// OpenStack writes some times with an offset and some without; the latter are UTC.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = text.parse::<Timestamp>().or_else(|_| format!("{text}Z").parse());
+        let micros = parsed.map_err(|_| format!("{text:?} is not a time"))?.as_microsecond();
+        Ok(Self(micros.try_into().unwrap_or(0)))
+    }
+}
+
+impl Serialize for Time {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(&format_args!("{self:#}"))
+    }
+}
+
+impl<'de> Deserialize<'de> for Time {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
+    }
+}
+
+/// The system clock as it stood at the start, advanced by the monotonic clock, so that a step of
+/// the system clock neither ends a cooldown nor prolongs one.
+#[derive(Clone, Copy)]
+pub struct Clock {
+    origin: Time,
+    started: Instant,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { origin: Time::now(), started: Instant::now() }
+    }
+
+    pub fn now(&self) -> Time {
+        self.origin + self.started.elapsed()
+    }
+}
+
+const UNITS: [(&str, u64); 5] =
+    [("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1_000), ("ms", 1)];
+
+/// Reads `30`, `30s`, `1.5h`, `1h30m`, `5 minutes` or `2d`. A bare number counts seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let wrong = || format!("{text:?} is not a duration; write it like \"30s\", \"5m\" or \"2d\"");
+    let lower = text.trim().to_lowercase();
+    let spelt = if lower.parse::<f64>().is_ok() { format!("{lower}s") } else { lower };
+    let span: jiff::Span = spelt.parse().map_err(|_| wrong())?;
+    let signed = span.to_duration(jiff::SpanRelativeTo::days_are_24_hours());
+    signed.ok().and_then(|signed| signed.try_into().ok()).ok_or_else(wrong)
+}
+
+/// A duration in its two largest units, such as `1h30m`.
+pub fn brief(duration: Duration) -> String {
+    let mut left = micros(duration) / 1000;
+    let units = if left >= 1000 { &UNITS[..4] } else { &UNITS[4..] };
+    let mut text = String::new();
+    for (name, size) in units.iter().skip_while(|unit| micros(duration) / 1000 < unit.1).take(2) {
+        if left >= *size {
+            text += &format!("{}{name}", left / size);
+        }
+        left %= size;
+    }
+    if text.is_empty() { "0s".into() } else { text }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_each_spelling_of_time_that_openstack_uses() {
+        let whole: Time = "2026-01-02T03:04:05Z".parse().unwrap();
+        assert_eq!("2026-01-02T03:04:05+00:00".parse(), Ok(whole));
+        assert_eq!("2026-01-02T03:04:05.000000".parse(), Ok(whole));
+        let later = whole + Duration::from_micros(7);
+        assert_eq!(format!("{later}"), "2026-01-02T03:04:05Z");
+        assert_eq!(format!("{later:#}").parse(), Ok(later));
+    }
+
+    #[test]
+    fn reads_durations_as_people_write_them() {
+        for (text, millis) in [
+            ("30", 30_000),
+            ("0.5", 500),
+            ("30S", 30_000),
+            ("250ms", 250),
+            ("1h30m", 5_400_000),
+            (" 5 minutes", 300_000),
+            ("2d", 172_800_000),
+        ] {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(millis)), "{text}");
+        }
+        for text in ["", "-5m", "soon", "1 month", "nan"] {
+            assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn writes_durations_briefly() {
+        for (millis, text) in
+            [(0, "0s"), (250, "250ms"), (1_900, "1s"), (300_000, "5m"), (5_405_000, "1h30m")]
+        {
+            assert_eq!(brief(Duration::from_millis(millis)), text);
+        }
+    }
+}
