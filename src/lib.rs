@@ -7,6 +7,7 @@ mod limits;
 mod openstack;
 mod secret;
 mod sim;
+mod text;
 mod time;
 
 pub use cli::main;

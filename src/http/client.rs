@@ -1,1 +1,164 @@
-//! To come.
+//! The HTTP client: it sends a request once, follows no redirect and gives up on time.
+
+use std::io::{self, Read};
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use ureq::config::Config;
+use ureq::http::Uri;
+use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::transport::{ConnectionDetails, Connector, DefaultConnector, NextTimeout};
+use ureq::{Agent, AsSendBody, Error, ProxyProtocol};
+
+use super::proxy::Proxies;
+use super::tls::{self, Tls};
+use super::{NoAnswer, Request, Response, Transport};
+use crate::{limits, time};
+
+pub const USER_AGENT: &str = concat!("pointsman/", env!("CARGO_PKG_VERSION"));
+
+#[derive(Default)]
+pub struct Client {
+    tls: Tls,
+    proxies: Proxies,
+    /// One for each route, made on first use: http or https, then direct or by proxy.
+    agents: [[OnceLock<Agent>; 2]; 2],
+}
+
+impl Client {
+    /// Reads and checks the files that `tls` names.
+    pub fn new(tls: &tls::Settings, proxies: Proxies) -> Result<Self, String> {
+        Ok(Self { tls: Tls::load(tls)?, proxies, ..Self::default() })
+    }
+
+    /// A client with no proxy that trusts the host's roots.
+    pub fn plain() -> Self {
+        Self::default()
+    }
+
+    fn agent(&self, uri: &Uri) -> &Agent {
+        let https = uri.scheme_str() == Some("https");
+        let proxy = self.proxies.choose(uri);
+        self.agents[usize::from(https)][usize::from(proxy.is_some())].get_or_init(|| {
+            let mut config = Agent::config_builder()
+                .user_agent(USER_AGENT)
+                .proxy(proxy.cloned())
+                .http_status_as_error(false)
+                .max_redirects(0)
+                .input_buffer_size(limits::CLIENT_BUFFER_BYTES)
+                .output_buffer_size(limits::CLIENT_BUFFER_BYTES)
+                .max_response_header_size(limits::CLIENT_BUFFER_BYTES - 1)
+                .max_idle_connections(limits::IDLE_CONNECTIONS)
+                .max_idle_connections_per_host(limits::IDLE_CONNECTIONS)
+                .max_idle_age(limits::IDLE_CONNECTION_AGE);
+            if https || proxy.is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
+                config = config.tls_config(self.tls.config());
+            }
+            let (connector, resolver) = (DefaultConnector::new(), DefaultResolver::default());
+            Agent::with_parts(config.build(), BeforeSending(connector), BeforeSending(resolver))
+        })
+    }
+
+    fn exchange(
+        &self,
+        request: ureq::http::Request<impl AsSendBody>,
+        timeout: Duration,
+    ) -> Result<Response, Error> {
+        let agent = self.agent(request.uri());
+        // The server may close an idle connection just as we use it, and we could not tell
+        // whether it had acted. So a request that changes something gets a new one.
+        let age =
+            if request.method().is_safe() { limits::IDLE_CONNECTION_AGE } else { Duration::ZERO };
+        let request = agent.configure_request(request).timeout_global(Some(timeout));
+        let (head, body) = agent.run(request.max_idle_age(age).build())?.into_parts();
+        let mut bytes = Vec::new();
+        body.into_with_config().limit(limits::RESPONSE_BYTES).reader().read_to_end(&mut bytes)?;
+        Ok(Response::from_parts(head, bytes))
+    }
+}
+
+impl Transport for Client {
+    fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
+        let uri = request.uri();
+        let (Some("http" | "https"), Some(host)) = (uri.scheme_str(), uri.host()) else {
+            return Err(NoAnswer::NotSent("the address is not an http or https URL".into()));
+        };
+        let mut peer = uri.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"));
+        if let Some(proxy) = self.proxies.choose(uri) {
+            peer += &format!(" through the proxy {}:{}", proxy.host(), proxy.port());
+        }
+        // ureq refuses even an empty body on a method that takes none.
+        let takes_body = matches!(request.method().as_str(), "POST" | "PUT" | "PATCH");
+        let outcome = if request.body().is_empty() && !takes_body {
+            self.exchange(request.map(drop), timeout)
+        } else {
+            self.exchange(request, timeout)
+        };
+        outcome.map_err(|error| match unsent(&error) {
+            Some(cause) => {
+                NoAnswer::NotSent(format!("cannot reach {peer}: {}", explain(cause, timeout)))
+            }
+            None => NoAnswer::Lost(format!("no answer from {peer}: {}", explain(&error, timeout))),
+        })
+    }
+}
+
+fn explain(error: &Error, timeout: Duration) -> String {
+    let tls = |error: &io::Error| error.get_ref()?.downcast_ref::<rustls::Error>().cloned();
+    match error {
+        Error::Timeout(_) => format!("timed out after {}", time::brief(timeout)),
+        Error::BodyExceedsLimit(bytes) => format!("the body is larger than {} MiB", bytes >> 20),
+        Error::Io(error) => match tls(error) {
+            Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {
+                "its certificate is not trusted; name its CA in cacert (cafile in ironic.conf)"
+                    .into()
+            }
+            Some(other) if other.to_string().contains("CaUsedAsEndEntity") => {
+                "its certificate is marked CA:TRUE; give it one marked CA:FALSE".into()
+            }
+            _ => error.to_string(),
+        },
+        other => other.to_string(),
+    }
+}
+
+/// Marks the errors of the steps that precede a request's first byte: looking up the name,
+/// connecting, opening a tunnel and shaking hands. The kind of error alone would not tell.
+#[derive(Debug)]
+struct BeforeSending<T>(T);
+
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+struct Unsent(Error);
+
+fn mark(error: Error) -> Error {
+    if unsent(&error).is_some() { error } else { Error::Other(Box::new(Unsent(error))) }
+}
+
+fn unsent(error: &Error) -> Option<&Error> {
+    let Error::Other(other) = error else { return None };
+    other.downcast_ref().map(|Unsent(cause)| cause)
+}
+
+impl<T: Resolver> Resolver for BeforeSending<T> {
+    fn resolve(
+        &self,
+        uri: &Uri,
+        config: &Config,
+        timeout: NextTimeout,
+    ) -> Result<ResolvedSocketAddrs, Error> {
+        self.0.resolve(uri, config, timeout).map_err(mark)
+    }
+}
+
+impl<T: Connector> Connector for BeforeSending<T> {
+    type Out = T::Out;
+
+    fn connect(
+        &self,
+        to: &ConnectionDetails,
+        chained: Option<()>,
+    ) -> Result<Option<T::Out>, Error> {
+        self.0.connect(to, chained).map_err(mark)
+    }
+}

@@ -1,6 +1,7 @@
 //! HTTP in both directions: one client and one server, both blocking and both with hard limits.
 
 pub mod client;
+pub mod proxy;
 pub mod server;
 pub mod tls;
 

@@ -1,1 +1,117 @@
-//! To come.
+//! Whom a client trusts, and how it proves who it is.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use ureq::tls::{Certificate, ClientCert, PrivateKey, RootCerts, TlsConfig};
+
+use crate::text;
+
+/// How a server's certificate is checked.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Trust {
+    #[default]
+    Host,
+    File(PathBuf),
+    Anyone,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings {
+    pub trust: Trust,
+    /// The client's certificate and its key, which may be one file.
+    pub identity: Option<(PathBuf, PathBuf)>,
+}
+
+/// [`Settings`] with their files read and checked.
+#[derive(Default)]
+pub struct Tls {
+    /// The host's roots are not kept here: many agents never need them.
+    roots: Option<RootCerts>,
+    insecure: bool,
+    identity: Option<ClientCert>,
+}
+
+impl Tls {
+    pub fn load(settings: &Settings) -> Result<Self, String> {
+        let roots = match &settings.trust {
+            Trust::File(path) => Some(convert(&certificates(path)?).into()),
+            Trust::Host | Trust::Anyone => None,
+        };
+        let identity = settings.identity.as_ref().map(|(cert, key)| identity(cert, key));
+        Ok(Self {
+            roots,
+            insecure: settings.trust == Trust::Anyone,
+            identity: identity.transpose()?,
+        })
+    }
+
+    /// Reads the host's roots, if they are the ones to trust.
+    pub fn config(&self) -> TlsConfig {
+        let roots = self.roots.clone().unwrap_or_else(|| {
+            let host = (!self.insecure).then(|| rustls_native_certs::load_native_certs().certs);
+            convert(&host.unwrap_or_default()).into()
+        });
+        TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(Arc::new(default_provider()))
+            .root_certs(roots)
+            .disable_verification(self.insecure)
+            .client_cert(self.identity.clone())
+            .build()
+    }
+}
+
+fn read(path: &Path) -> Result<String, String> {
+    text::read(path)
+        .map_err(|error| format!("cannot read the PEM file {}: {error}", path.display()))
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    CertificateDer::pem_slice_iter(read(path)?.as_bytes())
+        .collect::<Result<Vec<_>, _>>()
+        .ok()
+        .filter(|found| !found.is_empty())
+        .ok_or_else(|| format!("{} holds no certificate in PEM form", path.display()))
+}
+
+fn convert(certificates: &[CertificateDer<'_>]) -> Vec<Certificate<'static>> {
+    certificates.iter().map(|der| Certificate::from_der(der).to_owned()).collect()
+}
+
+/// Checks the pair now, because ureq panics on a bad one at the first request.
+fn identity(cert: &Path, key: &Path) -> Result<ClientCert, String> {
+    let (chain, pem) = (certificates(cert)?, read(key)?);
+    let (cert, key) = (cert.display(), key.display());
+    let (Ok(der), Ok(private)) =
+        (PrivateKeyDer::from_pem_slice(pem.as_bytes()), PrivateKey::from_pem(pem.as_bytes()))
+    else {
+        return Err(format!("{key} holds no unencrypted private key in PEM form"));
+    };
+    let identity = ClientCert::new_with_certs(&convert(&chain), private);
+    match CertifiedKey::from_der(chain, der, &default_provider()) {
+        Ok(_) => Ok(identity),
+        Err(rustls::Error::InconsistentKeys(_)) => {
+            Err(format!("the key in {key} does not belong to the certificate in {cert}"))
+        }
+        Err(error) => Err(format!("cannot use the certificate {cert} with the key {key}: {error}")),
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.trust {
+            Trust::Host => f.write_str("checked against the host's roots")?,
+            Trust::File(path) => write!(f, "checked against {}", path.display())?,
+            Trust::Anyone => f.write_str("not checked")?,
+        }
+        match &self.identity {
+            Some((cert, _)) => write!(f, "; client certificate {}", cert.display()),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,3 +1,4 @@
 //! Clients for the OpenStack services.
 
+mod keystone;
 pub mod session;

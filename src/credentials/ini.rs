@@ -1,0 +1,148 @@
+//! INI files as oslo.config reads them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use super::{Env, Error, line_of};
+use crate::limits::INI_REFERENCES;
+use crate::secret::Secret;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Ini {
+    pub path: PathBuf,
+    /// By section, in lower case, and key.
+    options: BTreeMap<(String, String), Entry>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Entry {
+    value: Secret,
+    place: String,
+    continued: bool,
+}
+
+impl Ini {
+    /// Parses `text`, and lays variables of the form `OS_SECTION__OPTION` over it.
+    pub fn parse(text: &str, path: &Path, env: &Env) -> Result<Self, Error> {
+        let entry = |value: &str, place| Entry {
+            value: Secret::new(value.into()),
+            place,
+            continued: false,
+        };
+        let mut options = BTreeMap::new();
+        let (mut section, mut previous) = (None, None);
+        for (index, line) in text.lines().map(str::trim_end).enumerate() {
+            let place = || line_of(path, index + 1);
+            let fail = |why| Error::new(place(), why);
+            if line.starts_with([' ', '\t']) {
+                let above: Option<&mut Entry> =
+                    previous.as_ref().and_then(|it| options.get_mut(it));
+                let why =
+                    "an indented line continues a value, but there is none; remove the indent";
+                above.ok_or_else(|| fail(why))?.continued = true;
+                continue;
+            }
+            previous = None;
+            if let Some(heading) = line.strip_prefix('[') {
+                let name = heading.strip_suffix(']').filter(|name| !name.is_empty());
+                section =
+                    Some(name.ok_or_else(|| fail("write a heading as [name]"))?.to_lowercase());
+            } else if !line.is_empty() && !line.starts_with(['#', ';']) {
+                let (key, value) = line
+                    .split_once(['=', ':'])
+                    .ok_or_else(|| fail("write an option as name = value"))?;
+                let section = section.clone().ok_or_else(|| fail("put a [section] above this"))?;
+                let name = (section, key.trim().to_owned());
+                options.insert(name.clone(), entry(unquote(value.trim()), place()));
+                previous = Some(name);
+            }
+        }
+        for (name, value) in env {
+            if let Some((section, key)) =
+                name.strip_prefix("OS_").and_then(|it| it.split_once("__"))
+            {
+                options.insert(
+                    (section.to_lowercase(), key.to_lowercase()),
+                    entry(value, name.clone()),
+                );
+            }
+        }
+        Ok(Self { path: path.into(), options })
+    }
+
+    /// Each key of `section`, and the place where it was written.
+    pub fn keys<'a>(&'a self, section: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let within = self.options.iter().filter(move |((name, _), _)| name == section);
+        within.map(|((_, key), entry)| (key.as_str(), entry.place.as_str()))
+    }
+
+    /// An option's value with its references filled in, and the place where it was written.
+    pub fn get(&self, section: &str, key: &str) -> Result<Option<(String, &str)>, Error> {
+        let Some(entry) = self.entry(section, key) else { return Ok(None) };
+        match self.expand(section, entry, &mut { INI_REFERENCES }) {
+            Ok(value) => Ok(Some((value, &entry.place))),
+            Err(why) => Err(Error::new(&entry.place, format!("{key}: {why}"))),
+        }
+    }
+
+    pub fn parsed<T>(
+        &self,
+        section: &str,
+        key: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, Error> {
+        let parse = |(value, place): (String, &str)| {
+            parse(&value).map_err(|why| Error::new(place, format!("{key}: {why}")))
+        };
+        self.get(section, key)?.map(parse).transpose()
+    }
+
+    /// An option's value, unless it is empty.
+    pub fn text(&self, section: &str, key: &str) -> Result<Option<String>, Error> {
+        Ok(self.get(section, key)?.map(|(value, _)| value).filter(|value| !value.is_empty()))
+    }
+
+    fn entry(&self, section: &str, key: &str) -> Option<&Entry> {
+        self.options.get(&(section.to_lowercase(), key.to_owned()))
+    }
+
+    /// Fills in `$name`, `${name}` and `${section.name}`. `$$` and `\$` are a dollar sign.
+    fn expand(&self, section: &str, entry: &Entry, fuel: &mut u32) -> Result<String, &'static str> {
+        if entry.continued {
+            return Err(
+                "the next line is indented, which makes it part of this value; remove the indent",
+            );
+        }
+        let text = entry.value.expose().replace("\\$", "$$");
+        let (mut done, mut rest) = (String::new(), text.as_str());
+        while let Some((before, after)) = rest.split_once('$') {
+            done += before;
+            let (name, tail) =
+                after.strip_prefix('{').and_then(|it| it.split_once('}')).unwrap_or_else(|| {
+                    let end = after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+                    after.split_at(end.unwrap_or(after.len()))
+                });
+            if !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') {
+                done.push('$');
+                rest = after.strip_prefix('$').unwrap_or(after);
+                continue;
+            }
+            *fuel = fuel
+                .checked_sub(1)
+                .ok_or("its $ references go round in a circle, or are too many")?;
+            let (home, name) = name.split_once('.').unwrap_or((section, name));
+            let (home, target) = [home, "default"]
+                .into_iter()
+                .find_map(|home| Some((home, self.entry(home, name)?)))
+                .ok_or("a $ refers to an option that this file does not set; set it, or write $$ for a dollar sign")?;
+            done += &self.expand(home, target, fuel)?;
+            rest = tail;
+        }
+        Ok(done + rest)
+    }
+}
+
+fn unquote(value: &str) -> &str {
+    let inside = |quote| value.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).unwrap_or(value)
+}

@@ -1,0 +1,168 @@
+//! One cloud's settings as flat text, each remembering where it was written.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use super::{Env, Error, Service};
+use crate::text;
+
+/// The keys that say who logs in, and to what.
+pub const AUTH_KEYS: [&str; 22] = [
+    "auth_type",
+    "auth_url",
+    "endpoint",
+    "username",
+    "user_id",
+    "password",
+    "token",
+    "user_domain_id",
+    "user_domain_name",
+    "project_id",
+    "project_name",
+    "project_domain_id",
+    "project_domain_name",
+    "domain_id",
+    "domain_name",
+    "default_domain",
+    "default_domain_id",
+    "default_domain_name",
+    "system_scope",
+    "application_credential_id",
+    "application_credential_name",
+    "application_credential_secret",
+];
+
+const OTHER_KEYS: [&str; 10] = [
+    "auth",
+    "profile",
+    "regions",
+    "region_name",
+    "valid_interfaces",
+    "verify",
+    "insecure",
+    "cacert",
+    "cert",
+    "key",
+];
+
+/// The keys that may follow a service's type.
+const SERVICE_KEYS: [&str; 4] = ["interface", "endpoint_type", "endpoint", "endpoint_override"];
+
+/// Old names, each with the current one.
+pub const OLD_KEYS: [(&str, &str); 4] = [
+    ("auth_plugin", "auth_type"),
+    ("tenant_id", "project_id"),
+    ("tenant_name", "project_name"),
+    ("user_name", "username"),
+];
+
+/// Has no `Debug`, since some values are secrets.
+pub struct Settings {
+    source: String,
+    /// By key: the value, and the place that it came from.
+    values: BTreeMap<String, (String, String)>,
+    /// Keys that look like slips: the key that was meant, and a sentence that says so.
+    slips: Vec<(String, String)>,
+    pub files: Vec<PathBuf>,
+    pub warnings: Vec<String>,
+}
+
+impl Settings {
+    pub fn new(source: impl Into<String>) -> Self {
+        let (values, slips, files, warnings) = Default::default();
+        Self { source: source.into(), values, slips, files, warnings }
+    }
+
+    /// The `OS_*` variables, if they describe a cloud. A stray `OS_INTERFACE` does not.
+    pub fn from_env(env: &Env) -> Option<Self> {
+        let mut settings = Self::new("the OS_* variables");
+        // Old names go first, so that current ones beat them.
+        let (old, current): (Vec<_>, Vec<_>) = env
+            .iter()
+            .filter(|(_, value)| !value.is_empty())
+            .filter_map(|(name, value)| {
+                Some((name.strip_prefix("OS_")?.to_lowercase(), value, name))
+            })
+            .partition(|(key, ..)| OLD_KEYS.iter().any(|(old, _)| old == key));
+        for (key, value, name) in old.into_iter().chain(current) {
+            settings.set(&key, value, name);
+        }
+        let telling = |key: &String| {
+            ["auth_type", "auth_url", "username"].contains(&key.as_str())
+                || key.trim_end_matches("_override").ends_with("endpoint")
+        };
+        settings.values.keys().any(telling).then_some(settings)
+    }
+
+    /// Sets `key`, over any earlier value. A key that is not ours is let be, since other tools
+    /// share these files, unless it is nearly one of ours.
+    pub fn set(&mut self, key: &str, value: &str, place: impl Display) {
+        let key = normal(key);
+        let key = OLD_KEYS.iter().find(|(old, _)| *old == key).map_or(&*key, |(_, new)| new);
+        let prefixes = Service::ALL.map(|service| format!("{}_", service.kind()));
+        let prefixed: Vec<_> = prefixes
+            .iter()
+            .flat_map(|prefix| SERVICE_KEYS.map(|key| format!("{prefix}{key}")))
+            .collect();
+        let known = AUTH_KEYS.into_iter().chain(OTHER_KEYS).chain(SERVICE_KEYS);
+        let known = known.chain(prefixed.iter().map(String::as_str));
+        match text::suggest(key, known) {
+            Some(meant) if meant == key => {
+                self.values.insert(key.into(), (value.into(), place.to_string()));
+            }
+            Some(meant) if is_word(key) => self.slip(key, meant, place),
+            _ => {}
+        }
+    }
+
+    pub fn slip(&mut self, key: &str, meant: &str, place: impl Display) {
+        let Error(warning) = Error::new(place, format!("{key} is ignored; did you mean {meant}?"));
+        self.slips.push((meant.into(), warning.clone()));
+        self.warnings.push(warning);
+    }
+
+    /// The value of `key`, even if it is empty.
+    pub fn written(&self, key: &str) -> Option<&str> {
+        self.values.get(key).map(|(value, _)| value.as_str())
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.written(key).filter(|value| !value.is_empty())
+    }
+
+    /// Parses the first of `keys` that has a value.
+    pub fn first<T>(
+        &self,
+        keys: &[&str],
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, Error> {
+        let found = keys.iter().find_map(|&key| Some((key, self.get(key)?)));
+        found.map(|(key, value)| parse(value).map_err(|why| self.wrong(key, why))).transpose()
+    }
+
+    pub fn error(&self, problem: impl Display) -> Error {
+        Error::new(&self.source, problem)
+    }
+
+    pub fn wrong(&self, key: &str, problem: impl Display) -> Error {
+        let place = self.values.get(key).map_or(&self.source, |(_, place)| place);
+        Error::new(place, format!("{key}: {problem}"))
+    }
+
+    /// Says that `key` is missing and, if a slip may be the cause, where that is.
+    pub fn missing(&self, key: &str, cure: &str) -> Error {
+        let slip = self.slips.iter().find(|(meant, _)| meant == key).or(self.slips.first());
+        let slip = slip.map(|(_, warning)| format!(" ({warning})")).unwrap_or_default();
+        self.error(format!("{key} is missing; {cure}{slip}"))
+    }
+}
+
+pub fn normal(key: &str) -> String {
+    key.to_lowercase().replace('-', "_")
+}
+
+/// Whether `text` is safe to quote. A slip of punctuation can join a password to its neighbour.
+pub fn is_word(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
+}

@@ -1,0 +1,131 @@
+//! Which proxy, if any, the usual environment variables choose for an address.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+
+use ureq::http::Uri;
+use ureq::{Proxy, ProxyProtocol};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Proxies {
+    http: Option<Proxy>,
+    https: Option<Proxy>,
+    exempt: Vec<String>,
+}
+
+impl Proxies {
+    /// Reads `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`. Lower case beats upper.
+    pub fn from_env(env: &BTreeMap<String, String>) -> Result<Self, String> {
+        let variable = |name: &str| {
+            let found = env.get_key_value(name).or_else(|| env.get_key_value(&name.to_uppercase()));
+            found.filter(|(_, value)| !value.trim().is_empty())
+        };
+        let proxy = |name| {
+            let Some((name, url)) = variable(name).or_else(|| variable("all_proxy")) else {
+                return Ok(None);
+            };
+            Proxy::new(url.trim())
+                .ok()
+                .filter(|it| matches!(it.protocol(), ProxyProtocol::Http | ProxyProtocol::Https))
+                .map(Some)
+                .ok_or_else(|| format!("{name} is not an HTTP proxy; write it as http://host:port"))
+        };
+        let exempt = variable("no_proxy").map_or("", |(_, list)| list).split([',', ' ']);
+        let exempt = exempt.filter(|entry| !entry.is_empty()).map(str::to_lowercase).collect();
+        Ok(Self { http: proxy("http_proxy")?, https: proxy("https_proxy")?, exempt })
+    }
+
+    pub fn choose(&self, uri: &Uri) -> Option<&Proxy> {
+        let (proxy, port) = match uri.scheme_str() {
+            Some("https") => (self.https.as_ref()?, 443),
+            _ => (self.http.as_ref()?, 80),
+        };
+        let host = uri.host()?.to_lowercase();
+        let port = format!(":{}", uri.port_u16().unwrap_or(port));
+        let exempts = |entry: &String| {
+            covers(entry, &host) || entry.strip_suffix(&port).is_some_and(|it| covers(it, &host))
+        };
+        (!self.exempt.iter().any(exempts)).then_some(proxy)
+    }
+}
+
+/// Whether `entry`, which is `*`, a domain, an address or a network, takes in `host`.
+fn covers(entry: &str, host: &str) -> bool {
+    let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
+    let (network, prefix) = entry.split_once('/').unwrap_or((entry, "128"));
+    let shared_bits = match (address(network), address(host)) {
+        _ if entry == "*" => return true,
+        (Some(IpAddr::V4(a)), Some(IpAddr::V4(b))) => {
+            if a == b {
+                128
+            } else {
+                (a.to_bits() ^ b.to_bits()).leading_zeros()
+            }
+        }
+        (Some(IpAddr::V6(a)), Some(IpAddr::V6(b))) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
+        (None, None) => {
+            let rest = host.strip_suffix(entry.trim_start_matches(['*', '.']));
+            return rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
+        }
+        _ => return false,
+    };
+    prefix.parse().is_ok_and(|prefix: u32| shared_bits >= prefix)
+}
+
+/// Leaves out a proxy's user and password.
+impl fmt::Display for Proxies {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let routes: Vec<_> = [("http", &self.http), ("https", &self.https)]
+            .into_iter()
+            .filter_map(|(scheme, proxy)| Some((scheme, proxy.as_ref()?)))
+            .map(|(scheme, proxy)| format!("{}:{} for {scheme}", proxy.host(), proxy.port()))
+            .collect();
+        match (routes.is_empty(), self.exempt.is_empty()) {
+            (true, _) => f.write_str("none"),
+            (_, true) => f.write_str(&routes.join(", ")),
+            _ => write!(f, "{}, except to {}", routes.join(", "), self.exempt.join(", ")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proxies(variables: &[(&str, &str)]) -> Result<Proxies, String> {
+        Proxies::from_env(&variables.iter().map(|&(k, v)| (k.into(), v.into())).collect())
+    }
+
+    #[test]
+    fn no_proxy_takes_domains_addresses_networks_and_ports() {
+        for (no_proxy, url, direct) in [
+            ("*", "http://a.test", true),
+            ("x, Cloud.test", "http://api.cloud.TEST", true),
+            (".cloud.test", "http://cloud.test", true),
+            ("cloud.test", "http://mycloud.test", false),
+            ("cloud.test:80", "http://cloud.test", true),
+            ("cloud.test:80", "http://cloud.test:6385", false),
+            ("127.0.0.1", "http://127.0.0.1:1", true),
+            ("127.0.0.1", "http://127.0.0.2", false),
+            ("127.0.0.0/24", "http://127.0.0.9", true),
+            ("127.0.0.0/24", "http://127.0.1.9", false),
+            ("::1", "http://[::1]:6385", true),
+            ("fd00::/8", "http://[fd12::1]", true),
+        ] {
+            let proxies = proxies(&[("ALL_PROXY", "proxy.test:3128"), ("NO_PROXY", no_proxy)]);
+            let chosen = proxies.unwrap().choose(&url.parse().unwrap()).is_some();
+            assert_eq!(chosen, !direct, "{url} with {no_proxy}");
+        }
+    }
+
+    #[test]
+    fn a_proxy_serves_its_own_scheme_and_keeps_its_password() {
+        let found = proxies(&[("https_proxy", "http://me:hunter2@proxy.test:3128")]).unwrap();
+        assert!(found.choose(&"http://a.test".parse().unwrap()).is_none());
+        assert_eq!(found.to_string(), "proxy.test:3128 for https");
+        assert!(!format!("{found:?}").contains("hunter2"));
+        let error = proxies(&[("ALL_PROXY", "socks5://me:hunter2@proxy.test")]).unwrap_err();
+        assert_eq!(error, "ALL_PROXY is not an HTTP proxy; write it as http://host:port");
+    }
+}

@@ -1,0 +1,82 @@
+//! Text that comes from outside: reading it, showing it and guessing what it meant.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use crate::limits::FILE_BYTES;
+
+/// Reads a UTF-8 file of at most [`FILE_BYTES`], without its byte order mark.
+pub fn read(path: &Path) -> io::Result<String> {
+    let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES {
+        return Err(invalid(format!("the file is larger than {} MiB", FILE_BYTES >> 20)));
+    }
+    // UTF-16 without a mark passes for UTF-8, but for its zero bytes.
+    let bad = str::from_utf8(&bytes).err().map(|error| error.valid_up_to());
+    if let Some(bad) = bad.or_else(|| bytes.iter().position(|&byte| byte == 0)) {
+        let line = bytes[..bad].split(|&byte| byte == b'\n').count();
+        return Err(invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8")));
+    }
+    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}
+
+/// `text` on one line, with nothing that could steer a terminal or reorder what it shows.
+pub fn printable(text: &str) -> String {
+    let tame = |c: char| match c {
+        '\t' | '\n' | '\r' | '\u{2028}' | '\u{2029}' => ' ',
+        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+            char::REPLACEMENT_CHARACTER
+        }
+        _ if c.is_control() => char::REPLACEMENT_CHARACTER,
+        _ => c,
+    };
+    text.chars().map(tame).collect()
+}
+
+/// The known word that `word` is most likely a slip for, if any is close. Case is ignored.
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_lowercase();
+    let slips = (word.len() / 3).clamp(1, 3);
+    known
+        .into_iter()
+        .filter(|candidate| candidate.len().abs_diff(word.len()) <= slips)
+        .map(|candidate| (strsim::osa_distance(&word, &candidate.to_lowercase()), candidate))
+        .filter(|&(distance, _)| distance <= slips)
+        .min_by_key(|&(distance, _)| distance)
+        .map(|(_, candidate)| candidate)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_back(bytes: &[u8]) -> Result<String, String> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        read(file.path()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn reads_only_utf8_of_a_sane_size() {
+        assert_eq!(read_back("\u{feff}é\n".as_bytes()).unwrap(), "é\n");
+        assert!(read_back(b"a\nb\xe9\n").unwrap_err().starts_with("line 2 is not UTF-8"));
+        assert!(read_back(b"a\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
+        let huge = vec![b'#'; usize::try_from(FILE_BYTES).unwrap() + 1];
+        assert_eq!(read_back(&huge).unwrap_err(), "the file is larger than 8 MiB");
+    }
+
+    #[test]
+    fn disarms_control_characters() {
+        assert_eq!(printable("é\x1b[2J\n\u{202e}\u{9b}"), "é\u{fffd}[2J \u{fffd}\u{fffd}");
+    }
+
+    #[test]
+    fn suggests_only_what_is_close() {
+        let known = ["workers", "queue", "cloud"];
+        assert_eq!(suggest("wrokers", known), Some("workers"));
+        assert_eq!(suggest("QUEUE", known), Some("queue"));
+        assert_eq!(suggest("colour", known), None);
+    }
+}
