@@ -38,7 +38,7 @@ pub fn printable(text: &str) -> String {
 /// The known word that `word` is most likely a slip for, if any is close. Case is ignored.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let slips = (word.len() / 3).clamp(1, 3);
+    let slips = (word.len() / 4).clamp(1, 3);
     known
         .into_iter()
         .filter(|candidate| candidate.len().abs_diff(word.len()) <= slips)

@@ -8,6 +8,8 @@ mod clouds;
 mod ini;
 mod ironic_conf;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod yaml;
 
 use std::collections::BTreeMap;

@@ -162,3 +162,6 @@ impl<T: Connector> Connector for BeforeSending<T> {
         self.0.connect(to, chained).map_err(mark)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -310,3 +310,6 @@ fn keystone_call(method: Method, path: String, body: Option<Value>) -> Call {
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
+
+#[cfg(test)]
+mod tests;
