@@ -31,7 +31,8 @@ impl Ini {
         };
         let mut options = BTreeMap::new();
         let (mut section, mut previous) = (None, None);
-        for (index, line) in text.lines().map(str::trim_end).enumerate() {
+        let lines = text.lines().flat_map(|line| line.split('\r'));
+        for (index, line) in lines.map(str::trim_end).enumerate() {
             let place = || line_of(path, index + 1);
             let fail = |why| Error::new(place(), why);
             if line.starts_with([' ', '\t']) {

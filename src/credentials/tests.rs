@@ -177,7 +177,8 @@ fn every_example_resolves_as_recorded() {
 }
 
 #[test]
-fn every_example_survives_a_windows_editor() {
+fn every_example_survives_other_line_endings() {
+    check_every_example(|text| text.replace('\n', "\r"));
     check_every_example(|text| format!("\u{feff}{}", text.replace('\n', " \r\n")));
 }
 
