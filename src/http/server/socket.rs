@@ -1,0 +1,83 @@
+//! A TCP stream with a deadline.
+
+use std::cell::Cell;
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpStream};
+use std::os::fd::AsFd;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+/// How long a client may go on sending after our last word.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// The event for "the peer has closed". Linux reports it even behind unread bytes.
+#[cfg(target_os = "linux")]
+const CLOSED: PollFlags = PollFlags::from_bits_retain(nix::libc::POLLRDHUP);
+#[cfg(not(target_os = "linux"))]
+const CLOSED: PollFlags = PollFlags::POLLHUP;
+
+/// One client's socket. Its clones share a deadline, which therefore holds beneath a TLS layer too
+/// and which no trickle of bytes extends.
+#[derive(Clone)]
+pub struct Socket {
+    stream: Arc<TcpStream>,
+    allowed: Rc<Cell<(Instant, Duration)>>,
+}
+
+impl Socket {
+    pub(super) fn new(stream: Arc<TcpStream>, time: Duration) -> io::Result<Self> {
+        stream.set_nonblocking(false)?;
+        stream.set_nodelay(true)?;
+        Ok(Self { stream, allowed: Rc::new(Cell::new((Instant::now(), time))) })
+    }
+
+    /// Makes reads and writes fail once `time` has passed.
+    pub(super) fn allow(&self, time: Duration) {
+        self.allowed.set((Instant::now(), time));
+    }
+
+    pub(super) fn peer_gone(&self) -> bool {
+        poll(&mut [PollFd::new(self.stream.as_fd(), CLOSED)], PollTimeout::ZERO) == Ok(1)
+    }
+
+    /// Closing with unread input resets the connection, and the client may lose our answer. So say
+    /// that we are done, and discard for a moment what still comes.
+    pub(super) fn linger(&self) -> io::Result<()> {
+        self.stream.shutdown(Shutdown::Write)?;
+        self.allow(LINGER);
+        io::copy(&mut self.clone(), &mut io::sink()).map(drop)
+    }
+
+    fn time_left(&self) -> io::Result<Duration> {
+        let (since, time) = self.allowed.get();
+        let left = time.saturating_sub(since.elapsed());
+        if left.is_zero() { Err(io::ErrorKind::TimedOut.into()) } else { Ok(left) }
+    }
+}
+
+impl Read for Socket {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        // A read with a time-out is not restarted after a signal.
+        loop {
+            self.stream.set_read_timeout(Some(self.time_left()?))?;
+            match (&*self.stream).read(buffer) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.stream.set_write_timeout(Some(self.time_left()?))?;
+        (&*self.stream).write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
