@@ -1,1 +1,223 @@
-//! To come.
+//! A simulated OpenStack: Ironic, Keystone, Nova and Neutron, with their faults.
+//!
+//! [`Sim`] does no I/O and reads no clock, so the same seed, requests and times give the same
+//! answers. It takes faults as the lab in `tests/lab` does, and `tests/suite/contract.rs` holds the
+//! two to the same behaviour.
+
+mod agenda;
+mod call;
+mod compute;
+mod conductor;
+mod ironic;
+mod keystone;
+mod lab;
+mod neutron;
+mod nova;
+mod serve;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::Serialize;
+
+pub use compute::{Guest, Router};
+pub use serve::{serve, serve_watched};
+
+use crate::http::{Request, Response};
+use crate::time::Time;
+use call::{Call, Ids, Reply};
+
+/// Changing requests that the log remembers.
+const LOG_ENTRIES: usize = 100_000;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The source of every id.
+    pub seed: u64,
+    /// Ironic's `workers_pool_size`.
+    pub workers: usize,
+    /// The largest page of nodes or servers.
+    pub max_limit: usize,
+    /// How long a deploy or a tear-down holds a worker.
+    pub deploy_time: Duration,
+    /// How long anything else takes: cleaning, a power change, an attach, a boot.
+    pub step_time: Duration,
+    /// How long a node may wait for its ramdisk.
+    pub callback_timeout: Duration,
+    /// How long Nova waits for a compute host that is down.
+    pub rpc_timeout: Duration,
+    pub token_lifetime: Duration,
+    /// `user:password`, to make Ironic ask for HTTP basic authentication.
+    pub http_basic: Option<String>,
+    /// Answer "still in use" with 400, as Nova once did, and not 409.
+    pub in_use_is_400: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            workers: 300,
+            max_limit: 1000,
+            deploy_time: Duration::from_millis(200),
+            step_time: Duration::from_millis(20),
+            callback_timeout: Duration::from_secs(1800),
+            rpc_timeout: Duration::from_secs(60),
+            token_lifetime: Duration::from_secs(3600),
+            http_basic: None,
+            in_use_is_400: false,
+        }
+    }
+}
+
+pub struct Answer {
+    pub response: Response,
+    /// How long the real service would have kept the caller waiting.
+    pub delay: Duration,
+}
+
+/// A request that asked for a change, whether or not it was granted.
+#[derive(Clone, Debug, Serialize)]
+pub struct Change {
+    pub time: Time,
+    pub method: String,
+    pub path: String,
+    /// The provision or power target, the server action, or the port to attach; otherwise empty.
+    pub detail: String,
+    pub status: u16,
+}
+
+pub struct Sim {
+    ids: Ids,
+    keystone: keystone::Keystone,
+    conductor: conductor::Conductor,
+    compute: compute::Compute,
+    log: VecDeque<Change>,
+    settings: Settings,
+    now: Time,
+}
+
+impl Sim {
+    pub fn new(settings: Settings) -> Self {
+        let mut ids = Ids::new(settings.seed);
+        Self {
+            keystone: keystone::Keystone::new(&settings, ids.fork()),
+            conductor: conductor::Conductor::new(&settings, ids.fork()),
+            compute: compute::Compute::new(&settings, ids.fork()),
+            log: VecDeque::new(),
+            now: Time::default(),
+            settings,
+            ids,
+        }
+    }
+
+    /// Does whatever has fallen due. Time never runs backwards here; returns where it stands.
+    pub fn advance(&mut self, now: Time) -> Time {
+        self.now = self.now.max(now);
+        self.conductor.advance(self.now);
+        self.compute.advance(self.now);
+        self.now
+    }
+
+    /// Answers a request under `/baremetal`, `/identity`, `/compute`, `/network` or `/lab`.
+    pub fn handle(&mut self, request: &Request, now: Time) -> Answer {
+        let call = Call::new(request, self.advance(now), format!("req-{}", self.ids.uuid()));
+        let path: Vec<&str> = call.path.iter().map(String::as_str).collect();
+        let caller = self.keystone.caller(&call);
+        let outcome = match path[..] {
+            ["baremetal", ref path @ ..] => {
+                ironic::handle(&mut self.conductor, &self.settings, &call, path)
+            }
+            ["identity", ref path @ ..] => self.keystone.handle(&call, path),
+            ["compute", ref path @ ..] => {
+                nova::handle(&mut self.compute, &self.settings, &call, caller, path)
+            }
+            ["network", ref path @ ..] => self.compute.neutron.handle(&call, caller, path),
+            ["lab", ref path @ ..] => lab::handle(self, &call, path),
+            _ => Err(Reply::empty(404)),
+        };
+        let reply = outcome.unwrap_or_else(|refusal| refusal);
+        if !request.method().is_safe() && !matches!(path.first(), Some(&("identity" | "lab"))) {
+            self.record(&call, reply.status);
+        }
+        reply.into_answer(&call)
+    }
+
+    fn record(&mut self, call: &Call, status: u16) {
+        let body = &call.body;
+        let action = body.as_object().filter(|_| call.path.last().is_some_and(|p| p == "action"));
+        let detail = (body["target"].as_str())
+            .or(body["interfaceAttachment"]["port_id"].as_str())
+            .or(action.and_then(|action| action.keys().next()).map(String::as_str));
+        if self.log.len() == LOG_ENTRIES {
+            self.log.pop_front();
+        }
+        self.log.push_back(Change {
+            time: call.now,
+            method: call.method.into(),
+            path: format!("/{}", call.path.join("/")),
+            detail: detail.unwrap_or_default().into(),
+            status,
+        });
+    }
+
+    /// The latest changing requests, oldest first. Logins are left out.
+    pub fn log(&self) -> &VecDeque<Change> {
+        &self.log
+    }
+
+    /// Adds available nodes, `node-0000` and so on, and returns their names.
+    pub fn seed_nodes(&mut self, count: usize) -> Vec<String> {
+        self.conductor.seed(count)
+    }
+
+    /// Boots routers for `user`, each with a management port and two ports that are not attached.
+    /// The users are `routers`, `other` and `admin`, and each one's password is `NAME-password`.
+    pub fn seed_routers(&mut self, user: &str, count: usize, now: Time) -> Option<Vec<Router>> {
+        let (user, now) = (keystone::User::named(user)?, self.advance(now));
+        (0..count).map(|_| self.compute.seed(user, now)).collect()
+    }
+
+    /// What a server's guest saw when time last advanced.
+    pub fn guest(&self, server: &str) -> Option<&Guest> {
+        self.compute.servers.get(server)?.guest.as_ref()
+    }
+
+    /// The servers whose guests have changed or gone since the last call.
+    pub fn take_changed_guests(&mut self) -> impl Iterator<Item = String> + use<> {
+        std::mem::take(&mut self.compute.changed_guests).into_iter()
+    }
+
+    /// Ends the conductor's work and leaves its locks. The API goes on answering.
+    pub fn kill_conductor(&mut self, now: Time) {
+        let now = self.advance(now);
+        self.conductor.kill(now);
+    }
+
+    /// Starts a killed conductor.
+    pub fn start_conductor(&mut self, now: Time) {
+        let now = self.advance(now);
+        self.conductor.start(now);
+    }
+
+    /// Whether the conductor's pool is full for good.
+    pub fn jammed(&self) -> bool {
+        self.conductor.jammed()
+    }
+
+    pub fn stop_compute(&mut self, now: Time) {
+        let now = self.advance(now);
+        self.compute.down_since.get_or_insert(now);
+    }
+
+    pub fn start_compute(&mut self, now: Time) {
+        let now = self.advance(now);
+        self.compute.start(now);
+    }
+
+    pub fn revoke_tokens(&mut self) {
+        self.keystone.revoke_tokens();
+    }
+}

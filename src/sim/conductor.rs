@@ -1,0 +1,326 @@
+//! Ironic's conductor: the provision state machine, the locks, and a worker pool that can jam.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::Settings;
+use super::agenda::Agenda;
+use super::call::{Ids, text};
+use crate::time::Time;
+
+pub const HOST: &str = "lab-conductor";
+/// Nodes in each state that one start of the conductor rescues: `periodic_max_workers`.
+const HEALED_PER_STATE: usize = 8;
+/// Between looks at a wait that is overdue but cannot be ended.
+const CHECK_INTERVAL: Duration = Duration::from_secs(60);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub struct Node {
+    pub uuid: String,
+    pub state: &'static str,
+    pub target: Option<&'static str>,
+    pub moved: Option<Time>,
+    pub locked: bool,
+    pub last_error: Option<String>,
+    pub power: Option<&'static str>,
+    pub target_power: Option<&'static str>,
+    /// Those fields that a client may write, as far as they are set. Always an object.
+    pub fields: Value,
+}
+
+impl Node {
+    pub fn is(&self, flag: &str) -> bool {
+        self.fields[flag] == true
+    }
+}
+
+/// Where `verb` leads from `state`: the next state and the target.
+pub fn transition(state: &str, verb: &str) -> Option<(&'static str, &'static str)> {
+    let rescued = matches!(state, "rescue" | "rescue failed" | "unrescue failed");
+    let occupied = rescued || matches!(state, "active" | "service failed");
+    Some(match (verb, state) {
+        ("manage", "enroll") => ("verifying", "manageable"),
+        ("manage", "available" | "cleaning" | "clean failed")
+        | ("manage", "inspect failed" | "adopt failed") => ("manageable", "manageable"),
+        ("provide", "manageable") => ("cleaning", "available"),
+        ("clean", "manageable") => ("cleaning", "manageable"),
+        ("inspect", "manageable" | "inspect failed") => ("inspecting", "manageable"),
+        ("adopt", "manageable" | "adopt failed") => ("adopting", "active"),
+        ("active", "available" | "deploy failed")
+        | ("rebuild", "active" | "error" | "deploy failed") => ("deploying", "active"),
+        ("deleted", "error" | "deploy failed" | "wait call-back") => ("deleting", "available"),
+        ("deleted", _) if occupied => ("deleting", "available"),
+        ("rescue", _) if occupied => ("rescuing", "rescue"),
+        ("unrescue", _) if rescued => ("unrescuing", "active"),
+        ("service", "active" | "service failed") => ("servicing", "active"),
+        ("abort", "service failed") => ("active", "active"),
+        ("abort", "wait call-back") => ("deploy failed", "active"),
+        ("abort", "clean wait") => ("clean failed", "available"),
+        ("abort", "inspect wait") => ("inspect failed", "manageable"),
+        _ => return None,
+    })
+}
+
+/// Where a node ends up when its work, or its wait, fails.
+fn failed(state: &str) -> &'static str {
+    match state {
+        "deploying" | "wait call-back" => "deploy failed",
+        "cleaning" | "clean wait" => "clean failed",
+        "inspecting" | "inspect wait" => "inspect failed",
+        "verifying" => "enroll",
+        "adopting" => "adopt failed",
+        "rescuing" => "rescue failed",
+        "unrescuing" => "unrescue failed",
+        "servicing" => "service failed",
+        _ => "error",
+    }
+}
+
+/// Whether a node in `state` needs a worker and a lock.
+pub fn working(state: &str) -> bool {
+    state.ends_with("ing")
+}
+
+enum Event {
+    StepDone,
+    PowerDone,
+    /// The wait that began at this time has lasted too long.
+    Overdue(Time),
+}
+
+/// The pool had no room.
+pub struct NoFreeWorker;
+
+pub struct Conductor {
+    /// By number, which is the order of creation.
+    pub nodes: BTreeMap<u64, Node>,
+    /// The numbers by UUID and by name.
+    pub numbers: BTreeMap<String, u64>,
+    /// The numbers in order of `provision_updated_at`.
+    pub by_move: BTreeSet<(Option<Time>, u64)>,
+    pub killed: Option<Time>,
+    created: u64,
+    threads: usize,
+    busy: usize,
+    agenda: Agenda<(u64, Event)>,
+    settings: Settings,
+    ids: Ids,
+}
+
+impl Conductor {
+    pub fn new(settings: &Settings, ids: Ids) -> Self {
+        Self {
+            nodes: BTreeMap::new(),
+            numbers: BTreeMap::new(),
+            by_move: BTreeSet::new(),
+            killed: None,
+            created: 0,
+            threads: 0,
+            busy: 0,
+            agenda: Agenda::new(),
+            settings: settings.clone(),
+            ids,
+        }
+    }
+
+    pub fn seed(&mut self, count: usize) -> Vec<String> {
+        let names = (0..).map(|index| format!("node-{index:04}"));
+        let names: Vec<_> = names.filter(|n| !self.numbers.contains_key(n)).take(count).collect();
+        for name in &names {
+            let image = json!({"image_source": "file:///lab.img", "image_type": "whole-disk"});
+            let fields = json!({"name": name, "driver": "fake-hardware", "instance_info": image});
+            self.create(fields, "available");
+        }
+        names
+    }
+
+    pub fn create(&mut self, fields: Value, state: &'static str) -> u64 {
+        self.created += 1;
+        let uuid = fields["uuid"].as_str().map_or_else(|| self.ids.uuid(), Into::into);
+        self.insert(self.created, Node { uuid, state, fields, ..Node::default() });
+        self.created
+    }
+
+    fn insert(&mut self, number: u64, node: Node) {
+        self.numbers.insert(node.uuid.clone(), number);
+        self.numbers.extend(node.fields["name"].as_str().map(|name| (name.into(), number)));
+        self.by_move.insert((node.moved, number));
+        self.nodes.insert(number, node);
+    }
+
+    pub fn remove(&mut self, number: u64) -> Option<Node> {
+        let node = self.nodes.remove(&number)?;
+        self.numbers.remove(&node.uuid);
+        self.numbers.remove(text(&node.fields["name"]));
+        self.by_move.remove(&(node.moved, number));
+        Some(node)
+    }
+
+    /// Changes a node, and keeps the indexes true.
+    pub fn edit(&mut self, number: u64, change: impl FnOnce(&mut Node)) {
+        if let Some(mut node) = self.remove(number) {
+            change(&mut node);
+            self.insert(number, node);
+        }
+    }
+
+    pub fn alive(&self, now: Time) -> bool {
+        self.killed.is_none_or(|killed| now - killed < HEARTBEAT_TIMEOUT)
+    }
+
+    /// Admission counts idle threads too, and only an admitted job can retire one.
+    pub fn jammed(&self) -> bool {
+        let workers = self.settings.workers;
+        self.threads >= if workers < 40 { workers } else { workers - workers / 20 }
+    }
+
+    fn take_worker(&mut self, number: u64) -> Result<(), NoFreeWorker> {
+        let jammed = self.jammed();
+        let error = jammed.then(|| "No free conductor workers available".into());
+        self.edit(number, |node| node.last_error = error);
+        if jammed {
+            return Err(NoFreeWorker);
+        }
+        if self.busy * 5 >= self.threads * 4 {
+            self.threads += 1;
+        } else if self.busy * 2 + 2 < self.threads {
+            self.threads -= 1;
+        }
+        self.busy += 1;
+        Ok(())
+    }
+
+    /// Takes the step that [`transition`] gave.
+    pub fn provision(
+        &mut self,
+        number: u64,
+        (state, target): (&'static str, &'static str),
+        now: Time,
+    ) -> Result<(), NoFreeWorker> {
+        if working(state) {
+            // A refusal is rolled back, but the time of the attempt stays.
+            self.edit(number, |node| node.moved = Some(now));
+            self.take_worker(number)?;
+        }
+        self.edit(number, |node| match state.strip_suffix(" failed") {
+            Some(work) => node.last_error = Some(format!("By request, the {work} was aborted.")),
+            None => node.target = Some(target),
+        });
+        self.enter(number, state, now);
+        Ok(())
+    }
+
+    pub fn power(&mut self, number: u64, to: &'static str, now: Time) -> Result<(), NoFreeWorker> {
+        self.take_worker(number)?;
+        self.edit(number, |node| (node.locked, node.target_power) = (true, Some(to)));
+        self.agenda.add(now + self.settings.step_time, (number, Event::PowerDone));
+        Ok(())
+    }
+
+    fn enter(&mut self, number: u64, state: &'static str, now: Time) {
+        self.edit(number, |node| {
+            (node.state, node.moved, node.locked) = (state, Some(now), working(state));
+            if node.target == Some(state) || matches!(state, "error" | "enroll") {
+                node.target = None;
+            }
+        });
+        let Settings { deploy_time, step_time, callback_timeout, .. } = self.settings;
+        let (time, event) = match state {
+            "deploying" | "deleting" => (deploy_time, Event::StepDone),
+            _ if working(state) => (step_time, Event::StepDone),
+            _ if state.contains("wait") => (callback_timeout, Event::Overdue(now)),
+            _ => return,
+        };
+        self.agenda.add(now + time, (number, event));
+    }
+
+    fn fail(&mut self, number: u64, error: String, now: Time) {
+        let Some(node) = self.nodes.get_mut(&number) else { return };
+        node.last_error = Some(error);
+        let state = failed(node.state);
+        self.enter(number, state, now);
+    }
+
+    pub fn advance(&mut self, now: Time) {
+        while let Some((time, (number, event))) = self.agenda.due(now) {
+            let stalled = self.jammed() || self.killed.is_some();
+            let Some(node) = self.nodes.get_mut(&number) else { continue };
+            match event {
+                Event::StepDone => self.finish_step(number, time),
+                Event::PowerDone => {
+                    (node.locked, node.power) = (false, node.target_power.take());
+                    self.busy -= 1;
+                }
+                Event::Overdue(_) if !node.state.contains("wait") => {}
+                Event::Overdue(since) if node.moved > Some(since) => {
+                    let moved = node.moved.unwrap_or(since);
+                    let due = moved + self.settings.callback_timeout;
+                    self.agenda.add(due, (number, Event::Overdue(moved)));
+                }
+                Event::Overdue(_) if stalled || node.locked || node.is("maintenance") => {
+                    self.agenda.add(now + CHECK_INTERVAL, (number, event));
+                }
+                Event::Overdue(_) => {
+                    self.fail(number, "Timeout reached while waiting for callback".into(), time);
+                }
+            }
+        }
+    }
+
+    fn finish_step(&mut self, number: u64, now: Time) {
+        let Some(node) = self.nodes.get_mut(&number) else { return };
+        let (fault, waiting) = match node.state {
+            "deploying" => ("lab_deploy", Some("wait call-back")),
+            "cleaning" => ("lab_clean", Some("clean wait")),
+            "inspecting" => ("lab_inspect", Some("inspect wait")),
+            "deleting" => ("lab_undeploy", None),
+            _ => ("", None),
+        };
+        let tearing_down = node.state == "deleting";
+        if tearing_down {
+            node.fields["instance_info"] = json!({});
+            node.fields["instance_uuid"] = Value::Null;
+        }
+        let target = node.target.unwrap_or("error");
+        match (text(&node.fields["driver_info"][fault]), waiting) {
+            ("fail", _) => self.fail(number, format!("{fault} is set to fail"), now),
+            ("wait", Some(waiting)) => self.enter(number, waiting, now),
+            // The same worker goes on to clean.
+            _ if tearing_down => return self.enter(number, "cleaning", now),
+            _ => self.enter(number, target, now),
+        }
+        self.busy -= 1;
+    }
+
+    pub fn kill(&mut self, now: Time) {
+        self.killed.get_or_insert(now);
+        (self.threads, self.busy) = (0, 0);
+        self.agenda.retain(|(_, event)| matches!(event, Event::Overdue(_)));
+    }
+
+    /// Clears every lock, but fails only the first few nodes of each interrupted state.
+    pub fn start(&mut self, now: Time) {
+        if self.killed.take().is_none() {
+            return;
+        }
+        let mut interrupted = BTreeMap::<_, Vec<u64>>::new();
+        for (&number, node) in &mut self.nodes {
+            node.locked = false;
+            if node.target_power.take().is_some() {
+                node.last_error = Some("Pending power operation was aborted by a restart".into());
+            }
+            if working(node.state) {
+                interrupted.entry(node.state).or_default().push(number);
+            }
+        }
+        for (state, numbers) in interrupted {
+            for &number in numbers.iter().take(HEALED_PER_STATE) {
+                let error = format!("The {state} state can't be resumed by conductor {HOST}.");
+                self.fail(number, error + " Moving to a fail state.", now);
+            }
+        }
+    }
+}
