@@ -1,0 +1,6 @@
+//! End-to-end tests. They run against the simulator, or against real OpenStack services when
+//! `tests/lab/run` starts them. A test that disturbs the shared real cloud has `exclusive` in its
+//! name, and is run alone.
+
+mod contract;
+mod support;
