@@ -68,7 +68,8 @@ fn eventually(mut condition: impl FnMut() -> bool) -> bool {
 #[test]
 fn one_connection_carries_bodies_of_each_framing() {
     let requests = "PUT / HTTP/1.1\r\nContent-Length: 2\r\n\r\nhi\
-        PUT / HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n1;x=y\r\na\r\n2\r\nbc\r\n0\r\nT: v\r\n\r\n\
+        PUT / HTTP/1.1\r\nTransfer-Encoding: Chunked\r\n\r\n\
+        1;x=y\r\na\r\n2\r\nbc\r\n0\r\nT: v\r\n\r\n\
         GET / HTTP/1.1\r\n\r\n";
     assert_eq!(ask(&echo(LIMITS), requests), ok("hi") + &ok("abc") + &ok(""));
 }
