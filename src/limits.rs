@@ -36,3 +36,92 @@ pub const LOGIN_PAUSE: Duration = Duration::from_secs(2);
 /// towards locking the account, so the pause doubles.
 pub const REFUSED_LOGIN_PAUSE: (Duration, Duration) =
     (Duration::from_secs(15), Duration::from_secs(900));
+
+/// Items asked for in one page of a listing, which is also the most that the services give.
+pub const PAGE_ITEMS: usize = 1000;
+
+/// Pages in one listing, so that a server which never stops paging cannot hold a thread.
+pub const PAGES: usize = 2000;
+
+/// Items in one listing: ten times the ports of 10,000 routers.
+pub const LISTED_ITEMS: usize = 300_000;
+
+/// How long all the pages of one listing may take.
+pub const LISTING_TIME: Duration = Duration::from_secs(600);
+
+/// Ids in one Neutron filter. Front ends refuse request lines above 8 KiB, which is 173 ids.
+pub const FILTER_IDS: usize = 100;
+
+/// The fewest nodes that a poll lists. It shows other clients' work, and in a small fleet it spares
+/// every other read.
+pub const POLL_NODES: usize = 128;
+
+/// Characters that are kept of an error from the cloud or a command.
+pub const MESSAGE_CHARS: usize = 400;
+
+/// The longest wait before a refused call or a failed reading is tried again.
+pub const RETRY_DELAY: Duration = Duration::from_secs(15);
+
+/// Calls with an unclear result, each proved lost by a reading, before a step is given up.
+pub const UNCLEAR_CALLS: u32 = 5;
+
+/// Aborts that may wait, and that may be at the conductor. They go round the queue and the cap,
+/// since they free what those are short of.
+pub const ABORTS_QUEUED: usize = 1024;
+pub const ABORTS_IN_FLIGHT: usize = 2;
+
+/// Batches that are remembered, and their results. Those with work left always are.
+pub const BATCHES: usize = 1000;
+pub const BATCH_RESULTS: u64 = 100_000;
+
+/// Batches that may share one job by repeating its request.
+pub const JOINS: usize = 32;
+
+/// The default of `history`: about 4 MiB on disk.
+pub const HISTORY_ROWS: usize = 20_000;
+
+/// History entries kept in memory while the disk cannot be written.
+pub const UNSAVED_HISTORY_ROWS: usize = 4096;
+
+/// How long history may wait for a commit that has another reason, and a failed commit for its
+/// next try.
+pub const COMMIT_DELAY: Duration = Duration::from_secs(1);
+
+/// How long the counters of a router that left the configuration are kept.
+pub const DROPPED_ROUTER_AGE: Duration = Duration::from_secs(30 * 86_400);
+
+/// Bytes in a config drive, a manifest or user data.
+pub const PAYLOAD_BYTES: u64 = 8 << 20;
+
+/// Bytes in one request over the control socket: one payload, even in base64.
+pub const REQUEST_BYTES: u64 = 2 * PAYLOAD_BYTES;
+
+/// Nodes in one request over the control socket. The command splits longer lists.
+pub const REQUEST_NODES: usize = 10_000;
+
+/// Clients of the control socket at one time.
+pub const CONTROL_CLIENTS: usize = 64;
+
+/// How long a client of the control socket may take to speak, and to listen.
+pub const CONTROL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long a question waits for a fresh reading before it is answered from memory.
+pub const FRESH_ANSWER_WAIT: Duration = Duration::from_secs(5);
+
+/// Events on their way to the thread that owns the state. Senders wait when it is full.
+pub const INBOX_EVENTS: usize = 256;
+
+/// Bytes of a command's output. `ip -j link` takes about 400 for each interface.
+pub const COMMAND_OUTPUT_BYTES: usize = 256 << 10;
+
+/// Lines in one burst of the log, and the time in which that allowance is restored.
+pub const LOG_BURST: (u32, Duration) = (2000, Duration::from_secs(60));
+
+/// The longest duration in the configuration, which keeps all arithmetic on times in range.
+pub const LONGEST_DURATION: Duration = Duration::from_secs(366 * 86_400);
+
+/// How long the command waits for the agent, which may have to read a whole fleet first.
+pub const ANSWER_WAIT: Duration = Duration::from_secs(LISTING_TIME.as_secs() + 60);
+
+/// How long `--wait` puts up with an agent that is away, as during a restart.
+pub const AGENT_ABSENCE: Duration = Duration::from_secs(90);

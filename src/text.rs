@@ -4,13 +4,17 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use crate::limits::FILE_BYTES;
+use crate::limits::{FILE_BYTES, MESSAGE_CHARS};
 
 /// Reads a UTF-8 file of at most [`FILE_BYTES`], without its byte order mark.
 pub fn read(path: &Path) -> io::Result<String> {
+    read_from(File::open(path)?)
+}
+
+pub fn read_from(source: impl Read) -> io::Result<String> {
     let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
     let mut bytes = Vec::new();
-    if File::open(path)?.take(FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES {
+    if source.take(FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES {
         return Err(invalid(format!("the file is larger than {} MiB", FILE_BYTES >> 20)));
     }
     // UTF-16 without a mark passes for UTF-8, but for its zero bytes.
@@ -33,6 +37,14 @@ pub fn printable(text: &str) -> String {
         _ => c,
     };
     text.chars().map(tame).collect()
+}
+
+/// A message from outside, made [`printable`] and cut to [`MESSAGE_CHARS`].
+pub fn brief(text: &str) -> String {
+    match text.trim().char_indices().nth(MESSAGE_CHARS) {
+        Some((end, _)) => printable(&text.trim()[..end]) + "...",
+        None => printable(text.trim()),
+    }
 }
 
 /// The known word that `word` is most likely a slip for, if any is close. Case is ignored.

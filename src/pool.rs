@@ -1,0 +1,174 @@
+//! The two halves of a lane: a bounded queue, and a fixed set of threads.
+
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+
+/// A refusal, with the job that was refused.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the pool is full")]
+pub struct Full<T>(pub T);
+
+/// Jobs that are accepted and not yet started, oldest first. No list waits behind it: what does not
+/// fit is refused.
+#[derive(Debug)]
+pub struct Queue<T> {
+    sender: Sender<T>,
+    receiver: Receiver<T>,
+    size: usize,
+}
+
+impl<T> Queue<T> {
+    /// An empty queue with room for `size` jobs.
+    pub fn new(size: usize) -> Self {
+        Self::holding(size, Vec::new())
+    }
+
+    /// A queue that keeps all of `jobs`, even more than `size`, and then stays full until it has
+    /// shrunk below `size`.
+    pub(crate) fn holding(size: usize, jobs: Vec<T>) -> Self {
+        let (sender, receiver) = bounded(size.max(jobs.len()));
+        for job in jobs {
+            assert!(sender.try_send(job).is_ok(), "the channel was made to fit");
+        }
+        Self { sender, receiver, size }
+    }
+
+    /// The admission decision. It never blocks.
+    pub fn offer(&mut self, job: T) -> Result<(), Full<T>> {
+        self.sender.try_send(job).map_err(|refusal| Full(refusal.into_inner()))
+    }
+
+    /// The oldest job. Take it only when it can start, so that a full queue means a full pool.
+    pub fn take(&mut self) -> Option<T> {
+        let job = self.receiver.try_recv().ok();
+        if self.sender.capacity() > Some(self.size) {
+            self.resize(self.size);
+        }
+        job
+    }
+
+    /// The oldest job that `may_start`. The others keep their order.
+    pub(crate) fn take_first(&mut self, may_start: impl FnMut(&T) -> bool) -> Option<T> {
+        let mut jobs: Vec<T> = self.receiver.try_iter().collect();
+        let job = jobs.iter().position(may_start).map(|index| jobs.remove(index));
+        *self = Self::holding(self.size, jobs);
+        job
+    }
+
+    /// Drops the jobs that fail `keep`, which frees their room at once.
+    pub fn retain(&mut self, keep: impl FnMut(&T) -> bool) {
+        *self = Self::holding(self.size, self.receiver.try_iter().filter(keep).collect());
+    }
+
+    /// Changes the size, and loses no job.
+    pub(crate) fn resize(&mut self, size: usize) {
+        *self = Self::holding(size, self.receiver.try_iter().collect());
+    }
+
+    /// Jobs waiting.
+    pub fn len(&self) -> usize {
+        self.receiver.len()
+    }
+
+    /// Whether no job is waiting.
+    pub fn is_empty(&self) -> bool {
+        self.receiver.is_empty()
+    }
+
+    /// Jobs that could still be accepted.
+    pub fn room(&self) -> usize {
+        self.size.saturating_sub(self.len())
+    }
+}
+
+/// A fixed set of threads that takes work only while one of them is idle.
+#[derive(Debug)]
+pub struct Pool {
+    threads: rayon::ThreadPool,
+    idle: Arc<AtomicUsize>,
+}
+
+impl Pool {
+    /// Starts `size` threads, at least one, named after `name`.
+    pub fn new(name: &'static str, size: usize) -> io::Result<Self> {
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(size.max(1))
+            .thread_name(move |index| format!("{name}-{index}"))
+            // Without a handler, a panic in `done` would abort the process.
+            .panic_handler(drop)
+            .build()
+            .map_err(io::Error::other)?;
+        Ok(Self { idle: Arc::new(threads.current_num_threads().into()), threads })
+    }
+
+    /// Threads that could take a job now.
+    pub fn idle(&self) -> usize {
+        self.idle.load(Ordering::Acquire)
+    }
+
+    /// Runs `work(job)` on an idle thread, counts that thread as idle again, and then calls `done`
+    /// with the result, or with `None` if `work` panicked.
+    pub fn try_run<J: Send + 'static, R>(
+        &self,
+        job: J,
+        work: impl FnOnce(J) -> R + Send + 'static,
+        done: impl FnOnce(Option<R>) + Send + 'static,
+    ) -> Result<(), Full<J>> {
+        // rayon's own queue has no bound, so it is never handed more than it can start.
+        let hired =
+            self.idle.fetch_update(Ordering::AcqRel, Ordering::Acquire, |n| n.checked_sub(1));
+        if hired.is_err() {
+            return Err(Full(job));
+        }
+        let idle = Arc::clone(&self.idle);
+        self.threads.spawn(move || {
+            let result = catch_unwind(AssertUnwindSafe(|| work(job))).ok();
+            idle.fetch_add(1, Ordering::AcqRel);
+            done(result);
+        });
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refused_means_unchanged_a_full_queue_hands_the_job_back() {
+        let mut queue = Queue::new(2);
+        assert_eq!([1, 2, 3].map(|job| queue.offer(job)), [Ok(()), Ok(()), Err(Full(3))]);
+        queue.retain(|job| *job != 1);
+        assert_eq!(queue.offer(3), Ok(()));
+        assert_eq!([queue.take(), queue.take(), queue.take()], [Some(2), Some(3), None]);
+    }
+
+    #[test]
+    fn accepted_means_finished_a_smaller_queue_keeps_its_jobs_and_stays_full() {
+        let mut queue = Queue::holding(3, vec![1, 2, 3]);
+        queue.resize(1);
+        for job in 1..=3 {
+            assert_eq!((queue.room(), queue.offer(9)), (0, Err(Full(9))));
+            assert_eq!(queue.take(), Some(job));
+        }
+        assert_eq!([queue.offer(4), queue.offer(5)], [Ok(()), Err(Full(5))]);
+    }
+
+    #[test]
+    fn a_busy_pool_refuses_and_a_panic_costs_no_thread() {
+        let pool = Pool::new("test", 1).unwrap();
+        let (release, held) = bounded::<()>(0);
+        let (report, reports) = bounded(2);
+        let done = move |result: Option<u8>| report.send(result).unwrap();
+        pool.try_run(held, |held| panic!("{:?}", held.recv()), done.clone()).unwrap();
+        assert_eq!(pool.try_run(7, |n| n, done.clone()), Err(Full(7)));
+        drop(release);
+        assert_eq!((reports.recv(), pool.idle()), (Ok(None), 1));
+        pool.try_run(7, |n| n, done).unwrap();
+        assert_eq!(reports.recv(), Ok(Some(7)));
+    }
+}

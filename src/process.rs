@@ -1,0 +1,137 @@
+//! Running an operator's command: no shell, none of our credentials, a time-out and an output limit.
+
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::Pid;
+
+use crate::call::Fault;
+use crate::limits::COMMAND_OUTPUT_BYTES;
+use crate::text;
+use crate::time::brief;
+
+/// All of the agent's environment that a command sees.
+const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "SSH_AUTH_SOCK"];
+
+/// The command's standard output, if it exits with 0.
+pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, Fault> {
+    let (program, arguments) =
+        words.split_first().ok_or(Fault::NotSent("the command is empty".into()))?;
+    let mut command = Command::new(program);
+    command
+        .args(arguments)
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| INHERITED.iter().any(|it| name == it)));
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    let mut child = command
+        .spawn()
+        .map_err(|error| Fault::NotSent(format!("cannot run {program}: {error}")))?;
+    let result = talk(&mut child, input, timeout);
+    // The group goes too, so that an `ssh` behind a wrapper does not outlive it.
+    if let (Err(_), Ok(group)) = (&result, child.id().try_into()) {
+        let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
+    }
+    match (result, child.wait()) {
+        (Ok([output, _]), Ok(status)) if status.success() => {
+            Ok(String::from_utf8_lossy(&output).into())
+        }
+        (Ok([_, errors]), Ok(status)) => {
+            let errors = String::from_utf8_lossy(&errors);
+            let last = errors
+                .lines()
+                .rfind(|line| !line.trim().is_empty())
+                .map(|line| format!(": {}", text::brief(line)));
+            Err(Fault::Lost(format!("{program} ended with {status}{}", last.unwrap_or_default())))
+        }
+        (Err(error), _) | (_, Err(error)) => Err(Fault::Lost(format!("{program} {error}"))),
+    }
+}
+
+/// Feeds and drains the child until it exits. It does not wait for the pipes to close, since a
+/// daemon that the child started may hold them for good.
+fn talk(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Result<[Vec<u8>; 2]> {
+    let started = Instant::now();
+    let mut stdin = child.stdin.take().map(unblocked).transpose()?;
+    let mut pipes = [
+        child.stdout.take().map(unblocked).transpose()?,
+        child.stderr.take().map(unblocked).transpose()?,
+    ];
+    let mut outputs = [Vec::new(), Vec::new()];
+    loop {
+        let exited = child.try_wait()?.is_some();
+        match stdin.as_mut().map(|pipe| pipe.write(input)) {
+            Some(Ok(written)) if written < input.len() => input = &input[written..],
+            Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+            _ => stdin = None,
+        }
+        for (pipe, output) in pipes.iter_mut().zip(&mut outputs) {
+            let room = (COMMAND_OUTPUT_BYTES + 1 - output.len()) as u64;
+            pipe.take_if(|pipe| pipe.take(room).read_to_end(output).is_ok());
+            if output.len() > COMMAND_OUTPUT_BYTES {
+                return Err(io::Error::other(format!(
+                    "wrote more than {} KiB",
+                    COMMAND_OUTPUT_BYTES >> 10
+                )));
+            }
+        }
+        if exited {
+            return Ok(outputs);
+        } else if started.elapsed() >= timeout {
+            return Err(io::Error::other(format!("did not end within {}", brief(timeout))));
+        }
+        let readable =
+            pipes.iter().flatten().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLIN));
+        let mut waits: Vec<_> = readable
+            .chain(stdin.iter().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLOUT)))
+            .collect();
+        let millis: u8 = if waits.is_empty() { 2 } else { 50 };
+        let _ = poll(&mut waits, millis);
+    }
+}
+
+fn unblocked(pipe: impl Into<OwnedFd>) -> io::Result<std::fs::File> {
+    let pipe = pipe.into();
+    fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(pipe.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn shell(script: &str, input: &[u8], millis: u64) -> Result<String, String> {
+        let words = ["sh", "-c", script].map(String::from);
+        run(&words, input, Duration::from_millis(millis)).map_err(|fault| fault.to_string())
+    }
+
+    #[test]
+    fn passes_input_and_output_larger_than_a_pipe() {
+        let text = "x".repeat(200_000);
+        assert_eq!(shell("cat", text.as_bytes(), 20_000), Ok(text));
+    }
+
+    #[test]
+    fn everything_has_a_ceiling_a_command_is_bounded_in_time_and_output() {
+        assert_eq!(
+            shell("sleep 60", &[0; 200_000], 100),
+            Err("sh did not end within 100ms".into())
+        );
+        assert_eq!(shell("yes", b"", 20_000), Err("sh wrote more than 256 KiB".into()));
+        assert_eq!(
+            shell("echo why >&2; exit 3", b"", 20_000),
+            Err("sh ended with exit status: 3: why".into())
+        );
+    }
+
+    #[test]
+    fn secrets_stay_put_a_command_inherits_a_short_list_of_variables() {
+        assert!(std::env::var_os("CARGO_MANIFEST_DIR").is_some());
+        assert_eq!(shell("echo \"[$CARGO_MANIFEST_DIR]\"", b"", 20_000), Ok("[]\n".into()));
+    }
+}

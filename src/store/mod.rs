@@ -1,0 +1,185 @@
+//! The SQLite store: JSON records by kind and key, and the history.
+//!
+//! Writes gather in memory and reach the disk together, in one transaction, at [`Store::commit`].
+//! After a failed commit they stay gathered for the next, so a full disk loses nothing that the
+//! running agent knows.
+
+mod history;
+mod open;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs::File;
+use std::path::PathBuf;
+
+use rusqlite::{Connection, OptionalExtension};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use history::Entry;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}: {1}")]
+    Io(PathBuf, std::io::Error),
+    #[error("another agent is using {0}; stop it, or choose another state_dir")]
+    InUse(PathBuf),
+    #[error("{0} has format {1}, and this release reads up to {max}; it is untouched: install the newer release again", max = open::FORMAT)]
+    Newer(PathBuf, u32),
+    #[error(
+        "{0} is damaged ({1}); it is untouched: restore a backup, or move it away to start with no jobs and no counters"
+    )]
+    Damaged(PathBuf, String),
+    #[error("the state file cannot be used: {0}")]
+    Sql(#[from] rusqlite::Error),
+}
+
+/// The kinds of record. Their names are part of the file format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// Single values that belong to the agent as a whole.
+    Agent,
+    Job,
+    Batch,
+    /// How one node of a batch ended.
+    Result,
+    /// The secrets of unsent jobs.
+    Payload,
+    Repair,
+    Router,
+}
+
+impl Kind {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::Job => "job",
+            Self::Batch => "batch",
+            Self::Result => "result",
+            Self::Payload => "payload",
+            Self::Repair => "repair",
+            Self::Router => "router",
+        }
+    }
+}
+
+/// A key that sorts as its number does.
+pub fn numbered(number: u64) -> String {
+    format!("{number:012}")
+}
+
+pub struct Store {
+    path: PathBuf,
+    db: Connection,
+    /// `None` removes the record.
+    pending: BTreeMap<(Kind, String), Option<String>>,
+    notes: VecDeque<Entry>,
+    history_rows: usize,
+    _lock: Option<File>,
+}
+
+impl Store {
+    pub fn put(&mut self, kind: Kind, key: &str, record: &impl Serialize) {
+        let json = serde_json::to_string(record).expect("records have only text keys");
+        self.pending.insert((kind, key.to_owned()), Some(json));
+    }
+
+    pub fn remove(&mut self, kind: Kind, key: &str) {
+        self.pending.insert((kind, key.to_owned()), None);
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, kind: Kind, key: &str) -> Result<Option<T>, Error> {
+        let json = match self.pending.get(&(kind, key.to_owned())) {
+            Some(json) => json.clone(),
+            None => self
+                .db
+                .prepare_cached("SELECT json FROM records WHERE kind = ? AND key = ?")?
+                .query_row((kind.name(), key), |row| row.get(0))
+                .optional()?,
+        };
+        json.map(|json| self.decode(kind, key, &json)).transpose()
+    }
+
+    pub fn all<T: DeserializeOwned>(&self, kind: Kind) -> Result<BTreeMap<String, T>, Error> {
+        self.range(kind, "", "\u{10ffff}")
+    }
+
+    /// The records whose keys lie in `from..to`, committed or not.
+    pub fn range<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        from: &str,
+        to: &str,
+    ) -> Result<BTreeMap<String, T>, Error> {
+        let sql = "SELECT key, json FROM records WHERE kind = ? AND key >= ? AND key < ?";
+        let mut records = BTreeMap::new();
+        let mut statement = self.db.prepare_cached(sql)?;
+        for row in statement.query_map((kind.name(), from, to), |row| row.try_into())? {
+            let (key, json): (String, String) = row?;
+            let record = self.decode(kind, &key, &json)?;
+            records.insert(key, record);
+        }
+        for ((_, key), json) in
+            self.pending.range((kind, from.to_owned())..(kind, to.max(from).to_owned()))
+        {
+            match json {
+                Some(json) => records.insert(key.clone(), self.decode(kind, key, json)?),
+                None => records.remove(key),
+            };
+        }
+        Ok(records)
+    }
+
+    /// The error leaves out what serde says, which may quote a secret.
+    fn decode<T: DeserializeOwned>(&self, kind: Kind, key: &str, json: &str) -> Result<T, Error> {
+        serde_json::from_str(json).map_err(|error| {
+            let cause = format!("{} {key} is unreadable at byte {}", kind.name(), error.column());
+            Error::Damaged(self.path.clone(), cause)
+        })
+    }
+
+    /// Whether any record waits for a commit.
+    pub fn is_dirty(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub fn commit(&mut self) -> Result<(), Error> {
+        let transaction = self.db.transaction()?;
+        let mut scrub = false;
+        for ((kind, key), json) in &self.pending {
+            match json {
+                Some(json) => transaction
+                    .prepare_cached("INSERT OR REPLACE INTO records VALUES (?, ?, ?)")?
+                    .execute((kind.name(), key, json))?,
+                None => transaction
+                    .prepare_cached("DELETE FROM records WHERE kind = ? AND key = ?")?
+                    .execute((kind.name(), key))?,
+            };
+            scrub |= *kind == Kind::Payload && json.is_none();
+        }
+        history::append(&transaction, &self.notes, self.history_rows)?;
+        transaction.commit()?;
+        self.pending.clear();
+        self.notes.clear();
+        // `secure_delete` has zeroed the secret's pages, but older copies remain in the log.
+        if scrub && let Err(error) = self.db.pragma_update(None, "wal_checkpoint", "TRUNCATE") {
+            log::warn!(
+                "sent secrets stay in the state file's log until its next checkpoint: {error}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Forgets the records that were not committed.
+    pub fn discard(&mut self) {
+        self.pending.clear();
+    }
+
+    /// Makes commits fail, as a full disk would.
+    #[cfg(test)]
+    pub fn set_failing(&self, failing: bool) {
+        self.db.pragma_update(None, "query_only", failing).unwrap();
+    }
+}
+
+#[cfg(test)]
+mod tests;

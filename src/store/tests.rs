@@ -1,0 +1,129 @@
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use super::*;
+use crate::time::Time;
+
+fn entry(subject: &str, detail: usize) -> Entry {
+    Entry {
+        at: Time::default(),
+        subject: subject.into(),
+        id: Some(format!("id-of-{subject}")),
+        actor: "root".into(),
+        event: "asked".into(),
+        detail: detail.to_string(),
+        request_id: None,
+    }
+}
+
+fn files(folder: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+fn filled(folder: &Path) -> Store {
+    let mut store = Store::open(folder).unwrap();
+    for n in 0..500 {
+        store.put(Kind::Job, &numbered(n), &n);
+    }
+    store.commit().unwrap();
+    store
+}
+
+#[test]
+fn only_committed_records_outlive_the_store() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = filled(folder.path());
+    store.remove(Kind::Job, &numbered(1));
+    store.put(Kind::Job, &numbered(2), &22);
+    let first = |store: &Store| -> Vec<u64> {
+        store.range(Kind::Job, "", &numbered(3)).unwrap().into_values().collect()
+    };
+    assert_eq!(first(&store), [0, 22]);
+    drop(store);
+    assert_eq!(first(&Store::open(folder.path()).unwrap()), [0, 1, 2]);
+}
+
+#[test]
+fn a_failed_commit_keeps_its_writes_for_the_next() {
+    let mut store = Store::in_memory().unwrap();
+    store.put(Kind::Router, "edge", &3);
+    store.set_failing(true);
+    assert!(store.commit().is_err());
+    store.set_failing(false);
+    store.commit().unwrap();
+    store.discard();
+    assert_eq!(store.get(Kind::Router, "edge").unwrap(), Some(3));
+}
+
+#[test]
+fn one_agent_per_folder() {
+    let folder = tempfile::tempdir().unwrap();
+    let _first = Store::open(folder.path()).unwrap();
+    assert!(matches!(Store::open(folder.path()), Err(Error::InUse(_))));
+}
+
+#[test]
+fn a_newer_foreign_or_damaged_file_is_refused_and_untouched() {
+    type Harm = fn(&Path);
+    let cases: [(Harm, &str); 5] = [
+        (
+            |db| Connection::open(db).unwrap().execute_batch("PRAGMA user_version = 2").unwrap(),
+            "has format 2",
+        ),
+        (
+            |db| Connection::open(db).unwrap().execute_batch("PRAGMA application_id = 7").unwrap(),
+            "another program",
+        ),
+        (|db| fs::write(db, "this is no database, only some text").unwrap(), "is damaged"),
+        (|db| fs::write(db, &fs::read(db).unwrap()[..9000]).unwrap(), "is damaged"),
+        (
+            |db| fs::write(db, [&fs::read(db).unwrap()[..4096], &[0xff; 32768]].concat()).unwrap(),
+            "is damaged",
+        ),
+    ];
+    for (harm, says) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        drop(filled(folder.path()));
+        harm(&folder.path().join("state.db"));
+        let before = files(folder.path());
+        let error = Store::open(folder.path()).err().expect(says).to_string();
+        assert!(error.contains(says), "{error}");
+        assert!(files(folder.path()) == before, "{says}: the folder changed");
+    }
+}
+
+#[test]
+fn secrets_stay_put_a_removed_payload_is_in_no_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = filled(folder.path());
+    let holds_it = || {
+        files(folder.path()).values().any(|bytes| bytes.windows(7).any(|part| part == b"hunter2"))
+    };
+    store.put(Kind::Payload, "1", &"hunter2".repeat(2000));
+    store.commit().unwrap();
+    assert!(holds_it());
+    for path in files(folder.path()).keys() {
+        assert_eq!(fs::metadata(path).unwrap().permissions().mode() & 0o077, 0, "{path:?}");
+    }
+    store.remove(Kind::Payload, "1");
+    store.commit().unwrap();
+    assert!(!holds_it());
+}
+
+#[test]
+fn everything_has_a_ceiling_history_is_pruned_and_readable_without_the_agent() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = Store::open(folder.path()).unwrap();
+    store.keep_history(4);
+    (0..9).for_each(|n| store.note(entry(["a", "b"][n % 2], n)));
+    store.commit().unwrap();
+    drop(store);
+    let before = files(folder.path());
+    let reader = Store::read_only(folder.path()).unwrap().unwrap();
+    assert_eq!(reader.history(None, 99).unwrap().len(), 4);
+    assert_eq!(reader.history(Some("id-of-a"), 99).unwrap(), [entry("a", 6), entry("a", 8)]);
+    assert_eq!(reader.history(Some("b"), 1).unwrap(), [entry("b", 7)]);
+    assert!(files(folder.path()) == before);
+}
