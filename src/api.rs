@@ -1,0 +1,392 @@
+//! What can be asked of the agent, and what it answers. The reports are also what `--json` prints:
+//! fields may be added, and none may be renamed or removed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::node::order::{Order, Outcome, Payload};
+use crate::node::{self, Node, Verb};
+use crate::router::record::State as RouterState;
+use crate::store::Entry;
+use crate::time::Time;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Metrics,
+    History { name: Option<String>, limit: usize },
+    Explain { name: String },
+    Pause,
+    Resume,
+    Node(NodeRequest),
+    Router(RouterRequest),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeRequest {
+    /// `fresh`: fail rather than answer from memory.
+    List {
+        filter: Filter,
+        fresh: bool,
+    },
+    Show {
+        name: String,
+    },
+    Explain {
+        name: String,
+    },
+    Submit(Box<Submission>),
+    Cancel {
+        names: Vec<String>,
+    },
+    Reset {
+        names: Vec<String>,
+    },
+    Batches {
+        limit: usize,
+    },
+    /// The results from number `from` on, with `pending` also the work that is left.
+    Batch {
+        id: u64,
+        from: u64,
+        pending: bool,
+    },
+    CancelBatch {
+        id: u64,
+    },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RouterRequest {
+    List,
+    Show {
+        name: String,
+    },
+    Explain {
+        name: String,
+    },
+    /// `None` stands for every router.
+    Act {
+        names: Option<Vec<String>>,
+        action: RouterAction,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RouterAction {
+    Update,
+    Reset,
+    Rebuild { image: Option<String> },
+    Debug,
+    Manage,
+    Approve,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filter {
+    pub provision_state: Option<node::State>,
+    pub resource_class: Option<String>,
+    pub conductor_group: Option<String>,
+    pub shard: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submission {
+    pub work: Work,
+    pub targets: Vec<Target>,
+    /// For the targets that have no payload of their own.
+    pub payload: Payload,
+    pub max_failures: Option<u32>,
+    pub expire_after: Option<Duration>,
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Work {
+    New(Order),
+    /// More nodes for this batch.
+    More(u64),
+    /// A new batch with this batch's order.
+    Retry(u64),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Target {
+    pub node: String,
+    /// The state in which the node was selected. If it has left that state, it is skipped.
+    pub selected_in: Option<node::State>,
+    pub payload: Option<Payload>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Status(Box<Status>),
+    Metrics(String),
+    History(Vec<Entry>),
+    Explanation(Explanation),
+    Nodes(Vec<NodeReport>),
+    Results(Results),
+    Batches(Vec<BatchReport>),
+    Batch(Box<BatchReport>),
+    Routers(Vec<RouterReport>),
+    RouterResults(Vec<RouterResult>),
+}
+
+pub type Answer = Result<Reply, Failure>;
+
+/// Why a command did not succeed. Each kind has an exit code.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[serde(tag = "kind", content = "error", rename_all = "snake_case")]
+pub enum Failure {
+    #[error("{0}")]
+    Failed(String),
+    #[error("{0}")]
+    Usage(String),
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Busy(String),
+    #[error("{0}")]
+    Config(String),
+    #[error("{0}")]
+    Interrupted(String),
+}
+
+impl Failure {
+    pub fn exit_code(&self) -> u8 {
+        match self {
+            Self::Failed(_) => 1,
+            Self::Usage(_) => 2,
+            Self::Unreachable(_) => 69,
+            Self::Busy(_) => 75,
+            Self::Config(_) => 78,
+            Self::Interrupted(_) => 130,
+        }
+    }
+}
+
+impl From<crate::store::Error> for Failure {
+    fn from(error: crate::store::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<crate::config::Error> for Failure {
+    fn from(error: crate::config::Error) -> Self {
+        Self::Config(error.to_string())
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub now: Time,
+    pub started: Time,
+    pub dry_run: bool,
+    pub paused: bool,
+    pub stopping: bool,
+    /// What needs a person.
+    pub attention: Vec<Finding>,
+    /// In a dry run, what going live would change.
+    pub would_change: Vec<Finding>,
+    pub nodes: Option<NodesStatus>,
+    pub routers: Option<RoutersStatus>,
+}
+
+impl Status {
+    /// The gist, on one line.
+    pub fn headline(&self) -> String {
+        let modes = [
+            (self.stopping, "stopping"),
+            (self.dry_run, "dry run"),
+            (self.paused, "paused"),
+            (true, "running"),
+        ];
+        let mode = modes
+            .into_iter()
+            .find_map(|(applies, mode)| applies.then_some(mode))
+            .unwrap_or_default();
+        match self.attention.len() {
+            _ if self.nodes.is_none() && self.routers.is_none() => {
+                format!("{mode}; neither [nodes] nor [routers] is configured")
+            }
+            0 => format!("{mode}; nothing needs attention"),
+            1 => format!("{mode}; 1 thing needs attention"),
+            count => format!("{mode}; {count} things need attention"),
+        }
+    }
+
+    pub fn lanes(&self) -> impl Iterator<Item = (&'static str, &Lane)> + Clone {
+        let lanes = [
+            self.nodes.as_ref().map(|it| ("nodes", &it.lane)),
+            self.routers.as_ref().map(|it| ("routers", &it.lane)),
+        ];
+        lanes.into_iter().flatten()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub kind: String,
+    pub subject: String,
+    pub message: String,
+    pub since: Option<Time>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Lane {
+    pub workers: usize,
+    pub busy_workers: usize,
+    pub queue: usize,
+    pub queued: usize,
+    /// Changes that have been sent and have not ended.
+    pub in_flight: usize,
+    pub oldest_job: Option<Time>,
+    pub breaker_open: bool,
+    pub last_sweep: Option<Time>,
+    /// Why the last reading failed, if it did.
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodesStatus {
+    #[serde(flatten)]
+    pub lane: Lane,
+    pub api_version: Option<String>,
+    pub max_in_flight: usize,
+    /// `max_in_flight`, or less after a 503.
+    pub current_cap: usize,
+    pub others_in_flight: usize,
+    pub stuck: usize,
+    pub jammed: bool,
+    pub states: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RoutersStatus {
+    #[serde(flatten)]
+    pub lane: Lane,
+    pub states: BTreeMap<RouterState, usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NodeReport {
+    /// With the admission mark applied.
+    #[serde(flatten)]
+    pub node: Node,
+    pub job: Option<JobReport>,
+    pub trouble: Option<String>,
+    pub read_at: Time,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobReport {
+    pub verb: Verb,
+    pub batch: u64,
+    pub phase: String,
+    pub accepted: Time,
+    pub detail: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Results {
+    /// `None` if nothing was accepted.
+    pub batch: Option<u64>,
+    pub results: Vec<NodeResult>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeResult {
+    pub node: String,
+    pub uuid: Option<String>,
+    pub outcome: Outcome,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BatchReport {
+    pub id: u64,
+    pub verb: Verb,
+    pub user: String,
+    pub created: Time,
+    pub max_failures: Option<u32>,
+    /// Why it takes no more nodes.
+    pub stopped: Option<String>,
+    pub had_secrets: bool,
+    pub pending: usize,
+    pub counts: BTreeMap<Outcome, usize>,
+    pub results: Vec<NodeResult>,
+    /// The number of the next result.
+    pub next: u64,
+    /// Room in the queue.
+    pub room: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouterReport {
+    pub name: String,
+    pub state: RouterState,
+    pub reason: String,
+    pub since: Time,
+    pub server_id: Option<String>,
+    pub replugs: u32,
+    pub failed_rounds: u32,
+    pub pushes: u32,
+    pub reboots: u32,
+    pub boots: u32,
+    pub cooldown_until: Option<Time>,
+    pub macs_expected: Vec<String>,
+    pub macs_found: Vec<String>,
+    pub macs_attached: Vec<String>,
+    /// `None` without a guest driver, or while the guest is silent.
+    pub macs_seen_by_guest: Option<Vec<String>>,
+    pub unmanaged_ports: Vec<String>,
+    /// Names that stand for nothing, for several things, or for another router's.
+    pub unresolved: Vec<String>,
+    pub unapproved_detaches: Vec<String>,
+    pub not_escalated: Option<String>,
+    /// A request or a step is waiting or under way.
+    pub working: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RouterResult {
+    pub router: String,
+    pub outcome: Outcome,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub kind: String,
+    pub name: String,
+    pub state: String,
+    pub problem: Option<String>,
+    pub since: Option<Time>,
+    pub budget: String,
+    pub tried: Vec<Entry>,
+    pub advice: Vec<Advice>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Advice {
+    pub text: String,
+    pub command: Option<String>,
+    /// Set if the command destroys data or interrupts service.
+    pub warning: Option<String>,
+}
+
+impl Advice {
+    pub fn say(text: impl Into<String>) -> Self {
+        Self { text: text.into(), command: None, warning: None }
+    }
+}

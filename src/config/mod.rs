@@ -1,0 +1,173 @@
+//! The configuration file, and the credentials that it points to.
+
+mod nodes;
+mod routers;
+mod source;
+mod values;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Deserialize;
+use toml::Spanned;
+
+use crate::credentials::{Cloud, Env};
+use crate::limits;
+pub use nodes::{Nodes, Watchdog};
+pub use routers::{Driver, Escalate, GuestDriver, PLACEHOLDERS, Router, Routers, Source};
+pub use source::Error;
+use source::File;
+
+pub const DEFAULT_PATH: &str = "/etc/pointsman/pointsman.toml";
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub places: Places,
+    pub operator_group: Option<nix::unistd::Gid>,
+    pub history: usize,
+    pub metrics: Option<SocketAddr>,
+    pub nodes: Option<(Arc<Nodes>, Cloud)>,
+    pub routers: Option<Arc<Routers>>,
+    /// The routers' credentials, by the value of their `cloud`.
+    pub clouds: BTreeMap<Option<String>, Cloud>,
+    /// Settings that are legal, and probably not meant.
+    pub warnings: Vec<String>,
+}
+
+/// Where the agent is found. A command needs no more of the configuration than this, so a mistake
+/// elsewhere in the file does not cut the operator off from a running agent.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default)]
+pub struct Places {
+    pub state_dir: PathBuf,
+    pub socket: PathBuf,
+}
+
+impl Default for Places {
+    fn default() -> Self {
+        Self {
+            state_dir: "/var/lib/pointsman".into(),
+            socket: "/run/pointsman/control.sock".into(),
+        }
+    }
+}
+
+impl Places {
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        let file = File::read(path)?;
+        Ok(file.parse::<Self>()?.beside(&file))
+    }
+
+    fn beside(self, file: &File) -> Self {
+        Self { state_dir: file.beside(&self.state_dir), socket: file.beside(&self.socket) }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    state_dir: Option<PathBuf>,
+    socket: Option<Spanned<PathBuf>>,
+    operator_group: Option<Spanned<String>>,
+    clouds_file: Option<PathBuf>,
+    #[serde(default, deserialize_with = "values::some_count::<_, 100, 10_000_000>")]
+    history: Option<usize>,
+    metrics: Option<Listener>,
+    nodes: Option<Spanned<Nodes>>,
+    routers: Option<Spanned<Routers>>,
+    #[serde(default)]
+    router: Vec<Spanned<routers::Declared>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listener {
+    #[serde(deserialize_with = "values::address")]
+    listen: SocketAddr,
+}
+
+/// What is needed to find credentials.
+struct Logins<'a> {
+    clouds_file: Option<PathBuf>,
+    env: &'a Env,
+}
+
+impl Logins<'_> {
+    fn find(&self, name: Option<&str>) -> Result<Cloud, String> {
+        Cloud::find(name, self.clouds_file.as_deref(), self.env).map_err(|error| error.to_string())
+    }
+}
+
+impl Config {
+    pub fn load(path: &Path, env: &Env) -> Result<Self, Error> {
+        Self::from_file(&File::read(path)?, env)
+    }
+
+    /// As if `text` had been read from `path`.
+    pub fn parse(path: &Path, text: String, env: &Env) -> Result<Self, Error> {
+        Self::from_file(&File::new(path, text), env)
+    }
+
+    fn from_file(file: &File, env: &Env) -> Result<Self, Error> {
+        let document: Document = file.parse()?;
+        let logins =
+            Logins { clouds_file: document.clouds_file.map(|path| file.beside(&path)), env };
+        let defaults = Places::default();
+        let socket =
+            document.socket.as_ref().map_or(defaults.socket, |path| path.get_ref().clone());
+        let places = Places { state_dir: document.state_dir.unwrap_or(defaults.state_dir), socket }
+            .beside(file);
+        if let Some(socket) = document.socket.filter(|_| places.socket.as_os_str().len() > 107) {
+            return Err(file.error(
+                socket.span(),
+                "the system allows a socket's path 107 bytes; choose a shorter one",
+            ));
+        }
+        let group = |name: Spanned<String>| match nix::unistd::Group::from_name(name.get_ref()) {
+            Ok(Some(group)) => Ok(group.gid),
+            _ => Err(file
+                .error(name.span(), format!("there is no group {name}; create it with groupadd"))),
+        };
+        let mut config = Self {
+            places,
+            operator_group: document.operator_group.map(group).transpose()?,
+            history: document.history.unwrap_or(limits::HISTORY_ROWS),
+            metrics: document.metrics.map(|metrics| metrics.listen),
+            nodes: None,
+            routers: None,
+            clouds: BTreeMap::new(),
+            warnings: Vec::new(),
+        };
+        if let Some(section) = document.nodes {
+            let (span, mut nodes) = (section.span(), section.into_inner());
+            let cloud = nodes.resolve(file, &logins, &mut config.warnings);
+            config.nodes = Some((
+                Arc::new(nodes),
+                cloud.map_err(|why| file.error(span, format!("[nodes]: {why}")))?,
+            ));
+        }
+        if let Some(section) = document.routers {
+            config.routers = Some(Arc::new(Routers::resolve(
+                section,
+                document.router,
+                file,
+                &logins,
+                &mut config,
+            )?));
+        } else if let Some(router) = document.router.first() {
+            return Err(file.error(
+                router.span(),
+                "[[router]] does nothing by itself; add a [routers] section",
+            ));
+        }
+        let clouds = config.nodes.iter().map(|(_, cloud)| cloud).chain(config.clouds.values());
+        config.warnings.extend(clouds.flat_map(|cloud| cloud.warnings.clone()).collect::<Vec<_>>());
+        config.warnings.dedup();
+        Ok(config)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,187 @@
+//! The `[nodes]` section.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::values::{command, count, duration, some_count};
+use super::{File, Logins};
+use crate::budget::Allowance;
+use crate::credentials::{Cloud, IronicConf, Service};
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Nodes {
+    cloud: Option<String>,
+    endpoint: Option<String>,
+    pub ironic_conf: Option<PathBuf>,
+    #[serde(deserialize_with = "count::<_, _, 1, 256>")]
+    pub workers: usize,
+    #[serde(deserialize_with = "count::<_, _, 1, 100_000>")]
+    pub queue: usize,
+    #[serde(deserialize_with = "some_count::<_, 1, 10_000>")]
+    max_in_flight: Option<usize>,
+    #[serde(deserialize_with = "duration")]
+    pub poll_interval: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub sweep_interval: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub request_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub retry_deadline: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub settle_time: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub expire_after: Duration,
+    pub watchdog: Watchdog,
+}
+
+impl Default for Nodes {
+    fn default() -> Self {
+        Self {
+            cloud: None,
+            endpoint: None,
+            ironic_conf: None,
+            workers: 4,
+            queue: 1024,
+            max_in_flight: None,
+            poll_interval: Duration::from_secs(1),
+            sweep_interval: Duration::from_mins(1),
+            request_timeout: Duration::from_secs(30),
+            retry_deadline: Duration::from_mins(10),
+            settle_time: Duration::from_secs(15),
+            expire_after: Duration::from_hours(24),
+            watchdog: Watchdog::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Watchdog {
+    #[serde(deserialize_with = "duration")]
+    pub confirm_after: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub wait_timeout: Duration,
+    pub abort_overdue: bool,
+    pub retry_clean: bool,
+    pub retry_teardown: bool,
+    #[serde(deserialize_with = "count::<_, _, 1, 100>")]
+    pub max_repairs: u32,
+    #[serde(deserialize_with = "duration")]
+    cooldown: Duration,
+    #[serde(deserialize_with = "duration")]
+    max_cooldown: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub healthy_after: Duration,
+    #[serde(deserialize_with = "count::<_, _, 0, 100_000>")]
+    pub breaker: usize,
+    pub conductor: Option<String>,
+    #[serde(deserialize_with = "command")]
+    pub restart_command: Option<Vec<String>>,
+    #[serde(deserialize_with = "duration")]
+    pub restart_timeout: Duration,
+    #[serde(deserialize_with = "count::<_, _, 1, 100>")]
+    pub max_restarts: u32,
+}
+
+impl Default for Watchdog {
+    fn default() -> Self {
+        Self {
+            confirm_after: Duration::from_secs(10),
+            // Above Ironic's own 30 minutes, so that its time-outs come first where they work.
+            wait_timeout: Duration::from_mins(45),
+            abort_overdue: false,
+            retry_clean: false,
+            retry_teardown: false,
+            max_repairs: 2,
+            cooldown: Duration::from_hours(1),
+            max_cooldown: Duration::from_hours(24),
+            healthy_after: Duration::from_mins(30),
+            breaker: 5,
+            conductor: None,
+            restart_command: None,
+            restart_timeout: Duration::from_mins(5),
+            max_restarts: 5,
+        }
+    }
+}
+
+impl Watchdog {
+    pub fn repairs(&self) -> Allowance {
+        Allowance {
+            charges: self.max_repairs,
+            cooldown: self.cooldown,
+            max_cooldown: self.max_cooldown.max(self.cooldown),
+        }
+    }
+
+    pub fn restarts(&self) -> Allowance {
+        Allowance { charges: self.max_restarts, ..self.repairs() }
+    }
+}
+
+impl Nodes {
+    /// The most operations at the conductor. The default suits the smallest pool that Ironic starts
+    /// with, which is 40.
+    pub fn cap(&self) -> usize {
+        self.max_in_flight.unwrap_or(16)
+    }
+
+    /// Takes in `ironic_conf`, and finds the way to the API.
+    pub(super) fn resolve(
+        &mut self,
+        file: &File,
+        logins: &Logins<'_>,
+        warnings: &mut Vec<String>,
+    ) -> Result<Cloud, String> {
+        let say = |error: crate::credentials::Error| error.to_string();
+        self.ironic_conf = self.ironic_conf.as_ref().map(|path| file.beside(path));
+        let conf = self
+            .ironic_conf
+            .as_ref()
+            .map(|path| IronicConf::load(path, logins.env))
+            .transpose()
+            .map_err(say)?;
+        if let Some(conf) = &conf {
+            let safe = safe_cap(conf);
+            if *self.max_in_flight.get_or_insert(safe) > safe {
+                warnings.push(format!(
+                    "max_in_flight is above {safe}, the most that is safe for this conductor's pool"
+                ));
+            }
+            self.watchdog.conductor = self.watchdog.conductor.take().or(conf.host.clone());
+            warnings.extend(conf.warnings.iter().cloned());
+        }
+        let cloud = match (&self.cloud, &conf, &self.endpoint) {
+            (None, Some(conf), _) => conf.cloud(logins.env).map_err(say)?,
+            (None, None, Some(endpoint)) => {
+                Cloud::open(Service::Baremetal, endpoint, logins.env).map_err(say)?
+            }
+            (name, ..) => logins.find(name.as_deref())?,
+        };
+        // Without Keystone's catalogue, a cloud may leave the address to the conductor's file.
+        let has_address = cloud.overrides.contains_key(&Service::Baremetal)
+            || matches!(cloud.auth, crate::credentials::Auth::Keystone(_));
+        match self.endpoint.clone().or_else(|| conf.filter(|_| !has_address)?.api_url()) {
+            Some(endpoint) => cloud.with_endpoint(Service::Baremetal, &endpoint).map_err(say),
+            None => Ok(cloud),
+        }
+    }
+}
+
+/// The most operations that the conductor can run without growing its pool to the size at which it
+/// refuses everything for good.
+///
+/// The pool adds a thread whenever work arrives while 80% of its threads are busy, so the line is at
+/// 80% of the unreserved workers. Ironic's periodic tasks share those workers; a fifth of the line,
+/// and at least its power-sync workers, is left to them and to other clients.
+fn safe_cap(conf: &IronicConf) -> usize {
+    let pool = u64::from(conf.workers_pool_size);
+    let reserved = pool * u64::from(conf.reserved_workers_pool_percentage.min(100)) / 100;
+    let line = (pool - reserved) * 4 / 5;
+    let margin = (line / 5).max(conf.sync_power_state_workers.into());
+    let cap = line.saturating_sub(margin).min(conf.max_concurrent_deploy.into());
+    cap.max(1).try_into().unwrap_or(usize::MAX)
+}

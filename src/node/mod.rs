@@ -1,0 +1,86 @@
+//! Deciding what to do with bare-metal nodes. Nothing here reads a clock or does I/O.
+
+pub mod admission;
+pub mod advice;
+pub mod job;
+pub mod order;
+pub mod pace;
+mod state;
+mod verb;
+pub mod watchdog;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Time;
+pub use state::State;
+pub use verb::Verb;
+
+/// Ironic's `last_error` after it refused work for want of a worker and rolled the node back.
+pub const NO_WORKERS: &str = "No free conductor workers available";
+
+/// A node as Ironic lists it. Fields that the server is too old to know keep their defaults.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub uuid: String,
+    pub name: Option<String>,
+    pub provision_state: State,
+    pub target_provision_state: Option<State>,
+    pub provision_updated_at: Option<Time>,
+    pub power_state: Option<String>,
+    pub target_power_state: Option<String>,
+    /// The conductor that holds the node's lock.
+    pub reservation: Option<String>,
+    pub last_error: Option<String>,
+    pub maintenance: bool,
+    /// Set when Ironic, and not a person, put the node in maintenance.
+    pub fault: Option<String>,
+    #[serde(default)]
+    pub protected: bool,
+    #[serde(default)]
+    pub retired: bool,
+    pub automated_clean: Option<bool>,
+    /// An allocation puts its own UUID here. Asking a list for `allocation_uuid` gets a 500.
+    pub instance_uuid: Option<String>,
+    pub resource_class: Option<String>,
+    pub conductor_group: Option<String>,
+    pub shard: Option<String>,
+    /// Read only where a manifest has to be compared with it.
+    #[serde(default, skip_serializing)]
+    pub instance_info: Option<Image>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Image {
+    pub image_source: Option<String>,
+}
+
+impl Node {
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.uuid)
+    }
+
+    /// What has claimed the node, in words.
+    pub fn owner(&self) -> Option<String> {
+        self.instance_uuid.as_ref().map(|id| format!("instance or allocation {id}"))
+    }
+
+    /// Whether a conductor's worker is, or should be, busy with the node.
+    pub fn takes_worker(&self) -> bool {
+        self.provision_state.is_working() || self.target_power_state.is_some()
+    }
+
+    pub fn was_refused(&self) -> bool {
+        self.last_error.as_deref() == Some(NO_WORKERS)
+    }
+
+    /// The state, with Ironic's last error if it has one.
+    pub fn condition(&self) -> String {
+        match &self.last_error {
+            Some(error) => format!("{}: {error}", self.provision_state),
+            None => self.provision_state.to_string(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

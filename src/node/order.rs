@@ -1,0 +1,133 @@
+//! What a request asks for, and the ways in which it can end.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Verb;
+use crate::secret::Secret;
+
+/// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
+/// never shown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub verb: Verb,
+    /// Deploy, clean or service steps, whichever the verb takes.
+    pub steps: Option<Secret<Vec<Value>>>,
+    pub runbook: Option<String>,
+    #[serde(default)]
+    pub disable_ramdisk: bool,
+    #[serde(default)]
+    pub soft: bool,
+    pub power_timeout: Option<u32>,
+    /// Act even on a node that an instance or an allocation has claimed.
+    #[serde(default)]
+    pub override_owner: bool,
+}
+
+impl Order {
+    pub fn plain(verb: Verb) -> Self {
+        Self {
+            verb,
+            steps: None,
+            runbook: None,
+            disable_ramdisk: false,
+            soft: false,
+            power_timeout: None,
+            override_owner: false,
+        }
+    }
+
+    /// Each argument in use that needs a certain microversion, with that version.
+    pub fn features(&self, payload: &Payload) -> impl Iterator<Item = (&'static str, u32)> + use<> {
+        let drive = payload.config_drive.as_ref().map(Secret::expose);
+        let uses = [
+            (self.soft || self.power_timeout.is_some(), "--soft or --power-timeout", 27),
+            (drive.is_some() && self.verb == Verb::Rebuild, "a config drive on rebuild", 35),
+            (drive.is_some_and(Value::is_object), "a config drive given as JSON", 56),
+            (
+                self.steps.is_some() && matches!(self.verb, Verb::Deploy | Verb::Rebuild),
+                "--deploy-steps",
+                69,
+            ),
+            (
+                self.disable_ramdisk,
+                "--disable-ramdisk",
+                if self.verb == Verb::Clean { 70 } else { 108 },
+            ),
+            (self.runbook.is_some(), "--runbook", 92),
+        ];
+        uses.into_iter().filter_map(|(used, name, since)| used.then_some((name, since)))
+    }
+}
+
+/// The secret arguments of a job, kept only until Ironic has them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Payload {
+    pub instance_info: Option<Secret<Map<String, Value>>>,
+    pub config_drive: Option<Secret<Value>>,
+    pub rescue_password: Option<Secret>,
+}
+
+impl Payload {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn image(&self) -> Option<&str> {
+        self.instance_info.as_ref()?.expose().get("image_source")?.as_str()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// A dry run would accept it.
+    Planned,
+    Queued,
+    /// An equal request was accepted earlier, and this one shares its end.
+    Joined,
+    Running,
+    Succeeded,
+    /// The node was where the verb leads.
+    Already,
+    /// The pool was full, and nothing changed.
+    Busy,
+    /// The request cannot be carried out, and nothing changed.
+    Refused,
+    /// Someone else moved or claimed the node first, and nothing was sent.
+    Skipped,
+    Cancelled,
+    Expired,
+    Failed,
+    /// It may or may not have happened, and is not sent again.
+    Unknown,
+}
+
+impl Outcome {
+    pub fn is_success(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Already)
+    }
+
+    pub fn is_pending(self) -> bool {
+        matches!(self, Self::Queued | Self::Joined | Self::Running)
+    }
+}
+
+impl std::fmt::Display for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// An outcome with its cause.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub outcome: Outcome,
+    pub reason: String,
+}
+
+impl Outcome {
+    pub fn because(self, reason: impl Into<String>) -> Verdict {
+        Verdict { outcome: self, reason: reason.into() }
+    }
+}

@@ -1,0 +1,121 @@
+//! What can be asked of a node.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Node, State};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verb {
+    Deploy,
+    Undeploy,
+    Rebuild,
+    Manage,
+    Provide,
+    Clean,
+    Inspect,
+    Adopt,
+    Rescue,
+    Unrescue,
+    Service,
+    Unhold,
+    Abort,
+    Delete,
+    PowerOn,
+    PowerOff,
+    Reboot,
+}
+
+use Verb::*;
+
+impl Verb {
+    pub fn is_power(self) -> bool {
+        matches!(self, PowerOn | PowerOff | Reboot)
+    }
+
+    /// The microversion, 1.N, that brought the verb for a node in `state`.
+    pub fn since(self, state: &State) -> u32 {
+        match (self, state) {
+            (Abort, State::DeployWait) => 110,
+            (Abort, State::InspectWait) => 41,
+            (Service, _) => 87,
+            (Unhold, _) => 85,
+            (Rescue | Unrescue, _) => 38,
+            (Adopt, _) => 17,
+            (Clean, _) => 15,
+            (Abort, _) => 13,
+            _ => 1,
+        }
+    }
+
+    /// The provision state and target that mark a node while the verb is accepted and unsent.
+    pub fn mark(self, from: &State) -> Option<(State, State)> {
+        Some(match self {
+            Deploy | Rebuild => (State::Deploying, State::Active),
+            Undeploy => (State::Deleting, State::Deleted),
+            Manage if *from == State::Enroll => (State::Verifying, State::Manageable),
+            Provide => (State::Cleaning, State::Available),
+            Clean => (State::Cleaning, State::Manageable),
+            Inspect => (State::Inspecting, State::Manageable),
+            Adopt => (State::Adopting, State::Active),
+            Rescue => (State::Rescuing, State::Rescue),
+            Unrescue => (State::Unrescuing, State::Active),
+            Service => (State::Servicing, State::Active),
+            Manage | Unhold | Abort | Delete | PowerOn | PowerOff | Reboot => return None,
+        })
+    }
+
+    /// Whether `node`, at rest, is where the verb leads.
+    pub fn has_reached(self, node: &Node) -> bool {
+        let state = &node.provision_state;
+        match self {
+            Deploy | Rebuild | Adopt | Unrescue | Service => *state == State::Active,
+            Undeploy if node.retired => *state == State::Manageable,
+            Undeploy | Provide => *state == State::Available,
+            Manage | Clean | Inspect => *state == State::Manageable,
+            Rescue => *state == State::Rescue,
+            Unhold => matches!(state, State::Active | State::Available | State::Manageable),
+            Abort => {
+                state.is_failed() && *state != State::ServiceFailed || Unhold.has_reached(node)
+            }
+            PowerOn | Reboot => {
+                node.power_state.as_deref() == Some("power on") && node.target_power_state.is_none()
+            }
+            PowerOff => {
+                node.power_state.as_deref() == Some("power off")
+                    && node.target_power_state.is_none()
+            }
+            Delete => false,
+        }
+    }
+
+    /// Whether the verb ends where it began, so that Ironic would run a second request too.
+    pub fn runs_again(self) -> bool {
+        matches!(self, Rebuild | Clean | Inspect | Service | Reboot)
+    }
+
+    /// What the verb destroys, if anything.
+    pub fn destroys(self) -> Option<&'static str> {
+        match self {
+            Deploy | Rebuild => Some("overwrites the root disk"),
+            Undeploy | Provide | Clean => Some("wipes the disks"),
+            Service => Some("runs steps that may wipe the disks"),
+            Abort => Some("breaks off work, and tears down a deploy that is on hold"),
+            Delete => Some("removes the node's record, ports and BMC password"),
+            _ => None,
+        }
+    }
+}
+
+/// The words of the command.
+impl fmt::Display for Verb {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            PowerOn => f.write_str("power on"),
+            PowerOff => f.write_str("power off"),
+            other => f.write_str(&format!("{other:?}").to_lowercase()),
+        }
+    }
+}

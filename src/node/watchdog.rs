@@ -1,0 +1,169 @@
+//! Recognising stuck nodes and a jammed conductor, and choosing a repair.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::job::Prepare;
+use super::{Node, State, Verb};
+use crate::budget::Budget;
+use crate::config::Watchdog;
+use crate::time::{Time, brief};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Trouble {
+    #[error("no conductor holds it, so nothing will ever move it")]
+    Orphan,
+    #[error("it is locked by {0}, which is dead")]
+    DeadLock(String),
+    #[error("it has made no progress for over {}", brief(*.0))]
+    NoProgress(Duration),
+    #[error("its tear-down failed")]
+    FailedTeardown,
+    #[error("its cleaning failed")]
+    FailedClean,
+}
+
+impl Trouble {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Orphan => "orphan",
+            Self::DeadLock(_) => "dead_lock",
+            Self::NoProgress(_) => "no_progress",
+            Self::FailedTeardown => "failed_teardown",
+            Self::FailedClean => "failed_clean",
+        }
+    }
+
+    /// Whether the node looks busy and is not.
+    pub fn is_stuck(&self) -> bool {
+        !matches!(self, Self::FailedTeardown | Self::FailedClean)
+    }
+}
+
+pub fn looks_orphaned(node: &Node) -> bool {
+    node.provision_state.is_working() && node.reservation.is_none()
+}
+
+/// `orphaned_for` is the time between the first and the last reading that showed the node unlocked
+/// and unmoved. `ironic_now` is Ironic's clock, the one that wrote the node's time stamp.
+pub fn diagnose(
+    node: &Node,
+    orphaned_for: Duration,
+    dead: &BTreeSet<String>,
+    ironic_now: Time,
+    rules: &Watchdog,
+) -> Option<Trouble> {
+    let state = &node.provision_state;
+    let still = node.provision_updated_at.map(|moved| ironic_now - moved).unwrap_or_default();
+    // A conductor that holds the lock may be in one long step, such as a firmware update.
+    let patience = rules.wait_timeout * if state.is_working() { 4 } else { 1 };
+    match &node.reservation {
+        Some(holder) if dead.contains(holder) => Some(Trouble::DeadLock(holder.clone())),
+        _ if looks_orphaned(node) => {
+            (orphaned_for >= rules.confirm_after).then_some(Trouble::Orphan)
+        }
+        _ if (state.is_waiting() || state.is_working()) && still > patience => {
+            Some(Trouble::NoProgress(patience))
+        }
+        _ if *state == State::Error => Some(Trouble::FailedTeardown),
+        _ if *state == State::CleanFailed => Some(Trouble::FailedClean),
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Repair {
+    pub prepare: Option<Prepare>,
+    pub verb: Verb,
+    pub then: Option<Verb>,
+}
+
+/// The repair that the operator's rules allow for this trouble.
+pub fn repair(node: &Node, trouble: &Trouble, version: u32, rules: &Watchdog) -> Option<Repair> {
+    let state = &node.provision_state;
+    let by_ironic =
+        *trouble == Trouble::FailedClean && node.fault.as_deref() == Some("clean failure");
+    if node.owner().is_some() || node.protected || node.maintenance && !by_ironic {
+        return None;
+    }
+    // Only automated cleaning can be repeated: the steps of a manual one are unknown, and without
+    // cleaning `provide` would offer the node unwiped.
+    let will_wipe = node.target_provision_state == Some(State::Available)
+        && node.automated_clean != Some(false)
+        && !node.retired;
+    let (verb, then) = match trouble {
+        Trouble::NoProgress(_) if rules.abort_overdue && state.is_waiting() => (Verb::Abort, None),
+        Trouble::FailedTeardown if rules.retry_teardown => (Verb::Undeploy, None),
+        Trouble::FailedClean if rules.retry_clean && will_wipe => {
+            (Verb::Manage, Some(Verb::Provide))
+        }
+        _ => return None,
+    };
+    let prepare = node.maintenance.then_some(Prepare::EndMaintenance);
+    (verb.since(state) <= version).then_some(Repair { prepare, verb, then })
+}
+
+/// What the repairs of one node have cost.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Repairs {
+    pub budget: Budget,
+    /// Since when the node has been at rest and sound. A restart starts the count again.
+    #[serde(skip)]
+    pub healthy_since: Option<Time>,
+}
+
+/// What the restarts of the local conductor have cost and achieved.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restarts {
+    pub budget: Budget,
+    /// Orphans before the last restart.
+    pub orphans: Option<usize>,
+    /// By Ironic's clock, refusals up to this time say nothing about the conductor that runs now.
+    pub refusals_void_until: Option<Time>,
+}
+
+/// The local conductor, as one complete reading of the fleet shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Conductor {
+    pub running: bool,
+    pub jammed: bool,
+    /// Orphans that a restart would release.
+    pub orphans: usize,
+    /// Nodes that it has locked, and calls of ours that are on their way to it.
+    pub live_work: usize,
+}
+
+impl Restarts {
+    /// Charges a restart, or says why there is none. Call it only if the conductor ails.
+    pub fn charge(
+        &mut self,
+        conductor: Conductor,
+        rules: &Watchdog,
+        now: Time,
+    ) -> Result<(), String> {
+        if !conductor.running {
+            return Err("the conductor is not known to be running".into());
+        }
+        if conductor.live_work > 0 {
+            return Err(format!("the conductor is working on {} nodes", conductor.live_work));
+        }
+        if !conductor.jammed && self.orphans.is_some_and(|before| conductor.orphans >= before) {
+            return Err("the last restart released no node".into());
+        }
+        self.budget
+            .charge(&rules.restarts(), now)
+            .map_err(|cooling| format!("restarts are {cooling}"))?;
+        self.orphans = Some(conductor.orphans).filter(|orphans| *orphans > 0);
+        Ok(())
+    }
+}
+
+/// Whether `conductor` is the one that goes by `host`. With JSON-RPC on a port of its own, a
+/// conductor registers as `host:port` and locks nodes as `host`.
+pub fn is_named(conductor: &str, host: &str) -> bool {
+    conductor == host || conductor.rsplit_once(':').is_some_and(|(name, _)| name == host)
+}

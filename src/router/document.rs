@@ -1,0 +1,159 @@
+//! The configuration that a guest is handed, in the Astara appliance's format.
+
+use serde_json::{Map, Value, json};
+
+use super::facts::{Nic, Port, Subnet, View};
+use super::goal::{Goal, Index, Key, Slot};
+use crate::config::Router;
+
+/// The appliance ignores everything to do with routing unless it has one.
+const ASN: u32 = 64512;
+
+/// The part that the cloud decides. Interface names are the guest's, and are filled in last.
+#[derive(Clone, Debug)]
+pub struct Document {
+    head: Value,
+    networks: Vec<(Slot, Value)>,
+}
+
+impl Document {
+    /// Fails if the survey lacks a network or subnet, so that a partial list is never pushed.
+    pub fn new(index: &Index<'_>, spec: &Router, goal: &Goal) -> Result<Self, String> {
+        let survey = index.survey;
+        let (mut gateway, mut networks) = (None, Vec::new());
+        for slot in &goal.slots {
+            // Where a Neutron router is the source, the VM takes that router's addresses.
+            let holders: Vec<&Port> = match (slot, &goal.neutron_router) {
+                (Slot::Network(id), Some(router)) => index
+                    .ports(Key::Device(router))
+                    .filter(|port| port.network_id == *id)
+                    .map(AsRef::as_ref)
+                    .collect(),
+                (Slot::Port(id) | Slot::Network(id), _) => {
+                    index.ports(Key::NameOrId(id)).map(AsRef::as_ref).collect()
+                }
+            };
+            let Some(first) = holders.first() else { continue };
+            let network = survey.networks.iter().find(|network| network.id == first.network_id);
+            let network = network.ok_or(format!("network {} cannot be read", first.network_id))?;
+            let kind = match slot.port() {
+                Some(id) if Some(id) == goal.management.as_deref() => "management",
+                _ if network.external || first.device_owner == "network:router_gateway" => {
+                    "external"
+                }
+                _ => "internal",
+            };
+            let (mut addresses, mut subnets) = (Vec::new(), Vec::new());
+            for ip in holders.iter().flat_map(|port| &port.fixed_ips) {
+                let subnet = survey
+                    .subnets
+                    .iter()
+                    .find(|subnet| subnet.id == ip.subnet_id && subnet.network_id == network.id);
+                let subnet = subnet.ok_or(format!("subnet {} cannot be read", ip.subnet_id))?;
+                addresses.push(format!(
+                    "{}/{}",
+                    ip.ip_address,
+                    subnet.cidr.rsplit('/').next().unwrap_or_default()
+                ));
+                subnets.push(subnet);
+                if kind == "external" && !subnet.cidr.contains(':') {
+                    gateway = gateway.or(subnet.gateway_ip.as_deref());
+                }
+            }
+            addresses.sort();
+            subnets.sort_by_key(|subnet| &subnet.id);
+            subnets.dedup_by_key(|subnet| &subnet.id);
+            let entry = json!({
+                "network_id": network.id, "mtu": network.mtu, "network_type": kind,
+                "v4_conf_service": "static", "v6_conf_service": "static",
+                "interface": {"addresses": addresses, "mtu": network.mtu},
+                "subnets": subnets.iter().map(|subnet| describe(subnet)).collect::<Value>(),
+                "allocations": if kind == "internal" { allocations(index, goal, &network.id, &subnets) } else { Vec::new() },
+            });
+            networks.push((slot.clone(), entry));
+        }
+        // Listings promise no order, and an order that changed would look like a new document.
+        networks.sort_by_key(|(slot, entry)| (entry["network_type"] != "management", slot.clone()));
+        let ours = survey
+            .floating_ips
+            .iter()
+            .filter(|ip| ip.router_id.is_some() && ip.router_id == goal.neutron_router);
+        let mut floating: Vec<_> = ours
+            .filter_map(|ip| Some((&ip.floating_ip_address, ip.fixed_ip_address.as_ref()?)))
+            .collect();
+        floating.sort();
+        let head = json!({
+            "tenant_id": goal.project, "hostname": spec.name, "asn": ASN, "neighbor_asn": ASN,
+            "default_v4_gateway": gateway.unwrap_or_default(),
+            "floating_ips": floating.iter().map(|(outer, inner)| json!({"floating_ip": outer, "fixed_ip": inner})).collect::<Value>(),
+        });
+        Ok(Self { head, networks })
+    }
+
+    /// The whole document. Names are matched by MAC each time, as a guest hands them out in the
+    /// order in which it meets its NICs.
+    pub fn complete(&self, router: &str, view: &View, nics: &[Nic]) -> Value {
+        let networks = self.networks.iter().map(|(slot, entry)| {
+            let mac = slot.filled_by(router, view).map(|port| &port.mac);
+            let mut entry = entry.clone();
+            entry["interface"]["lladdr"] = json!(mac);
+            entry["interface"]["ifname"] = json!(
+                nics.iter().find(|nic| Some(&nic.mac) == mac).and_then(|nic| nic.name.as_ref())
+            );
+            entry
+        });
+        let mut document = self.head.clone();
+        document["networks"] = networks.collect();
+        document
+    }
+}
+
+/// Whether the guest reports every address of `document`; `None` if it reports none at all.
+pub fn is_applied(document: &Value, nics: &[Nic]) -> Option<bool> {
+    let held: Vec<&String> = nics
+        .iter()
+        .map(|nic| nic.addresses.as_ref())
+        .collect::<Option<Vec<_>>>()?
+        .into_iter()
+        .flatten()
+        .collect();
+    let interfaces = document["networks"]
+        .as_array()?
+        .iter()
+        .filter_map(|network| network["interface"]["addresses"].as_array());
+    Some(interfaces.flatten().all(|address| held.iter().any(|it| address == *it)))
+}
+
+fn serves_dhcp(subnet: &Subnet) -> bool {
+    subnet.enable_dhcp && subnet.ipv6_address_mode.as_deref() != Some("slaac")
+}
+
+fn describe(subnet: &Subnet) -> Value {
+    json!({
+        "id": subnet.id, "cidr": subnet.cidr, "gateway_ip": subnet.gateway_ip.as_deref().unwrap_or_default(),
+        "dhcp_enabled": serves_dhcp(subnet), "dns_nameservers": subnet.dns_nameservers, "host_routes": subnet.host_routes,
+    })
+}
+
+fn allocations(index: &Index<'_>, goal: &Goal, network: &str, subnets: &[&Subnet]) -> Vec<Value> {
+    let is_tenant = |port: &Port| {
+        !port.device_owner.starts_with("network:") && goal.server.as_ref() != Some(&port.device_id)
+    };
+    let mut ports: Vec<_> =
+        index.ports(Key::Network(network)).filter(|port| is_tenant(port)).collect();
+    ports.sort_by_key(|port| &port.id);
+    let allocate = |port: &Port| {
+        let dhcp =
+            |id: &String| subnets.iter().any(|subnet| subnet.id == *id && serves_dhcp(subnet));
+        let addresses: Map<_, _> = port
+            .fixed_ips
+            .iter()
+            .map(|ip| (ip.ip_address.clone(), dhcp(&ip.subnet_id).into()))
+            .collect();
+        let hostname = addresses.keys().next()?.replace(['.', ':'], "-");
+        Some(
+            json!({"mac_address": port.mac, "device_id": port.device_id, "hostname": hostname, "ip_addresses": addresses}),
+        )
+    };
+    ports.into_iter().filter_map(|port| allocate(port)).collect()
+}

@@ -1,0 +1,242 @@
+//! What Nova, Neutron and the guest have said.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Time;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Server {
+    pub id: String,
+    pub name: String,
+    /// A server in a cell that is down has no more than an id and the status `UNKNOWN`.
+    pub status: String,
+    #[serde(rename = "tenant_id")]
+    pub project: String,
+    #[serde(rename = "OS-EXT-STS:task_state")]
+    pub task: Option<String>,
+    #[serde(default)]
+    pub locked: bool,
+    /// Shown to admins only.
+    pub host_status: Option<String>,
+    #[serde(default)]
+    pub tags: Vec<String>,
+    pub created: Option<Time>,
+    pub updated: Option<Time>,
+}
+
+impl Server {
+    /// Why the server cannot be said to route.
+    pub fn outage(&self) -> Option<String> {
+        match (&self.task, self.host_status.as_deref()) {
+            (_, Some(host @ ("DOWN" | "UNKNOWN"))) => {
+                Some(format!("the server's compute host is {host}"))
+            }
+            _ if self.status != "ACTIVE" => Some(format!("the server is {}", self.status)),
+            (Some(task), _) => Some(format!("the server is busy ({task})")),
+            (None, _) => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+pub struct Port {
+    pub id: String,
+    pub name: String,
+    #[serde(rename = "mac_address")]
+    pub mac: String,
+    pub network_id: String,
+    #[serde(rename = "project_id")]
+    pub project: String,
+    pub device_id: String,
+    pub device_owner: String,
+    pub status: String,
+    pub revision_number: u64,
+    #[serde(default)]
+    pub fixed_ips: Vec<FixedIp>,
+    #[serde(default)]
+    pub tags: Vec<String>,
+    pub description: Option<String>,
+    pub created_at: Option<Time>,
+    /// Shown to admins only.
+    #[serde(rename = "binding:vif_type")]
+    pub vif_type: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+pub struct FixedIp {
+    pub subnet_id: String,
+    pub ip_address: String,
+}
+
+impl Port {
+    pub fn label(&self) -> &str {
+        if self.name.is_empty() { &self.id } else { &self.name }
+    }
+
+    pub fn is_active(&self) -> bool {
+        self.status == "ACTIVE"
+    }
+
+    /// Nova would also take a port that has only an owner, but someone has reserved that one.
+    pub fn is_free(&self) -> bool {
+        self.device_id.is_empty()
+            && (self.device_owner.is_empty() || self.device_owner.starts_with("compute:"))
+    }
+
+    pub fn is_router_interface(&self) -> bool {
+        self.device_owner.starts_with("network:") && self.device_owner.contains("router")
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.is_active()
+            || self
+                .vif_type
+                .as_deref()
+                .is_some_and(|kind| !matches!(kind, "unbound" | "binding_failed"))
+    }
+
+    pub fn was_made_for(&self, router: &str) -> bool {
+        self.made_for() == Some(router)
+    }
+
+    pub fn made_for(&self) -> Option<&str> {
+        self.description.as_deref()?.strip_prefix(MADE_FOR)
+    }
+}
+
+/// The description of a port that we created, followed by the router's name. Unlike a tag, it is
+/// written by the call that creates the port, so no crash can leave a port unmarked.
+pub const MADE_FOR: &str = "made by pointsman for ";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Named {
+    pub id: String,
+    pub name: String,
+    pub mtu: Option<u32>,
+    #[serde(default, rename = "router:external")]
+    pub external: bool,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Subnet {
+    pub id: String,
+    pub network_id: String,
+    pub cidr: String,
+    pub gateway_ip: Option<String>,
+    pub enable_dhcp: bool,
+    pub ipv6_address_mode: Option<String>,
+    #[serde(default)]
+    pub dns_nameservers: Vec<String>,
+    #[serde(default)]
+    pub host_routes: Vec<serde_json::Value>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct FloatingIp {
+    pub id: String,
+    pub router_id: Option<String>,
+    pub floating_ip_address: String,
+    pub fixed_ip_address: Option<String>,
+}
+
+/// One complete reading of everything that a credential's routers need.
+#[derive(Clone, Debug, Default)]
+pub struct Survey {
+    pub servers: Vec<Arc<Server>>,
+    pub ports: Vec<Arc<Port>>,
+    /// The ids of the projects that the configuration names.
+    pub projects: BTreeMap<String, String>,
+    pub routers: Vec<Named>,
+    pub networks: Vec<Named>,
+    pub subnets: Vec<Subnet>,
+    pub floating_ips: Vec<FloatingIp>,
+}
+
+/// What concerns one router, taken from a survey or read for it alone.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    pub server: Option<Arc<Server>>,
+    pub ports: Vec<Arc<Port>>,
+    /// The servers that hold ports of the goal, where that is known.
+    pub holders: BTreeMap<String, Holder>,
+    /// The server's log, newest first. It is there only if the view was read for this router alone,
+    /// just now: nothing is changed on a survey's word.
+    pub actions: Option<Vec<Action>>,
+    pub guest: Guest,
+}
+
+impl View {
+    pub fn is_close(&self) -> bool {
+        self.actions.is_some()
+    }
+
+    pub fn port(&self, id: &str) -> Option<&Port> {
+        self.ports.iter().map(Arc::as_ref).find(|port| port.id == id)
+    }
+
+    pub fn is_attached(&self, port: &Port) -> bool {
+        self.server.as_ref().is_some_and(|server| server.id == port.device_id)
+    }
+
+    pub fn attached(&self) -> impl Iterator<Item = &Port> {
+        self.ports.iter().map(Arc::as_ref).filter(|port| self.is_attached(port))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Holder {
+    Live {
+        name: String,
+    },
+    /// Proved gone, which a 404 inside one project does not do.
+    Gone,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub struct Action {
+    pub action: String,
+    pub request_id: String,
+    /// Set if the action failed.
+    pub message: Option<String>,
+}
+
+impl Action {
+    pub fn is_boot(&self) -> bool {
+        let boots = [
+            "create",
+            "reboot",
+            "start",
+            "rebuild",
+            "evacuate",
+            "unshelve",
+            "resize",
+            "migrate",
+            "revertResize",
+            "unrescue",
+        ];
+        boots.contains(&self.action.as_str())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Guest {
+    #[default]
+    NotAsked,
+    Silent(String),
+    Sees {
+        nics: Vec<Nic>,
+        /// Changes when the guest reboots, if its driver can tell.
+        boot: Option<u64>,
+    },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Nic {
+    pub mac: String,
+    pub name: Option<String>,
+    /// `None` if the driver does not report addresses.
+    pub addresses: Option<Vec<String>>,
+}

@@ -1,0 +1,449 @@
+//! The router's state machine: ConfigureVM, ReplugVM and the cooldown that ends their loop.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::document;
+use super::facts::{Guest, Nic, Server, View};
+use super::goal::Goal;
+use super::ports::{self, Diagnosis};
+use super::record::{Change, Hotplug, Pushed, Record, Standing, State};
+use super::surgery::{Clearance, Plan};
+use crate::budget::Cooling;
+use crate::call::fingerprint;
+use crate::config::{self, Router};
+use crate::time::Time;
+
+/// Everything that one decision rests on.
+pub struct Situation<'a> {
+    pub spec: &'a Router,
+    pub rules: &'a config::Routers,
+    pub goal: &'a Goal,
+    pub view: &'a View,
+    /// Why the agent may change nothing at all just now.
+    pub hold: Option<&'a str>,
+    /// Why the state of the fleet forbids disruption that nobody asked for.
+    pub fleet_veto: Option<&'a str>,
+    /// Why the state of the router's partner forbids any disruption.
+    pub pair_veto: Option<&'a str>,
+    /// The result of [`Next::Examine`], if it has just come.
+    pub clearance: Option<&'a Clearance>,
+    pub now: Time,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Next {
+    /// Nothing to do before the next sweep.
+    Rest,
+    /// Nothing to do before this time.
+    Until(Time),
+    /// Read the guest.
+    AskGuest,
+    /// Read the server, its ports and the guest.
+    Look,
+    /// Look, and check that the VM can be disrupted and brought back.
+    Examine(Plan),
+    /// The call is charged. Store the record, then send it.
+    Call(Change),
+}
+
+/// Decides the router's next step, and notes in `record` what that costs.
+pub fn step(record: &mut Record, situation: &Situation<'_>) -> Next {
+    Machine { record, at: situation }.decide()
+}
+
+pub(super) struct Machine<'a, 's> {
+    pub record: &'a mut Record,
+    pub at: &'a Situation<'s>,
+}
+
+impl Machine<'_, '_> {
+    fn decide(&mut self) -> Next {
+        let Situation { spec, goal, view, .. } = self.at;
+        if self.record.hands_off {
+            return self.enter(State::Debug, "hands off until `router manage`", Next::Rest);
+        }
+        if let Some(refusal) = &goal.refusal {
+            return self.enter(State::Blocked, refusal, Next::Rest);
+        }
+        if let Some(next) = self.continue_surgery() {
+            return next;
+        }
+        let Some(server) = &view.server else { return self.create() };
+        if view.ports.is_empty() && !self.record.managed.is_empty() {
+            return self.enter(
+                State::Unknown,
+                "Neutron suddenly lists none of its ports",
+                Next::Rest,
+            );
+        }
+        self.record.adopt(spec, &server.id);
+        self.learn();
+        if let Some(next) = self.watch_hotplug().or_else(|| self.rebuild(server)) {
+            return next;
+        }
+        if let Some(outage) = server.outage() {
+            return self.enter(State::Blocked, outage, Next::Rest);
+        }
+
+        let mut diagnosis = ports::diagnose(spec, goal, view, self.record, self.at.rules.max_nics);
+        match &view.guest {
+            Guest::NotAsked if spec.policy.guest.is_some() => return Next::AskGuest,
+            Guest::Silent(cause) => {
+                // Only the way to the guest may be mended without the guest's word.
+                diagnosis.calls.retain(|call| {
+                    matches!(call, Change::Attach { .. })
+                        && call.subject() == goal.management.as_ref()
+                });
+                if diagnosis.calls.is_empty() {
+                    return self.enter(
+                        State::Unknown,
+                        format!("the guest does not answer: {cause}"),
+                        Next::Rest,
+                    );
+                }
+                (diagnosis.unseen, diagnosis.stuck) = Default::default();
+            }
+            Guest::NotAsked | Guest::Sees { .. } => {}
+        }
+        if diagnosis.wants_proof && !view.is_close() {
+            return Next::Look;
+        }
+        self.note_found(&diagnosis);
+        if !diagnosis.calls.is_empty() {
+            return self.replug(server, &diagnosis);
+        }
+        self.record.pass = None;
+        self.settle(server, &diagnosis)
+    }
+
+    pub fn enter(&mut self, state: State, reason: impl Into<String>, next: Next) -> Next {
+        if self.record.state != state {
+            (self.record.state, self.record.since) = (state, self.at.now);
+        }
+        if state != State::Configured {
+            self.record.healthy_since.0 = None;
+        }
+        self.record.reason = reason.into();
+        next
+    }
+
+    /// What has to happen before a call, if anything: it needs a close view, and a free hand.
+    pub fn not_yet(&mut self, state: State, intent: &str, server: Option<&Server>) -> Option<Next> {
+        let due = self
+            .record
+            .last_call
+            .filter(|_| self.record.pass.is_none())
+            .map(|last| last + self.at.rules.retry_delay);
+        if server.is_some_and(|server| server.locked) {
+            Some(self.enter(
+                State::Blocked,
+                format!("the server is locked; would {intent}"),
+                Next::Rest,
+            ))
+        } else if let Some(hold) = self.at.hold {
+            Some(self.enter(state, format!("{hold}; would {intent}"), Next::Rest))
+        } else if let Some(due) = due.filter(|due| self.at.now < *due) {
+            let cause = self
+                .record
+                .last_error
+                .as_ref()
+                .map(|error| format!("; last error: {error}"))
+                .unwrap_or_default();
+            Some(self.enter(state, format!("about to {intent}{cause}"), Next::Until(due)))
+        } else {
+            (!self.at.view.is_close()).then_some(Next::Look)
+        }
+    }
+
+    /// A timer for something that Nova is doing: quick at first, and slower as it drags on.
+    pub fn watch(&self, since: Time) -> Next {
+        let pause =
+            ((self.at.now - since) / 4).clamp(Duration::from_millis(500), Duration::from_secs(15));
+        Next::Until(self.at.now + pause.min(self.at.rules.sweep_interval))
+    }
+
+    /// Brings the record's knowledge of goal and ports up to date.
+    fn learn(&mut self) {
+        let Situation { spec, goal, view, now, .. } = self.at;
+        let record = &mut *self.record;
+        let slots: BTreeSet<_> = goal.slots.iter().collect();
+        let current = Some(fingerprint(&(slots, spec.policy.exclusive, spec.policy.release_ports)));
+        if goal.gaps.is_empty() && record.goal != current {
+            match record.goal {
+                // The last goal was reached without a hitch, so the next is a request and no repair.
+                Some(_)
+                    if record.state == State::Configured
+                        && !record.blemished
+                        && record.replugs.failed_rounds() == 0 =>
+                {
+                    record.replugs.end_cooldown();
+                }
+                Some(_) => record.replugs.new_goal(*now),
+                None => {}
+            }
+            (record.goal, record.pass) = (current, None);
+        }
+
+        // A boot or an attach by someone else may have really plugged a port whose binding failed.
+        let actions = view.actions.as_deref().unwrap_or_default();
+        let mut news = actions
+            .iter()
+            .take_while(|action| Some(&action.request_id) != record.last_action.as_ref());
+        let replugged = news.any(|action| {
+            action.message.is_none() && (action.is_boot() || action.action == "attach_interface")
+        });
+        if let Some(newest) = actions.first().filter(|_| record.hotplug.is_none()) {
+            record.last_action = Some(newest.request_id.clone());
+        }
+        let expected: Vec<_> =
+            goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)).collect();
+        for port in &expected {
+            let standing = record.managed.entry(port.id.clone()).or_insert(Standing::Listed);
+            if !view.is_attached(port)
+                || *standing == Standing::BindingFailed && replugged && port.is_active()
+            {
+                *standing = Standing::Listed;
+            } else if ports::attach_failed(port, Some(*standing)) && view.is_close() {
+                *standing = Standing::BindingFailed;
+            }
+            record.approved.remove(&port.id);
+        }
+        // A port is forgotten once it is off the server. One that is missing from the view may only
+        // be missing from a listing, unless its detach was asked for.
+        let is_kept = |id: &String| match view.port(id) {
+            Some(port) => view.is_attached(port) || expected.iter().any(|it| it.id == *id),
+            None => {
+                !record.approved.contains(id)
+                    && (!view.is_close() || goal.slots.iter().any(|slot| slot.port() == Some(id)))
+            }
+        };
+        record.managed.retain(|id, _| is_kept(id));
+        record.approved.retain(|id| view.port(id).is_some_and(|port| view.is_attached(port)));
+    }
+
+    fn note_found(&mut self, diagnosis: &Diagnosis<'_>) {
+        let by_guest = self.at.spec.policy.guest.is_some();
+        for port in &diagnosis.found {
+            let standing = self.record.managed.entry(port.id.clone()).or_insert(Standing::Listed);
+            if *standing == Standing::Listed || *standing == Standing::BindingFailed && by_guest {
+                *standing = Standing::Sound;
+            }
+        }
+        self.record.unseen_since =
+            (!diagnosis.unseen.is_empty()).then(|| self.record.unseen_since.unwrap_or(self.at.now));
+    }
+
+    /// Follows an attach or detach to its end. It is never sent twice in a pass.
+    fn watch_hotplug(&mut self) -> Option<Next> {
+        let Hotplug { port: id, attach, since } = self.record.hotplug.clone()?;
+        let Situation { view, rules, now, .. } = self.at;
+        let verb = if attach { "attach" } else { "detach" };
+        let port = view.port(&id).filter(|port| view.is_attached(port));
+        let mut ours = view
+            .actions
+            .iter()
+            .flatten()
+            .filter(|action| Some(&action.request_id) == self.record.last_action.as_ref());
+        if if attach { port.is_some_and(|port| port.is_active()) } else { port.is_none() } {
+            self.record.hotplug = None;
+            return None;
+        }
+        let cause = if !attach
+            && ours.any(|action| action.action == "detach_interface" && action.message.is_some())
+        {
+            self.record.hypervisor_refused = true;
+            "Nova accepted it and then failed"
+        } else if *now - since >= rules.hotplug_timeout {
+            "it had no effect within hotplug_timeout"
+        } else {
+            let cause = self
+                .record
+                .last_error
+                .as_ref()
+                .filter(|_| attach)
+                .map(|error| format!(" ({error})"))
+                .unwrap_or_default();
+            return Some(self.enter(
+                State::ReplugVm,
+                format!("waiting for the {verb} of port {id}{cause}"),
+                self.watch(since),
+            ));
+        };
+        if !attach || self.record.last_error.is_none() {
+            self.record.last_error = Some(format!("{verb} {id}: {cause}"));
+        }
+        (self.record.hotplug, self.record.last_call, self.record.blemished) =
+            (None, Some(*now), true);
+        None
+    }
+
+    /// ReplugVM. A pass is charged before its first call, and touches each port once.
+    fn replug(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
+        let Situation { rules, view, now, .. } = self.at;
+        let is_new = |call: &&Change| {
+            self.record
+                .pass
+                .as_ref()
+                .zip(call.subject())
+                .is_some_and(|(pass, id)| !pass.contains(id))
+        };
+        let call = diagnosis.calls.iter().find(is_new).unwrap_or_else(|| {
+            self.record.pass = None;
+            &diagnosis.calls[0]
+        });
+        if let Some(until) = self.record.replugs.cooling(*now) {
+            return self.cool_down(server, diagnosis, until);
+        }
+        let describe = |call: &Change| match call.subject().and_then(|id| view.port(id)) {
+            Some(port) => format!("{} {}", call.name().trim_end_matches("_port"), port.label()),
+            None => call.to_string(),
+        };
+        let intent = diagnosis.calls.iter().map(describe).collect::<Vec<_>>().join(", ");
+        if let Some(next) = self.not_yet(State::ReplugVm, &intent, Some(server)) {
+            return next;
+        }
+        if self.record.pass.is_none()
+            && let Err(Cooling { until }) = self.record.replugs.charge(&rules.allowance(), *now)
+        {
+            return self.cool_down(server, diagnosis, until);
+        }
+        self.record.pass.get_or_insert_default().extend(call.subject().cloned());
+        if let Change::Attach { port } | Change::Detach { port } = call {
+            let attach = matches!(call, Change::Attach { .. });
+            self.record.hotplug = Some(Hotplug { port: port.clone(), attach, since: *now });
+        }
+        let reason = format!(
+            "pass {} of {}: {}",
+            self.record.replugs.spent(),
+            rules.max_replugs,
+            describe(call)
+        );
+        self.enter(State::ReplugVm, reason, Next::Call(call.clone()))
+    }
+
+    /// There is no call to make: waits for what is on its way, or names what is in the way.
+    fn settle(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
+        let Situation { rules, now, view, .. } = self.at;
+        let faults = diagnosis.faults().collect::<Vec<_>>().join("; ");
+        let waited = self.record.unseen_since.map(|since| (since, *now - since));
+        match waited {
+            Some((since, waited)) if waited < rules.hotplug_timeout => {
+                self.enter(State::ConfigureVm, faults, self.watch(since))
+            }
+            None if diagnosis.stuck.is_empty() && !faults.is_empty() => {
+                self.enter(State::Blocked, faults, Next::Rest)
+            }
+            None if faults.is_empty() => self.configure(server),
+            // A round fails only on a reading of the router's own.
+            _ if self.record.replugs.cooling(*now).is_none() && !view.is_close() => Next::Look,
+            _ => {
+                let Cooling { until } = self.record.replugs.give_up(&rules.allowance(), *now);
+                self.cool_down(server, diagnosis, until)
+            }
+        }
+    }
+
+    fn cool_down(&mut self, server: &Server, diagnosis: &Diagnosis<'_>, until: Time) -> Next {
+        self.record.pass = None;
+        let failed_calls = diagnosis.calls.first().map(|call| match &self.record.last_error {
+            Some(error) => error.clone(),
+            None => format!("{call} has had no lasting effect"),
+        });
+        let mut causes: Vec<_> = failed_calls.into_iter().chain(diagnosis.faults()).collect();
+        match self.escalate(server, diagnosis) {
+            Ok(Next::Examine(plan)) => {
+                return self.enter(State::Cooldown, causes.join("; "), Next::Examine(plan));
+            }
+            Ok(next) => return next,
+            Err(why_not) => causes.extend(why_not.map(|why| format!("not escalated: {why}"))),
+        }
+        self.enter(State::Cooldown, causes.join("; "), Next::Until(until))
+    }
+
+    /// ConfigureVM, once the MACs match.
+    fn configure(&mut self, server: &Server) -> Next {
+        if let Guest::Sees { nics, boot } = &self.at.view.guest
+            && let Some(next) = self.push(server, nics, *boot)
+        {
+            return next;
+        }
+        let record = &mut *self.record;
+        (record.last_error, record.last_call, record.hypervisor_refused, record.blueprint) =
+            Default::default();
+        if self.at.now - *record.healthy_since.0.get_or_insert(self.at.now)
+            >= self.at.rules.healthy_after
+        {
+            record.clear_counters();
+        }
+        let doubtful =
+            record.managed.iter().find(|(_, standing)| **standing == Standing::BindingFailed);
+        let caveat = doubtful.map(|(id, _)| {
+            format!("port {id} is ACTIVE, but its attach failed, so the guest may lack it")
+        });
+        self.enter(State::Configured, caveat.unwrap_or_default(), Next::Rest)
+    }
+
+    fn push(&mut self, server: &Server, nics: &[Nic], guest_boot: Option<u64>) -> Option<Next> {
+        let Situation { spec, goal, view, rules, now, .. } = self.at;
+        let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
+        let last_boot = view
+            .actions
+            .as_ref()
+            .map(|log| log.iter().find(|action| action.is_boot()).map(|action| &action.request_id));
+        let boot = last_boot.map(|action| fingerprint(&(&server.id, action)));
+        let digest = fingerprint(&document);
+        if let Some(pushed) = self
+            .record
+            .pushed
+            .as_mut()
+            .filter(|it| it.document == digest && it.guest_boot == guest_boot)
+        {
+            let applied = document::is_applied(&document, nics);
+            let lost = pushed.applied && applied == Some(false);
+            if !lost
+                && boot.map_or(pushed.server_updated == server.updated, |boot| boot == pushed.boot)
+            {
+                (pushed.server_updated, pushed.applied) = (server.updated, applied == Some(true));
+                return None;
+            }
+            if !lost && boot.is_none() {
+                return Some(Next::Look);
+            }
+        }
+        if self.record.offered.is_some_and(|offered| offered != digest) {
+            self.record.pushes.new_goal(*now);
+        }
+        if self.record.pushes.cooling(*now).is_none()
+            && let Some(next) = self.not_yet(State::ConfigureVm, "push the configuration", None)
+        {
+            return Some(next);
+        }
+        Some(match self.record.pushes.charge(&rules.allowance(), *now) {
+            Ok(()) => {
+                self.record.offered = Some(digest);
+                let boot = boot.unwrap_or_default();
+                let version = Pushed {
+                    document: digest,
+                    boot,
+                    guest_boot,
+                    server_updated: server.updated,
+                    applied: false,
+                };
+                self.enter(
+                    State::ConfigureVm,
+                    "pushing the configuration",
+                    Next::Call(Change::Push { document, version }),
+                )
+            }
+            Err(Cooling { until }) => {
+                let cause = self
+                    .record
+                    .last_error
+                    .clone()
+                    .unwrap_or("the guest keeps losing its configuration".into());
+                self.enter(State::Cooldown, cause, Next::Until(until))
+            }
+        })
+    }
+}

@@ -1,0 +1,17 @@
+//! Deciding what to do with router VMs. Nothing here reads a clock or does I/O.
+//!
+//! A sweep turns the configuration into a [`goal::Goal`] for each router. [`machine`] compares that
+//! with a [`facts::View`], by way of [`ports`], and keeps what it must remember in a
+//! [`record::Record`]. [`surgery`] holds the steps that interrupt the VM.
+
+pub mod advice;
+pub mod document;
+pub mod facts;
+pub mod goal;
+pub mod machine;
+pub mod ports;
+pub mod record;
+pub mod surgery;
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,221 @@
+//! Comparing the ports found with the ports expected: the cause of each difference, and the
+//! smallest call that cures it.
+
+use std::sync::Arc;
+
+use super::facts::{Guest, Holder, Port, View};
+use super::goal::{Goal, Slot};
+use super::record::{Change, Record, Standing};
+use crate::config::Router;
+
+#[derive(Debug, Default)]
+pub struct Diagnosis<'a> {
+    pub expected: Vec<&'a Port>,
+    pub found: Vec<&'a Port>,
+    /// Attached, and not found. No hot-plug call is safe for these.
+    pub unseen: Vec<&'a Port>,
+    /// Attached, and none of our business.
+    pub unmanaged: Vec<&'a Port>,
+    /// To be detached once that is approved.
+    pub unapproved: Vec<&'a Port>,
+    /// Detaches come before attaches.
+    pub calls: Vec<Change>,
+    /// What keeps the router from its goal, and is not ours to change.
+    pub obstacles: Vec<String>,
+    /// Ports whose binding failed, and which may not be released.
+    pub stuck: Vec<String>,
+    /// A closer look could prove something that a survey cannot.
+    pub wants_proof: bool,
+}
+
+impl Diagnosis<'_> {
+    /// Everything that is wrong, in words.
+    pub fn faults(&self) -> impl Iterator<Item = String> {
+        let unseen = self.unseen.iter().map(|port| match port.is_active() {
+            true => format!("port {} is attached, but the guest does not see it", port.label()),
+            false => format!("port {} is attached, but {}", port.label(), port.status),
+        });
+        self.stuck.iter().cloned().chain(unseen).chain(self.obstacles.iter().cloned())
+    }
+}
+
+pub fn diagnose<'a>(
+    spec: &Router,
+    goal: &Goal,
+    view: &'a View,
+    record: &Record,
+    max_nics: usize,
+) -> Diagnosis<'a> {
+    let mut it = Diagnosis { obstacles: goal.gaps.clone(), ..Diagnosis::default() };
+    let mut complete = goal.gaps.is_empty();
+    let (mut releases, mut additions) = (Vec::new(), Vec::new());
+    let may_release = spec.policy.release_ports;
+    let release =
+        |port: &Port| Change::Release { port: port.id.clone(), revision: port.revision_number };
+    let failed = |port: &Port| attach_failed(port, record.managed.get(&port.id).copied());
+    // MACs are unique only within a network, so each NIC of the guest stands for one port.
+    let mut nics: Vec<&str> = match &view.guest {
+        Guest::Sees { nics, .. } => nics.iter().map(|nic| nic.mac.as_str()).collect(),
+        Guest::NotAsked | Guest::Silent(_) => Vec::new(),
+    };
+    let mut is_found = |port: &Port| match spec.policy.guest {
+        Some(_) => nics
+            .iter()
+            .position(|mac| *mac == port.mac)
+            .map(|index| nics.swap_remove(index))
+            .is_some(),
+        None => port.is_active() && !(failed(port) && may_release),
+    };
+
+    for slot in &goal.slots {
+        let port = match (slot.filled_by(&spec.name, view), slot) {
+            (Some(port), _) => port,
+            (None, Slot::Network(id)) => {
+                additions.push(Change::CreatePort { network: id.clone() });
+                continue;
+            }
+            (None, Slot::Port(id)) => {
+                it.obstacles.push(format!("port {id} is not found"));
+                complete = false;
+                continue;
+            }
+        };
+        it.expected.push(port);
+        if view.is_attached(port) {
+            it.wants_proof |= failed(port) && port.is_active();
+            match (is_found(port), failed(port)) {
+                (true, _) => it.found.push(port),
+                (false, true) if may_release => releases.push(release(port)),
+                (false, true) if !port.is_active() => {
+                    it.stuck.push(format!("the binding of port {} failed", port.label()))
+                }
+                (false, _) => it.unseen.push(port),
+            }
+        } else if port.is_free() {
+            additions.push(Change::Attach { port: port.id.clone() });
+        } else {
+            let holder = view.holders.get(&port.device_id);
+            let is_server =
+                port.device_owner.is_empty() || port.device_owner.starts_with("compute:");
+            it.wants_proof |= is_server && holder.is_none();
+            match holder {
+                Some(Holder::Gone) if may_release && is_server => releases.push(release(port)),
+                _ => it.obstacles.push(format!(
+                    "port {} is held by {}",
+                    port.label(),
+                    name_holder(port, holder, is_server)
+                )),
+            }
+        }
+    }
+
+    let is_surplus = |port: &&Port| !it.expected.iter().any(|wanted| wanted.id == port.id);
+    let surplus: Vec<&Port> = view.ports.iter().map(Arc::as_ref).filter(is_surplus).collect();
+    // The view is newer than the goal: if it shows the Neutron router on this network, the goal is
+    // stale or came from a partial list.
+    let is_routed = |port: &Port| {
+        let on_network =
+            |other: &Arc<Port>| other.is_router_interface() && other.network_id == port.network_id;
+        view.ports.iter().any(on_network)
+            && !goal.slots.contains(&Slot::Network(port.network_id.clone()))
+    };
+    let mut count =
+        view.attached().count() - releases.iter().filter(|call| is_on_server(call, view)).count();
+    for port in surplus {
+        let (own, label) = (port.was_made_for(&spec.name), port.label());
+        let standing = record.managed.get(&port.id);
+        if !view.is_attached(port) {
+            if own && port.is_free() && complete && !is_routed(port) {
+                it.calls.push(Change::DeletePort {
+                    port: port.id.clone(),
+                    revision: port.revision_number,
+                });
+            }
+        } else if !(own || standing.is_some() || spec.policy.exclusive)
+            || is_management_address(port, spec)
+        {
+            it.unmanaged.push(port);
+        } else if !complete || own && is_routed(port) {
+            // It may be the very port that did not resolve.
+        } else if failed(port) && may_release {
+            releases.push(release(port));
+            count -= 1;
+        } else if failed(port) {
+            it.obstacles.push(format!(
+                "port {label} is not detached, as its binding failed and Nova would delete it"
+            ));
+        } else if !has_worked(port, record) {
+            it.obstacles.push(format!(
+                "port {label} is not detached, as it is {} and its binding may have failed",
+                port.status
+            ));
+        } else if spec.policy.exclusive && goal.management.is_none() && standing.is_none() && !own {
+            it.obstacles
+                .push(format!("port {label} is not detached, as management_port is not set"));
+        } else if count <= 1 {
+            it.obstacles.push(format!("port {label} is not detached, as it is the server's last"));
+        } else {
+            count -= 1;
+            match record.approved.contains(&port.id) {
+                true => it.calls.push(Change::Detach { port: port.id.clone() }),
+                false => it.unapproved.push(port),
+            }
+        }
+    }
+    it.obstacles.extend(
+        it.unapproved
+            .iter()
+            .map(|port| format!("the detach of port {} waits for approval", port.label())),
+    );
+
+    // Only what is detached by now makes room: a detach can fail.
+    let room = max_nics.saturating_sub(view.attached().count());
+    if additions.len() > room {
+        it.obstacles.push(format!("the server may have at most {max_nics} NICs (max_nics)"));
+        additions.truncate(room);
+    }
+    it.calls.extend(releases.into_iter().chain(additions));
+    it
+}
+
+fn has_failed_binding(port: &Port) -> bool {
+    port.vif_type.as_deref() == Some("binding_failed")
+}
+
+/// Whether the port is proved to name its server without Nova having attached it. One that once
+/// worked was really attached, and must not be released whatever its binding says now.
+pub fn attach_failed(port: &Port, standing: Option<Standing>) -> bool {
+    match standing {
+        Some(Standing::BindingFailed) => true,
+        Some(Standing::Sound | Standing::Plugged) => false,
+        Some(Standing::Listed) | None => has_failed_binding(port),
+    }
+}
+
+/// Whether Nova can be trusted to have really attached the port.
+pub fn has_worked(port: &Port, record: &Record) -> bool {
+    port.is_bound()
+        || matches!(record.managed.get(&port.id), Some(Standing::Sound | Standing::Plugged))
+            && !has_failed_binding(port)
+}
+
+fn is_on_server(call: &Change, view: &View) -> bool {
+    call.subject().and_then(|id| view.port(id)).is_some_and(|port| view.is_attached(port))
+}
+
+fn is_management_address(port: &Port, spec: &Router) -> bool {
+    port.fixed_ips.iter().any(|ip| Some(&ip.ip_address) == spec.address.as_ref())
+}
+
+fn name_holder(port: &Port, holder: Option<&Holder>, is_server: bool) -> String {
+    let id = &port.device_id;
+    match holder {
+        Some(Holder::Live { name }) => format!("server {name} ({id})"),
+        Some(Holder::Gone) => format!("server {id}, which is gone"),
+        None if port.is_router_interface() => format!("Neutron router {id}"),
+        None if is_server => {
+            format!("{id}, which these credentials can neither see nor prove gone")
+        }
+        None => format!("{} {id}", port.device_owner).trim_end().into(),
+    }
+}

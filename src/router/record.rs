@@ -1,0 +1,385 @@
+//! What is stored about a router, and how the result of a call changes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::facts::View;
+use super::surgery::{Blueprint, Stage, Surgery};
+use crate::budget::Budget;
+use crate::call::{CallResult, Fault, request_id};
+use crate::config::{self, Router};
+use crate::time::Time;
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Not read yet, or the reading failed.
+    #[default]
+    Unknown,
+    /// Waiting for NICs to show, or handing the guest its configuration.
+    ConfigureVm,
+    ReplugVm,
+    Configured,
+    /// Something that no call of ours may change stands in the way.
+    Blocked,
+    Cooldown,
+    Rebooting,
+    Replacing,
+    /// The operator has asked for hands off.
+    Debug,
+}
+
+impl State {
+    pub const ALL: [Self; 9] = {
+        use State::*;
+        [Unknown, ConfigureVm, ReplugVm, Configured, Blocked, Cooldown, Rebooting, Replacing, Debug]
+    };
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").replace("Vm", "_vm").to_lowercase())
+    }
+}
+
+/// A call that changes something.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Attach {
+        port: String,
+    },
+    Detach {
+        port: String,
+    },
+    /// Clears the port's `device_id`, unless the port has changed since `revision`.
+    Release {
+        port: String,
+        revision: u64,
+    },
+    CreatePort {
+        network: String,
+    },
+    DeletePort {
+        port: String,
+        revision: u64,
+    },
+    Push {
+        document: Value,
+        version: Pushed,
+    },
+    Reboot,
+    Stop,
+    DeleteServer,
+    CreateServer {
+        blueprint: Box<Blueprint>,
+        ports: Vec<String>,
+    },
+}
+
+impl Change {
+    /// What the call is about, of which a pass may touch each once.
+    pub fn subject(&self) -> Option<&String> {
+        match self {
+            Self::Attach { port }
+            | Self::Detach { port }
+            | Self::Release { port, .. }
+            | Self::DeletePort { port, .. } => Some(port),
+            Self::CreatePort { network } => Some(network),
+            _ => None,
+        }
+    }
+
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Attach { .. } => "attach",
+            Self::Detach { .. } => "detach",
+            Self::Release { .. } => "release",
+            Self::CreatePort { .. } => "create_port",
+            Self::DeletePort { .. } => "delete_port",
+            Self::Push { .. } => "push",
+            Self::Reboot => "reboot",
+            Self::Stop => "stop",
+            Self::DeleteServer => "delete_server",
+            Self::CreateServer { .. } => "create_server",
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name().replace('_', " "))?;
+        match (self, self.subject()) {
+            (Self::CreatePort { .. }, Some(network)) => write!(f, " on network {network}"),
+            (_, Some(port)) => write!(f, " {port}"),
+            (_, None) => Ok(()),
+        }
+    }
+}
+
+/// What is known of a port that has been in the router's goal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Listed,
+    /// It has been seen working on this server.
+    Sound,
+    /// We attached it, so Nova will keep it when the server goes.
+    Plugged,
+    /// It names the server, but Nova never gave it to the guest, and would delete it on a detach.
+    BindingFailed,
+}
+
+/// An attach or detach whose end has not been seen. Nothing else is sent to the VM meanwhile.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Hotplug {
+    pub port: String,
+    pub attach: bool,
+    pub since: Time,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Pushed {
+    pub document: u64,
+    /// The server, its last boot by Nova's log, and the guest's own boot id.
+    pub boot: u64,
+    pub guest_boot: Option<u64>,
+    /// While Nova's `updated` stays the same, its log need not be read.
+    pub server_updated: Option<Time>,
+    /// The guest has since been seen to hold the addresses.
+    pub applied: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub state: State,
+    pub reason: String,
+    pub since: Time,
+    pub hands_off: bool,
+    /// The configuration's name for the server, and the id that it stands for.
+    pub server: Option<(String, String)>,
+    /// The fingerprint of the last complete goal.
+    pub goal: Option<u64>,
+    pub managed: BTreeMap<String, Standing>,
+    /// Ports whose detach has passed the limit on mass changes.
+    pub approved: BTreeSet<String>,
+
+    pub replugs: Budget,
+    /// What the pass under way has touched. The pass is paid for.
+    pub pass: Option<BTreeSet<String>>,
+    pub hotplug: Option<Hotplug>,
+    /// When the last call ended that the next pass or push has to keep its distance from.
+    pub last_call: Option<Time>,
+    pub last_error: Option<String>,
+    /// A call has failed since the counters were cleared.
+    pub blemished: bool,
+    /// The last error came from the hypervisor, where a fresh guest may help.
+    pub hypervisor_refused: bool,
+    /// The newest entry in the server's log that is accounted for.
+    pub last_action: Option<String>,
+    /// Since when an attached port has not been found.
+    pub unseen_since: Option<Time>,
+
+    pub pushes: Budget,
+    pub pushed: Option<Pushed>,
+    /// The fingerprint of the last document that a push was tried with.
+    pub offered: Option<u64>,
+
+    pub reboots: u32,
+    pub boots: u32,
+    /// The failed round for which escalation has been tried: each earns one try.
+    pub escalated_round: u32,
+    /// Why the last reboot or replacement was not begun or not finished.
+    pub not_escalated: Option<String>,
+    /// The operator's request for a new VM, with the image asked for.
+    pub rebuild: Option<Rebuild>,
+    pub surgery: Option<Surgery>,
+    /// Kept from before the old VM stops until the new one works.
+    pub blueprint: Option<Box<Blueprint>>,
+    /// The configuration made this VM, so it also knows the user data.
+    pub born_here: bool,
+
+    /// When the router left the configuration. Its counters are kept in case it returns.
+    pub dropped: Option<Time>,
+    /// Not stored: health has to be watched to count, and a healthy sweep writes nothing.
+    #[serde(skip)]
+    pub healthy_since: Unstored<Option<Time>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rebuild {
+    pub image: Option<String>,
+}
+
+/// A part of a record whose change is no reason to write it.
+#[derive(Clone, Debug, Default)]
+pub struct Unstored<T>(pub T);
+
+impl<T> PartialEq for Unstored<T> {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Record {
+    pub fn server_id(&self, spec: &Router) -> Option<&str> {
+        self.server.as_ref().filter(|(name, _)| *name == spec.server).map(|(_, id)| id.as_str())
+    }
+
+    /// Makes `id` the router's server. What was known of another server does not carry over.
+    pub fn adopt(&mut self, spec: &Router, id: &str) {
+        if self.server.as_ref().is_some_and(|(_, known)| known != id) {
+            self.managed.values_mut().for_each(|standing| *standing = Standing::Listed);
+            (self.hotplug, self.pushed, self.last_action, self.unseen_since, self.born_here) =
+                Default::default();
+        }
+        self.server = Some((spec.server.clone(), id.into()));
+    }
+
+    /// Forgets every failure, after lasting health or at the operator's word.
+    pub fn clear_counters(&mut self) {
+        (
+            self.replugs,
+            self.pushes,
+            self.reboots,
+            self.boots,
+            self.escalated_round,
+            self.blemished,
+        ) = Default::default();
+        (self.pass, self.last_call, self.last_error, self.not_escalated, self.hypervisor_refused) =
+            Default::default();
+    }
+
+    pub fn end_cooldowns(&mut self, now: Time) {
+        for budget in [&mut self.replugs, &mut self.pushes] {
+            if budget.cooling(now).is_some() {
+                budget.end_cooldown();
+            }
+        }
+    }
+
+    pub fn cooling(&self, now: Time) -> Option<Time> {
+        self.replugs.cooling(now).max(self.pushes.cooling(now))
+    }
+
+    /// Whether its next call is likely to fail or hang.
+    pub fn is_sick(&self) -> bool {
+        let is_silent = self.state == State::Unknown && !self.reason.is_empty();
+        self.last_error.is_some() || self.state == State::Cooldown || is_silent
+    }
+
+    /// Whether it counts towards the fleet breaker. A NIC is given half its time to show.
+    pub fn is_failing(&self, view: &View, hotplug_timeout: Duration, now: Time) -> bool {
+        let has_vanished =
+            self.server.is_some() && view.server.is_none() && self.state == State::Blocked;
+        let is_overdue = self.unseen_since.is_some_and(|since| now - since >= hotplug_timeout / 2);
+        let is_in_repair =
+            self.surgery.as_ref().is_some_and(|it| !it.asked) && self.replugs.failed_rounds() > 0;
+        !self.hands_off && (self.is_sick() || has_vanished || is_overdue || is_in_repair)
+    }
+
+    /// Whether its partner may be all that routes.
+    pub fn is_disrupted(&self, view: &View) -> bool {
+        let is_down = view.server.as_ref().is_none_or(|server| server.outage().is_some())
+            || self.state == State::Unknown;
+        is_down
+            || self.surgery.is_some()
+            || self.reboots + self.boots > 0 && self.state != State::Configured
+    }
+
+    pub fn is_between_servers(&self, view: &View) -> bool {
+        match &self.surgery {
+            Some(surgery) => matches!(surgery.stage, Stage::Stopping | Stage::Deleting),
+            None => self.blueprint.is_some() && view.server.is_none(),
+        }
+    }
+
+    /// Whether its next step continues work that has begun.
+    pub fn is_mid_work(&self) -> bool {
+        self.pass.is_some()
+            || self.hotplug.is_some()
+            || self.surgery.is_some()
+            || self.blueprint.is_some()
+    }
+
+    /// Whether Nova is still busy with something that we sent.
+    pub fn is_in_flight(&self, view: &View) -> bool {
+        let is_followed = !matches!(self.state, State::Blocked | State::Debug);
+        is_followed
+            && (self.hotplug.is_some() || self.surgery.is_some() || self.is_between_servers(view))
+    }
+
+    /// Takes up a stored record after a restart, when the clock may have been set back.
+    pub fn resume(&mut self, rules: &config::Routers, now: Time) {
+        self.replugs.rewind(&rules.allowance(), now);
+        self.pushes.rewind(&rules.allowance(), now);
+        let times = [
+            self.hotplug.as_mut().map(|it| &mut it.since),
+            self.surgery.as_mut().map(|it| &mut it.since),
+        ];
+        for time in
+            times.into_iter().chain([self.last_call.as_mut(), self.unseen_since.as_mut()]).flatten()
+        {
+            *time = now.min(*time);
+        }
+    }
+
+    /// Takes in the result of a call.
+    pub fn called(&mut self, spec: &Router, change: &Change, result: &CallResult, now: Time) {
+        let fault = result.as_ref().err();
+        // Nova may carry on with a call that it could not finish in time.
+        let unclear = fault.is_some_and(|it| {
+            matches!(it, Fault::Lost(_)) || it.status() > Some(501) || it.says("MessagingTimeout")
+        });
+        if let Some(fault) = fault {
+            let silent_host = if fault.says("MessagingTimeout") {
+                "the compute host did not answer: "
+            } else {
+                ""
+            };
+            self.last_error = Some(format!("{change}: {silent_host}{fault}"));
+            self.blemished = true;
+            self.hypervisor_refused = fault.says("Failed to attach network adapter");
+        }
+        if fault.is_some() || matches!(change, Change::Attach { .. } | Change::Detach { .. }) {
+            self.last_call = Some(now);
+        }
+        match change {
+            Change::Attach { port } | Change::Detach { port } => {
+                let attach = matches!(change, Change::Attach { .. });
+                // A detach is only accepted, not done, when Nova answers.
+                let watch = unclear || !attach && fault.is_none();
+                self.hotplug = watch.then(|| Hotplug { port: port.clone(), attach, since: now });
+                self.last_action = request_id(result).map(Into::into).or(self.last_action.take());
+                if attach && fault.is_none() {
+                    self.managed.insert(port.clone(), Standing::Plugged);
+                    self.unseen_since = None;
+                } else if fault
+                    .is_some_and(|it| it.says("PortBindingFailed") || it.says("Binding failed"))
+                {
+                    self.managed.insert(port.clone(), Standing::BindingFailed);
+                }
+            }
+            Change::Push { version, .. } if fault.is_none() => {
+                // A document that is new is a request, not a repair.
+                if self.pushed.as_ref().is_none_or(|last| last.document != version.document) {
+                    self.pushes.end_cooldown();
+                }
+                self.pushed = Some(version.clone());
+            }
+            Change::Reboot | Change::Stop | Change::DeleteServer | Change::CreateServer { .. } => {
+                self.operated(spec, change, result, unclear, now);
+            }
+            Change::Release { .. }
+            | Change::CreatePort { .. }
+            | Change::DeletePort { .. }
+            | Change::Push { .. } => {}
+        }
+    }
+}
