@@ -357,6 +357,7 @@ fn unset(name: &str) -> Option<Value> {
     match name {
         "driver_info" | "instance_info" | "extra" | "properties" => Some(json!({})),
         "maintenance" | "protected" | "retired" => Some(json!(false)),
+        "automated_clean" => Some(Value::Null),
         "conductor_group" => Some(json!("")),
         _ => WRITABLE.split(',').any(|field| field == name).then_some(Value::Null),
     }

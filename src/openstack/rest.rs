@@ -1,0 +1,324 @@
+//! What the services have in common: JSON, error bodies, paging, and a count of calls.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::session::{Call, Reply, Session};
+use crate::call::{CallResult, Fault, Receipt};
+use crate::credentials::Service;
+use crate::http::Method;
+use crate::{limits, text};
+
+/// One service at one microversion.
+#[derive(Clone)]
+pub struct Api {
+    pub session: Arc<Session>,
+    pub service: Service,
+    pub headers: Vec<(&'static str, String)>,
+    pub timeout: Duration,
+    pub meter: Arc<Meter>,
+}
+
+/// One page of a listing.
+pub struct Page<T> {
+    pub items: Vec<T>,
+    pub has_more: bool,
+}
+
+impl Api {
+    pub fn with_header(&self, name: &'static str, value: String) -> Self {
+        let mut api = self.clone();
+        api.headers.retain(|(other, _)| *other != name);
+        api.headers.push((name, value));
+        api
+    }
+
+    /// Any answer but a 2xx is a fault.
+    pub fn send(&self, method: Method, path: &str, body: Option<Value>) -> Result<Reply, Fault> {
+        let call = Call {
+            method,
+            path: path.replace("?&", "?"),
+            headers: self.headers.clone(),
+            body,
+            timeout: self.timeout,
+        };
+        let started = Instant::now();
+        let result = self.session.call(self.service, &call).map_err(Fault::from).and_then(
+            |reply| match reply.status {
+                200..300 => Ok(reply),
+                status => {
+                    let message = text::brief(&scrub(error_text(&reply), call.body.as_ref()));
+                    Err(Fault::Answered { status, message, request_id: reply.request_id })
+                }
+            },
+        );
+        self.meter.record(self.service, started.elapsed(), result.as_ref().err());
+        result
+    }
+
+    pub fn change(&self, method: Method, path: &str, body: Option<Value>) -> CallResult {
+        self.send(method, path, body)
+            .map(|reply| Receipt { request_id: reply.request_id, created: None })
+    }
+
+    /// Creates a `kind` of resource, and returns its id in the receipt.
+    pub fn create(&self, path: &str, kind: &str, body: Value) -> CallResult {
+        let reply = self.send(Method::POST, path, Some(body))?;
+        let created = self.decode::<Value>(&reply)?[kind]["id"].as_str().map(Into::into);
+        Ok(Receipt { request_id: reply.request_id, created })
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Fault> {
+        self.decode(&self.send(Method::GET, path, None)?)
+    }
+
+    /// `None` only if the service itself says that there is no such thing: a 404 may also come from
+    /// a wrong address.
+    pub fn find<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>, Fault> {
+        match self.get(path) {
+            Err(fault) if fault.status() == Some(404) && is_about_a_resource(&fault) => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    /// The error leaves out what serde says, which may quote the answer.
+    pub fn decode<T: DeserializeOwned>(&self, reply: &Reply) -> Result<T, Fault> {
+        serde_json::from_slice(&reply.body).map_err(|error| {
+            let kind = if error.is_data() {
+                "JSON of an unexpected shape"
+            } else {
+                "something that is not JSON"
+            };
+            Fault::Lost(format!(
+                "{} answered with {kind} (at byte {}); is the address right?",
+                self.service,
+                error.column()
+            ))
+        })
+    }
+
+    /// Every item of a listing, or a fault: a part is never passed off as the whole. The services'
+    /// own `next` links are not followed, since they drop filters and may name another host.
+    pub fn list<T>(
+        &self,
+        path: &str,
+        id: fn(&T) -> &str,
+        mut page: impl FnMut(&Reply) -> Result<Page<T>, Fault>,
+    ) -> Result<Vec<T>, Fault> {
+        let started = Instant::now();
+        let mut all: Vec<T> = Vec::new();
+        for _ in 0..limits::PAGES {
+            let marker = all.last().map(|last| query([("marker", id(last))])).unwrap_or_default();
+            let reply = match self.send(
+                Method::GET,
+                &format!("{path}&limit={}{marker}", limits::PAGE_ITEMS),
+                None,
+            ) {
+                // The marker was deleted under us, so the item before it takes its place.
+                Err(fault)
+                    if matches!(fault.status(), Some(400 | 404))
+                        && all.last().is_some_and(|last| fault.says(id(last))) =>
+                {
+                    all.pop();
+                    continue;
+                }
+                reply => reply?,
+            };
+            let Page { items, has_more } = page(&reply)?;
+            let is_last = !has_more || items.is_empty();
+            let is_repeat = !is_last && items.last().map(id) == all.last().map(id);
+            all.extend(items);
+            if is_last {
+                return Ok(all);
+            } else if is_repeat
+                || all.len() > limits::LISTED_ITEMS
+                || started.elapsed() > limits::LISTING_TIME
+            {
+                break;
+            }
+        }
+        Err(Fault::Lost(format!("{}'s listing does not end", self.service)))
+    }
+
+    /// A listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.
+    pub fn list_linked<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        kind: &str,
+        id: fn(&T) -> &str,
+    ) -> Result<Vec<T>, Fault> {
+        self.list(path, id, |reply| {
+            let parts: BTreeMap<String, Box<serde_json::value::RawValue>> = self.decode(reply)?;
+            let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get());
+            let links: Value =
+                serde_json::from_str(part(&format!("{kind}_links"))).unwrap_or_default();
+            let has_more = links.as_array().into_iter().flatten().any(|link| link["rel"] == "next");
+            let items = serde_json::from_str(part(kind));
+            Ok(Page {
+                items: items.map_err(|_| {
+                    Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service))
+                })?,
+                has_more,
+            })
+        })
+    }
+}
+
+fn is_about_a_resource(fault: &Fault) -> bool {
+    let generic = fault.says("The resource could not be found");
+    !generic && ["could not be found", "not found"].iter().any(|text| fault.says(text))
+}
+
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+
+/// `text` as one segment of a path, or one value of a query.
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, RESERVED).to_string()
+}
+
+/// `&key=value` for each pair.
+pub fn query<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
+    pairs.into_iter().fold(String::new(), |mut query, (key, value)| {
+        let _ = write!(query, "&{key}={}", escape(value));
+        query
+    })
+}
+
+/// The message in any of the services' error bodies. Ironic wraps JSON in a string in JSON.
+fn error_text(reply: &Reply) -> String {
+    fn find(body: &Value) -> Option<String> {
+        match body {
+            Value::String(text) => {
+                serde_json::from_str(text).ok().as_ref().and_then(find).or(Some(text.clone()))
+            }
+            Value::Object(fields) => {
+                let known = ["error_message", "faultstring", "message", "description"]
+                    .iter()
+                    .find_map(|key| fields.get(*key));
+                find(known.or(fields.values().next())?)
+            }
+            _ => None,
+        }
+    }
+    let message = serde_json::from_slice(&reply.body).ok().as_ref().and_then(find);
+    message.unwrap_or_else(|| match reply.status {
+        300..400 => "a redirect, which is not followed; use the final address".into(),
+        _ => "an answer that is not from OpenStack".into(),
+    })
+}
+
+/// A validation error quotes what it rejects. If the request held secrets, every long word of them
+/// is taken out of the message.
+fn scrub(mut message: String, request: Option<&Value>) -> String {
+    const SECRET: [&str; 6] =
+        ["configdrive", "rescue_password", "user_data", "value", "args", "metadata"];
+    fn walk<'a>(value: &'a Value, secret: bool, found: &mut Vec<&'a str>) {
+        match value {
+            Value::String(text) if secret => found.push(text),
+            Value::Array(items) => items.iter().for_each(|item| walk(item, secret, found)),
+            Value::Object(fields) => fields
+                .iter()
+                .for_each(|(key, it)| walk(it, secret || SECRET.contains(&key.as_str()), found)),
+            _ => {}
+        }
+    }
+    let mut secrets = Vec::new();
+    request.into_iter().for_each(|body| walk(body, false, &mut secrets));
+    message.truncate(message.floor_char_boundary(8 * limits::MESSAGE_CHARS));
+    let words = secrets
+        .iter()
+        .flat_map(|text| text.split(|c: char| c.is_whitespace() || "'\"\\".contains(c)));
+    for word in words.filter(|word| word.len() >= 4) {
+        // A long secret may be quoted in part, so what follows its beginning goes too.
+        let start = &word[..word.floor_char_boundary(32)];
+        match message.find(start) {
+            Some(at) if start.len() < word.len() => message.replace_range(at.., "******"),
+            Some(_) => message = message.replace(word, "******"),
+            None => {}
+        }
+    }
+    message
+}
+
+/// Counts calls, for the metrics.
+#[derive(Default)]
+pub struct Meter(Mutex<BTreeMap<Service, Calls>>);
+
+#[derive(Clone, Default)]
+pub struct Calls {
+    pub count: u64,
+    /// No answer, a 5xx, or a refusal of the credentials.
+    pub errors: u64,
+    pub seconds: f64,
+    /// Calls that took no longer than each of [`Meter::BUCKETS`].
+    pub within: [u64; Meter::BUCKETS.len()],
+}
+
+impl Meter {
+    pub const BUCKETS: [f64; 6] = [0.05, 0.25, 1.0, 5.0, 15.0, 60.0];
+
+    fn record(&self, service: Service, took: Duration, fault: Option<&Fault>) {
+        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let calls = all.entry(service).or_default();
+        calls.count += 1;
+        calls.errors += u64::from(
+            fault.is_some_and(|fault| matches!(fault.status(), None | Some(401 | 500..))),
+        );
+        calls.seconds += took.as_secs_f64();
+        for (count, bound) in calls.within.iter_mut().zip(Self::BUCKETS) {
+            *count += u64::from(took.as_secs_f64() <= bound);
+        }
+    }
+
+    pub fn read(&self) -> BTreeMap<Service, Calls> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn finds_the_message_in_each_kind_of_error_body() {
+        for (body, message) in [
+            (
+                r#"{"error_message": "{\"faultcode\": \"Client\", \"faultstring\": \"Locked.\"}"}"#,
+                "Locked.",
+            ),
+            (r#"{"error_message": "{\"code\": 406, \"description\": \"Too new.\"}"}"#, "Too new."),
+            (r#"{"error": {"message": "Wrong password", "code": 401}}"#, "Wrong password"),
+            (r#"{"conflictingRequest": {"code": 409, "message": "In use."}}"#, "In use."),
+            (
+                r#"{"NeutronError": {"type": "PortNotFound", "message": "Gone.", "detail": ""}}"#,
+                "Gone.",
+            ),
+            ("<html>could not be found</html>", "an answer that is not from OpenStack"),
+        ] {
+            let reply = Reply { status: 400, request_id: None, date: None, body: body.into() };
+            assert_eq!(error_text(&reply), message);
+        }
+    }
+
+    #[test]
+    fn secrets_stay_put_an_error_that_quotes_the_request_is_scrubbed() {
+        let long = "QUJD".repeat(500);
+        let request = json!({"target": "active", "configdrive": {"user_data": "password: hunter2\nkey: ".to_owned() + &long}});
+        let echo = format!(
+            "Schema error for active: 'password: hunter2\\nkey: {}...' is wrong",
+            &long[..100]
+        );
+        assert_eq!(
+            scrub(echo, Some(&request)),
+            "Schema error for active: '****** ******\\n****** ******"
+        );
+    }
+}
