@@ -1,18 +1,168 @@
 //! The command line.
 
+mod agent;
+mod batch;
+mod check;
+mod demo;
+mod node;
+mod output;
+mod report;
+mod router;
 mod simulate;
 
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
+use log::LevelFilter;
 
+use crate::api::Failure;
+use crate::config::{self, Config, Places};
+use crate::control::Client;
+use crate::credentials::Env;
+use crate::daemon::{Daemon, logging, signals};
+use output::Output;
+
+/// Keeps OpenStack bare-metal nodes and router VMs from getting stuck
 #[derive(Parser)]
+#[command(name = "pointsman", version, after_help = EXIT_CODES, disable_help_subcommand = true)]
+struct Cli {
+    /// The configuration [default: /etc/pointsman/pointsman.toml]
+    #[arg(long, global = true, env = "POINTSMAN_CONFIG", value_name = "FILE", help_heading = GLOBAL, hide_env_values = true)]
+    config: Option<PathBuf>,
+    /// The agent's socket, in place of the configuration's
+    #[arg(long, global = true, env = "POINTSMAN_SOCKET", value_name = "PATH", help_heading = GLOBAL, hide_env_values = true)]
+    socket: Option<PathBuf>,
+    /// Report as JSON
+    #[arg(long, global = true, help_heading = GLOBAL)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const GLOBAL: &str = "Global options";
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 69 agent or cloud unreachable, \
+    75 busy and rolled back, 78 bad configuration, 130 interrupted.";
+
+#[derive(Subcommand)]
 enum Command {
+    /// Run the agent in the foreground
+    Run {
+        /// Change nothing and store nothing; `status` lists what going live would change
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Show both incidents, and their cure, against a built-in simulated cloud
+    Demo,
+    /// Try the configuration, credentials and endpoints, and change nothing
+    Check,
+    #[command(flatten)]
+    Agent(agent::Command),
+    /// Look at bare-metal nodes, and move them
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Follow, cancel and retry the work of earlier node commands
+    #[command(subcommand)]
+    Batch(batch::Command),
+    /// Look at router VMs, and steer their repair
+    #[command(subcommand)]
+    Router(router::Command),
+    #[command(hide = true)]
     Simulate(simulate::Args),
 }
 
 /// Runs the `pointsman` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let Command::Simulate(args) = Command::parse();
-    simulate::run(&args).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    let cli = Cli::parse();
+    let out = Output::new(cli.json);
+    match cli.run(&out) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            out.fail(&failure);
+            failure.exit_code().into()
+        }
+    }
 }
+
+fn environment() -> Env {
+    std::env::vars_os()
+        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
+        .collect()
+}
+
+impl Cli {
+    fn run(&self, out: &Output) -> Result<(), Failure> {
+        logging::start(if matches!(self.command, Command::Run { .. }) {
+            LevelFilter::Info
+        } else {
+            LevelFilter::Off
+        });
+        match &self.command {
+            Command::Run { dry_run } => self.serve(*dry_run),
+            Command::Demo => demo::run(out),
+            Command::Check => check::run(self.config_path(), &environment(), out),
+            Command::Agent(command) => command.run(&self.client()?, || self.places(), out),
+            Command::Node(command) => command.run(&self.client()?, out),
+            Command::Batch(command) => command.run(&self.client()?, out),
+            Command::Router(command) => command.run(&self.client()?, out),
+            Command::Simulate(args) => {
+                simulate::run(args).map_err(|error| Failure::Failed(error.to_string()))
+            }
+        }
+    }
+
+    fn config_path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(config::DEFAULT_PATH))
+    }
+
+    /// An operator who may use the socket need not be able to read the default configuration.
+    fn places(&self) -> Result<Places, Failure> {
+        match Places::load(self.config_path()) {
+            Err(_) if self.config.is_none() => Ok(Places::default()),
+            places => Ok(places?),
+        }
+    }
+
+    fn client(&self) -> Result<Client, Failure> {
+        Ok(Client {
+            socket: self
+                .socket
+                .clone()
+                .map_or_else(|| self.places().map(|places| places.socket), Ok)?,
+        })
+    }
+
+    fn serve(&self, dry_run: bool) -> Result<(), Failure> {
+        let no_signals = |error| Failure::Failed(format!("cannot listen for signals: {error}"));
+        let caught = signals::catch().map_err(no_signals)?;
+        let (path, env) = (self.config_path().to_owned(), environment());
+        let running = Config::load(&path, &env)?;
+        running.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        let mut config = running.clone();
+        config.places.socket = self.socket.clone().unwrap_or(config.places.socket);
+        let daemon = Daemon::start(&config, dry_run)?;
+        let mode = if dry_run { " as a dry run" } else { "" };
+        log::info!(
+            "pointsman {} is listening on {}{mode}",
+            env!("CARGO_PKG_VERSION"),
+            config.places.socket.display()
+        );
+        drop(config);
+        signals::forward(caught, signals::Source { path, env, running }, &daemon)
+            .map_err(no_signals)?;
+        daemon.run(true).inspect(|()| log::info!("stopped"))
+    }
+}
+
+/// Asks the agent, and takes the one kind of reply that fits the request.
+macro_rules! ask {
+    ($client:expr, $request:expr, $reply:ident) => {
+        $client.ask(&$request).and_then(|reply| match reply {
+            $crate::api::Reply::$reply(it) => Ok(it),
+            _ => Err($crate::api::Failure::Failed(
+                "the agent's answer does not fit the request".into(),
+            )),
+        })
+    };
+}
+use ask;

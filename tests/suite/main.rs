@@ -3,4 +3,7 @@
 //! name, and is run alone.
 
 mod contract;
+mod daemon;
+mod nodes;
+mod routers;
 mod support;

@@ -1,6 +1,7 @@
 //! One way to drive both back ends: a `pointsman simulate` for each test or, with
 //! `POINTSMAN_LAB=1`, the real services of `tests/lab`.
 
+mod agent;
 mod cloud;
 pub mod http;
 mod ironic;
@@ -10,6 +11,7 @@ mod proxy;
 use std::thread;
 use std::time::{Duration, Instant};
 
+pub use agent::{Agent, Ran};
 pub use cloud::{Cloud, Port, Router};
 pub use ironic::{Ironic, Options};
 pub use proxy::{Proxy, Rule};

@@ -1,0 +1,285 @@
+//! The owner of all state.
+//!
+//! The agent does no I/O but to its store, and reads no clock. It is given [`Event`]s and the time,
+//! and hands back [`Step`]s for other threads to run, each of which ends in another event. So the
+//! daemon, `check` and the simulation all drive the same code.
+
+mod links;
+mod metrics;
+mod nodes;
+mod routers;
+mod turn;
+
+use std::sync::Arc;
+
+use crate::api::{Answer, Failure, Finding, NodeRequest, Reply, Request, RouterRequest, Status};
+use crate::config::Config;
+use crate::limits;
+use crate::openstack::Meter;
+use crate::store::{self, Kind, Store};
+use crate::time::Time;
+pub use links::Links;
+use nodes::Nodes;
+use routers::Routers;
+use turn::Turn;
+pub use turn::{Asker, Crew, Step};
+
+pub enum Event {
+    Request(Request, Asker),
+    Nodes(nodes::Done),
+    Routers(routers::Done),
+    /// New settings, or why there are none.
+    Reload(Result<Box<(Config, Links)>, String>),
+    ClearCooldowns,
+    Stop,
+}
+
+pub struct Agent {
+    turn: Turn,
+    started: Time,
+    nodes: Option<Nodes>,
+    routers: Option<Routers>,
+    meter: Arc<Meter>,
+    /// Why the last reload was refused.
+    reload_error: Option<String>,
+}
+
+impl Agent {
+    /// Takes up whatever `store` holds. `seed` drives the jitter of retries.
+    pub fn new(
+        config: &Config,
+        links: Links,
+        store: Store,
+        dry_run: bool,
+        seed: u64,
+        now: Time,
+    ) -> Result<Self, store::Error> {
+        let turn = Turn::new(store, dry_run, seed, now)?;
+        let meter = Arc::clone(&links.meter);
+        let mut agent =
+            Self { turn, started: now, nodes: None, routers: None, meter, reload_error: None };
+        agent.configure(config, links)?;
+        if agent.nodes.is_none()
+            && !agent.turn.store.all::<serde::de::IgnoredAny>(Kind::Job)?.is_empty()
+        {
+            log::warn!("accepted node jobs are stored, and wait until [nodes] is configured again");
+        }
+        Ok(agent)
+    }
+
+    fn configure(&mut self, config: &Config, links: Links) -> Result<(), store::Error> {
+        let turn = &mut self.turn;
+        turn.store.keep_history(config.history);
+        match (&mut self.nodes, config.nodes.as_ref().zip(links.ironic)) {
+            (Some(nodes), Some(((rules, _), ironic))) => {
+                nodes.configure(Arc::clone(rules), ironic, turn.now)
+            }
+            (nodes, wanted) => {
+                *nodes = wanted
+                    .map(|((rules, _), ironic)| Nodes::load(Arc::clone(rules), ironic, turn))
+                    .transpose()?
+            }
+        }
+        match (&mut self.routers, &config.routers) {
+            (Some(routers), Some(rules)) => {
+                routers.configure(Arc::clone(rules), links.routers, turn)
+            }
+            (routers, rules) => {
+                *routers = rules
+                    .as_ref()
+                    .map(|rules| Routers::load(Arc::clone(rules), links.routers, turn))
+                    .transpose()?
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes in one event. Nothing that it leads to happens before [`Self::advance`].
+    pub fn handle(&mut self, event: Event, now: Time) {
+        self.turn.tick(now);
+        let turn = &mut self.turn;
+        match event {
+            Event::Request(request, asker) => self.serve(request, asker),
+            Event::Nodes(done) => {
+                self.nodes.iter_mut().next().map_or((), |nodes| nodes.done(done, turn))
+            }
+            Event::Routers(done) => {
+                self.routers.iter_mut().next().map_or((), |routers| routers.done(done, turn))
+            }
+            Event::Reload(loaded) => {
+                self.reload_error =
+                    loaded.and_then(|loaded| self.reload(&loaded.0, loaded.1)).err();
+                match &self.reload_error {
+                    Some(error) => log::error!("not reloaded, and the old settings stay: {error}"),
+                    None => log::info!("reloaded"),
+                }
+            }
+            Event::ClearCooldowns => {
+                log::info!("clearing every cooldown, and sweeping");
+                turn.note("agent", None, "signal", "cooldowns_cleared", "", None);
+                self.nodes.iter_mut().for_each(|nodes| nodes.clear_cooldowns(turn));
+                self.routers.iter_mut().for_each(|routers| routers.clear_cooldowns(turn));
+            }
+            Event::Stop => turn.stopping = true,
+        }
+    }
+
+    fn reload(&mut self, config: &Config, links: Links) -> Result<(), String> {
+        if config.nodes.is_none() && self.nodes.as_ref().is_some_and(Nodes::has_jobs) {
+            return Err(
+                "[nodes] is gone, but accepted jobs remain; let them end or cancel them first"
+                    .into(),
+            );
+        }
+        self.configure(config, links).map_err(|error| error.to_string())
+    }
+
+    /// Starts what can start, commits, and answers. The steps are safe to run: whatever they may
+    /// change is on disk.
+    pub fn advance(&mut self, now: Time) -> Vec<Step> {
+        self.turn.tick(now);
+        self.turn.wake = None;
+        self.nodes.iter_mut().for_each(|nodes| nodes.advance(&mut self.turn));
+        self.routers.iter_mut().for_each(|routers| routers.advance(&mut self.turn));
+        let (steps, unrecorded) = self.turn.finish();
+        for step in unrecorded {
+            self.handle(step.abandon("not sent, as it could not be recorded"), now);
+        }
+        steps
+    }
+
+    /// When [`Self::advance`] is next due, if no event comes first.
+    pub fn wake_at(&self) -> Option<Time> {
+        self.turn.wake
+    }
+
+    /// Whether the agent has been told to stop, and no call that changes something is under way.
+    pub fn has_drained(&self) -> bool {
+        self.turn.stopping
+            && !self.nodes.as_ref().is_some_and(Nodes::is_calling)
+            && !self.routers.as_ref().is_some_and(Routers::is_calling)
+    }
+
+    /// Commits what is left, and gives the store back.
+    pub fn close(mut self) -> Result<Store, store::Error> {
+        self.turn.store.commit().map(|()| self.turn.store)
+    }
+
+    /// Gives the store back as a crash would leave it.
+    #[cfg(test)]
+    pub fn crash(mut self) -> Store {
+        self.turn.store.discard();
+        self.turn.store
+    }
+
+    #[cfg(test)]
+    pub fn store(&self) -> &Store {
+        &self.turn.store
+    }
+
+    /// The threads that each crew needs.
+    pub fn crews(&self) -> impl Iterator<Item = (Crew, usize)> + use<> {
+        let nodes = self
+            .nodes
+            .as_ref()
+            .map(|nodes| [(Crew::Nodes, nodes.workers()), (Crew::NodeWatch, nodes::WATCH_THREADS)]);
+        let routers = self
+            .routers
+            .as_ref()
+            .map(|routers| [(Crew::Routers, routers.workers()), (Crew::RouterWatch, 1)]);
+        nodes.into_iter().chain(routers).flatten()
+    }
+
+    fn serve(&mut self, request: Request, asker: Asker) {
+        let off = |section: &str| {
+            Err(Failure::Failed(format!("the agent's configuration has no [{section}] section")))
+        };
+        let answer: Answer = match request {
+            Request::Status => Ok(Reply::Status(Box::new(self.status()))),
+            Request::Metrics => Ok(Reply::Metrics(metrics::render(
+                &self.status(),
+                &self.turn.counters,
+                &self.meter,
+            ))),
+            Request::History { name, limit } => self
+                .turn
+                .store
+                .history(name.as_deref(), limit.min(limits::HISTORY_ROWS))
+                .map(Reply::History)
+                .map_err(Into::into),
+            Request::Pause | Request::Resume => {
+                return self.pause(matches!(request, Request::Pause), asker);
+            }
+            Request::Explain { name } => {
+                let is_router = self
+                    .routers
+                    .as_ref()
+                    .is_some_and(|routers| routers.has(&name) || self.nodes.is_none());
+                let request = if is_router {
+                    Request::Router(RouterRequest::Explain { name })
+                } else {
+                    Request::Node(NodeRequest::Explain { name })
+                };
+                return self.serve(request, asker);
+            }
+            Request::Node(request) => match &mut self.nodes {
+                Some(nodes) => return nodes.request(request, asker, &mut self.turn),
+                None => off("nodes"),
+            },
+            Request::Router(request) => match &mut self.routers {
+                Some(routers) => return routers.request(request, asker, &mut self.turn),
+                None => off("routers"),
+            },
+        };
+        asker.answer(answer);
+    }
+
+    fn pause(&mut self, paused: bool, asker: Asker) {
+        let turn = &mut self.turn;
+        if turn.paused != paused {
+            let event = if paused { "paused" } else { "resumed" };
+            log::info!("{event} by {}", asker.user);
+            turn.paused = paused;
+            turn.store.put(Kind::Agent, "paused", &paused);
+            turn.note("agent", None, &asker.user, event, "", None);
+            if !paused {
+                self.nodes.iter_mut().for_each(|nodes| nodes.resume(turn));
+                self.routers.iter_mut().for_each(|routers| routers.sweep_now(turn.now));
+            }
+        }
+        let status = Reply::Status(Box::new(self.status()));
+        self.turn.answer_once_stored(asker, status);
+    }
+
+    pub fn status(&self) -> Status {
+        let Turn { now, dry_run, paused, stopping, .. } = self.turn;
+        let own = [("store", &self.turn.store_error), ("reload", &self.reload_error)]
+            .into_iter()
+            .filter_map(|(kind, error)| {
+                Some(Finding {
+                    kind: kind.into(),
+                    subject: "agent".into(),
+                    message: error.clone()?,
+                    since: None,
+                })
+            });
+        let (attention, would_change) = (own.collect(), Vec::new());
+        let (version, pid) = (env!("CARGO_PKG_VERSION").into(), std::process::id());
+        let mut status = Status {
+            version,
+            pid,
+            now,
+            started: self.started,
+            dry_run,
+            paused,
+            stopping,
+            attention,
+            would_change,
+            nodes: None,
+            routers: None,
+        };
+        self.nodes.iter().for_each(|nodes| nodes.report(&mut status));
+        self.routers.iter().for_each(|routers| routers.report(&mut status));
+        status
+    }
+}

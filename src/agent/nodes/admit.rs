@@ -1,0 +1,301 @@
+//! Admission: mark, `try_send`, and then commit or roll back, all before the caller hears anything.
+
+use super::Nodes;
+use super::batches::Batch;
+use crate::agent::turn::Turn;
+use crate::api::{Failure, NodeResult, Results, Submission, Target, Work};
+use crate::call::fingerprint;
+use crate::limits;
+use crate::node::job::{Job, Phase, Prepare};
+use crate::node::order::{Order, Outcome, Payload, Verdict};
+use crate::node::watchdog::Repair;
+use crate::node::{Node, Verb, admission};
+use crate::pool::{Full, Queue};
+use crate::store::{Kind, numbered};
+use crate::time::Time;
+
+/// What one submission has done in memory and not yet on disk.
+#[derive(Default)]
+struct Draft {
+    /// Each job that is marked and queued, with the job whose mark it took.
+    jobs: Vec<(Job, Option<u64>)>,
+    joins: Vec<u64>,
+    /// The key under which the submission's common payload is stored.
+    common_payload: Option<String>,
+}
+
+/// One node's part of a submission.
+struct Ask<'a> {
+    batch: &'a Batch,
+    target: &'a Target,
+    payload: &'a Payload,
+    /// The fingerprint of order and payload.
+    request: u64,
+    repair: Option<Repair>,
+    dry_run: bool,
+}
+
+impl Nodes {
+    fn queue_for(&mut self, verb: Verb) -> &mut Queue<u64> {
+        if verb == Verb::Abort { &mut self.aborts } else { &mut self.queue }
+    }
+
+    pub(super) fn is_full_for(&self, submission: &Submission) -> bool {
+        let verb = match &submission.work {
+            Work::New(order) => Some(order.verb),
+            Work::More(id) | Work::Retry(id) => self.batches.get(id).map(|batch| batch.order.verb),
+        };
+        !submission.dry_run
+            && if verb == Some(Verb::Abort) { &self.aborts } else { &self.queue }.room() == 0
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        submission: &Submission,
+        repair: Option<Repair>,
+        user: &str,
+        turn: &mut Turn,
+    ) -> Result<Results, Failure> {
+        let dry_run = submission.dry_run || turn.dry_run;
+        if turn.stopping {
+            return Err(Failure::Unreachable(
+                "the agent is stopping, and nothing was accepted".into(),
+            ));
+        }
+        // With nothing else pending, a failed commit below can discard all that is.
+        if !dry_run && turn.store.is_dirty() {
+            turn.commit()?;
+        }
+        let mut batch = self.batch_for(submission, user, turn.now)?;
+        let (mut draft, mut results) = (Draft::default(), Vec::new());
+        let common = fingerprint(&(&batch.order, &submission.payload));
+        let mut asked = std::collections::BTreeSet::new();
+        for target in &submission.targets {
+            let node = self
+                .fleet
+                .find(&target.node)
+                .map(|known| (known.node.label().to_owned(), known.node.uuid.clone()));
+            let (node, uuid) =
+                node.map_or((target.node.clone(), None), |(name, uuid)| (name, Some(uuid)));
+            if !asked.insert(uuid.clone().unwrap_or(node.clone())) {
+                continue;
+            }
+            let own = target.payload.as_ref();
+            let (payload, request) = own.map_or((&submission.payload, common), |own| {
+                (own, fingerprint(&(&batch.order, own)))
+            });
+            let ask = Ask { batch: &batch, target, payload, request, repair, dry_run };
+            let Verdict { outcome, reason } = self.admit_one(&ask, &mut draft, turn);
+            results.push(NodeResult { node, uuid, outcome, reason });
+        }
+
+        let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
+        let is_kept = !dry_run && (has_work || self.batches.contains_key(&batch.id));
+        if is_kept {
+            batch.had_secrets |= draft.jobs.iter().any(|(job, _)| job.payload.is_some());
+            results
+                .iter()
+                .filter(|result| !result.outcome.is_pending())
+                .for_each(|result| batch.record(result, turn));
+            self.commit(&batch, draft, turn)?;
+        }
+        for NodeResult { node, uuid, outcome, reason } in results.iter().filter(|_| !dry_run) {
+            let within = if is_kept { format!(" in batch {}", batch.id) } else { String::new() };
+            turn.note(
+                node,
+                uuid.as_deref(),
+                user,
+                "asked",
+                &format!("{}{within}: {outcome}: {reason}", batch.order.verb),
+                None,
+            );
+        }
+        let busy = results.iter().filter(|result| result.outcome == Outcome::Busy).count();
+        if busy > 0 {
+            *turn.counters.entry(("refusals_total", "lane=\"nodes\"".into())).or_default() +=
+                busy as u64;
+            log::info!(
+                "the node queue is full: refused to {} {busy} of {} nodes for {user}",
+                batch.order.verb,
+                results.len()
+            );
+        }
+        Ok(Results { batch: is_kept.then_some(batch.id), results })
+    }
+
+    fn batch_for(&self, submission: &Submission, user: &str, now: Time) -> Result<Batch, Failure> {
+        let new = |order: &Order, max_failures| {
+            let lifetime = submission.expire_after.unwrap_or(self.rules.expire_after);
+            Batch::new(self.serial.1 + 1, order.clone(), user, max_failures, lifetime, now)
+        };
+        match &submission.work {
+            Work::New(order) => Ok(new(order, submission.max_failures)),
+            Work::More(id) => self.batch(*id).cloned(),
+            Work::Retry(id) => self.batch(*id).map(|earlier| {
+                new(&earlier.order, submission.max_failures.or(earlier.max_failures))
+            }),
+        }
+    }
+
+    fn admit_one(&mut self, ask: &Ask<'_>, draft: &mut Draft, turn: &mut Turn) -> Verdict {
+        let verb = ask.batch.order.verb;
+        if let Some(why) = &ask.batch.stopped {
+            return Outcome::Cancelled.because(why);
+        }
+        let known = self.fleet.find(&ask.target.node);
+        let is_fresh = self.fleet.fresh(&ask.target.node, turn.now).is_some();
+        let waits = known.is_some_and(|known| known.node.provision_state.is_waiting());
+        match known.and_then(|known| self.job_of(&known.node.uuid)) {
+            Some(job) if job.request == ask.request && job.batches.len() < limits::JOINS => {
+                draft.joins.extend(Some(job.id).filter(|_| !job.batches.contains(&ask.batch.id)));
+                return Outcome::Joined
+                    .because(format!("the same request is under way in batch {}", job.batches[0]));
+            }
+            // These two exist to break off a wait, ours as well as anyone's.
+            Some(job)
+                if matches!(job.phase, Phase::Running { .. })
+                    && waits
+                    && matches!(verb, Verb::Abort | Verb::Undeploy)
+                    && job.verb != Verb::Abort => {}
+            Some(job) => {
+                return Outcome::Refused.because(format!(
+                    "another request, {} in batch {}, has not ended",
+                    job.verb, job.batches[0]
+                ));
+            }
+            None => {}
+        }
+        let node = known.map(|known| known.node.clone());
+        // Only "busy" may be said without a fresh reading, and then the queue is about to say it.
+        let is_full = self.queue_for(verb).room() == 0 && !ask.dry_run;
+        if is_fresh || !is_full {
+            let Some(node) = node.as_ref().filter(|_| is_fresh) else {
+                return Outcome::Refused.because("Ironic knows no such node");
+            };
+            if let Err(verdict) = self.check(ask, node) {
+                return verdict;
+            }
+        }
+        if ask.dry_run {
+            return Outcome::Planned
+                .because(node.map(|node| node.provision_state.to_string()).unwrap_or_default());
+        }
+
+        let node = node.unwrap_or_default();
+        let id = self.serial.0 + 1 + draft.jobs.len() as u64;
+        let displaced = self.marks.insert(node.uuid.clone(), id);
+        if let Err(Full(_)) = self.queue_for(verb).offer(id) {
+            self.unmark(&node.uuid, displaced);
+            return Outcome::Busy.because(
+                "the pool is full; the node is unchanged, and the request can be repeated",
+            );
+        }
+        draft.add(id, ask, &node, displaced, turn);
+        Outcome::Queued.because(if turn.paused {
+            "accepted; the agent is paused"
+        } else {
+            "accepted"
+        })
+    }
+
+    fn check(&self, ask: &Ask<'_>, node: &Node) -> Result<(), Verdict> {
+        // A repair has rules of its own, which are stricter.
+        let checked = if ask.repair.is_some() {
+            Ok(())
+        } else {
+            admission::check(&ask.batch.order, ask.payload, node, self.fleet.version)
+        };
+        match ask.target.selected_in.as_ref().filter(|state| **state != node.provision_state) {
+            Some(state) if checked.is_ok() => Err(Outcome::Skipped.because(format!(
+                "it was {state} when selected, and is now {}",
+                node.provision_state
+            ))),
+            _ => checked,
+        }
+    }
+
+    fn unmark(&mut self, uuid: &str, displaced: Option<u64>) {
+        self.marks.remove(uuid);
+        self.marks.extend(displaced.map(|id| (uuid.to_owned(), id)));
+    }
+
+    /// Stores the draft and makes it the truth, or rolls all of it back.
+    fn commit(&mut self, batch: &Batch, draft: Draft, turn: &mut Turn) -> Result<(), Failure> {
+        let serial = (self.serial.0 + draft.jobs.len() as u64, self.serial.1.max(batch.id));
+        let mut joined: Vec<Job> = draft.joins.iter().map(|id| self.jobs[id].clone()).collect();
+        joined.iter_mut().for_each(|job| job.batches.push(batch.id));
+        for job in draft.jobs.iter().map(|(job, _)| job).chain(&joined) {
+            turn.store.put(Kind::Job, &numbered(job.id), job);
+        }
+        turn.store.put(Kind::Batch, &numbered(batch.id), batch);
+        turn.store.put(Kind::Agent, "serial", &serial);
+        if let Err(error) = turn.store.commit() {
+            turn.store.discard();
+            let last = self.serial.0;
+            self.queue_for(batch.order.verb).retain(|id| *id <= last);
+            draft.jobs.iter().for_each(|(job, displaced)| self.unmark(&job.node, *displaced));
+            // The next commit tells whether the disk is full, or only too full for this.
+            turn.store.put(Kind::Agent, "serial", &self.serial);
+            return Err(Failure::Failed(format!("nothing was accepted: {error}")));
+        }
+        self.serial = serial;
+        self.batches.insert(batch.id, batch.clone());
+        self.jobs.extend(joined.into_iter().map(|job| (job.id, job)));
+        for (job, displaced) in draft.jobs {
+            self.next_expiry =
+                Some(self.next_expiry.map_or(job.expires, |time| time.min(job.expires)));
+            let why = format!("broken off by {} in batch {}", job.verb, batch.id);
+            self.jobs.insert(job.id, job);
+            displaced
+                .into_iter()
+                .for_each(|older| self.finish(older, Outcome::Cancelled.because(&why), turn));
+        }
+        self.prune_batches(turn);
+        Ok(())
+    }
+}
+
+impl Draft {
+    fn add(
+        &mut self,
+        id: u64,
+        ask: &Ask<'_>,
+        node: &Node,
+        displaced: Option<u64>,
+        turn: &mut Turn,
+    ) {
+        let mut store = || {
+            turn.store.put(Kind::Payload, &numbered(id), ask.payload);
+            numbered(id)
+        };
+        let payload = match ask.target.payload {
+            _ if ask.payload.is_empty() => None,
+            Some(_) => Some(store()),
+            None => Some(self.common_payload.get_or_insert_with(store).clone()),
+        };
+        let job = Job {
+            id,
+            batches: vec![ask.batch.id],
+            node: node.uuid.clone(),
+            name: node.label().into(),
+            verb: ask.batch.order.verb,
+            then: ask.repair.and_then(|repair| repair.then),
+            prepare: ask.repair.and_then(|repair| repair.prepare).or(ask
+                .payload
+                .instance_info
+                .as_ref()
+                .map(|_| Prepare::InstanceInfo)),
+            payload,
+            request: ask.request,
+            accepted: turn.now,
+            expires: turn.now + ask.batch.lifetime,
+            before: node.into(),
+            phase: Phase::Queued,
+            refusals: 0,
+            refused_since: None,
+            doubts: 0,
+            hitch: None,
+        };
+        self.jobs.push((job, displaced));
+    }
+}

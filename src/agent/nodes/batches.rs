@@ -1,0 +1,239 @@
+//! Batches: the nodes of one command, and how each of them ended.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Nodes;
+use crate::agent::turn::Turn;
+use crate::api::{BatchReport, Failure, NodeResult, Results};
+use crate::limits;
+use crate::node::job::Job;
+use crate::node::order::{Order, Outcome};
+use crate::store::{Kind, numbered};
+use crate::time::Time;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Batch {
+    pub id: u64,
+    pub order: Order,
+    user: String,
+    created: Time,
+    /// How long each of its jobs may wait to be sent.
+    pub lifetime: Duration,
+    pub max_failures: Option<u32>,
+    failures: u32,
+    /// Why it takes no more nodes.
+    pub stopped: Option<String>,
+    pub had_secrets: bool,
+    /// Results are numbered as they come. A later one for a node replaces an earlier one.
+    results: u64,
+}
+
+fn result_key(batch: u64, number: u64) -> String {
+    format!("{}/{}", numbered(batch), numbered(number))
+}
+
+impl Batch {
+    pub fn new(
+        id: u64,
+        order: Order,
+        user: &str,
+        max_failures: Option<u32>,
+        lifetime: Duration,
+        created: Time,
+    ) -> Self {
+        Self {
+            id,
+            order,
+            user: user.into(),
+            created,
+            lifetime,
+            max_failures,
+            failures: 0,
+            stopped: None,
+            had_secrets: false,
+            results: 0,
+        }
+    }
+
+    pub fn record(&mut self, result: &NodeResult, turn: &mut Turn) {
+        turn.store.put(Kind::Result, &result_key(self.id, self.results), result);
+        self.results += 1;
+        self.failures += u32::from(matches!(result.outcome, Outcome::Failed | Outcome::Unknown));
+    }
+}
+
+impl Nodes {
+    pub(super) fn batch(&self, id: u64) -> Result<&Batch, Failure> {
+        self.batches.get(&id).ok_or_else(|| {
+            Failure::Failed(format!("there is no batch {id}; see `pointsman batch list`"))
+        })
+    }
+
+    fn jobs_in(&self, batch: u64) -> impl Iterator<Item = &Job> {
+        self.jobs.values().filter(move |job| job.batches.contains(&batch))
+    }
+
+    pub(super) fn settle(&mut self, id: u64, result: &NodeResult, turn: &mut Turn) {
+        let Some(batch) = self.batches.get_mut(&id) else { return };
+        batch.record(result, turn);
+        turn.store.put(Kind::Batch, &numbered(id), batch);
+        if let Some(most) = batch.max_failures.filter(|most| batch.failures >= *most) {
+            self.stop_batch(id, format!("the batch has reached --max-failures {most}"), turn);
+        }
+    }
+
+    /// Cancels all that the batch has not sent. What is under way runs on.
+    pub(super) fn stop_batch(&mut self, id: u64, why: String, turn: &mut Turn) {
+        let Some(batch) = self.batches.get_mut(&id).filter(|batch| batch.stopped.is_none()) else {
+            return;
+        };
+        log::warn!("batch {id}: {why}");
+        batch.stopped = Some(why.clone());
+        turn.store.put(Kind::Batch, &numbered(id), batch);
+        for unsent in
+            self.jobs_in(id).filter(|job| job.can_cancel()).map(|job| job.id).collect::<Vec<_>>()
+        {
+            match self.jobs.get_mut(&unsent) {
+                // Another batch has asked for the same, and still wants it.
+                Some(job) if job.batches.len() > 1 => {
+                    job.batches.retain(|batch| *batch != id);
+                    turn.store.put(Kind::Job, &numbered(unsent), job);
+                    let result = result_of(
+                        job,
+                        Outcome::Cancelled,
+                        format!("{why}; batch {} still asks for it", job.batches[0]),
+                    );
+                    self.settle(id, &result, turn);
+                }
+                _ => self.finish(unsent, Outcome::Cancelled.because(&why), turn),
+            }
+        }
+        self.purge_queues();
+    }
+
+    pub(super) fn cancel_nodes(
+        &mut self,
+        names: &[String],
+        user: &str,
+        turn: &mut Turn,
+    ) -> Results {
+        let mut cancel = |name: &String| {
+            let known = self.fleet.find(name).and_then(|known| self.job_of(&known.node.uuid));
+            match known
+                .or_else(|| self.jobs.values().find(|job| job.name == *name || job.node == *name))
+            {
+                Some(job) if job.can_cancel() => {
+                    let result = result_of(
+                        job,
+                        Outcome::Succeeded,
+                        format!("its {} is cancelled, and the node is unchanged", job.verb),
+                    );
+                    self.finish(
+                        job.id,
+                        Outcome::Cancelled.because(format!("cancelled by {user}")),
+                        turn,
+                    );
+                    result
+                }
+                Some(job) => result_of(
+                    job,
+                    Outcome::Refused,
+                    format!("its {} has been sent; `node abort` ends a wait", job.verb),
+                ),
+                None => NodeResult {
+                    node: name.clone(),
+                    uuid: None,
+                    outcome: Outcome::Refused,
+                    reason: "it has no queued job".into(),
+                },
+            }
+        };
+        let results = names.iter().map(&mut cancel).collect();
+        self.purge_queues();
+        Results { batch: None, results }
+    }
+
+    pub(super) fn show_batch(
+        &self,
+        id: u64,
+        from: u64,
+        with_pending: bool,
+        turn: &Turn,
+    ) -> Result<BatchReport, Failure> {
+        let Batch {
+            order, user, created, max_failures, stopped, had_secrets, results: next, ..
+        } = self.batch(id)?.clone();
+        let mut results: Vec<NodeResult> = turn
+            .store
+            .range(Kind::Result, &result_key(id, from), &result_key(id, next))?
+            .into_values()
+            .collect();
+        results.extend(self.jobs_in(id).filter(|_| with_pending).map(|job| {
+            let outcome = if job.is_out() { Outcome::Running } else { Outcome::Queued };
+            result_of(job, outcome, job.hitch.clone().unwrap_or_default())
+        }));
+        // A node that was refused as busy may have been known by no more than the name given.
+        let mut seen = BTreeSet::new();
+        results.reverse();
+        results.retain(|it| {
+            seen.insert(it.node.clone())
+                & it.uuid
+                    .clone()
+                    .filter(|uuid| *uuid != it.node)
+                    .is_none_or(|uuid| seen.insert(uuid))
+        });
+        results.reverse();
+        let mut counts = BTreeMap::new();
+        results.iter().for_each(|result| *counts.entry(result.outcome).or_default() += 1);
+        let (pending, room) = (self.jobs_in(id).count(), self.queue.room());
+        Ok(BatchReport {
+            id,
+            verb: order.verb,
+            user,
+            created,
+            max_failures,
+            stopped,
+            had_secrets,
+            pending,
+            counts,
+            results,
+            next,
+            room,
+        })
+    }
+
+    pub(super) fn list_batches(
+        &self,
+        limit: usize,
+        turn: &Turn,
+    ) -> Result<Vec<BatchReport>, Failure> {
+        let newest = self.batches.keys().skip(self.batches.len().saturating_sub(limit));
+        newest
+            .map(|id| {
+                Ok(BatchReport { results: Vec::new(), ..self.show_batch(*id, 0, true, turn)? })
+            })
+            .collect()
+    }
+
+    /// Forgets the oldest finished batches, down to the limits.
+    pub(super) fn prune_batches(&mut self, turn: &mut Turn) {
+        let mut results: u64 = self.batches.values().map(|batch| batch.results).sum();
+        while self.batches.len() > limits::BATCHES || results > limits::BATCH_RESULTS {
+            let live: BTreeSet<&u64> =
+                self.jobs.values().flat_map(|job| &job.batches).chain([&self.serial.1]).collect();
+            let oldest = self.batches.keys().find(|id| !live.contains(id)).copied();
+            let Some(batch) = oldest.and_then(|id| self.batches.remove(&id)) else { return };
+            (0..batch.results)
+                .for_each(|number| turn.store.remove(Kind::Result, &result_key(batch.id, number)));
+            turn.store.remove(Kind::Batch, &numbered(batch.id));
+            results -= batch.results;
+        }
+    }
+}
+
+fn result_of(job: &Job, outcome: Outcome, reason: String) -> NodeResult {
+    NodeResult { node: job.name.clone(), uuid: Some(job.node.clone()), outcome, reason }
+}

@@ -1,0 +1,214 @@
+//! The node lane.
+
+mod admit;
+mod batches;
+mod dispatch;
+mod fleet;
+mod reads;
+mod report;
+mod watch;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::turn::{Asker, Turn};
+use crate::api::{NodeRequest, Reply};
+use crate::call::{CallResult, Fault};
+use crate::node::Verb;
+use crate::node::job::{Job, Phase};
+use crate::node::order::Outcome;
+use crate::node::pace::Pace;
+use crate::openstack::ironic::{Ironic, Reading};
+use crate::pool::Queue;
+use crate::store::{self, Kind};
+use crate::time::Time;
+use crate::{config, limits};
+use batches::Batch;
+use fleet::Fleet;
+use reads::Reads;
+use watch::Watch;
+
+/// One each for the sweep, the poll, an abort and the conductor's restart.
+pub const WATCH_THREADS: usize = 4;
+
+pub enum Done {
+    Polled {
+        asked: Time,
+        wanted: BTreeSet<String>,
+        saw_load: bool,
+        reading: Result<Reading, Fault>,
+    },
+    Swept {
+        asked: Time,
+        reading: Result<Reading, Fault>,
+    },
+    Sent {
+        job: u64,
+        result: CallResult,
+    },
+    Restarted(CallResult),
+}
+
+pub struct Nodes {
+    rules: Arc<config::Nodes>,
+    ironic: Arc<Ironic>,
+    fleet: Fleet,
+    jobs: BTreeMap<u64, Job>,
+    /// The job of each node that has one, by UUID. This is the admission mark: what a reader sees
+    /// is derived from it, so no mark can exist without its job.
+    marks: BTreeMap<String, u64>,
+    queue: Queue<u64>,
+    aborts: Queue<u64>,
+    /// The jobs that have left their queue.
+    started: BTreeSet<u64>,
+    next_expiry: Option<Time>,
+    batches: BTreeMap<u64, Batch>,
+    /// The last numbers given to a job and to a batch.
+    serial: (u64, u64),
+    pace: Pace,
+    reads: Reads,
+    watch: Watch,
+}
+
+impl Nodes {
+    pub fn load(
+        rules: Arc<config::Nodes>,
+        ironic: Arc<Ironic>,
+        turn: &mut Turn,
+    ) -> Result<Self, store::Error> {
+        let mut jobs: BTreeMap<u64, Job> =
+            turn.store.all(Kind::Job)?.into_values().map(|job: Job| (job.id, job)).collect();
+        jobs.values_mut().for_each(|job| job.resume(turn.now));
+        let queued = |aborts: bool| {
+            jobs.values()
+                .filter(|job| job.phase == Phase::Queued && (job.verb == Verb::Abort) == aborts)
+                .map(|job| job.id)
+                .collect()
+        };
+        let mut nodes = Self {
+            ironic,
+            fleet: Fleet::default(),
+            marks: BTreeMap::new(),
+            queue: Queue::holding(rules.queue, queued(false)),
+            aborts: Queue::holding(limits::ABORTS_QUEUED, queued(true)),
+            started: jobs
+                .values()
+                .filter(|job| job.phase != Phase::Queued)
+                .map(|job| job.id)
+                .collect(),
+            next_expiry: Some(turn.now),
+            batches: turn
+                .store
+                .all(Kind::Batch)?
+                .into_values()
+                .map(|batch: Batch| (batch.id, batch))
+                .collect(),
+            serial: turn.store.get(Kind::Agent, "serial")?.unwrap_or_default(),
+            pace: Pace::default(),
+            reads: Reads::default(),
+            watch: Watch::load(&rules.watchdog, turn)?,
+            jobs,
+            rules,
+        };
+        for (node, id) in
+            nodes.jobs.values().map(|job| (job.node.clone(), job.id)).collect::<Vec<_>>()
+        {
+            if let Some(older) = nodes.marks.insert(node, id) {
+                nodes.finish(
+                    older,
+                    Outcome::Cancelled.because("a later request took its place"),
+                    turn,
+                );
+            }
+        }
+        if nodes.has_jobs() {
+            log::info!("taking up {} node jobs", nodes.jobs.len());
+        }
+        Ok(nodes)
+    }
+
+    pub fn configure(&mut self, rules: Arc<config::Nodes>, ironic: Arc<Ironic>, now: Time) {
+        self.queue.resize(rules.queue);
+        (self.rules, self.ironic) = (rules, ironic);
+        self.reads.sweep_by(now);
+    }
+
+    /// After a pause, the conductor may be another release, and is no longer known to be jammed.
+    pub fn resume(&mut self, turn: &mut Turn) {
+        self.ironic.forget_version();
+        self.jobs.values_mut().for_each(|job| job.refused_since = None);
+        self.forget_jam(turn);
+        self.reads.distrust_load();
+        self.reads.sweep_by(turn.now);
+    }
+
+    pub fn workers(&self) -> usize {
+        self.rules.workers
+    }
+
+    pub fn has_jobs(&self) -> bool {
+        !self.jobs.is_empty()
+    }
+
+    pub fn is_calling(&self) -> bool {
+        self.watch.restarting || self.started().any(|job| job.phase == Phase::Sending)
+    }
+
+    fn started(&self) -> impl Iterator<Item = &Job> {
+        self.started.iter().map(|id| &self.jobs[id])
+    }
+
+    fn job_of(&self, uuid: &str) -> Option<&Job> {
+        self.jobs.get(self.marks.get(uuid)?)
+    }
+
+    pub fn done(&mut self, done: Done, turn: &mut Turn) {
+        match done {
+            Done::Polled { asked, wanted, saw_load, reading } => {
+                self.polled(asked, &wanted, saw_load, reading, turn)
+            }
+            Done::Swept { asked, reading } => self.swept(asked, reading, turn),
+            Done::Sent { job, result } => self.sent(job, &result, turn),
+            Done::Restarted(result) => self.restarted(&result, turn),
+        }
+    }
+
+    pub fn advance(&mut self, turn: &mut Turn) {
+        let wants_reading = self.dispatch(turn);
+        self.read(wants_reading, turn);
+    }
+
+    /// Answers a request whose reading, if it needs one, has been made.
+    fn serve(&mut self, request: NodeRequest, asker: Asker, turn: &mut Turn) {
+        let answer = match request {
+            NodeRequest::List { filter, .. } => Ok(Reply::Nodes(self.list(&filter))),
+            NodeRequest::Show { name } => self.show(&name).map(|node| Reply::Nodes(vec![node])),
+            NodeRequest::Explain { name } => self.explain(&name, turn).map(Reply::Explanation),
+            NodeRequest::Submit(submission) => {
+                self.admit(&submission, None, &asker.user, turn).map(Reply::Results)
+            }
+            NodeRequest::Batches { limit } => self.list_batches(limit, turn).map(Reply::Batches),
+            NodeRequest::Batch { id, from, pending } => {
+                self.show_batch(id, from, pending, turn).map(|batch| Reply::Batch(Box::new(batch)))
+            }
+            NodeRequest::Cancel { names } => {
+                let results = self.cancel_nodes(&names, &asker.user, turn);
+                return turn.answer_once_stored(asker, Reply::Results(results));
+            }
+            NodeRequest::Reset { names } => {
+                let results = self.reset(&names, &asker.user, turn);
+                return turn.answer_once_stored(asker, Reply::Results(results));
+            }
+            NodeRequest::CancelBatch { id } => {
+                self.stop_batch(id, format!("cancelled by {}", asker.user), turn);
+                match self.show_batch(id, 0, true, turn) {
+                    Ok(batch) => {
+                        return turn.answer_once_stored(asker, Reply::Batch(Box::new(batch)));
+                    }
+                    Err(failure) => Err(failure),
+                }
+            }
+        };
+        asker.answer(answer);
+    }
+}

@@ -1,0 +1,278 @@
+//! When Ironic is read, and the requests that wait for a reading.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::fleet::Age;
+use super::{Done, Nodes};
+use crate::agent::Event;
+use crate::agent::turn::{Asker, Crew, Turn};
+use crate::api::{Failure, NodeRequest};
+use crate::call::Fault;
+use crate::limits;
+use crate::openstack::ironic::{Reading, Wanted};
+use crate::time::Time;
+
+#[derive(Default)]
+pub struct Reads {
+    polling: bool,
+    last_poll: Time,
+    /// Until when the count of other clients' work can be trusted.
+    load_fresh_until: Option<Time>,
+    sweeping: bool,
+    next_sweep: Time,
+    pub last_sweep: Option<Time>,
+    pub error: Option<String>,
+    /// Failed readings in a row.
+    failures: u32,
+    /// One at most for each client of the control socket.
+    waiters: Vec<Waiter>,
+}
+
+struct Waiter {
+    request: NodeRequest,
+    asker: Asker,
+    since: Time,
+}
+
+impl Waiter {
+    fn wants_fleet(&self) -> bool {
+        matches!(self.request, NodeRequest::List { .. })
+    }
+
+    /// Whether an old answer is better than none.
+    fn takes_memory(&self) -> bool {
+        !matches!(self.request, NodeRequest::Submit(_) | NodeRequest::List { fresh: true, .. })
+    }
+}
+
+impl Reads {
+    pub fn sweep_by(&mut self, time: Time) {
+        self.next_sweep = self.next_sweep.min(time);
+    }
+
+    pub fn knows_load(&self, now: Time) -> bool {
+        self.load_fresh_until.is_some_and(|until| now <= until)
+    }
+
+    pub fn distrust_load(&mut self) {
+        self.load_fresh_until = None;
+    }
+
+    /// Logs a change only, so that a long outage takes two lines.
+    fn set_error(&mut self, error: Option<&Fault>) {
+        match (error, &self.error) {
+            (Some(fault), None) => {
+                log::warn!("Ironic cannot be read, and will be tried again: {fault}")
+            }
+            (None, Some(_)) => log::info!("Ironic answers again"),
+            _ => {}
+        }
+        self.failures = error.map_or(0, |_| self.failures.saturating_add(1));
+        self.error = error.map(Fault::to_string);
+    }
+}
+
+fn names(request: &NodeRequest) -> Vec<&String> {
+    match request {
+        NodeRequest::Show { name } | NodeRequest::Explain { name } => vec![name],
+        NodeRequest::Submit(submission) => {
+            submission.targets.iter().map(|target| &target.node).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+/// A manifest has to be compared with the image of a node that is already active.
+fn wants_image(request: &NodeRequest) -> bool {
+    let NodeRequest::Submit(submission) = request else { return false };
+    submission
+        .targets
+        .iter()
+        .filter_map(|target| target.payload.as_ref())
+        .any(|payload| payload.image().is_some())
+}
+
+impl Nodes {
+    pub fn request(&mut self, request: NodeRequest, asker: Asker, turn: &mut Turn) {
+        let now = turn.now;
+        let from_memory = match &request {
+            // The queue would refuse, and that needs no reading.
+            NodeRequest::Submit(submission) if self.is_full_for(submission) => true,
+            NodeRequest::List { .. } => false,
+            _ => {
+                !wants_image(&request)
+                    && names(&request).into_iter().all(|name| self.fleet.fresh(name, now).is_some())
+            }
+        };
+        if from_memory || turn.stopping {
+            self.serve(request, asker, turn);
+        } else {
+            self.reads.waiters.push(Waiter { request, asker, since: now });
+        }
+    }
+
+    /// Starts the readings that are due. `urgent`: a job could go on, were its reading fresh.
+    pub(super) fn read(&mut self, urgent: bool, turn: &mut Turn) {
+        let impatient = |waiter: &mut Waiter| {
+            turn.stopping
+                || waiter.takes_memory() && turn.is_due(waiter.since + limits::FRESH_ANSWER_WAIT)
+        };
+        for waiter in self.reads.waiters.extract_if(.., impatient).collect::<Vec<_>>() {
+            self.serve_stale(waiter, "it is slow to answer", turn);
+        }
+        if turn.stopping {
+            return;
+        }
+        if !self.reads.sweeping
+            && (self.reads.waiters.iter().any(Waiter::wants_fleet)
+                || turn.is_due(self.reads.next_sweep))
+        {
+            self.sweep(turn);
+        }
+        let has_work =
+            self.started().any(|job| job.is_out()) || self.has_jobs() && turn.hold().is_none();
+        let pause = self.rules.poll_interval.max(self.backoff());
+        let is_awaited = self.reads.waiters.iter().any(|waiter| !waiter.wants_fleet());
+        if !self.reads.polling
+            && (is_awaited
+                || urgent && self.reads.error.is_none()
+                || has_work && turn.is_due(self.reads.last_poll + pause))
+        {
+            self.poll(has_work, turn);
+        }
+    }
+
+    fn backoff(&self) -> std::time::Duration {
+        self.rules.poll_interval.saturating_mul(self.reads.failures).min(limits::RETRY_DELAY)
+    }
+
+    fn sweep(&mut self, turn: &mut Turn) {
+        self.reads.sweeping = true;
+        self.reads.next_sweep = turn.now + self.rules.sweep_interval;
+        let (ironic, asked) = (Arc::clone(&self.ironic), turn.now);
+        let witness = self.fleet.all().next().map(|known| known.node.uuid.clone());
+        let refused = self.watch.refused_node().map(String::from);
+        turn.read(
+            Crew::NodeWatch,
+            move || ironic.sweep(witness, refused.as_deref()),
+            move |reading| Event::Nodes(Done::Swept { asked, reading }),
+        );
+    }
+
+    fn poll(&mut self, has_work: bool, turn: &mut Turn) {
+        (self.reads.polling, self.reads.last_poll) = (true, turn.now);
+        let requests = || self.reads.waiters.iter().map(|waiter| &waiter.request);
+        let ours = self.started().map(|job| &job.node);
+        // A power action does not show in the order of the listing, and may be what holds us up.
+        let powering = self
+            .fleet
+            .busy()
+            .filter(|node| node.target_power_state.is_some() && has_work)
+            .map(|node| &node.uuid);
+        let saw_load =
+            has_work || requests().any(|request| matches!(request, NodeRequest::Submit(_)));
+        let wanted = Wanted {
+            nodes: ours
+                .chain(powering.take(self.rules.cap()))
+                .chain(requests().flat_map(names))
+                .cloned()
+                .collect(),
+            latest: if saw_load {
+                limits::POLL_NODES.max(2 * (self.started.len() + self.others_in_flight()))
+            } else {
+                0
+            },
+            with_image: requests().any(wants_image),
+            fleet: self.fleet.all().len(),
+        };
+        let (ironic, asked, names) = (Arc::clone(&self.ironic), turn.now, wanted.nodes.clone());
+        let done =
+            move |reading| Event::Nodes(Done::Polled { asked, wanted: names, saw_load, reading });
+        turn.read(Crew::NodeWatch, move || ironic.poll(&wanted), done);
+    }
+
+    pub(super) fn polled(
+        &mut self,
+        asked: Time,
+        wanted: &BTreeSet<String>,
+        saw_load: bool,
+        reading: Result<Reading, Fault>,
+        turn: &mut Turn,
+    ) {
+        self.reads.polling = false;
+        self.reads.set_error(reading.as_ref().err());
+        if let Ok(mut reading) = reading {
+            let fresh_until = turn.now + self.rules.poll_interval;
+            self.fleet.set_gone(std::mem::take(&mut reading.missing), Age { asked, fresh_until });
+            self.absorb(reading, asked, wanted, turn);
+            self.reads.load_fresh_until =
+                saw_load.then_some(fresh_until).or(self.reads.load_fresh_until);
+        }
+        self.release_waiters(asked, false, turn);
+    }
+
+    pub(super) fn swept(&mut self, asked: Time, reading: Result<Reading, Fault>, turn: &mut Turn) {
+        self.reads.sweeping = false;
+        self.reads.set_error(reading.as_ref().err());
+        if let Ok(mut reading) = reading {
+            let conductors = std::mem::take(&mut reading.conductors);
+            self.fleet.dead.clone_from(&conductors.dead);
+            self.absorb(reading, asked, &BTreeSet::new(), turn);
+            self.fleet.drop_unlisted(asked, |uuid| self.marks.contains_key(uuid));
+            self.reads.last_sweep = Some(turn.now);
+            self.review(&conductors, turn);
+        } else {
+            self.reads.sweep_by(turn.now + self.backoff());
+        }
+        self.release_waiters(asked, true, turn);
+    }
+
+    fn absorb(
+        &mut self,
+        reading: Reading,
+        asked: Time,
+        wanted: &BTreeSet<String>,
+        turn: &mut Turn,
+    ) {
+        self.fleet.version = reading.version;
+        self.fleet.clocks = reading.date.map(|date| (date, turn.now)).or(self.fleet.clocks);
+        self.note_refusals(&reading.nodes, turn.now);
+        for node in reading.nodes {
+            let is_wanted = [&node.uuid, node.label(), &node.uuid.to_uppercase()]
+                .into_iter()
+                .any(|name: &str| wanted.contains(name));
+            let age = Age {
+                asked,
+                fresh_until: if is_wanted { turn.now } else { asked } + self.rules.poll_interval,
+            };
+            let uuid = node.uuid.clone();
+            let old = self.fleet.update(node, age, &self.rules.watchdog);
+            self.note_trouble(&uuid, asked, old.and_then(|old| old.trouble), turn);
+        }
+    }
+
+    /// Answers those who were waiting when the reading was asked for.
+    fn release_waiters(&mut self, asked: Time, fleet: bool, turn: &mut Turn) {
+        let covered = |waiter: &mut Waiter| waiter.wants_fleet() == fleet && waiter.since <= asked;
+        for waiter in self.reads.waiters.extract_if(.., covered).collect::<Vec<_>>() {
+            match self.reads.error.clone() {
+                None => self.serve(waiter.request, waiter.asker, turn),
+                Some(error) => self.serve_stale(waiter, &error, turn),
+            }
+        }
+    }
+
+    fn serve_stale(&mut self, waiter: Waiter, why: &str, turn: &mut Turn) {
+        let remembers = self.reads.last_sweep.is_some()
+            && names(&waiter.request).into_iter().all(|name| self.fleet.find(name).is_some());
+        if waiter.takes_memory() && remembers {
+            self.serve(waiter.request, waiter.asker, turn);
+        } else {
+            let why = if turn.stopping { "the agent is stopping" } else { why };
+            waiter.asker.answer(Err(Failure::Unreachable(format!(
+                "Ironic cannot be read, and nothing was changed: {why}"
+            ))));
+        }
+    }
+}

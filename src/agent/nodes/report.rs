@@ -1,0 +1,218 @@
+//! What the node lane tells an operator.
+
+use std::collections::BTreeMap;
+
+use super::Nodes;
+use super::fleet::Known;
+use crate::agent::turn::Turn;
+use crate::api::{
+    Explanation, Failure, Filter, Finding, JobReport, Lane, NodeReport, NodesStatus, Status,
+};
+use crate::budget::Budget;
+use crate::node::job::{Job, Phase};
+use crate::node::{Node, State, advice};
+use crate::time::Time;
+
+impl Nodes {
+    /// The provision state and target that the node's job gives it, until a reading shows Ironic's.
+    fn mark(&self, known: &Known) -> Option<(State, State)> {
+        let job = self.job_of(&known.node.uuid)?;
+        let is_overtaken = matches!(job.phase, Phase::Running { at } if known.age.asked > at);
+        job.verb.mark(&job.before.state).filter(|_| !is_overtaken)
+    }
+
+    fn describe(&self, known: &Known) -> NodeReport {
+        let mut node = known.node.clone();
+        if let Some((state, target)) = self.mark(known) {
+            (node.provision_state, node.target_provision_state) = (state, Some(target));
+        }
+        let job = self.job_of(&node.uuid).map(|job| JobReport {
+            verb: job.verb,
+            batch: job.batches[0],
+            phase: phase(job).into(),
+            accepted: job.accepted,
+            detail: job.hitch.clone(),
+        });
+        NodeReport {
+            node,
+            job,
+            trouble: known.trouble.as_ref().map(ToString::to_string),
+            read_at: known.age.asked,
+        }
+    }
+
+    pub(super) fn list(&self, filter: &Filter) -> Vec<NodeReport> {
+        let allows =
+            |wanted: &Option<String>, value: &Option<String>| wanted.is_none() || wanted == value;
+        let group = filter.conductor_group.as_ref().map(|group| group.to_lowercase());
+        let matches =
+            |Node { provision_state, resource_class, conductor_group, shard, .. }: &Node| {
+                filter.provision_state.as_ref().is_none_or(|state| state == provision_state)
+                    && allows(&filter.resource_class, resource_class)
+                    && allows(&group, conductor_group)
+                    && allows(&filter.shard, shard)
+            };
+        let mut nodes: Vec<_> = self
+            .fleet
+            .all()
+            .map(|known| self.describe(known))
+            .filter(|report| matches(&report.node))
+            .collect();
+        nodes.sort_by(|a, b| a.node.label().cmp(b.node.label()));
+        nodes
+    }
+
+    fn known(&self, name: &str) -> Result<&Known, Failure> {
+        self.fleet.find(name).ok_or_else(|| Failure::Failed(format!("Ironic knows no node {name}")))
+    }
+
+    pub(super) fn show(&self, name: &str) -> Result<NodeReport, Failure> {
+        self.known(name).map(|known| self.describe(known))
+    }
+
+    pub(super) fn explain(&self, name: &str, turn: &Turn) -> Result<Explanation, Failure> {
+        let known @ Known { node, trouble, .. } = self.known(name)?;
+        let rules = &self.rules.watchdog;
+        let jammed = self.watch.jammed_since.is_some();
+        let problems = [
+            trouble.as_ref().map(ToString::to_string),
+            known.is_suspect().then(|| "no conductor holds it; if that lasts, it is stuck".into()),
+            node.last_error.clone().filter(|_| node.provision_state.is_failed()),
+            self.job_of(&node.uuid).map(|job| {
+                let hitch =
+                    job.hitch.as_ref().map(|hitch| format!(" ({hitch})")).unwrap_or_default();
+                format!("its {} in batch {} is {}{hitch}", job.verb, job.batches[0], phase(job))
+            }),
+            jammed.then(|| "the conductor is jammed".into()),
+        ];
+        let problems: Vec<String> = problems.into_iter().flatten().collect();
+        let repairs =
+            self.watch.repairs.get(&node.uuid).map(|it| it.budget.clone()).unwrap_or_default();
+        let mut budget =
+            vec![match rules.abort_overdue || rules.retry_clean || rules.retry_teardown {
+                true => left("repairs", &repairs, rules.max_repairs, turn.now),
+                false => "no repair rule is on".into(),
+            }];
+        budget.extend(self.watch.breaker.is_open().then(|| "the fleet breaker is open".into()));
+        budget.extend(rules.restart_command.as_ref().map(|_| {
+            left("conductor restarts", &self.watch.restarts.budget, rules.max_restarts, turn.now)
+        }));
+        budget.extend(
+            self.watch
+                .no_restart
+                .as_ref()
+                .map(|why| format!("the conductor is not restarted, as {why}")),
+        );
+        Ok(Explanation {
+            kind: "node".into(),
+            name: node.label().into(),
+            state: self.describe(known).node.provision_state.into(),
+            problem: (!problems.is_empty()).then(|| problems.join("; ")),
+            since: node.provision_updated_at,
+            budget: budget.join("; "),
+            tried: turn.store.history(Some(&node.uuid), 10)?,
+            advice: advice::advise(node, trouble.as_ref(), jammed),
+        })
+    }
+
+    pub fn report(&self, status: &mut Status) {
+        let finding = |kind: &str, subject: &str, message: String, since| Finding {
+            kind: kind.into(),
+            subject: subject.into(),
+            message,
+            since,
+        };
+        let Self { watch, reads, rules, .. } = self;
+        let no_restart =
+            watch.no_restart.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+        status.attention.extend(
+            [
+                reads
+                    .error
+                    .clone()
+                    .map(|error| finding("unreachable", "Ironic", error, reads.last_sweep)),
+                watch.jammed_since.map(|since| {
+                    finding(
+                        "jammed",
+                        "conductor",
+                        format!("it is idle and refuses work; only a restart helps{no_restart}"),
+                        Some(since),
+                    )
+                }),
+                watch.breaker.is_open().then(|| {
+                    finding(
+                        "breaker",
+                        "nodes",
+                        "many nodes fail together, so none is repaired".into(),
+                        None,
+                    )
+                }),
+            ]
+            .into_iter()
+            .flatten(),
+        );
+        let (mut states, mut stuck) = (BTreeMap::new(), Vec::new());
+        for known @ Known { node, trouble, .. } in self.fleet.all() {
+            *states
+                .entry(
+                    self.mark(known)
+                        .map_or(node.provision_state.to_string(), |(state, _)| state.into()),
+                )
+                .or_default() += 1;
+            let message = |trouble| format!("{}: {trouble}", node.provision_state);
+            stuck.extend(trouble.as_ref().map(|it| {
+                finding(it.name(), node.label(), message(it), node.provision_updated_at)
+            }));
+        }
+        stuck.sort_by(|a, b| a.subject.cmp(&b.subject));
+        if status.dry_run {
+            let unsent = self
+                .jobs
+                .values()
+                .filter(|job| !job.is_out())
+                .map(|job| (job.name.clone(), format!("would {} it", job.verb)));
+            status.would_change.extend(
+                unsent
+                    .chain(watch.would.clone())
+                    .map(|(name, what)| finding("node", &name, what, None)),
+            );
+        }
+        let lane = Lane {
+            workers: rules.workers,
+            busy_workers: self.started().filter(|job| job.phase == Phase::Sending).count(),
+            queue: rules.queue,
+            queued: self.queue.len(),
+            in_flight: self.started().filter(|job| job.is_out()).count()
+                + usize::from(watch.restarting),
+            oldest_job: self.jobs.values().next().map(|job| job.accepted),
+            breaker_open: watch.breaker.is_open(),
+            last_sweep: reads.last_sweep,
+            error: reads.error.clone(),
+        };
+        status.nodes = Some(NodesStatus {
+            lane,
+            api_version: (self.fleet.version > 0).then(|| format!("1.{}", self.fleet.version)),
+            max_in_flight: rules.cap(),
+            current_cap: self.cap(status.now),
+            others_in_flight: self.others_in_flight(),
+            stuck: stuck.len(),
+            jammed: watch.jammed_since.is_some(),
+            states,
+        });
+        status.attention.append(&mut stuck);
+    }
+}
+
+fn phase(job: &Job) -> &'static str {
+    match job.phase {
+        Phase::Queued => "queued",
+        Phase::Ready { .. } => "starting",
+        Phase::Sending => "sending",
+        Phase::Unsure { .. } => "unconfirmed",
+        Phase::Running { .. } => "running",
+    }
+}
+
+fn left(what: &str, budget: &Budget, most: u32, now: Time) -> String {
+    format!("{what}: {}", budget.summary(most, now))
+}

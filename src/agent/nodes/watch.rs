@@ -1,0 +1,406 @@
+//! The watchdog at work: noting what is stuck, and making the repairs that are allowed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::{Done, Nodes};
+use crate::agent::Event;
+use crate::agent::turn::{Crew, Turn};
+use crate::api::{NodeResult, Results, Submission, Target, Work};
+use crate::budget::Breaker;
+use crate::call::{CallResult, Receipt};
+use crate::node::Node;
+use crate::node::job::Phase;
+use crate::node::order::{Order, Outcome, Payload};
+use crate::node::watchdog::{self, Conductor, Repair, Repairs, Restarts, Trouble};
+use crate::openstack::ironic::Conductors;
+use crate::store::{self, Kind};
+use crate::time::Time;
+use crate::{config, process};
+
+/// A refusal that is older than this at first sight, or that the fleet has moved on from for
+/// [`OUTLIVED_BY`], is taken to be from an earlier run of the conductor.
+const REFUSAL_AGE: Duration = Duration::from_hours(24);
+const OUTLIVED_BY: Duration = Duration::from_mins(10);
+
+pub struct Watch {
+    /// By UUID.
+    pub repairs: BTreeMap<String, Repairs>,
+    pub breaker: Breaker,
+    pub restarts: Restarts,
+    pub restarting: bool,
+    /// Why an ailing conductor is not restarted.
+    pub no_restart: Option<String>,
+    /// A node that was refused a worker, and when we learnt of it. Nothing has been accepted since.
+    refusal: Option<(String, Time)>,
+    pub jammed_since: Option<Time>,
+    healthy_since: Option<Time>,
+    /// In a dry run, what would have been done.
+    pub would: Vec<(String, String)>,
+}
+
+impl Watch {
+    pub fn load(rules: &config::Watchdog, turn: &Turn) -> Result<Self, store::Error> {
+        let mut repairs: BTreeMap<String, Repairs> = turn.store.all(Kind::Repair)?;
+        repairs.values_mut().for_each(|it| it.budget.rewind(&rules.repairs(), turn.now));
+        let mut restarts: Restarts = turn.store.get(Kind::Agent, "restarts")?.unwrap_or_default();
+        restarts.budget.rewind(&rules.restarts(), turn.now);
+        let breaker = turn.store.get(Kind::Agent, "node_breaker")?.unwrap_or_default();
+        let (restarting, no_restart, refusal, jammed_since, healthy_since, would) =
+            Default::default();
+        Ok(Self {
+            repairs,
+            breaker,
+            restarts,
+            restarting,
+            no_restart,
+            refusal,
+            jammed_since,
+            healthy_since,
+            would,
+        })
+    }
+
+    pub fn refused_node(&self) -> Option<&str> {
+        self.refusal.as_ref().map(|(uuid, _)| uuid.as_str())
+    }
+
+    pub fn accepted(&mut self) {
+        if self.jammed_since.take().is_some() {
+            log::info!("the conductor accepts work again");
+        }
+        self.refusal = None;
+    }
+}
+
+impl Nodes {
+    pub(super) fn note_refusal(&mut self, uuid: String, now: Time) {
+        self.watch.refusal.get_or_insert((uuid, now));
+        self.reads.sweep_by(now + self.rules.watchdog.confirm_after);
+    }
+
+    /// Finds in a reading the traces that Ironic's refusals and acceptances leave, whoever asked.
+    pub(super) fn note_refusals(&mut self, nodes: &[Node], now: Time) {
+        let newest = nodes
+            .iter()
+            .filter(|node| !node.was_refused())
+            .filter_map(|node| node.provision_updated_at)
+            .max()
+            .unwrap_or_default();
+        let (ironic_now, void_until) =
+            (self.fleet.ironic_time(now), self.watch.restarts.refusals_void_until);
+        let mut refused = None;
+        for node in nodes {
+            let Some(moved_at) = node.provision_updated_at else { continue };
+            let old = self.fleet.find(&node.uuid).map(|known| (&known.node, known.age.asked));
+            if old.is_some_and(|(old, _)| old.provision_updated_at >= Some(moved_at)) {
+                continue;
+            }
+            let is_recent = ironic_now - moved_at < REFUSAL_AGE && newest - moved_at < OUTLIVED_BY;
+            if node.was_refused()
+                && old.map_or(is_recent, |(old, _)| old.provision_state == node.provision_state)
+            {
+                refused = refused.or(Some(&node.uuid).filter(|_| Some(moved_at) > void_until));
+            } else if let (Some((old, read)), Some((_, noted))) = (old, &self.watch.refusal)
+                && read >= *noted
+                && !old.provision_state.is_working()
+            {
+                self.watch.accepted();
+            }
+        }
+        refused.into_iter().for_each(|uuid| self.note_refusal(uuid.clone(), now));
+    }
+
+    /// After a restart of the conductor, ours or the operator's, earlier refusals say nothing.
+    pub(super) fn forget_jam(&mut self, turn: &mut Turn) {
+        // Ironic's `Date` has whole seconds.
+        self.watch.restarts.refusals_void_until =
+            Some(self.fleet.ironic_time(turn.now) + Duration::from_secs(1));
+        (self.watch.refusal, self.watch.jammed_since) = (None, None);
+        turn.store.put(Kind::Agent, "restarts", &self.watch.restarts);
+    }
+
+    pub(super) fn note_trouble(
+        &mut self,
+        uuid: &str,
+        asked: Time,
+        before: Option<Trouble>,
+        turn: &mut Turn,
+    ) {
+        let Some(known) = self.fleet.find(uuid).filter(|known| known.age.asked == asked) else {
+            return;
+        };
+        let Node { provision_state: state, .. } = &known.node;
+        if let Some(trouble) = known.trouble.as_ref().filter(|now| before.as_ref() != Some(now)) {
+            log::warn!("node {} is stuck in {state}: {trouble}", known.node.label());
+            turn.note(
+                known.node.label(),
+                Some(uuid),
+                "watchdog",
+                "stuck",
+                &format!("{state}: {trouble}"),
+                None,
+            );
+        }
+        if known.is_suspect() || known.trouble == Some(Trouble::Orphan) && before.is_none() {
+            self.reads.sweep_by(
+                turn.now
+                    + if known.is_suspect() {
+                        self.rules.watchdog.confirm_after
+                    } else {
+                        Duration::ZERO
+                    },
+            );
+        }
+    }
+
+    /// Acts on a complete reading of the fleet.
+    pub(super) fn review(&mut self, conductors: &Conductors, turn: &mut Turn) {
+        self.watch.would.clear();
+        self.review_conductor(conductors, turn);
+        self.clear_repairs(turn);
+        let rules = &self.rules.watchdog;
+        let ailing =
+            self.fleet.all().filter_map(|known| Some((&known.node, known.trouble.as_ref()?)));
+        let repairable: Vec<(Node, Repair)> = ailing
+            .filter_map(|(node, trouble)| {
+                Some((node.clone(), watchdog::repair(node, trouble, self.fleet.version, rules)?))
+            })
+            .collect();
+        let breaker = self.watch.breaker.next(
+            repairable.len(),
+            self.fleet.all().len(),
+            rules.breaker,
+            rules.healthy_after,
+            turn.now,
+        );
+        turn.switch_breaker("node", &mut self.watch.breaker, breaker, repairable.len());
+        if !self.watch.breaker.is_open() && self.watch.jammed_since.is_none() {
+            repairable.into_iter().for_each(|(node, repair)| self.repair(&node, repair, turn));
+        }
+    }
+
+    fn repair(&mut self, node: &Node, repair: Repair, turn: &mut Turn) {
+        if turn.dry_run {
+            self.watch.would.push((node.label().into(), format!("would {} it", repair.verb)));
+        }
+        let work = Work::New(Order::plain(repair.verb));
+        let targets = vec![Target { node: node.uuid.clone(), ..Target::default() }];
+        let submission = Submission {
+            work,
+            targets,
+            payload: Payload::default(),
+            max_failures: None,
+            expire_after: None,
+            dry_run: false,
+        };
+        if turn.hold().is_some()
+            || self.marks.contains_key(&node.uuid)
+            || self.is_full_for(&submission)
+        {
+            return;
+        }
+        let repairs = self.watch.repairs.entry(node.uuid.clone()).or_default();
+        let before = repairs.budget.clone();
+        let charged = repairs.budget.charge(&self.rules.watchdog.repairs(), turn.now);
+        if repairs.budget != before {
+            turn.store.put(Kind::Repair, &node.uuid, repairs);
+        }
+        // Admission commits the charge before the job.
+        if charged.is_ok() && self.admit(&submission, Some(repair), "watchdog", turn).is_ok() {
+            turn.count("node_repairs_total", format!("verb=\"{}\"", repair.verb));
+        }
+    }
+
+    /// Forgets the repairs of the nodes that have been sound for long enough.
+    fn clear_repairs(&mut self, turn: &mut Turn) {
+        self.watch.repairs.retain(|uuid, repairs| {
+            let state = self.fleet.find(uuid).map(|known| &known.node.provision_state);
+            let is_sound = state.is_none_or(|state| {
+                !state.is_failed() && !state.is_working() && !state.is_waiting()
+            });
+            repairs.healthy_since = is_sound.then(|| repairs.healthy_since.unwrap_or(turn.now));
+            let is_kept = repairs
+                .healthy_since
+                .is_none_or(|since| turn.now - since < self.rules.watchdog.healthy_after);
+            if !is_kept {
+                turn.store.remove(Kind::Repair, uuid);
+            }
+            is_kept
+        });
+    }
+
+    fn review_conductor(&mut self, conductors: &Conductors, turn: &mut Turn) {
+        let rules = &self.rules.watchdog;
+        let holds_lock = |name: Option<&String>, node: &Node| {
+            let live =
+                node.reservation.as_ref().filter(|holder| !conductors.dead.contains(*holder));
+            live.is_some_and(|holder| name.is_none_or(|name| watchdog::is_named(name, holder)))
+        };
+        let locks = |name| self.fleet.all().filter(|known| holds_lock(name, &known.node)).count();
+        let refuser = self.watch.refused_node().and_then(|uuid| conductors.owners.get(uuid));
+        if let Some((_, noted)) =
+            self.watch.refusal.as_ref().filter(|_| self.watch.jammed_since.is_none())
+        {
+            if turn.now - *noted >= rules.confirm_after && locks(refuser) == 0 {
+                log::error!(
+                    "the conductor is jammed: it is idle, and refuses work until it is restarted"
+                );
+                turn.note(
+                    "conductor",
+                    None,
+                    "watchdog",
+                    "jammed",
+                    "it is idle, and refuses work",
+                    None,
+                );
+                self.watch.jammed_since = Some(*noted);
+            } else {
+                self.reads.sweep_by(turn.now + rules.confirm_after);
+            }
+        }
+
+        let local = match (&rules.conductor, &conductors.names[..]) {
+            (Some(host), names) => names.iter().find(|name| watchdog::is_named(name, host)),
+            (None, [only]) => Some(only),
+            (None, _) => None,
+        };
+        // A restart does not release a node that is in maintenance.
+        let orphans = || {
+            self.fleet
+                .all()
+                .filter(|known| known.trouble == Some(Trouble::Orphan) && !known.node.maintenance)
+        };
+        let calls = self
+            .started()
+            .filter(|job| matches!(job.phase, Phase::Sending | Phase::Unsure { .. }))
+            .count();
+        let conductor = Conductor {
+            running: local.is_some_and(|name| conductors.running.contains(name)),
+            jammed: self.watch.jammed_since.is_some() && (local.is_none() || refuser == local),
+            orphans: orphans()
+                .filter(|known| local.is_none() || conductors.owners.get(&known.node.uuid) == local)
+                .count(),
+            live_work: locks(local) + calls,
+        };
+        let is_unsettled =
+            self.watch.restarting || self.fleet.all().any(super::fleet::Known::is_suspect);
+        if conductor.jammed || conductor.orphans > 0 {
+            self.watch.healthy_since = None;
+            if !is_unsettled {
+                self.watch.no_restart = self.restart(conductor, turn).err();
+            }
+        } else if !is_unsettled {
+            let before = self.watch.restarts.clone();
+            (self.watch.no_restart, self.watch.restarts.orphans) = (None, None);
+            if turn.now - *self.watch.healthy_since.get_or_insert(turn.now) >= rules.healthy_after {
+                self.watch.restarts.budget = Default::default();
+            }
+            if self.watch.restarts != before {
+                turn.store.put(Kind::Agent, "restarts", &self.watch.restarts);
+            }
+        }
+    }
+
+    fn restart(&mut self, conductor: Conductor, turn: &mut Turn) -> Result<(), String> {
+        let rules = &self.rules.watchdog;
+        let command = rules.restart_command.clone().ok_or("restart_command is not set")?;
+        if conductor.live_work > 0 {
+            self.reads.sweep_by(turn.now + rules.confirm_after);
+        }
+        let mut restarts = self.watch.restarts.clone();
+        let charged = restarts.charge(conductor, rules, turn.now);
+        if let Some(hold) = turn.hold() {
+            self.watch
+                .would
+                .extend(charged.ok().map(|()| ("conductor".into(), "would restart it".into())));
+            return Err(hold.into());
+        }
+        if restarts != self.watch.restarts {
+            turn.store.put(Kind::Agent, "restarts", &restarts);
+            self.watch.restarts = restarts;
+        }
+        charged?;
+        let why = if conductor.jammed {
+            "it is jammed".into()
+        } else {
+            format!("it holds {} orphans", conductor.orphans)
+        };
+        log::warn!("restarting the conductor: {why}");
+        turn.note("conductor", None, "watchdog", "restart", &why, None);
+        turn.count("conductor_restarts_total", String::new());
+        self.watch.restarting = true;
+        let timeout = rules.restart_timeout;
+        let run = move || process::run(&command, &[], timeout).map(|_| Receipt::default());
+        turn.change(Crew::NodeWatch, run, |result| Event::Nodes(Done::Restarted(result)));
+        Ok(())
+    }
+
+    pub(super) fn restarted(&mut self, result: &CallResult, turn: &mut Turn) {
+        self.watch.restarting = false;
+        turn.note_call("conductor", None, "restart", result);
+        match result {
+            Ok(_) => self.resume(turn),
+            Err(fault) => log::error!("the conductor's restart failed: {fault}"),
+        }
+        self.pace = Default::default();
+        self.fleet.doubt_orphans();
+    }
+
+    pub fn clear_cooldowns(&mut self, turn: &mut Turn) {
+        for (uuid, repairs) in
+            self.watch.repairs.iter_mut().filter(|(_, it)| it.budget.cooling(turn.now).is_some())
+        {
+            repairs.budget.end_cooldown();
+            turn.store.put(Kind::Repair, uuid, repairs);
+        }
+        if self.watch.restarts.budget.cooling(turn.now).is_some() {
+            self.watch.restarts.budget.end_cooldown();
+        }
+        self.watch.restarts.orphans = None;
+        turn.store.put(Kind::Agent, "restarts", &self.watch.restarts);
+        self.reads.sweep_by(turn.now);
+    }
+
+    /// `node reset`. With no names, it resets what belongs to the conductor.
+    pub(super) fn reset(&mut self, names: &[String], user: &str, turn: &mut Turn) -> Results {
+        self.reads.sweep_by(turn.now);
+        let done = |node: &str, uuid| NodeResult {
+            node: node.into(),
+            uuid,
+            outcome: Outcome::Succeeded,
+            reason: "its counters are cleared".into(),
+        };
+        let mut results = Vec::new();
+        if names.is_empty() {
+            self.watch.restarts = Restarts::default();
+            self.forget_jam(turn);
+            results.push(done("conductor", None));
+        }
+        for name in names {
+            results.push(match self.fleet.find(name) {
+                Some(known) => {
+                    self.watch.repairs.remove(&known.node.uuid);
+                    turn.store.remove(Kind::Repair, &known.node.uuid);
+                    done(known.node.label(), Some(known.node.uuid.clone()))
+                }
+                None => NodeResult {
+                    outcome: Outcome::Refused,
+                    reason: "the last sweep saw no such node".into(),
+                    ..done(name, None)
+                },
+            });
+        }
+        results.iter().for_each(|it| {
+            turn.note(
+                &it.node,
+                it.uuid.as_deref(),
+                user,
+                "asked",
+                &format!("reset: {}", it.reason),
+                None,
+            )
+        });
+        Results { batch: None, results }
+    }
+}

@@ -1,0 +1,179 @@
+//! What the router lane tells an operator.
+
+use std::collections::BTreeMap;
+
+use super::{Job, Routers, Unit};
+use crate::agent::turn::Turn;
+use crate::api::{Explanation, Failure, Finding, Lane, RouterReport, RoutersStatus, Status};
+use crate::config::Escalate;
+use crate::router::advice;
+use crate::router::facts::{Guest, Port};
+use crate::router::record::State;
+use crate::text;
+use crate::time::Time;
+
+impl Unit {
+    /// A failed reading leaves the state as it was, and says so.
+    fn reason(&self) -> String {
+        let unread = self.error.as_ref().map(|error| format!("the last reading failed: {error}"));
+        let reasons: Vec<_> =
+            [Some(self.record.reason.clone()).filter(|it| !it.is_empty()), unread]
+                .into_iter()
+                .flatten()
+                .collect();
+        reasons.join("; ")
+    }
+}
+
+impl Routers {
+    pub(super) fn unit(&self, name: &str) -> Result<&Unit, Failure> {
+        self.units.get(name).ok_or_else(|| {
+            let meant = text::suggest(name, self.units.keys().map(String::as_str))
+                .map(|meant| format!("; did you mean {meant}?"));
+            Failure::Failed(format!("there is no router {name}{}", meant.unwrap_or_default()))
+        })
+    }
+
+    pub(super) fn describe(&self, unit: &Unit, now: Time) -> RouterReport {
+        let Unit { spec, record, view, .. } = unit;
+        let diagnosis = self.diagnose(unit);
+        let macs = |ports: &[&Port]| ports.iter().map(|port| port.mac.clone()).collect();
+        let labels = |ports: &[&Port]| ports.iter().map(|port| port.label().to_owned()).collect();
+        let is_waiting = match unit.job {
+            Job::None => false,
+            Job::Due { at, .. } => at <= now,
+            Job::Queued { .. } | Job::Working { .. } => true,
+        };
+        let has_no_server =
+            unit.goal.as_ref().is_some_and(|goal| goal.refusal.is_none()) && view.server.is_none();
+        let no_server = (has_no_server && spec.image.is_none() && record.blueprint.is_none())
+            .then(|| format!("server {} is not found", spec.server));
+        RouterReport {
+            name: spec.name.clone(),
+            state: record.state,
+            reason: unit.reason(),
+            since: record.since,
+            server_id: record.server_id(spec).map(Into::into),
+            replugs: record.replugs.spent(),
+            failed_rounds: record.replugs.failed_rounds(),
+            pushes: record.pushes.spent(),
+            reboots: record.reboots,
+            boots: record.boots,
+            cooldown_until: record.cooling(now),
+            macs_expected: macs(&diagnosis.expected),
+            macs_found: macs(&diagnosis.found),
+            macs_attached: view.attached().map(|port| port.mac.clone()).collect(),
+            macs_seen_by_guest: match &view.guest {
+                Guest::Sees { nics, .. } => Some(nics.iter().map(|nic| nic.mac.clone()).collect()),
+                Guest::NotAsked | Guest::Silent(_) => None,
+            },
+            unmanaged_ports: labels(&diagnosis.unmanaged),
+            unresolved: unit
+                .goal
+                .iter()
+                .flat_map(|goal| goal.refusal.iter().chain(&goal.gaps))
+                .cloned()
+                .chain(no_server)
+                .collect(),
+            unapproved_detaches: labels(&diagnosis.unapproved),
+            not_escalated: record.not_escalated.clone(),
+            working: is_waiting || record.rebuild.is_some() || self.sweeps.awaited_since.is_some(),
+        }
+    }
+
+    pub(super) fn explain(&self, unit: &Unit, turn: &Turn) -> Result<Explanation, Failure> {
+        let (Unit { spec, record, .. }, rules) = (unit, &self.rules);
+        let mut budget =
+            vec![format!("replugs: {}", record.replugs.summary(rules.max_replugs, turn.now))];
+        budget.extend(
+            spec.policy
+                .pushes()
+                .then(|| format!("pushes: {}", record.pushes.summary(rules.max_replugs, turn.now))),
+        );
+        let left = |what: &str, used: u32, most: u32| {
+            format!("{what}: {} of {most} left", most.saturating_sub(used))
+        };
+        budget.extend(
+            (spec.policy.escalate != Escalate::Never)
+                .then(|| left("reboots", record.reboots, rules.max_reboots)),
+        );
+        let can_boot =
+            spec.policy.escalate == Escalate::Replace || spec.image.is_some() || record.boots > 0;
+        budget.extend(can_boot.then(|| left("boots", record.boots, rules.max_boots)));
+        budget.extend(self.breaker.is_open().then(|| "the fleet breaker is open".into()));
+        let out_of_boots = record.state == State::Blocked && record.boots >= rules.max_boots;
+        Ok(Explanation {
+            kind: "router".into(),
+            name: spec.name.clone(),
+            state: record.state.to_string(),
+            problem: Some(unit.reason()).filter(|reason| !reason.is_empty()),
+            since: Some(record.since),
+            budget: budget.join("; "),
+            tried: turn.store.history(Some(&spec.name), 10)?,
+            advice: advice::advise(spec, record, &self.diagnose(unit), out_of_boots),
+        })
+    }
+
+    pub fn report(&self, status: &mut Status) {
+        let finding = |kind: &str, subject: &str, message: String, since| Finding {
+            kind: kind.into(),
+            subject: subject.into(),
+            message,
+            since,
+        };
+        let unreachable = self
+            .sweeps
+            .error
+            .clone()
+            .map(|error| finding("unreachable", "Nova or Neutron", error, self.sweeps.last));
+        let breaker = self.breaker.is_open().then(|| {
+            finding(
+                "breaker",
+                "routers",
+                "many routers fail together, so none is rebooted or replaced".into(),
+                None,
+            )
+        });
+        status.attention.extend(unreachable.into_iter().chain(breaker));
+        let mut states = BTreeMap::new();
+        for (name, Unit { record, .. }) in &self.units {
+            *states.entry(record.state).or_default() += 1;
+            let state = record.state;
+            if let Some(intent) = record.reason.strip_prefix("dry run; ") {
+                status.would_change.push(finding("router", name, intent.into(), None));
+            } else if matches!(
+                state,
+                State::Blocked | State::Cooldown | State::Unknown | State::Configured
+            ) && !record.reason.is_empty()
+            {
+                status.attention.push(finding(
+                    &state.to_string(),
+                    name,
+                    format!("{state}: {}", record.reason),
+                    Some(record.since),
+                ));
+            }
+        }
+        let began = |unit: &Unit| match unit.job {
+            Job::Queued { since, .. } | Job::Working { since, .. } => Some(since),
+            Job::Due { at, .. } => Some(at).filter(|at| *at <= status.now),
+            Job::None => None,
+        };
+        let is_changing = |unit: &&Unit| {
+            matches!(unit.job, Job::Working { calling: true, .. })
+                || unit.record.is_in_flight(&unit.view)
+        };
+        let lane = Lane {
+            workers: self.rules.workers,
+            busy_workers: self.working.len(),
+            queue: self.rules.queue,
+            queued: self.queue.len(),
+            in_flight: self.units.values().filter(is_changing).count(),
+            oldest_job: self.units.values().filter_map(began).min(),
+            breaker_open: self.breaker.is_open(),
+            last_sweep: self.sweeps.last,
+            error: self.sweeps.error.clone(),
+        };
+        status.routers = Some(RoutersStatus { lane, states });
+    }
+}

@@ -1,0 +1,138 @@
+//! What an operator can ask of a router.
+
+use super::{Job, Routers};
+use crate::agent::turn::{Asker, Turn};
+use crate::api::{Failure, Reply, RouterAction, RouterRequest, RouterResult};
+use crate::node::order::{Outcome, Verdict};
+use crate::router::machine::Next;
+use crate::router::record::{Rebuild, State};
+use crate::router::surgery::Stage;
+use crate::store::Kind;
+
+impl Routers {
+    pub fn request(&mut self, request: RouterRequest, asker: Asker, turn: &mut Turn) {
+        let answer = match request {
+            RouterRequest::List => Ok(Reply::Routers(
+                self.units.values().map(|unit| self.describe(unit, turn.now)).collect(),
+            )),
+            RouterRequest::Show { name } => {
+                self.unit(&name).map(|unit| Reply::Routers(vec![self.describe(unit, turn.now)]))
+            }
+            RouterRequest::Explain { name } => {
+                self.unit(&name).and_then(|unit| self.explain(unit, turn)).map(Reply::Explanation)
+            }
+            RouterRequest::Act { .. } if turn.stopping => {
+                Err(Failure::Unreachable("the agent is stopping, and nothing was changed".into()))
+            }
+            RouterRequest::Act { action: RouterAction::Rebuild { .. }, .. }
+                if turn.store_error.is_some() =>
+            {
+                Err(Failure::Failed(turn.store_error.clone().unwrap_or_default()))
+            }
+            RouterRequest::Act { names, action } => {
+                let is_meant = |unit: &super::Unit| {
+                    action != RouterAction::Approve || !self.unapproved(unit).is_empty()
+                };
+                let names = names.unwrap_or_else(|| {
+                    self.units
+                        .iter()
+                        .filter(|(_, unit)| is_meant(unit))
+                        .map(|(name, _)| name.clone())
+                        .collect()
+                });
+                let results = names.into_iter().map(|router| {
+                    let Verdict { outcome, reason } = self.act(&router, &action, turn);
+                    let verb = format!("{action:?}").to_lowercase();
+                    let verb = verb.split(' ').next().unwrap_or_default();
+                    turn.note(
+                        &router,
+                        None,
+                        &asker.user,
+                        "asked",
+                        &format!("{verb}: {outcome}: {reason}"),
+                        None,
+                    );
+                    RouterResult { router, outcome, reason }
+                });
+                let reply = Reply::RouterResults(results.collect());
+                return turn.answer_once_stored(asker, reply);
+            }
+        };
+        asker.answer(answer);
+    }
+
+    /// The router's record changes only once the queue has taken the request.
+    fn act(&mut self, name: &str, action: &RouterAction, turn: &mut Turn) -> Verdict {
+        let unit = match self.unit(name) {
+            Ok(unit) => unit,
+            Err(failure) => return Outcome::Refused.because(failure.to_string()),
+        };
+        let mut record = unit.record.clone();
+        let done = match action {
+            RouterAction::Update | RouterAction::Rebuild { .. } if record.hands_off => {
+                return Outcome::Refused.because("it is in debug; `router manage` hands it back");
+            }
+            RouterAction::Update => record.cooling(turn.now).map_or("accepted".into(), |until| {
+                format!("accepted, but it cools down until {until}; `router reset` ends that")
+            }),
+            RouterAction::Reset => {
+                record.clear_counters();
+                "its counters are cleared".into()
+            }
+            RouterAction::Rebuild { image } => {
+                if let Some(hold) = turn.hold() {
+                    return Outcome::Refused.because(format!("not rebuilt: {hold}"));
+                } else if record.rebuild.is_some()
+                    || record.surgery.as_ref().is_some_and(|it| it.stage != Stage::Booting)
+                {
+                    return Outcome::Refused
+                        .because("its VM is being rebooted or replaced already");
+                }
+                (record.rebuild, record.not_escalated) =
+                    (Some(Rebuild { image: image.clone() }), None);
+                "accepted".into()
+            }
+            RouterAction::Debug => {
+                (record.hands_off, record.rebuild, record.state, record.since) =
+                    (true, None, State::Debug, turn.now);
+                record.reason = "hands off until `router manage`".into();
+                record.reason.clone()
+            }
+            RouterAction::Manage => {
+                record.hands_off = false;
+                "managed again".into()
+            }
+            RouterAction::Approve => {
+                let ports = self.unapproved(unit);
+                let done = format!("{} detaches are approved", ports.len());
+                record.approved.extend(ports);
+                done
+            }
+        };
+        let outcome = match unit.job.clone() {
+            _ if *action == RouterAction::Debug => Outcome::Succeeded,
+            Job::Queued { .. } | Job::Working { .. } => {
+                self.schedule(name, turn.now, Next::Look);
+                Outcome::Joined
+            }
+            Job::None | Job::Due { .. } if self.offer(name, Next::Look, turn.now).is_ok() => {
+                Outcome::Queued
+            }
+            Job::None | Job::Due { .. } => {
+                turn.count("refusals_total", "lane=\"routers\"".into());
+                return Outcome::Busy.because(
+                    "the pool is full; the router is unchanged, and the request can be repeated",
+                );
+            }
+        };
+        // Names and tags may stand for other ports by now.
+        if *action == RouterAction::Update {
+            self.sweep_now(turn.now);
+        }
+        if let Some(unit) = self.units.get_mut(name).filter(|unit| unit.record != record) {
+            turn.store.put(Kind::Router, name, &record);
+            unit.record = record;
+        }
+        outcome.because(done)
+    }
+}

@@ -1,0 +1,136 @@
+//! `pointsman batch`.
+
+use super::node::{Conduct, Secrets, submit};
+use super::output::{Output, or_blank, tally};
+use super::{ask, report};
+use crate::api::{BatchReport, Failure, NodeRequest, Request, Target, Work};
+use crate::control::Client;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List the latest batches
+    List {
+        /// How many to list
+        #[arg(long, default_value_t = 20)]
+        limit: usize,
+    },
+    /// Show how each node of a batch has fared
+    Show { id: u64 },
+    /// Cancel what a batch has not sent; what is under way runs on
+    Cancel { id: u64 },
+    /// Run a batch again for the nodes that did not succeed
+    ///
+    /// Secrets are not kept once they are sent, so a batch that had any needs them again.
+    Retry {
+        id: u64,
+        #[command(flatten)]
+        secrets: Secrets,
+        /// Also repeat the nodes whose outcome is unknown, although they may then run twice
+        #[arg(long)]
+        include_unknown: bool,
+        #[command(flatten)]
+        conduct: Conduct,
+    },
+}
+
+impl Command {
+    pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
+        let fetch = |id| {
+            ask!(client, Request::Node(NodeRequest::Batch { id, from: 0, pending: true }), Batch)
+        };
+        match self {
+            Self::List { limit } => {
+                let row = |it: &BatchReport| {
+                    [
+                        it.id.to_string(),
+                        it.created.to_string(),
+                        it.user.clone(),
+                        it.verb.to_string(),
+                        tally(&it.counts),
+                    ]
+                };
+                let batches =
+                    ask!(client, Request::Node(NodeRequest::Batches { limit: *limit }), Batches)?;
+                out.report(&batches, |all| {
+                    out.table(
+                        Some(["BATCH", "CREATED", "WHO", "VERB", "NODES"]),
+                        all.iter().map(row),
+                    )
+                });
+            }
+            Self::Show { id } => show(&*fetch(*id)?, out),
+            Self::Cancel { id } => show(
+                &*ask!(client, Request::Node(NodeRequest::CancelBatch { id: *id }), Batch)?,
+                out,
+            ),
+            Self::Retry { id, secrets, include_unknown, conduct } => {
+                let batch = fetch(*id)?;
+                let (payload, manifest) = secrets.load(batch.verb)?;
+                if batch.had_secrets && payload.is_empty() && manifest.is_none() {
+                    return Err(Failure::Usage(format!(
+                        "batch {id} had secrets, which are not kept; give its --manifest, --config-drive or --rescue-password again"
+                    )));
+                }
+                let mut targets = Vec::new();
+                for result in batch
+                    .results
+                    .iter()
+                    .filter(|it| !it.outcome.is_success() && !it.outcome.is_pending())
+                {
+                    let names = [Some(&result.node), result.uuid.as_ref()];
+                    let entry = manifest
+                        .as_ref()
+                        .map(|all| all.iter().find(|target| names.contains(&Some(&target.node))));
+                    match entry {
+                        _ if result.outcome == crate::node::order::Outcome::Unknown
+                            && !include_unknown =>
+                        {
+                            out.aside(format_args!(
+                                "{} is left out, as it may have run; --include-unknown repeats it",
+                                result.node
+                            ));
+                        }
+                        Some(None) => {
+                            return Err(Failure::Usage(format!(
+                                "the manifest has no entry for {}",
+                                result.node
+                            )));
+                        }
+                        entry => {
+                            let node = result.uuid.clone().unwrap_or(result.node.clone());
+                            targets.push(Target {
+                                node,
+                                ..entry.flatten().cloned().unwrap_or_default()
+                            });
+                        }
+                    }
+                }
+                return submit::Run {
+                    client,
+                    out,
+                    conduct,
+                    verb: batch.verb,
+                    work: Work::Retry(*id),
+                    payload,
+                }
+                .start(targets, true);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn show(batch: &BatchReport, out: &Output) {
+    out.report(batch, |batch| {
+        out.line(format_args!(
+            "batch {}: {} for {} at {}",
+            batch.id, batch.verb, batch.user, batch.created
+        ));
+        report::results(&batch.results).into_iter().for_each(|line| out.line(line));
+        out.line(format_args!(
+            "{}{}",
+            tally(&batch.counts),
+            or_blank(batch.stopped.as_ref().map(|why| format!("; {why}")))
+        ));
+    });
+}

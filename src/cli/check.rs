@@ -1,0 +1,219 @@
+//! `pointsman check`: one sweep of a dry-run agent, and what it was run with.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::output::{Colour, Output, tally};
+use super::report;
+use crate::agent::{Agent, Asker, Event, Links};
+use crate::api::{Failure, Finding, Reply, Request, RouterReport, RouterRequest};
+use crate::config::{Config, Escalate, Router, Source};
+use crate::credentials::{Cloud, Env, Service};
+use crate::openstack::session::Session;
+use crate::store::Store;
+use crate::time::Clock;
+
+#[derive(Default, Serialize)]
+struct Report {
+    config: String,
+    sections: Vec<Section>,
+    routers: Vec<RouterReport>,
+    would_change: Vec<Finding>,
+    warnings: Vec<String>,
+    errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Section {
+    name: String,
+    #[serde(serialize_with = "as_map")]
+    facts: Vec<(&'static str, String)>,
+}
+
+fn as_map<S: serde::Serializer>(
+    facts: &[(&'static str, String)],
+    to: S,
+) -> Result<S::Ok, S::Error> {
+    to.collect_map(facts.iter().cloned())
+}
+
+pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
+    let config = Config::load(path, env)?;
+    let links = Links::connect(&config, Arc::default())
+        .map_err(|error| Failure::Config(error.to_string()))?;
+    let mut report = Report {
+        config: path.display().to_string(),
+        warnings: config.warnings.clone(),
+        ..Report::default()
+    };
+    let (ironic, clouds) = (links.ironic.clone(), links.routers.clouds.clone());
+    let store = Store::scratch_copy(&config.places.state_dir).or_else(|error| {
+        report.warnings.push(format!("the preview starts from no state: {error}"));
+        Store::in_memory()
+    })?;
+    let clock = Clock::start();
+    let mut agent = Agent::new(&config, links, store, true, 0, clock.now())?;
+    sweep_once(&mut agent, &clock);
+    let status = agent.status();
+
+    if let (Some((rules, cloud)), Some(ironic), Some(nodes)) =
+        (&config.nodes, ironic, &status.nodes)
+    {
+        let mut facts = describe(cloud, ironic.session(), &[Service::Baremetal]);
+        facts.extend(
+            rules.ironic_conf.iter().map(|path| ("ironic_conf", path.display().to_string())),
+        );
+        facts.extend(nodes.api_version.clone().map(|version| ("API version", version)));
+        facts.extend([
+            ("max_in_flight", nodes.max_in_flight.to_string()),
+            ("nodes", tally(&nodes.states)),
+        ]);
+        report.sections.push(Section { name: "nodes".into(), facts });
+        if nodes.lane.error.is_none() {
+            report.warnings.extend(ironic.missing_rights(
+                rules.watchdog.conductor.as_deref(),
+                rules.watchdog.restart_command.is_some(),
+            ));
+        }
+    }
+    for (name, cloud) in &config.clouds {
+        let session = clouds[name].session();
+        let mut facts = describe(cloud, session, &[Service::Compute, Service::Network]);
+        facts.push((
+            "API versions",
+            format!("Nova {}, Neutron 2.0", crate::openstack::NOVA_VERSION),
+        ));
+        report.sections.push(Section { name: "routers".into(), facts });
+        let specs = config.routers.iter().flat_map(|rules| {
+            rules
+                .list
+                .iter()
+                .map(Arc::as_ref)
+                .chain(rules.discovery.as_ref().map(|(_, model)| model))
+        });
+        let roles = session.identity().map(|identity| identity.roles).unwrap_or_default();
+        report.warnings.extend(missing_rights(
+            &cloud.name,
+            &roles,
+            &specs.filter(|spec| spec.cloud == *name).collect::<Vec<_>>(),
+        ));
+    }
+    let (asker, answer) = Asker::new("check");
+    agent.handle(Event::Request(Request::Router(RouterRequest::List), asker), clock.now());
+    if let Ok(Ok(Reply::Routers(routers))) = answer.try_recv() {
+        report.routers = routers;
+    }
+    report.would_change = status.would_change;
+    let unreachable = status.attention.iter().filter(|finding| finding.kind == "unreachable");
+    report
+        .errors
+        .extend(unreachable.map(|finding| format!("{}: {}", finding.subject, finding.message)));
+    let is_reachable = report.errors.is_empty();
+    report.errors.extend(
+        report
+            .routers
+            .iter()
+            .flat_map(|it| it.unresolved.iter().map(|why| format!("router {}: {why}", it.name))),
+    );
+
+    out.report(&report, |report| show(report, out));
+    match report.errors.len() {
+        0 => Ok(()),
+        _ if !is_reachable => Err(Failure::Unreachable("the cloud cannot be read".into())),
+        count => Err(Failure::Failed(format!("{count} names do not resolve"))),
+    }
+}
+
+/// Runs the agent's steps on this thread until each lane has swept and nothing follows from that.
+fn sweep_once(agent: &mut Agent, clock: &Clock) {
+    // Time stands still, so that no timer comes due.
+    let now = clock.now();
+    loop {
+        let steps = agent.advance(now);
+        if steps.is_empty() {
+            return;
+        }
+        steps.into_iter().for_each(|step| agent.handle(step.run(), now));
+    }
+}
+
+fn describe(cloud: &Cloud, session: &Session, services: &[Service]) -> Vec<(&'static str, String)> {
+    let files: Vec<_> = cloud.files.iter().map(|path| path.display().to_string()).collect();
+    let mut facts = vec![("cloud", cloud.name.clone()), ("files", files.join(", "))];
+    facts.extend(
+        cloud.describe().into_iter().filter(|(name, _)| !["cloud", "files"].contains(name)),
+    );
+    facts.extend(session.identity().ok().map(|identity| ("roles", identity.roles.join(", "))));
+    facts.extend(
+        services
+            .iter()
+            .filter_map(|service| Some((service.kind(), session.endpoint(*service).ok()?))),
+    );
+    facts
+}
+
+/// Judged by the default policies, since no service says beforehand what it would allow.
+fn missing_rights(cloud: &str, roles: &[String], specs: &[&Router]) -> Vec<String> {
+    let has = |role: &str| roles.is_empty() || roles.iter().any(|it| it.eq_ignore_ascii_case(role));
+    let any =
+        |applies: fn(&Router) -> bool| !has("admin") && specs.iter().any(|spec| applies(spec));
+    let warnings = [
+        (
+            !has("member") && !has("admin"),
+            "has neither the member nor the admin role, so it can only watch",
+        ),
+        (
+            any(|spec| matches!(spec.source, Source::NeutronRouter(_))),
+            "is no admin, so it cannot see or plug a Neutron router's gateway",
+        ),
+        (
+            any(|spec| spec.policy.release_ports),
+            "is no admin, so it can release only ports of this project's deleted servers and its own failed attaches",
+        ),
+        (
+            any(|spec| spec.policy.escalate == Escalate::Replace && spec.user_data.is_none()),
+            "is no admin, so a replacement needs the router's user_data setting",
+        ),
+    ];
+    warnings
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, warning)| format!("cloud {cloud} {warning}"))
+        .collect()
+}
+
+fn show(report: &Report, out: &Output) {
+    out.line(format_args!("configuration {}", report.config));
+    for Section { name, facts } in &report.sections {
+        out.line("");
+        out.line(format_args!("[{name}]"));
+        out.fields(facts.iter().cloned());
+    }
+    if !report.routers.is_empty() {
+        out.line("");
+        report::routers(out, &report.routers);
+    }
+    out.line("");
+    report
+        .would_change
+        .iter()
+        .filter(|it| it.kind == "node")
+        .for_each(|it| out.line(format_args!("{}: {}", it.subject, it.message)));
+    report
+        .warnings
+        .iter()
+        .for_each(|warning| out.coloured(Colour::Yellow, format_args!("warning: {warning}")));
+    report
+        .errors
+        .iter()
+        .for_each(|error| out.coloured(Colour::Red, format_args!("error: {error}")));
+    match report.errors.is_empty() {
+        true if report.sections.is_empty() => {
+            out.line("ok, but with neither nodes nor routers configured the agent will do nothing")
+        }
+        true => out.coloured(Colour::Green, "ok"),
+        false => {}
+    }
+}

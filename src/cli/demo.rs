@@ -1,0 +1,227 @@
+//! `pointsman demo`: the real agent, over its real socket and HTTP client, against the simulator.
+//! Every figure is read back from the run, and a cure that does not happen fails the command.
+
+use std::net::Ipv4Addr;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use clap::Parser;
+use serde_json::{Value, json};
+
+use super::output::{Colour, Output};
+use super::{Cli, Command, ask};
+use crate::agent::Event;
+use crate::api::{Failure, Request, RouterRequest};
+use crate::config::Config;
+use crate::control::Client;
+use crate::credentials::{Cloud, Env, Service};
+use crate::daemon::Daemon;
+use crate::http::Method;
+use crate::openstack::session::{Call, Session};
+use crate::router::record::State;
+use crate::sim::{self, Settings, Sim};
+use crate::time::Time;
+
+type Result<T = ()> = std::result::Result<T, Failure>;
+
+fn failed(error: impl std::fmt::Display) -> Failure {
+    Failure::Failed(format!("the demo went wrong: {error}"))
+}
+
+struct Demo<'a> {
+    out: &'a Output,
+    sim: Arc<Mutex<Sim>>,
+    /// Another client of the cloud, beside the agent.
+    outsider: Session,
+    client: Client,
+}
+
+/// A folder that is removed when it is dropped.
+struct Scratch(PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+pub fn run(out: &Output) -> Result {
+    let folder = std::env::temp_dir().join(format!("pointsman-demo-{:08x}", fastrand::u32(..)));
+    fs::DirBuilder::new().mode(0o700).create(&folder).map_err(failed)?;
+    let Scratch(folder) = &Scratch(folder);
+    let mut sim =
+        Sim::new(Settings { deploy_time: Duration::from_millis(900), ..Settings::default() });
+    sim.seed_nodes(3);
+    let routers = sim.seed_routers("routers", 2, Time::now()).ok_or(failed("no routers"))?;
+    let sim = Arc::new(Mutex::new(sim));
+    let server = sim::serve(Arc::clone(&sim), (Ipv4Addr::LOCALHOST, 0).into()).map_err(failed)?;
+    let config = configure(folder, &format!("http://{}", server.addr()), &routers)?;
+    let outsider = Session::connect(
+        Cloud::find(None, Some(&folder.join("clouds.yaml")), &Env::new()).map_err(failed)?,
+    )
+    .map_err(failed)?;
+    let demo = Demo { out, sim, outsider, client: Client { socket: config.places.socket.clone() } };
+
+    let sick = &routers[0].server_id;
+    demo.call(
+        Service::Compute,
+        Method::POST,
+        &format!("/servers/{sick}/metadata"),
+        Some(json!({"metadata": {"lab:attach": "fail"}})),
+    )?;
+    let daemon = Daemon::start(&config, false)?;
+    let inbox = daemon.inbox();
+    let agent = thread::spawn(move || daemon.run(false));
+    let shown = demo
+        .stranded_nodes()
+        .and_then(|nodes| Ok(json!({"nodes": nodes, "routers": demo.hot_plug_loop(sick)?})));
+    let _ = inbox.send(Event::Stop);
+    agent.join().map_err(|_| failed("the agent panicked"))??;
+    out.report(&shown?, |_| ());
+    Ok(())
+}
+
+fn configure(folder: &Path, url: &str, routers: &[sim::Router]) -> Result<Config> {
+    let login = json!({
+        "auth_url": format!("{url}/identity"), "username": "routers", "password": "routers-password",
+        "project_name": "routers", "domain_name": "Default",
+    });
+    fs::write(folder.join("clouds.yaml"), json!({"clouds": {"demo": {"auth": login, "baremetal_endpoint_override": format!("{url}/baremetal")}}}).to_string()).map_err(failed)?;
+    let mut text = format!(
+        "state_dir = 'state'\nsocket = 'control.sock'\nclouds_file = 'clouds.yaml'\n\
+         [nodes]\nendpoint = '{url}/baremetal'\nworkers = 1\nqueue = 1\nmax_in_flight = 1\npoll_interval = '100ms'\n\
+         [routers]\nsweep_interval = '200ms'\nretry_delay = '200ms'\n"
+    );
+    for (name, router) in ["edge-1", "edge-2"].iter().zip(routers) {
+        let ports = json!([router.management.name, router.ports[0].name, router.ports[1].name]);
+        text += &format!(
+            "[[router]]\nname = '{name}'\nserver = '{}'\nports = {ports}\n",
+            router.server_id
+        );
+    }
+    Ok(Config::parse(&folder.join("pointsman.toml"), text, &Env::new())?)
+}
+
+impl Demo<'_> {
+    fn stranded_nodes(&self) -> Result<Value> {
+        self.out.coloured(
+            Colour::Yellow,
+            "Incident 1: nodes stranded in `deploying` when no worker is free",
+        );
+        self.say("The agent has one worker, room for one operation at the conductor, and a queue of one.");
+        self.type_in("node deploy node-0000", 0)?;
+        self.type_in("node deploy node-0001", 0)?;
+        self.type_in("node deploy node-0002", 75)?;
+        self.type_in("node list", 0)?;
+        let refused = self.call(Service::Baremetal, Method::GET, "/v1/nodes/node-0002", None)?;
+        let requests = self.count(refused["uuid"].as_str().unwrap_or_default());
+        let state = &refused["provision_state"];
+        self.say(&format!("Ironic has had {requests} requests to change node-0002, which it shows as {state}. The same request works later:"));
+        self.require(requests == 0 && state == "available", "the refused node was touched")?;
+        self.type_in("node deploy node-0002 --wait", 0)?;
+        Ok(json!({"requests_for_refused_node": requests, "state_of_refused_node": state}))
+    }
+
+    fn hot_plug_loop(&self, sick: &str) -> Result<Value> {
+        self.out.line("");
+        self.out.coloured(
+            Colour::Yellow,
+            "Incident 2: a router that loops between configure and replug",
+        );
+        self.say("Nova has refused every attach to edge-1 since the agent started.");
+        self.await_state("edge-1", State::Cooldown)?;
+        self.await_state("edge-2", State::Configured)?;
+        self.type_in("router list", 0)?;
+        let attaches = || self.count(&format!("{sick}/os-interface"));
+        let before = attaches();
+        thread::sleep(Duration::from_secs(2));
+        let later = attaches() - before;
+        self.say(&format!("Nova got {before} attach calls for edge-1's two missing ports, and {later} more in two seconds of sweeps."));
+        self.require(before <= 6 && later == 0, "the loop went on")?;
+        self.call(
+            Service::Compute,
+            Method::DELETE,
+            &format!("/servers/{sick}/metadata/lab:attach"),
+            None,
+        )?;
+        self.say("Now the fault is gone. The end of the cooldown would do the same as this:");
+        self.type_in("router reset edge-1 --wait", 0)?;
+        self.type_in("router list", 0)?;
+        Ok(json!({"attaches_before_cooldown": before, "attaches_in_cooldown": later}))
+    }
+
+    fn say(&self, text: &str) {
+        self.out.line("");
+        self.out.line(text);
+    }
+
+    fn require(&self, holds: bool, otherwise: &str) -> Result {
+        holds.then_some(()).ok_or_else(|| failed(otherwise))
+    }
+
+    /// Runs a command as an operator would type it, and expects it to exit with `code`.
+    fn type_in(&self, line: &str, code: u8) -> Result {
+        self.say(&format!("$ pointsman {line}"));
+        let out = self.out.muted_if_json();
+        let result = match Cli::try_parse_from(["pointsman"].into_iter().chain(line.split(' ')))
+            .map_err(failed)?
+            .command
+        {
+            Command::Node(command) => command.run(&self.client, &out),
+            Command::Router(command) => command.run(&self.client, &out),
+            _ => Err(failed(line)),
+        };
+        let exit = result.map_err(|failure| {
+            out.line(format_args!("pointsman: {failure} (exit {})", failure.exit_code()));
+            failure.exit_code()
+        });
+        self.require(exit.err().unwrap_or(0) == code, &format!("`{line}` did not exit with {code}"))
+    }
+
+    fn await_state(&self, name: &str, state: State) -> Result {
+        let began = Instant::now();
+        while ask!(
+            self.client,
+            Request::Router(RouterRequest::Show { name: name.into() }),
+            Routers
+        )?
+        .iter()
+        .all(|it| it.state != state)
+        {
+            self.require(
+                began.elapsed() < Duration::from_secs(10),
+                &format!("{name} did not reach {state}"),
+            )?;
+            thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+
+    fn call(
+        &self,
+        service: Service,
+        method: Method,
+        path: &str,
+        body: Option<Value>,
+    ) -> Result<Value> {
+        let headers = vec![("x-openstack-ironic-api-version", "1.11".into())];
+        let reply = self
+            .outsider
+            .call(
+                service,
+                &Call { method, path: path.into(), headers, body, timeout: Duration::from_secs(5) },
+            )
+            .map_err(failed)?;
+        self.require(reply.status < 300, &format!("{path} answered {}", reply.status))?;
+        Ok(serde_json::from_slice(&reply.body).unwrap_or_default())
+    }
+
+    /// The changing requests that the cloud has had for paths with `part` in them.
+    fn count(&self, part: &str) -> usize {
+        let sim: MutexGuard<'_, Sim> = self.sim.lock().unwrap_or_else(PoisonError::into_inner);
+        sim.log().iter().filter(|change| change.path.contains(part)).count()
+    }
+}

@@ -1,0 +1,291 @@
+//! Steps, config drives and manifests, read and checked before anything is submitted. No error
+//! quotes their content.
+
+use std::path::Path;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Map, Value};
+
+use crate::api::{Failure, Target};
+use crate::node::Verb;
+use crate::node::order::Payload;
+use crate::secret::Secret;
+use crate::text;
+
+const DRIVE_PARTS: [&str; 4] = ["meta_data", "network_data", "user_data", "vendor_data"];
+
+pub fn name(path: &Path) -> String {
+    if path == Path::new("-") { "standard input".into() } else { path.display().to_string() }
+}
+
+pub fn read(path: &Path) -> Result<String, Failure> {
+    let text =
+        if path == Path::new("-") { text::read_from(std::io::stdin()) } else { text::read(path) };
+    text.map_err(|error| wrong(&name(path), error))
+}
+
+fn wrong(source: &str, problem: impl std::fmt::Display) -> Failure {
+    Failure::Usage(format!("{source}: {problem}"))
+}
+
+fn parse(text: &str, source: &str) -> Result<Value, Failure> {
+    serde_saphyr::from_str(text).map_err(|error| {
+        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
+        let is_repeat = error.without_snippet().to_string().contains("duplicate");
+        wrong(
+            &format!("{source}{line}"),
+            if is_repeat { "a key is repeated" } else { "this is neither JSON nor YAML" },
+        )
+    })
+}
+
+fn check_keys(fields: &Map<String, Value>, known: &[&str]) -> Result<(), String> {
+    let Some(key) = fields.keys().find(|key| !known.contains(&key.as_str())) else { return Ok(()) };
+    Err(match text::suggest(key, known.iter().copied()) {
+        Some(meant) => format!("unknown key `{key}`; did you mean `{meant}`?"),
+        None => format!("there is a key other than {}", known.join(", ")),
+    })
+}
+
+/// `argument` is JSON, a file, or `-`.
+pub fn steps(argument: &str, verb: Verb) -> Result<Secret<Vec<Value>>, Failure> {
+    let is_inline = argument.trim_start().starts_with(['[', '{']);
+    let (text, source) = if is_inline {
+        (argument.into(), "the steps".into())
+    } else {
+        (read(Path::new(argument))?, name(Path::new(argument)))
+    };
+    let Value::Array(steps) = parse(&text, &source)? else {
+        return Err(wrong(&source, "write a list of steps"));
+    };
+    let is_deploy = matches!(verb, Verb::Deploy | Verb::Rebuild);
+    for (number, step) in (1..).zip(&steps) {
+        if !step["interface"].is_string() || !step["step"].is_string() {
+            return Err(wrong(&source, format!("step {number} needs `interface` and `step`")));
+        } else if is_deploy && (step["priority"].is_null() || !step["args"].is_object()) {
+            return Err(wrong(&source, format!("step {number} needs `priority` and `args`")));
+        }
+    }
+    if steps.is_empty() { Err(wrong(&source, "the list is empty")) } else { Ok(Secret::new(steps)) }
+}
+
+pub fn config_drive(argument: &str) -> Result<Secret<Value>, Failure> {
+    let source = "--config-drive";
+    let value = if argument.trim_start().starts_with('{') {
+        parse(argument, source)?
+    } else {
+        argument.into()
+    };
+    drive(value, Path::new("")).map_err(|why| wrong(source, why))
+}
+
+/// A config drive as Ironic takes it: its parts, a URL, or a gzipped image in base64. Any other
+/// text is a path, from `folder`.
+fn drive(value: Value, folder: &Path) -> Result<Secret<Value>, String> {
+    let value = match value {
+        Value::String(url) if url.starts_with("http://") || url.starts_with("https://") => {
+            return Ok(Secret::new(url.into()));
+        }
+        Value::String(image) if is_image(&image) => return Ok(Secret::new(image.into())),
+        Value::String(path) if path.len() > 1024 || path.contains('\n') => {
+            return Err("it is text, and neither a path, a URL nor an image".into());
+        }
+        Value::String(path) if folder.join(&path).is_dir() => drive_folder(&folder.join(path))?,
+        Value::String(path) => {
+            let path = if path == "-" { path.into() } else { folder.join(path) };
+            let text = read(&path).map_err(|why| {
+                format!(
+                    "{why}{}",
+                    if path.is_file() { "; an image must go through `gzip | base64`" } else { "" }
+                )
+            })?;
+            if is_image(&text) {
+                return Ok(Secret::new(text.trim().into()));
+            }
+            parse(&text, &name(&path)).map_err(|why| why.to_string())?
+        }
+        other => other,
+    };
+    let parts = value.as_object().ok_or(format!("give its parts: {}", DRIVE_PARTS.join(", ")))?;
+    check_keys(parts, &DRIVE_PARTS)?;
+    match parts.iter().find(|(part, value)| *part != "user_data" && !value.is_object()) {
+        Some((part, _)) => Err(format!("`{part}` must be a mapping")),
+        None => Ok(Secret::new(value)),
+    }
+}
+
+fn is_image(text: &str) -> bool {
+    let packed: String = text.split_whitespace().collect();
+    packed.starts_with("H4sI") && BASE64_STANDARD.decode(packed).is_ok()
+}
+
+/// Ironic builds the image, and can only build it from these files.
+fn drive_folder(folder: &Path) -> Result<Value, String> {
+    let mut parts = Map::new();
+    let mut folders = vec![folder.to_owned()];
+    while let Some(current) = folders.pop() {
+        for entry in
+            current.read_dir().map_err(|error| format!("{}: {error}", current.display()))?.flatten()
+        {
+            let path = entry.path();
+            let part = match path
+                .strip_prefix(folder)
+                .ok()
+                .and_then(Path::to_str)
+                .unwrap_or_default()
+            {
+                "openstack" | "openstack/latest" => {
+                    folders.push(path);
+                    continue;
+                }
+                "openstack/latest/meta_data.json" => "meta_data",
+                "openstack/latest/network_data.json" => "network_data",
+                "openstack/latest/user_data" => "user_data",
+                "openstack/latest/vendor_data2.json" => "vendor_data",
+                _ => {
+                    return Err(format!(
+                        "{} would be left out; build the image yourself, and pass it through `gzip | base64`",
+                        path.display()
+                    ));
+                }
+            };
+            let text = read(&path).map_err(|why| why.to_string())?;
+            parts.insert(
+                part.into(),
+                if part == "user_data" {
+                    text.into()
+                } else {
+                    parse(&text, &name(&path)).map_err(|why| why.to_string())?
+                },
+            );
+        }
+    }
+    if parts.is_empty() {
+        Err(format!("{} has no files in openstack/latest", folder.display()))
+    } else {
+        Ok(parts.into())
+    }
+}
+
+/// A mapping from each node to its `instance_info` and `config_drive`.
+pub fn manifest(path: &Path, usual_drive: Option<&Secret<Value>>) -> Result<Vec<Target>, Failure> {
+    let source = name(path);
+    let entries = match parse(&read(path)?, &source)? {
+        Value::Object(entries) => entries,
+        Value::Null => Map::new(),
+        _ => {
+            return Err(wrong(
+                &source,
+                "write a mapping from each node's name to its `instance_info` and `config_drive`",
+            ));
+        }
+    };
+    let folder = path.parent().unwrap_or(Path::new(""));
+    let target = |(node, entry): (String, Value)| match manifest_entry(entry, folder) {
+        Ok(own) => Ok(Target {
+            node,
+            selected_in: None,
+            payload: Some(Payload {
+                config_drive: own.config_drive.or(usual_drive.cloned()),
+                ..own
+            }),
+        }),
+        Err(why) => Err(wrong(&source, format!("{node}: {why}"))),
+    };
+    entries.into_iter().map(target).collect()
+}
+
+fn manifest_entry(entry: Value, folder: &Path) -> Result<Payload, String> {
+    let Value::Object(mut entry) = entry else {
+        return Err("give it `instance_info`, `config_drive` or both".into());
+    };
+    check_keys(&entry, &["instance_info", "config_drive"])?;
+    let instance_info = match entry.remove("instance_info") {
+        Some(Value::Object(info)) => Some(info),
+        Some(_) => return Err("`instance_info` must be a mapping".into()),
+        None => None,
+    };
+    if let Some(info) = &instance_info {
+        if !["image_source", "boot_iso", "kernel"]
+            .iter()
+            .any(|key| info.get(*key).and_then(Value::as_str).is_some_and(|it| !it.is_empty()))
+        {
+            return Err("`instance_info` needs an `image_source`".into());
+        } else if let Some(key) = ["image_checksum", "image_os_hash_value"]
+            .iter()
+            .find(|key| info.get(**key).is_some_and(|it| !it.is_string()))
+        {
+            return Err(format!("`{key}` reads as a number; put it in quotes"));
+        }
+    }
+    let config_drive = entry
+        .remove("config_drive")
+        .map(|value| drive(value, folder))
+        .transpose()
+        .map_err(|why| format!("config_drive: {why}"))?;
+    Ok(Payload {
+        instance_info: instance_info.map(Secret::new),
+        config_drive,
+        rescue_password: None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn load(text: &str) -> Result<Vec<Target>, String> {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir_all(folder.path().join("drive/openstack/latest")).unwrap();
+        std::fs::write(folder.path().join("drive/openstack/latest/user_data"), "#!/bin/sh")
+            .unwrap();
+        std::fs::write(folder.path().join("m.yaml"), text).unwrap();
+        manifest(&folder.path().join("m.yaml"), Some(&Secret::new("usual".into())))
+            .map_err(|failure| failure.to_string())
+    }
+
+    #[test]
+    fn a_manifest_gives_each_node_its_own_payload() {
+        let targets = load("\u{feff}a: &a\r\n  instance_info: {image_source: x, root_gb: 9}\r\nb:\r\n  <<: *a\r\n  config_drive: drive\r\n").unwrap();
+        let info = json!({"image_source": "x", "root_gb": 9});
+        let given: Vec<_> =
+            targets.iter().map(|it| (it.node.as_str(), json!(it.payload))).collect();
+        let payload =
+            |drive| json!({"instance_info": info, "config_drive": drive, "rescue_password": null});
+        assert_eq!(
+            given,
+            [("a", payload(json!("usual"))), ("b", payload(json!({"user_data": "#!/bin/sh"})))]
+        );
+    }
+
+    #[test]
+    fn secrets_stay_put_a_bad_manifest_is_named_and_not_quoted() {
+        for (text, says) in [
+            (
+                "a: {instance_inf: {}}",
+                "a: unknown key `instance_inf`; did you mean `instance_info`?",
+            ),
+            ("a: {instance_info: {image: hunter2}}", "needs an `image_source`"),
+            ("a: {instance_info: {image_source: x, image_checksum: 123}}", "put it in quotes"),
+            ("a: {config_drive: {meta_data: hunter2}}", "`meta_data` must be a mapping"),
+            ("a: {}\na: {}", "m.yaml:2: a key is repeated"),
+            ("a:\n  config_drive: {user_data: \"hunter2", "neither JSON nor YAML"),
+            ("- hunter2", "write a mapping"),
+        ] {
+            let error = load(text).unwrap_err();
+            assert!(error.contains(says) && !error.contains("hunter2"), "{error}");
+        }
+    }
+
+    #[test]
+    fn steps_are_checked_for_their_verb() {
+        let step = r#"[{"interface": "deploy", "step": "erase_devices"}]"#;
+        assert_eq!(steps(step, Verb::Clean).unwrap().expose().len(), 1);
+        assert!(
+            steps(step, Verb::Deploy).unwrap_err().to_string().contains("step 1 needs `priority`")
+        );
+        assert!(steps("[]", Verb::Clean).is_err());
+    }
+}

@@ -1,0 +1,374 @@
+//! `pointsman node`. Verbs and flags have the names that the `baremetal` command gives them.
+
+mod input;
+mod select;
+pub mod submit;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand};
+
+use super::output::Output;
+use super::{agent, ask, report};
+use crate::api::{Failure, NodeRequest, Request, Target, Work};
+use crate::control::Client;
+use crate::node::Verb;
+use crate::node::order::{Order, Payload};
+use crate::secret::Secret;
+use crate::time::{Time, brief, parse_duration};
+use select::{Selection, Selector};
+
+/// How often a command that waits asks the agent.
+pub const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List nodes, with the marks of accepted work
+    List(Selector),
+    /// Show one node
+    Show { node: String },
+    /// Say what is wrong with a node, what was tried, and what to do next
+    Explain { node: String },
+    /// Deploy available nodes; overwrites their root disks
+    Deploy(Deploy),
+    /// Tear nodes down; wipes their disks
+    Undeploy(Common),
+    /// Deploy active nodes again; overwrites their root disks
+    Rebuild(Deploy),
+    /// Make nodes manageable
+    Manage(Common),
+    /// Clean manageable nodes and make them available; wipes their disks
+    Provide(Common),
+    /// Run clean steps on manageable nodes; may wipe their disks
+    Clean {
+        /// The steps: JSON, a JSON or YAML file, or - for standard input
+        #[arg(
+            long,
+            value_name = "STEPS",
+            required_unless_present = "runbook",
+            conflicts_with = "runbook"
+        )]
+        clean_steps: Option<String>,
+        #[command(flatten)]
+        rest: Steps,
+    },
+    /// Inspect the hardware of manageable nodes
+    Inspect(Common),
+    /// Make manageable nodes active without deploying them
+    Adopt(Common),
+    /// Boot active nodes into the rescue system
+    Rescue {
+        /// The password for the rescue system
+        #[arg(
+            long,
+            env = "POINTSMAN_RESCUE_PASSWORD",
+            hide_env_values = true,
+            value_name = "PASSWORD"
+        )]
+        rescue_password: String,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Boot rescued nodes into their own system
+    Unrescue(Common),
+    /// Run service steps on active nodes
+    Service {
+        /// The steps: JSON, a JSON or YAML file, or - for standard input
+        #[arg(
+            long,
+            value_name = "STEPS",
+            required_unless_present = "runbook",
+            conflicts_with = "runbook"
+        )]
+        service_steps: Option<String>,
+        #[command(flatten)]
+        rest: Steps,
+    },
+    /// Continue nodes that wait at a hold step
+    Unhold(Common),
+    /// Break off a wait; works in a full pool and during a pause
+    Abort(Common),
+    /// Remove the records of nodes from Ironic
+    Delete(Common),
+    /// Switch nodes on or off
+    #[command(subcommand)]
+    Power(Power),
+    /// Reboot nodes
+    Reboot(SoftPower),
+    /// Take back work that is queued and not sent
+    Cancel {
+        #[arg(value_name = "NODE", required = true)]
+        nodes: Vec<String>,
+    },
+    /// Clear the watchdog's counters
+    Reset {
+        #[arg(
+            value_name = "NODE",
+            required_unless_present = "conductor",
+            conflicts_with = "conductor"
+        )]
+        nodes: Vec<String>,
+        /// Clear the count of the conductor's restarts, and the finding that it is jammed
+        #[arg(long)]
+        conductor: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Power {
+    /// Switch nodes on
+    On(HardPower),
+    /// Switch nodes off
+    Off(SoftPower),
+}
+
+#[derive(Args)]
+pub struct Common {
+    #[command(flatten)]
+    selection: Selection,
+    /// Act even on nodes that an instance or an allocation has claimed
+    #[arg(long)]
+    override_owner: bool,
+    #[command(flatten)]
+    conduct: Conduct,
+}
+
+/// How a batch is run.
+#[derive(Args)]
+pub struct Conduct {
+    /// Follow the work to its end, or for this long, and feed refused nodes in as room frees up
+    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "0", value_parser = parse_duration)]
+    wait: Option<Duration>,
+    /// Print what would happen, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask before destroying data
+    #[arg(long, short)]
+    yes: bool,
+    /// Cancel the rest of the batch once this many nodes have failed
+    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
+    max_failures: Option<u32>,
+    /// Drop what has not been sent after this long [default: the agent's expire_after]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    expire_after: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct Deploy {
+    #[command(flatten)]
+    images: Images,
+    /// Extra deploy steps: JSON, a JSON or YAML file, or - for standard input
+    #[arg(long, value_name = "STEPS")]
+    deploy_steps: Option<String>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+struct Images {
+    /// JSON, a URL, a folder, or a file of JSON, YAML or a gzipped image in base64
+    #[arg(long, value_name = "DRIVE")]
+    config_drive: Option<String>,
+    /// A JSON or YAML file that gives each node its instance_info and config_drive
+    #[arg(long, value_name = "FILE")]
+    manifest: Option<PathBuf>,
+}
+
+/// The arguments that the agent does not keep.
+#[derive(Args)]
+pub struct Secrets {
+    #[command(flatten)]
+    images: Images,
+    /// The password for the rescue system
+    #[arg(
+        long,
+        env = "POINTSMAN_RESCUE_PASSWORD",
+        hide_env_values = true,
+        value_name = "PASSWORD"
+    )]
+    rescue_password: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Steps {
+    /// A runbook's name or id, in place of steps
+    #[arg(long)]
+    runbook: Option<String>,
+    /// Run the steps without booting the ramdisk
+    #[arg(long)]
+    disable_ramdisk: bool,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct HardPower {
+    /// How long Ironic waits for the power state
+    #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    power_timeout: Option<u32>,
+    #[command(flatten)]
+    common: Common,
+}
+
+#[derive(Args)]
+pub struct SoftPower {
+    /// Ask the operating system to shut down
+    #[arg(long)]
+    soft: bool,
+    #[command(flatten)]
+    power: HardPower,
+}
+
+/// What all nodes are given, and a manifest's nodes with what each is given.
+type Given = (Payload, Option<Vec<Target>>);
+
+impl Images {
+    fn load(&self) -> Result<Given, Failure> {
+        let config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
+        let manifest = self
+            .manifest
+            .as_deref()
+            .map(|path| input::manifest(path, config_drive.as_ref()))
+            .transpose()?;
+        Ok((Payload { config_drive, ..Payload::default() }, manifest))
+    }
+}
+
+impl Secrets {
+    pub fn load(&self, verb: Verb) -> Result<Given, Failure> {
+        match verb {
+            Verb::Deploy | Verb::Rebuild => self.images.load(),
+            _ if self.images.config_drive.is_some() || self.images.manifest.is_some() => {
+                Err(Failure::Usage(format!("{verb} takes neither a config drive nor a manifest")))
+            }
+            _ => Ok((
+                Payload {
+                    rescue_password: self
+                        .rescue_password
+                        .clone()
+                        .filter(|_| verb == Verb::Rescue)
+                        .map(Secret::new),
+                    ..Payload::default()
+                },
+                None,
+            )),
+        }
+    }
+}
+
+impl Command {
+    pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
+        let go = |order: Order, common: &Common, (payload, manifest): Given| {
+            let (targets, is_indirect) = common.selection.targets(manifest, client)?;
+            let (verb, work) =
+                (order.verb, Work::New(Order { override_owner: common.override_owner, ..order }));
+            submit::Run { client, out, conduct: &common.conduct, verb, work, payload }
+                .start(targets, is_indirect)
+        };
+        let plain = |verb, common| go(Order::plain(verb), common, Given::default());
+        let with_steps = |verb, steps: &Option<String>| {
+            let steps = steps.as_deref().map(|steps| input::steps(steps, verb)).transpose()?;
+            Ok::<_, Failure>(Order { steps, ..Order::plain(verb) })
+        };
+        let deploy = |verb, it: &Deploy| {
+            go(with_steps(verb, &it.deploy_steps)?, &it.common, it.images.load()?)
+        };
+        let run_steps = |verb, steps, Steps { runbook, disable_ramdisk, common }: &Steps| {
+            go(
+                Order {
+                    runbook: runbook.clone(),
+                    disable_ramdisk: *disable_ramdisk,
+                    ..with_steps(verb, steps)?
+                },
+                common,
+                Given::default(),
+            )
+        };
+        let power = |verb, soft, it: &HardPower| {
+            go(
+                Order { soft, power_timeout: it.power_timeout, ..Order::plain(verb) },
+                &it.common,
+                Given::default(),
+            )
+        };
+        let simple = |request| {
+            let results = ask!(client, Request::Node(request), Results)?;
+            out.report(&results, |it| {
+                report::results(&it.results).into_iter().for_each(|line| out.line(line))
+            });
+            report::verdict("node", results.results.iter().map(|result| result.outcome))
+        };
+        match self {
+            Self::List(selector) => {
+                let nodes = ask!(
+                    client,
+                    Request::Node(NodeRequest::List { filter: selector.filter(), fresh: false }),
+                    Nodes
+                )?;
+                warn_if_stale(nodes.iter().map(|node| node.read_at).max(), out);
+                out.report(nodes.as_slice(), |nodes| report::nodes(out, nodes));
+                Ok(())
+            }
+            Self::Show { node } => {
+                for node in
+                    ask!(client, Request::Node(NodeRequest::Show { name: node.clone() }), Nodes)?
+                {
+                    warn_if_stale(Some(node.read_at), out);
+                    out.report(&node, |node| report::node(out, node));
+                }
+                Ok(())
+            }
+            Self::Explain { node } => agent::explain(
+                client,
+                Request::Node(NodeRequest::Explain { name: node.clone() }),
+                out,
+            ),
+            Self::Deploy(it) => deploy(Verb::Deploy, it),
+            Self::Rebuild(it) => deploy(Verb::Rebuild, it),
+            Self::Undeploy(common) => plain(Verb::Undeploy, common),
+            Self::Manage(common) => plain(Verb::Manage, common),
+            Self::Provide(common) => plain(Verb::Provide, common),
+            Self::Inspect(common) => plain(Verb::Inspect, common),
+            Self::Adopt(common) => plain(Verb::Adopt, common),
+            Self::Unrescue(common) => plain(Verb::Unrescue, common),
+            Self::Unhold(common) => plain(Verb::Unhold, common),
+            Self::Abort(common) => plain(Verb::Abort, common),
+            Self::Delete(common) => plain(Verb::Delete, common),
+            Self::Clean { clean_steps, rest } => run_steps(Verb::Clean, clean_steps, rest),
+            Self::Service { service_steps, rest } => run_steps(Verb::Service, service_steps, rest),
+            Self::Rescue { rescue_password, .. } if rescue_password.trim().is_empty() => {
+                Err(Failure::Usage("the rescue password is empty".into()))
+            }
+            Self::Rescue { rescue_password, common } => go(
+                Order::plain(Verb::Rescue),
+                common,
+                (
+                    Payload {
+                        rescue_password: Some(Secret::new(rescue_password.clone())),
+                        ..Payload::default()
+                    },
+                    None,
+                ),
+            ),
+            Self::Power(Power::On(it)) => power(Verb::PowerOn, false, it),
+            Self::Power(Power::Off(it)) => power(Verb::PowerOff, it.soft, &it.power),
+            Self::Reboot(it) => power(Verb::Reboot, it.soft, &it.power),
+            Self::Cancel { nodes } => simple(NodeRequest::Cancel { names: nodes.clone() }),
+            Self::Reset { nodes, .. } => simple(NodeRequest::Reset { names: nodes.clone() }),
+        }
+    }
+}
+
+/// The agent answers from memory when Ironic does not.
+fn warn_if_stale(read_at: Option<Time>, out: &Output) {
+    if let Some(age) = read_at
+        .map(|time| Time::now() - time)
+        .filter(|age| *age > 2 * crate::limits::FRESH_ANSWER_WAIT)
+    {
+        out.aside(format_args!(
+            "pointsman: this was read from Ironic {} ago; see `pointsman status`",
+            brief(age)
+        ));
+    }
+}

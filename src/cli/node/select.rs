@@ -1,0 +1,199 @@
+//! Which nodes a command is about.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::input;
+use crate::api::{Failure, Filter, NodeRequest, Request, Target};
+use crate::cli::ask;
+use crate::control::Client;
+use crate::node::State;
+use crate::text;
+
+const HEADING: &str = "Selecting nodes";
+
+#[derive(Args)]
+pub struct Selector {
+    /// Only nodes in this provision state
+    #[arg(long, visible_alias = "state", value_name = "STATE", value_parser = state, help_heading = HEADING)]
+    provision_state: Option<State>,
+    /// Only nodes of this resource class
+    #[arg(long, value_name = "CLASS", help_heading = HEADING)]
+    resource_class: Option<String>,
+    /// Only nodes of this conductor group; "" is the default group
+    #[arg(long, value_name = "GROUP", help_heading = HEADING)]
+    conductor_group: Option<String>,
+    /// Only nodes of this shard
+    #[arg(long, help_heading = HEADING)]
+    shard: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Selection {
+    /// Names or UUIDs; - reads them from standard input
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+    /// A file with one node on each line; - is standard input
+    #[arg(long, short, help_heading = HEADING)]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    selector: Selector,
+}
+
+fn state(text: &str) -> Result<State, String> {
+    let loose = |text: &str| text.to_lowercase().replace(['_', '-', ' '], "");
+    State::KNOWN.iter().find(|state| loose(state.as_str()) == loose(text)).cloned().ok_or_else(
+        || {
+            let names = || State::KNOWN.iter().map(State::as_str);
+            text::suggest(text, names()).map_or_else(
+                || format!("the states are {}", names().collect::<Vec<_>>().join(", ")),
+                |meant| format!("did you mean \"{meant}\"?"),
+            )
+        },
+    )
+}
+
+impl Selector {
+    pub fn filter(&self) -> Filter {
+        let Self { provision_state, resource_class, conductor_group, shard } = self;
+        Filter {
+            provision_state: provision_state.clone(),
+            resource_class: resource_class.clone(),
+            conductor_group: conductor_group.clone(),
+            shard: shard.clone(),
+        }
+    }
+}
+
+impl Selection {
+    /// The targets, and whether any was chosen by other means than its name on the command line.
+    /// Each further means of selection narrows the others.
+    pub fn targets(
+        &self,
+        manifest: Option<Vec<Target>>,
+        client: &Client,
+    ) -> Result<(Vec<Target>, bool), Failure> {
+        let filter = self.selector.filter();
+        let (piped, mut names): (Vec<String>, Vec<String>) =
+            self.nodes.iter().cloned().partition(|name| name == "-");
+        let lists: Vec<PathBuf> =
+            self.file.iter().cloned().chain(piped.first().map(Into::into)).collect();
+        let (is_named, is_filtered) =
+            (!self.nodes.is_empty() || !lists.is_empty(), filter != Filter::default());
+        for path in &lists {
+            names.extend(
+                parse_list(&input::read(path)?)
+                    .map_err(|why| Failure::Usage(format!("{}:{why}", input::name(path))))?,
+            );
+        }
+        let named = names.into_iter().map(|node| Target { node, ..Target::default() });
+        let mut targets: Option<Vec<Target>> = match manifest {
+            Some(entries) if is_named => {
+                let entry = |it: Target| {
+                    entries.iter().find(|entry| entry.node == it.node).cloned().ok_or(it.node)
+                };
+                Some(named.map(entry).collect::<Result<_, _>>().map_err(|node| {
+                    Failure::Usage(format!("the manifest has no entry for {node}"))
+                })?)
+            }
+            manifest => manifest.or(is_named.then(|| named.collect())),
+        };
+        if is_filtered {
+            let found = ask!(
+                client,
+                Request::Node(NodeRequest::List { filter: filter.clone(), fresh: true }),
+                Nodes
+            )?;
+            let known: std::collections::BTreeSet<&str> =
+                found.iter().flat_map(|it| [&it.node.uuid, it.node.label()]).collect();
+            let all = || {
+                found
+                    .iter()
+                    .map(|it| Target { node: it.node.uuid.clone(), ..Target::default() })
+                    .collect()
+            };
+            let targets = targets.get_or_insert_with(all);
+            targets.retain(|target| known.contains(target.node.as_str()));
+            targets
+                .iter_mut()
+                .for_each(|target| target.selected_in.clone_from(&filter.provision_state));
+        }
+        let nothing = "name the nodes, or select them with --file, --provision-state, --resource-class, --conductor-group or --shard";
+        Ok((targets.ok_or(Failure::Usage(nothing.into()))?, !is_named || !lists.is_empty()))
+    }
+}
+
+/// One node on each line. Further columns are allowed where they are those of
+/// `baremetal node list -f value`; anything else might be a second node, and is not guessed at.
+fn parse_list(text: &str) -> Result<Vec<String>, String> {
+    let mut names = Vec::new();
+    for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
+        let line = line
+            .split('#')
+            .next()
+            .unwrap_or_default()
+            .trim_matches(|c: char| c.is_whitespace() || "\u{feff},;".contains(c));
+        let (name, rest) = line
+            .split_once(char::is_whitespace)
+            .map_or((line, ""), |(name, rest)| (name, rest.trim_start()));
+        let name = name.trim_matches(['"', '\'']);
+        let is_uuid = |word: &str| {
+            word.len() == 36 && word.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+        };
+        let columns = State::KNOWN.iter().map(State::as_str).chain([
+            "None",
+            "True",
+            "False",
+            "power on",
+            "power off",
+        ]);
+        let is_column = columns.into_iter().any(|value| {
+            rest.strip_prefix(value).is_some_and(|after| after.is_empty() || after.starts_with(' '))
+        });
+        let second = rest.split_whitespace().next().unwrap_or_default();
+        let is_listing = is_column || is_uuid(name) && !is_uuid(second);
+        if !name.chars().all(|c| c.is_alphanumeric() || "-._~".contains(c))
+            || !rest.is_empty() && !is_listing
+        {
+            return Err(format!(
+                "{}: put one node on each line, as `baremetal node list -f value` does",
+                index + 1
+            ));
+        }
+        names.extend((!name.is_empty()).then(|| name.to_owned()));
+    }
+    Ok(names)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UUID: &str = "0b6f2c1e-5d3a-4e7b-9c8d-1a2b3c4d5e6f";
+
+    #[test]
+    fn reads_lists_as_people_save_them() {
+        let text = format!(
+            "\u{feff}# rack 4\r\n\r\n  a  \r\n\"b\", # spare\r{UUID} c None power on active False\nd deploy failed"
+        );
+        assert_eq!(parse_list(&text).unwrap(), ["a", "b", UUID, "d"]);
+        assert_eq!(parse_list("\n# nothing\n"), Ok(Vec::new()));
+    }
+
+    #[test]
+    fn no_harm_unasked_a_line_that_could_mean_several_things_is_an_error() {
+        for line in ["a b", "a,b", "+----+", "| a | active |", &format!("{UUID} {UUID}")] {
+            assert!(
+                parse_list(&format!("ok\n{line}")).unwrap_err().starts_with("2: put one node"),
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn states_may_be_spelt_loosely() {
+        assert_eq!(state("Deploy_Failed"), Ok(State::DeployFailed));
+        assert_eq!(state("availabel"), Err("did you mean \"available\"?".into()));
+    }
+}

@@ -1,0 +1,316 @@
+//! Submitting a batch: asking first where it destroys data, and following it to its end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{BufRead, BufReader, IsTerminal, stderr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Conduct, TICK};
+use crate::api::{Failure, NodeRequest, NodeResult, Request, Results, Submission, Target, Work};
+use crate::cli::output::{Output, or_blank, tally};
+use crate::cli::{ask, report};
+use crate::control::Client;
+use crate::limits;
+use crate::node::Verb;
+use crate::node::order::{Outcome, Payload};
+use crate::time::brief;
+
+pub struct Run<'a> {
+    pub client: &'a Client,
+    pub out: &'a Output,
+    pub conduct: &'a Conduct,
+    pub verb: Verb,
+    pub work: Work,
+    pub payload: Payload,
+}
+
+/// Where a batch stands, as far as the command knows.
+#[derive(Default)]
+struct Progress {
+    /// The latest word on each node, in the order in which they were first heard of.
+    results: Vec<NodeResult>,
+    /// The place in `results` of each name and UUID.
+    places: BTreeMap<String, usize>,
+    /// The number of the next result that the agent has for us.
+    next: u64,
+}
+
+impl Progress {
+    /// Returns the results that are news.
+    fn update(&mut self, results: Vec<NodeResult>) -> Vec<NodeResult> {
+        let is_news = |result: &NodeResult| {
+            let keys = || result.uuid.iter().chain([&result.node]);
+            let place =
+                keys().find_map(|key| self.places.get(key)).copied().unwrap_or(self.results.len());
+            self.places.extend(keys().map(|key| (key.clone(), place)));
+            match self.results.get_mut(place) {
+                Some(old)
+                    if old.outcome != Outcome::Busy
+                        && (result.outcome == Outcome::Busy || !old.outcome.is_pending()) =>
+                {
+                    return false;
+                }
+                Some(old) => *old = result.clone(),
+                None => self.results.push(result.clone()),
+            }
+            true
+        };
+        results.into_iter().filter(is_news).collect()
+    }
+
+    fn is_refused(&self, target: &Target) -> bool {
+        let place =
+            self.places.get(&target.node).or_else(|| self.places.get(&target.node.to_lowercase()));
+        place.is_some_and(|place| self.results[*place].outcome == Outcome::Busy)
+    }
+}
+
+fn has_ended(result: &NodeResult) -> bool {
+    !result.outcome.is_pending() && result.outcome != Outcome::Busy
+}
+
+impl Run<'_> {
+    /// `is_indirect`: the operator has not typed these nodes' names, and may not know them all.
+    pub fn start(mut self, mut targets: Vec<Target>, is_indirect: bool) -> Result<(), Failure> {
+        let mut seen = BTreeSet::new();
+        targets.retain(|target| seen.insert(target.node.clone()));
+        if targets.is_empty() {
+            self.out.report(&Results::default(), |_| {
+                self.out.line("no node is selected, so there is nothing to do")
+            });
+            return Ok(());
+        }
+        if let Some(harm) = self
+            .verb
+            .destroys()
+            .filter(|_| is_indirect && !self.conduct.yes && !self.conduct.dry_run)
+        {
+            self.confirm(&mut targets, harm)?;
+        }
+        let interrupted = Arc::new(AtomicBool::new(false));
+        let patience = self.conduct.wait.filter(|_| !self.conduct.dry_run);
+        if patience.is_some() {
+            let _ = signal_hook::flag::register_conditional_shutdown(
+                signal_hook::consts::SIGINT,
+                130,
+                Arc::clone(&interrupted),
+            );
+            let _ =
+                signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted));
+        }
+        let mut progress = Progress::default();
+        progress.update(self.submit(&targets, self.conduct.dry_run)?);
+        let followed = patience
+            .map_or(Ok(()), |patience| self.follow(targets, &mut progress, patience, &interrupted));
+
+        let results = Results { batch: self.batch(), results: progress.results };
+        let outcomes = || results.results.iter().map(|result| result.outcome);
+        self.out.report(&results, |it| {
+            let shown = it.results.iter().filter(|result| {
+                patience.is_none() || has_ended(result) && !result.outcome.is_success()
+            });
+            let batch = or_blank(it.batch.map(|id| format!(" (batch {id})")));
+            let summary = format!("{}{batch}: {}", self.verb, tally(&report::count(outcomes())));
+            let lines = report::results(shown);
+            match patience {
+                Some(_) => [summary]
+                    .into_iter()
+                    .chain(lines.iter().map(|line| format!("  {line}")))
+                    .for_each(|line| self.out.line(line)),
+                None => lines.into_iter().chain([summary]).for_each(|line| self.out.line(line)),
+            }
+        });
+        followed.and_then(|()| report::verdict("node", outcomes()))
+    }
+
+    fn batch(&self) -> Option<u64> {
+        if let Work::More(id) = self.work { Some(id) } else { None }
+    }
+
+    /// Sends the targets in as few requests as the socket's limits allow.
+    fn submit(
+        &mut self,
+        mut targets: &[Target],
+        dry_run: bool,
+    ) -> Result<Vec<NodeResult>, Failure> {
+        let size = |value: &dyn Fn() -> serde_json::Result<Vec<u8>>| {
+            value().map_or(0, |bytes| bytes.len() as u64)
+        };
+        let mut results = Vec::new();
+        while !targets.is_empty() {
+            let mut bytes = 0;
+            let fits = |target: &&Target| {
+                bytes += size(&|| serde_json::to_vec(target));
+                bytes <= limits::PAYLOAD_BYTES / 2
+            };
+            let (part, rest) = targets.split_at(
+                targets.iter().take(limits::REQUEST_NODES).take_while(fits).count().max(1),
+            );
+            let Conduct { max_failures, expire_after, .. } = *self.conduct;
+            let submission = Submission {
+                work: self.work.clone(),
+                targets: part.into(),
+                payload: self.payload.clone(),
+                max_failures,
+                expire_after,
+                dry_run,
+            };
+            let answer = ask!(
+                self.client,
+                Request::Node(NodeRequest::Submit(Box::new(submission))),
+                Results
+            );
+            let mut answer = answer.inspect_err(|_| {
+                self.batch().into_iter().filter(|_| !results.is_empty()).for_each(|id| {
+                    self.out.aside(format_args!("part of the nodes were accepted, as batch {id}"))
+                })
+            })?;
+            self.work = answer.batch.map_or(self.work.clone(), Work::More);
+            results.append(&mut answer.results);
+            targets = rest;
+        }
+        Ok(results)
+    }
+
+    /// Shows what the verb would hit, and asks. Only what was shown goes ahead.
+    fn confirm(&mut self, targets: &mut [Target], harm: &str) -> Result<(), Failure> {
+        let plan = self.submit(targets, true)?;
+        let hit: Vec<&NodeResult> =
+            plan.iter().filter(|result| result.outcome == Outcome::Planned).collect();
+        let states: BTreeMap<&String, &String> = hit
+            .iter()
+            .flat_map(|it| it.uuid.iter().chain([&it.node]).map(|key| (key, &it.reason)))
+            .collect();
+        for target in targets {
+            let shown =
+                states.get(&target.node).or_else(|| states.get(&target.node.to_lowercase()));
+            target.selected_in =
+                Some(shown.map_or("not eligible".into(), |state| String::clone(state)).into());
+        }
+        if hit.is_empty() {
+            return Ok(());
+        }
+        self.out.aside(format_args!(
+            "{} {harm}. It would hit {} of the {} nodes selected:",
+            self.verb,
+            hit.len(),
+            plan.len()
+        ));
+        hit.iter().for_each(|it| self.out.aside(format_args!("  {} ({})", it.node, it.reason)));
+        // Standard input may be the list of nodes.
+        let terminal = std::fs::File::open("/dev/tty").ok().filter(|_| stderr().is_terminal());
+        let terminal =
+            terminal.ok_or(Failure::Usage("nothing was done; add --yes to go ahead".into()))?;
+        self.out.aside("Go ahead? [y/N]");
+        let answer =
+            BufReader::new(terminal).lines().next().and_then(Result::ok).unwrap_or_default();
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => Err(Failure::Failed("nothing was done".into())),
+        }
+    }
+
+    fn follow(
+        &mut self,
+        mut refused: Vec<Target>,
+        progress: &mut Progress,
+        patience: Duration,
+        interrupted: &AtomicBool,
+    ) -> Result<(), Failure> {
+        let total = progress.results.len();
+        let is_live = self.out.is_terminal && !self.out.json;
+        let bar = if is_live { ProgressBar::new(total as u64) } else { ProgressBar::hidden() };
+        bar.set_style(
+            ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} {elapsed}")
+                .unwrap_or(bar.style())
+                .progress_chars("=> "),
+        );
+        bar.set_message(self.verb.to_string());
+        let (began, mut last_heard, mut was_away) = (Instant::now(), Instant::now(), false);
+        let mut news = progress.results.clone();
+        let result = loop {
+            for result in news.drain(..).filter(has_ended) {
+                bar.inc(1);
+                if !is_live {
+                    self.out.line(format_args!(
+                        "[{}/{total}] {} {}: {}",
+                        bar.position(),
+                        result.node,
+                        result.outcome,
+                        result.reason
+                    ));
+                }
+            }
+            bar.tick();
+            refused.retain(|target| progress.is_refused(target));
+            let leave = |why: String| {
+                let batch =
+                    or_blank(self.batch().map(|id| format!("; see `pointsman batch show {id}`")));
+                let unsent = (!refused.is_empty())
+                    .then(|| format!(", and {} nodes were not accepted", refused.len()));
+                format!("{why}: accepted work keeps running{}{batch}", or_blank(unsent))
+            };
+            if progress.results.iter().all(has_ended) {
+                break Ok(());
+            } else if interrupted.load(Ordering::Relaxed) {
+                break Err(Failure::Interrupted(leave("interrupted".into())));
+            } else if !patience.is_zero() && began.elapsed() >= patience {
+                break Err(Failure::Failed(leave(format!("not ended after {}", brief(patience)))));
+            }
+            sleep(TICK);
+            match self.catch_up(&refused, progress, was_away, &mut news) {
+                Ok(()) => (last_heard, was_away) = (Instant::now(), false),
+                // Without a batch to look in, a request whose answer was lost cannot be repeated.
+                Err(Failure::Unreachable(_) | Failure::Busy(_))
+                    if self.batch().is_some() && last_heard.elapsed() < limits::AGENT_ABSENCE =>
+                {
+                    was_away = true
+                }
+                Err(failure) => break Err(failure),
+            }
+        };
+        bar.finish_and_clear();
+        result
+    }
+
+    /// Fetches new results, and feeds in as many refused nodes as there is room for.
+    fn catch_up(
+        &mut self,
+        refused: &[Target],
+        progress: &mut Progress,
+        was_away: bool,
+        news: &mut Vec<NodeResult>,
+    ) -> Result<(), Failure> {
+        let room = match self.batch() {
+            Some(id) => {
+                let batch = ask!(
+                    self.client,
+                    Request::Node(NodeRequest::Batch {
+                        id,
+                        from: progress.next,
+                        pending: was_away
+                    }),
+                    Batch
+                )?;
+                progress.next = batch.next;
+                news.extend(progress.update(batch.results));
+                if batch.stopped.is_some() { usize::MAX } else { batch.room }
+            }
+            None => ask!(self.client, Request::Status, Status)?
+                .nodes
+                .map_or(1, |nodes| nodes.lane.queue.saturating_sub(nodes.lane.queued)),
+        };
+        let next: Vec<Target> = refused
+            .iter()
+            .filter(|target| progress.is_refused(target))
+            .take(room)
+            .cloned()
+            .collect();
+        news.extend(progress.update(self.submit(&next, false)?));
+        Ok(())
+    }
+}

@@ -1,0 +1,267 @@
+//! The agent's reports, as people read them.
+
+use std::collections::BTreeMap;
+
+use super::output::{Colour, Output, or_blank, table, tally};
+use crate::api::{
+    Explanation, Failure, Finding, Lane, NodeReport, NodeResult, RouterReport, Status,
+};
+use crate::node::order::Outcome;
+use crate::store::Entry;
+use crate::time::{Time, brief};
+
+/// Findings that `status` lists, so that it fits one screen.
+const FINDINGS_SHOWN: usize = 8;
+
+pub fn status(out: &Output, status: &Status) {
+    let colour = match () {
+        () if !status.attention.is_empty() => Colour::Red,
+        () if status.paused || status.dry_run || status.stopping => Colour::Yellow,
+        () => Colour::Green,
+    };
+    out.coloured(
+        colour,
+        format_args!(
+            "pointsman {}, up {}: {}",
+            status.version,
+            brief(status.now - status.started),
+            status.headline()
+        ),
+    );
+    if !status.attention.is_empty() {
+        findings(out, &status.attention, status.now);
+        out.line("  `pointsman explain NAME` gives the next step for a node or router.");
+    }
+    if status.dry_run {
+        out.line(if status.would_change.is_empty() {
+            "Going live would change nothing."
+        } else {
+            "Going live would change:"
+        });
+        findings(out, &status.would_change, status.now);
+    }
+    let lane = |name: &str, states: String, in_flight: String, lane: &Lane| {
+        let ago = |time: Time| brief(status.now - time);
+        let oldest = lane.oldest_job.map(|since| format!(", oldest job {}", ago(since)));
+        out.line("");
+        out.line(format_args!("{name:8} {}", if states.is_empty() { "none" } else { &states }));
+        out.line(format_args!(
+            "  work   {in_flight}, {}/{} queued{}",
+            lane.queued,
+            lane.queue,
+            or_blank(oldest)
+        ));
+        let swept = lane
+            .last_sweep
+            .map_or("not swept yet".into(), |time| format!("swept {} ago", ago(time)));
+        out.line(format_args!(
+            "  pool   {}/{} workers busy, {swept}",
+            lane.busy_workers, lane.workers
+        ));
+    };
+    if let Some(nodes) = &status.nodes {
+        let slowed = (nodes.current_cap < nodes.max_in_flight)
+            .then(|| format!(" (slowed from {})", nodes.max_in_flight));
+        let others = (nodes.others_in_flight > 0)
+            .then(|| format!(" and {} of other clients", nodes.others_in_flight));
+        let in_flight = format!(
+            "{}/{} in flight{}{}",
+            nodes.lane.in_flight,
+            nodes.current_cap,
+            or_blank(slowed),
+            or_blank(others)
+        );
+        lane("Nodes", tally(&nodes.states), in_flight, &nodes.lane);
+    }
+    if let Some(routers) = &status.routers {
+        lane(
+            "Routers",
+            tally(&routers.states),
+            format!("{} in flight", routers.lane.in_flight),
+            &routers.lane,
+        );
+    }
+}
+
+fn findings(out: &Output, all: &[Finding], now: Time) {
+    let age = |it: &Finding| or_blank(it.since.map(|since| brief(now - since)));
+    out.table(
+        None,
+        all.iter()
+            .take(FINDINGS_SHOWN)
+            .map(|it| [String::new(), it.subject.clone(), age(it), it.message.clone()]),
+    );
+    if all.len() > FINDINGS_SHOWN {
+        out.line(format_args!("  and {} more, which --json lists", all.len() - FINDINGS_SHOWN));
+    }
+}
+
+pub fn history(out: &Output, entries: &[Entry]) {
+    let row = |it: &Entry| {
+        let detail = format!(
+            "{}{}",
+            it.detail,
+            or_blank(it.request_id.as_ref().map(|id| format!(" [{id}]")))
+        );
+        [it.at.to_string(), it.subject.clone(), it.actor.clone(), it.event.clone(), detail]
+    };
+    out.table(Some(["TIME", "NAME", "WHO", "EVENT", "DETAIL"]), entries.iter().map(row));
+}
+
+pub fn explanation(out: &Output, it: &Explanation) {
+    out.line(format_args!(
+        "{} {} is {}{}",
+        it.kind,
+        it.name,
+        it.state,
+        or_blank(it.since.map(|since| format!(", since {since}")))
+    ));
+    out.fields([
+        ("Problem:", it.problem.clone().unwrap_or("none".into())),
+        ("Budget:", it.budget.clone()),
+    ]);
+    if !it.tried.is_empty() {
+        out.line("");
+        history(out, &it.tried);
+    }
+    for advice in &it.advice {
+        out.line("");
+        out.line(&advice.text);
+        advice.command.iter().for_each(|command| out.line(format_args!("    {command}")));
+        advice
+            .warning
+            .iter()
+            .for_each(|warning| out.coloured(Colour::Red, format_args!("    Warning: {warning}.")));
+    }
+}
+
+pub fn nodes(out: &Output, nodes: &[NodeReport]) {
+    let row = |NodeReport { node, job, trouble, .. }: &NodeReport| {
+        let job = job.as_ref().map(|job| format!("{} {}", job.verb, job.phase));
+        let notes: Vec<_> = [job, node.maintenance.then(|| "maintenance".into()), trouble.clone()]
+            .into_iter()
+            .flatten()
+            .collect();
+        let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
+        let (target, power) =
+            (or_blank(node.target_provision_state.as_ref()), or_blank(node.power_state.as_ref()));
+        [
+            node.label().into(),
+            node.provision_state.to_string(),
+            or_dash(target),
+            or_dash(power),
+            notes.join("; "),
+        ]
+    };
+    out.table(Some(["NODE", "STATE", "TARGET", "POWER", "NOTE"]), nodes.iter().map(row));
+}
+
+pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeReport) {
+    let job = job.as_ref().map(|job| {
+        format!(
+            "{} in batch {}: {} {}",
+            job.verb,
+            job.batch,
+            job.phase,
+            or_blank(job.detail.as_ref())
+        )
+    });
+    let flags = [
+        (node.maintenance, "maintenance"),
+        (node.protected, "protected"),
+        (node.retired, "retired"),
+    ];
+    out.fields([
+        ("name", or_blank(node.name.as_ref())),
+        ("uuid", node.uuid.clone()),
+        ("provision_state", node.provision_state.to_string()),
+        (
+            "target_provision_state",
+            node.target_provision_state.as_ref().map_or("-".into(), ToString::to_string),
+        ),
+        ("provision_updated_at", or_blank(node.provision_updated_at)),
+        ("power_state", or_blank(node.power_state.as_ref())),
+        (
+            "flags",
+            flags
+                .iter()
+                .filter(|(set, _)| *set)
+                .map(|(_, name)| *name)
+                .collect::<Vec<_>>()
+                .join(", "),
+        ),
+        ("owner", or_blank(node.owner())),
+        ("reservation", or_blank(node.reservation.as_ref())),
+        ("last_error", or_blank(node.last_error.as_ref())),
+        ("job", or_blank(job)),
+        ("trouble", or_blank(trouble.as_ref())),
+        ("read_at", read_at.to_string()),
+    ]);
+}
+
+pub fn results<'a>(results: impl IntoIterator<Item = &'a NodeResult>) -> Vec<String> {
+    table(
+        None,
+        results.into_iter().map(|it| [it.node.clone(), it.outcome.to_string(), it.reason.clone()]),
+    )
+}
+
+pub fn routers(out: &Output, routers: &[RouterReport]) {
+    let row = |it: &RouterReport| {
+        let macs = format!("{}/{}", it.macs_found.len(), it.macs_expected.len());
+        [it.name.clone(), it.state.to_string(), macs, it.replugs.to_string(), it.reason.clone()]
+    };
+    out.table(Some(["ROUTER", "STATE", "MACS", "REPLUGS", "REASON"]), routers.iter().map(row));
+}
+
+pub fn router(out: &Output, it: &RouterReport) {
+    let count = |count: u32| or_blank((count > 0).then_some(count));
+    out.fields([
+        ("name", it.name.clone()),
+        ("state", format!("{}, since {}", it.state, it.since)),
+        ("reason", it.reason.clone()),
+        ("server_id", or_blank(it.server_id.as_ref())),
+        ("macs_expected", it.macs_expected.join(" ")),
+        ("macs_found", it.macs_found.join(" ")),
+        ("macs_attached", it.macs_attached.join(" ")),
+        ("macs_seen_by_guest", or_blank(it.macs_seen_by_guest.as_ref().map(|macs| macs.join(" ")))),
+        ("unmanaged_ports", it.unmanaged_ports.join(" ")),
+        ("replugs", it.replugs.to_string()),
+        ("failed_rounds", count(it.failed_rounds)),
+        ("cooldown_until", or_blank(it.cooldown_until)),
+        ("reboots", count(it.reboots)),
+        ("boots", count(it.boots)),
+        ("not_escalated", or_blank(it.not_escalated.as_ref())),
+    ]);
+}
+
+pub fn count(outcomes: impl IntoIterator<Item = Outcome>) -> BTreeMap<Outcome, usize> {
+    let mut counts = BTreeMap::new();
+    outcomes.into_iter().for_each(|outcome| *counts.entry(outcome).or_default() += 1);
+    counts
+}
+
+/// The exit that these outcomes call for. "Busy" is said only if repeating the command could
+/// complete it.
+pub fn verdict(kind: &str, outcomes: impl IntoIterator<Item = Outcome>) -> Result<(), Failure> {
+    let mut counts = count(outcomes);
+    let total: usize = counts.values().sum();
+    counts.retain(|outcome, _| {
+        !(outcome.is_success() || outcome.is_pending() || *outcome == Outcome::Planned)
+    });
+    let share = |count: usize| {
+        if total == 1 { format!("the {kind}") } else { format!("{count} of {total} {kind}s") }
+    };
+    match (counts.get(&Outcome::Busy), counts.len()) {
+        (_, 0) => Ok(()),
+        (Some(busy), 1) => Err(Failure::Busy(format!(
+            "the pool is full: refused {}, unchanged; try again, or use --wait",
+            share(*busy)
+        ))),
+        _ => Err(Failure::Failed(format!(
+            "not done for {}: {}",
+            share(counts.values().sum()),
+            tally(&counts)
+        ))),
+    }
+}

@@ -1,0 +1,147 @@
+//! The agent's end of the socket.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
+use nix::unistd::{Gid, Uid, User};
+
+use crate::agent::{Asker, Event};
+use crate::api::{Answer, Failure, Request};
+use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES};
+
+/// Removes the socket when it is dropped.
+pub struct Listener {
+    path: PathBuf,
+    /// Each client's thread holds a clone.
+    clients: Arc<()>,
+}
+
+impl Listener {
+    pub fn start(path: &Path, group: Option<Gid>, inbox: Sender<Event>) -> io::Result<Self> {
+        let socket = bind(path, group)?;
+        let listener = Self { path: path.into(), clients: Arc::default() };
+        let clients = Arc::downgrade(&listener.clients);
+        thread::Builder::new().name("control".into()).spawn(move || {
+            for stream in socket.incoming() {
+                let Some(ticket) = clients.upgrade() else { return };
+                if let Err(error) = stream.and_then(|stream| admit(stream, ticket, inbox.clone())) {
+                    log::warn!("control socket: {error}");
+                    // Descriptors or threads have run out, which takes a moment to change.
+                    thread::sleep(Duration::from_millis(100));
+                }
+            }
+        })?;
+        Ok(listener)
+    }
+}
+
+impl Drop for Listener {
+    /// Gives the answers that are on their way a moment to arrive.
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+        let began = Instant::now();
+        while Arc::strong_count(&self.clients) > 1 && began.elapsed() < Duration::from_millis(250) {
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+/// Nobody can connect before `listen`, so the socket is never open to others, whatever the umask.
+fn bind(path: &Path, group: Option<Gid>) -> io::Result<UnixListener> {
+    match fs::symlink_metadata(path) {
+        Ok(found) if !found.file_type().is_socket() => {
+            return Err(io::Error::other("it exists, and is not a socket"));
+        }
+        Ok(_) if UnixStream::connect(path).is_ok() => {
+            return Err(io::Error::other("another agent is listening on it"));
+        }
+        Ok(_) => fs::remove_file(path)?,
+        Err(_) => path.parent().map_or(Ok(()), fs::create_dir_all)?,
+    }
+    let fd = socket::socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    socket::bind(fd.as_raw_fd(), &UnixAddr::new(path)?)?;
+    chown(path, None, group.map(Gid::as_raw)).map_err(|error| {
+        io::Error::other(format!("{error}; the agent's user must be in operator_group"))
+    })?;
+    fs::set_permissions(path, Permissions::from_mode(if group.is_some() { 0o660 } else { 0o600 }))?;
+    socket::listen(&fd, Backlog::MAXCONN)?;
+    Ok(fd.into())
+}
+
+fn admit(stream: UnixStream, ticket: Arc<()>, inbox: Sender<Event>) -> io::Result<()> {
+    stream.set_write_timeout(Some(CONTROL_TIMEOUT))?;
+    if Arc::strong_count(&ticket) > CONTROL_CLIENTS + 1 {
+        let _ = super::send(
+            &stream,
+            &Answer::Err(Failure::Busy(format!(
+                "the agent has {CONTROL_CLIENTS} clients already; nothing was changed"
+            ))),
+        );
+        return Ok(());
+    }
+    let serve = move || {
+        let _ = super::send(&stream, &answer(&stream, &inbox));
+        drop(ticket);
+    };
+    thread::Builder::new().name("client".into()).stack_size(512 << 10).spawn(serve).map(drop)
+}
+
+fn answer(stream: &UnixStream, inbox: &Sender<Event>) -> Answer {
+    let mut line = Vec::new();
+    let read = BufReader::new(Patient { stream, since: Instant::now() }.take(REQUEST_BYTES + 1))
+        .read_until(b'\n', &mut line);
+    read.map_err(|error| Failure::Usage(format!("the request did not arrive: {error}")))?;
+    let request = parse(&line)?;
+    drop(line);
+    let (asker, answer) = Asker::new(
+        peer(stream).map_err(|error| Failure::Failed(format!("who is asking? {error}")))?,
+    );
+    let stopped = || Failure::Unreachable("the agent is stopping, and nothing was changed".into());
+    inbox.send(Event::Request(request, asker)).map_err(|_| stopped())?;
+    answer.recv().map_err(|_| stopped())?
+}
+
+/// The error leaves out what serde says, which may quote a secret.
+fn parse(line: &[u8]) -> Result<Request, Failure> {
+    if line.len() as u64 > REQUEST_BYTES {
+        return Err(Failure::Usage(format!(
+            "the request is larger than {} MiB",
+            REQUEST_BYTES >> 20
+        )));
+    }
+    serde_json::from_slice(line).map_err(|error| {
+        Failure::Usage(format!(
+            "the agent cannot read the request (at byte {}); after an upgrade, restart the agent",
+            error.column()
+        ))
+    })
+}
+
+fn peer(stream: &UnixStream) -> nix::Result<String> {
+    let uid = Uid::from_raw(socket::getsockopt(stream, sockopt::PeerCredentials)?.uid());
+    Ok(User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name))
+}
+
+/// Reads with one deadline for all reads, which a client that trickles cannot put off.
+struct Patient<'a> {
+    stream: &'a UnixStream,
+    since: Instant,
+}
+
+impl Read for Patient<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let left =
+            CONTROL_TIMEOUT.checked_sub(self.since.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+        self.stream.set_read_timeout(Some(left))?;
+        self.stream.read(buffer)
+    }
+}

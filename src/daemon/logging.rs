@@ -1,0 +1,90 @@
+//! The log: one line for each record, fit for a terminal or the journal, at a bounded rate.
+
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use crate::limits::LOG_BURST;
+use crate::text::printable;
+
+/// Starts logging at `level`, unless `RUST_LOG` says otherwise.
+pub fn start(level: LevelFilter) {
+    let journal = is_journal();
+    let mut builder = env_logger::Builder::new();
+    builder.filter_level(level).parse_default_env().format(move |out, record| {
+        let message = printable(&record.args().to_string());
+        let priority = [3, 4, 6, 7, 7][record.level() as usize - 1];
+        match journal {
+            true => writeln!(out, "<{priority}>{message}"),
+            false => writeln!(out, "{} {:5} {message}", out.timestamp_seconds(), record.level()),
+        }
+    });
+    let inner = builder.build();
+    log::set_max_level(inner.filter());
+    let _ =
+        log::set_boxed_logger(Box::new(Logger { inner, window: Mutex::new((Instant::now(), 0)) }));
+}
+
+/// systemd names the journal's stream, which may not be the one that a child still writes to.
+fn is_journal() -> bool {
+    let stream = std::fs::metadata("/proc/self/fd/2")
+        .map(|stderr| format!("{}:{}", stderr.dev(), stderr.ino()));
+    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+}
+
+struct Logger {
+    inner: env_logger::Logger,
+    /// When the current burst began, and its lines so far.
+    window: Mutex<(Instant, u32)>,
+}
+
+impl Logger {
+    /// Whether one more line fits the burst. Says so when the first does not, and later how many.
+    fn admits(&self) -> bool {
+        let (most, period) = LOG_BURST;
+        let warn = |text: &str| {
+            self.inner.log(
+                &Record::builder()
+                    .level(Level::Warn)
+                    .target(module_path!())
+                    .args(format_args!("{text}"))
+                    .build(),
+            )
+        };
+        let mut window = self.window.lock().unwrap_or_else(PoisonError::into_inner);
+        if window.0.elapsed() >= period {
+            let (_, lines) = std::mem::replace(&mut *window, (Instant::now(), 0));
+            if lines > most {
+                warn(&format!(
+                    "{} lines were left out of the log; `pointsman history` has the events",
+                    lines - most
+                ));
+            }
+        }
+        window.1 = window.1.saturating_add(1);
+        if window.1 == most + 1 {
+            warn("the log is too busy, and pauses");
+        }
+        window.1 <= most
+    }
+}
+
+impl Log for Logger {
+    /// At trace level, the HTTP library prints the bytes on the wire, passwords among them.
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        (metadata.level() < Level::Trace || metadata.target().starts_with("pointsman"))
+            && self.inner.enabled(metadata)
+    }
+
+    /// Whoever asks for debug lines wants them all.
+    fn log(&self, record: &Record<'_>) {
+        if self.enabled(record.metadata()) && (record.level() >= Level::Debug || self.admits()) {
+            self.inner.log(record);
+        }
+    }
+
+    fn flush(&self) {}
+}

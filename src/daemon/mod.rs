@@ -1,0 +1,136 @@
+//! The agent as a process: its threads, its clock and its socket.
+
+pub mod logging;
+mod monitor;
+pub mod signals;
+mod systemd;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+
+use crate::agent::{Agent, Crew, Event, Links, Step};
+use crate::api::Failure;
+use crate::config::Config;
+use crate::control::Listener;
+use crate::http::server::Server;
+use crate::limits;
+use crate::openstack::Meter;
+use crate::pool::{Full, Pool};
+use crate::store::Store;
+use crate::time::Clock;
+use systemd::Systemd;
+
+pub struct Daemon {
+    agent: Agent,
+    clock: Clock,
+    /// Each crew's threads, and how many they are.
+    pools: BTreeMap<Crew, (Pool, usize)>,
+    inbox: Sender<Event>,
+    events: Receiver<Event>,
+    meter: Arc<Meter>,
+    _listeners: (Listener, Option<Server>),
+}
+
+impl Daemon {
+    /// Opens the store and the socket. The cloud need not be up.
+    pub fn start(config: &Config, dry_run: bool) -> Result<Self, Failure> {
+        let meter = Arc::<Meter>::default();
+        let links = Links::connect(config, Arc::clone(&meter))
+            .map_err(|error| Failure::Config(error.to_string()))?;
+        let store = if dry_run {
+            Store::scratch_copy(&config.places.state_dir)
+        } else {
+            Store::open(&config.places.state_dir)
+        }?;
+        let clock = Clock::start();
+        let agent = Agent::new(config, links, store, dry_run, fastrand::u64(..), clock.now())?;
+
+        let (inbox, events) = bounded(limits::INBOX_EVENTS);
+        let cannot = |what: &dyn std::fmt::Display, error: io::Error| {
+            Failure::Failed(format!("cannot listen on {what}: {error}"))
+        };
+        let socket = &config.places.socket;
+        let control = Listener::start(socket, config.operator_group, inbox.clone())
+            .map_err(|error| cannot(&socket.display(), error))?;
+        // A dry run may be started beside the live agent, which has the port.
+        let metrics = config.metrics.filter(|_| !dry_run).map(|address| {
+            monitor::start(address, inbox.clone()).map_err(|error| cannot(&address, error))
+        });
+        Ok(Self {
+            agent,
+            clock,
+            pools: BTreeMap::new(),
+            inbox,
+            events,
+            meter,
+            _listeners: (control, metrics.transpose()?),
+        })
+    }
+
+    pub fn inbox(&self) -> Sender<Event> {
+        self.inbox.clone()
+    }
+
+    pub fn meter(&self) -> Arc<Meter> {
+        Arc::clone(&self.meter)
+    }
+
+    /// Serves on this thread, which owns the state, until [`Event::Stop`] has been carried out.
+    pub fn run(mut self, supervised: bool) -> Result<(), Failure> {
+        let mut systemd = supervised.then(|| Systemd::ready(self.clock.now())).flatten();
+        loop {
+            self.staff()
+                .map_err(|error| Failure::Failed(format!("cannot start threads: {error}")))?;
+            let refused: Vec<Step> = self
+                .agent
+                .advance(self.clock.now())
+                .into_iter()
+                .filter_map(|step| self.hand_out(step).err())
+                .collect();
+            if self.agent.has_drained() {
+                break;
+            }
+            let report_at =
+                systemd.as_mut().map(|systemd| systemd.report(&self.agent, self.clock.now()));
+            let first = match self.agent.wake_at().into_iter().chain(report_at).min() {
+                _ if !refused.is_empty() => None,
+                Some(time) => self.events.recv_timeout(time - self.clock.now()).ok(),
+                None => self.events.recv().ok(),
+            };
+            // Events that have piled up share one commit.
+            let abandoned =
+                refused.into_iter().map(|step| step.abandon("not sent, as no thread was free"));
+            for event in
+                abandoned.chain(first).chain(self.events.try_iter().take(self.events.len()))
+            {
+                systemd.iter().filter(|_| matches!(event, Event::Stop)).for_each(Systemd::stopping);
+                self.agent.handle(event, self.clock.now());
+            }
+        }
+        drop(self.events);
+        self.agent.close().map(drop).map_err(Into::into)
+    }
+
+    /// Gives each crew the threads that the settings ask for. A pool that is replaced finishes its
+    /// steps first.
+    fn staff(&mut self) -> io::Result<()> {
+        let crews: BTreeMap<Crew, usize> = self.agent.crews().collect();
+        self.pools.retain(|crew, (_, size)| crews.get(crew) == Some(size));
+        for (crew, size) in crews {
+            if let std::collections::btree_map::Entry::Vacant(vacancy) = self.pools.entry(crew) {
+                vacancy.insert((Pool::new(crew.name(), size)?, size));
+            }
+        }
+        Ok(())
+    }
+
+    fn hand_out(&self, step: Step) -> Result<(), Step> {
+        let Some((pool, _)) = self.pools.get(&step.crew) else { return Err(step) };
+        let inbox = self.inbox.clone();
+        pool.try_run(step, Step::run, move |event| drop(event.map(|event| inbox.send(event))))
+            .map_err(|Full(step)| step)
+    }
+}

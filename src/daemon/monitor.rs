@@ -1,0 +1,65 @@
+//! The listener for `/metrics` and `/healthz`.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crossbeam_channel::Sender;
+use ureq::http::{HeaderValue, StatusCode, header};
+
+use crate::agent::{Asker, Event};
+use crate::api::{self, Request};
+use crate::http::server::{Limits, Reply, Server};
+use crate::http::{Method, Response};
+
+/// Longer than this, and the thread that owns the state counts as hung.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+const LIMITS: Limits = Limits {
+    connections: 8,
+    stack_bytes: 256 << 10,
+    head_bytes: 8 << 10,
+    body_bytes: 0,
+    idle_time: PATIENCE,
+    head_time: PATIENCE,
+    body_time: PATIENCE,
+};
+
+pub fn start(address: SocketAddr, inbox: Sender<Event>) -> io::Result<Server> {
+    let ask = move |request| {
+        let (asker, answer) = Asker::new("monitor");
+        inbox.send_timeout(Event::Request(request, asker), PATIENCE).ok()?;
+        answer.recv_timeout(PATIENCE).ok()?.ok()
+    };
+    Server::start("monitor", address, LIMITS, move |head, _| {
+        let reply = match head.uri.path() {
+            _ if !matches!(head.method, Method::GET | Method::HEAD) => {
+                return text(StatusCode::METHOD_NOT_ALLOWED, "only GET\n");
+            }
+            "/metrics" => ask(Request::Metrics),
+            "/healthz" => ask(Request::Status),
+            _ => return text(StatusCode::NOT_FOUND, "try /metrics or /healthz\n"),
+        };
+        // The cloud's health is not ours: restarting the agent would not cure it.
+        match reply {
+            Some(api::Reply::Metrics(page)) => text(StatusCode::OK, page),
+            Some(api::Reply::Status(status))
+                if status.attention.iter().all(|it| it.kind != "store") =>
+            {
+                text(StatusCode::OK, "ok\n")
+            }
+            Some(_) => text(StatusCode::SERVICE_UNAVAILABLE, "the state file cannot be written\n"),
+            None => text(StatusCode::SERVICE_UNAVAILABLE, "the agent does not answer\n"),
+        }
+    })
+}
+
+fn text(status: StatusCode, body: impl Into<Vec<u8>>) -> Reply {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(
+        header::CONTENT_TYPE,
+        HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"),
+    );
+    Reply::Bytes(response)
+}
