@@ -120,6 +120,36 @@ pub enum Next {
 }
 
 impl Job {
+    /// A queued job with no arguments, which may wait for `lifetime`.
+    pub fn new(
+        id: u64,
+        batch: u64,
+        verb: Verb,
+        node: &Node,
+        now: Time,
+        lifetime: Duration,
+    ) -> Self {
+        Self {
+            id,
+            batches: vec![batch],
+            node: node.uuid.clone(),
+            name: node.label().into(),
+            verb,
+            then: None,
+            prepare: None,
+            payload: None,
+            request: 0,
+            accepted: now,
+            expires: now + lifetime,
+            before: node.into(),
+            phase: Phase::Queued,
+            refusals: 0,
+            refused_since: None,
+            doubts: 0,
+            hitch: None,
+        }
+    }
+
     /// Whether Ironic may have the verb.
     pub fn is_out(&self) -> bool {
         !matches!(self.phase, Phase::Queued | Phase::Ready { .. })

@@ -274,11 +274,6 @@ impl Draft {
             None => Some(self.common_payload.get_or_insert_with(store).clone()),
         };
         let job = Job {
-            id,
-            batches: vec![ask.batch.id],
-            node: node.uuid.clone(),
-            name: node.label().into(),
-            verb: ask.batch.order.verb,
             then: ask.repair.and_then(|repair| repair.then),
             prepare: ask.repair.and_then(|repair| repair.prepare).or(ask
                 .payload
@@ -287,14 +282,7 @@ impl Draft {
                 .map(|_| Prepare::InstanceInfo)),
             payload,
             request: ask.request,
-            accepted: turn.now,
-            expires: turn.now + ask.batch.lifetime,
-            before: node.into(),
-            phase: Phase::Queued,
-            refusals: 0,
-            refused_since: None,
-            doubts: 0,
-            hitch: None,
+            ..Job::new(id, ask.batch.id, ask.batch.order.verb, node, turn.now, ask.batch.lifetime)
         };
         self.jobs.push((job, displaced));
     }

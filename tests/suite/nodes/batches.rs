@@ -1,0 +1,148 @@
+//! Whole fleets: selecting, following, stopping and retrying.
+
+use std::io::{BufRead, BufReader};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::json;
+
+use super::{Site, outcomes};
+use crate::support::{Options, Ran, text};
+
+#[test]
+fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
+    let site = Site::start(Options { max_limit: 7, ..Options::default() }, 23, "queue = 3");
+    let Site { agent, ironic, nodes, .. } = &site;
+    let listed = agent.json("node list");
+    assert_eq!(
+        listed.as_array().unwrap().iter().map(|node| text(&node["name"])).collect::<Vec<_>>(),
+        *nodes
+    );
+
+    nodes[15..].iter().for_each(|node| ironic.patch(node, "/resource_class", "big"));
+    agent.run("node deploy --resource-class none --yes").exits(0).says("nothing to do");
+    agent
+        .feed(&["node", "undeploy", "--yes", "-"], "# none today\n")
+        .exits(0)
+        .says("nothing to do");
+    agent
+        .run("node deploy --resource-class big")
+        .exits(2)
+        .says("hit 8 of")
+        .says("node-0022")
+        .says("--yes");
+    assert_eq!(outcomes(&agent.json("node deploy --resource-class big --dry-run")), ["planned"; 8]);
+    assert!(site.proxy.requests().iter().all(|request| request.method == "GET"));
+
+    // Eight nodes go through a queue of three.
+    let ran = agent
+        .run("node deploy --resource-class big --provision-state available --yes --wait")
+        .exits(0);
+    ran.says("[8/8]").says("8 succeeded");
+    let uuid = text(&ironic.node("node-0016")["uuid"]).to_owned();
+    let list = format!(
+        "\u{feff}# rack 4\r\nnode-0015\r\n\r\n{uuid} node-0016 None power on active False\r\n"
+    );
+    agent.feed(&["node", "undeploy", "--file", "-"], &list).exits(2).says("wipes the disks");
+    agent
+        .feed(&["node", "undeploy", "--file", "-", "--yes", "--wait"], &list)
+        .exits(0)
+        .says("2 succeeded");
+    assert_eq!(agent.json("node list --state active").as_array().unwrap().len(), 6);
+}
+
+#[test]
+fn a_batch_stops_at_its_failures_and_a_retry_skips_what_succeeded() {
+    let mut site = Site::start(Options::default(), 6, "max_in_flight = 1");
+    let fault = |site: &Site, kind| {
+        site.nodes[1..3]
+            .iter()
+            .for_each(|node| site.ironic.patch(node, "/driver_info/lab_deploy", kind))
+    };
+    fault(&site, "fail");
+    let ran = site
+        .agent
+        .run(&format!("node deploy --max-failures 2 --wait --json {}", site.nodes[..5].join(" ")))
+        .exits(1);
+    assert_eq!(outcomes(&ran.json()), ["succeeded", "failed", "failed", "cancelled", "cancelled"]);
+    assert_eq!(site.changes("node-0003"), []);
+
+    fault(&site, "");
+    site.agent.crash();
+    let Site { agent, .. } = &site;
+    agent.run("batch list").says("1 succeeded, 2 cancelled, 2 failed");
+    agent.run("batch show 1").says("lab_deploy is set to fail").says("--max-failures 2");
+    assert_eq!(outcomes(&agent.json("batch retry 1 --yes --wait")), ["succeeded"; 4]);
+    assert_eq!(site.changes("node-0000"), [Some(202)]);
+
+    // A pause outlasts a restart. A repeat joins its request, and either batch can let go of it.
+    agent.run("pause --wait").exits(0);
+    assert_eq!(outcomes(&agent.json("node deploy node-0005")), ["queued"]);
+    site.agent.crash();
+    let Site { agent, .. } = &site;
+    assert_eq!(outcomes(&agent.json("node deploy node-0005")), ["joined"]);
+    agent.run("node manage node-0005").exits(1).says("another request");
+    assert_eq!(outcomes(&agent.json("batch cancel 3")), ["cancelled"]);
+    assert_eq!(site.shown("node-0005").0, "deploying");
+    agent.run("batch cancel 4").exits(0);
+    agent.run("node deploy node-0005 --expire-after 200ms --wait").exits(1).says("expired");
+    assert_eq!(
+        (site.shown("node-0005").0, site.changes("node-0005")),
+        (json!("available"), vec![])
+    );
+}
+
+#[test]
+fn secrets_stay_put_a_manifest_is_written_just_before_each_deploy() {
+    let mut site = Site::start(Options::default(), 3, "");
+    site.agent =
+        crate::support::Agent::new(&super::config(&site.proxy, "")).with_env("RUST_LOG", "trace");
+    site.agent.launch(&[]);
+    let Site { agent, ironic, .. } = &site;
+    let entry = |node, image| {
+        format!(
+            "{node}:\n  instance_info: {{image_source: 'file:///{image}'}}\n  config_drive: {{user_data: MARKED-{node}}}\n"
+        )
+    };
+    agent.write("fleet.yaml", &(entry("node-0000", "a") + &entry("node-0001", "b")));
+    let stored = || {
+        std::fs::read_dir(agent.path("state")).unwrap().any(|file| {
+            String::from_utf8_lossy(&std::fs::read(file.unwrap().path()).unwrap())
+                .contains("MARKED")
+        })
+    };
+
+    agent.run("pause").exits(0);
+    agent.run("node deploy --manifest fleet.yaml --yes").exits(0);
+    assert!(stored() && site.changes("node-0000").is_empty());
+    agent.run("resume").exits(0);
+    agent.run("node deploy --manifest fleet.yaml --yes --wait").exits(0);
+    assert_eq!(ironic.node("node-0001")["instance_info"]["image_source"], "file:///b");
+    assert_eq!(site.changes("node-0001"), [Some(200), Some(202)]);
+    assert!(
+        site.proxy
+            .requests()
+            .iter()
+            .any(|it| it.body["configdrive"]["user_data"] == "MARKED-node-0001")
+    );
+    assert!(!stored());
+    agent.run("batch retry 1").exits(2).says("--manifest");
+
+    agent.write("fleet.yaml", &(entry("node-0000", "a") + &entry("node-0001", "other")));
+    let ran =
+        agent.run("node deploy --manifest fleet.yaml --yes --json").exits(1).says("another image");
+    assert_eq!(outcomes(&ran.json()), ["already", "refused"]);
+    agent.run("node rescue node-0000 --rescue-password MARKED-password --wait").exits(0);
+    let told = ["history", "metrics", "status --json", "batch show 1 --json", "node list --json"]
+        .map(|line| agent.run(line).exits(0).out);
+    assert!(!(told.concat() + &agent.log()).contains("MARKED") && !stored());
+
+    // Ctrl-C ends the waiting, and not the work.
+    ironic.patch("node-0002", "/driver_info/lab_deploy", "wait");
+    let mut waiting =
+        agent.command(&["node", "deploy", "node-0000", "node-0002", "--wait"]).spawn().unwrap();
+    BufReader::new(waiting.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    kill(Pid::from_raw(waiting.id().try_into().unwrap()), Signal::SIGINT).unwrap();
+    Ran::from(waiting.wait_with_output().unwrap()).exits(130).says("accepted work keeps running");
+    agent.until("node show node-0002", |node| node["job"]["phase"] == "running");
+}
