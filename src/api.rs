@@ -1,7 +1,7 @@
 //! What can be asked of the agent, and what it answers. The reports are also what `--json` prints:
 //! fields may be added, and none may be renamed or removed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -269,6 +269,15 @@ pub struct NodesStatus {
     pub stuck: usize,
     pub jammed: bool,
     pub states: BTreeMap<String, usize>,
+    pub gate: Option<GateStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GateStatus {
+    pub line: usize,
+    pub waiting: usize,
+    /// Also counted in the lane's `in_flight`.
+    pub in_flight: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -321,7 +330,9 @@ pub struct BatchReport {
     pub max_failures: Option<u32>,
     /// Why it takes no more nodes.
     pub stopped: Option<String>,
-    pub had_secrets: bool,
+    /// The flags that a retry needs again.
+    pub secrets: BTreeSet<String>,
+    pub retried_as: Option<u64>,
     pub pending: usize,
     pub counts: BTreeMap<Outcome, usize>,
     pub results: Vec<NodeResult>,

@@ -51,6 +51,7 @@ mod config;
 mod control;
 mod credentials;
 mod daemon;
+mod gate;
 mod guest;
 mod http;
 mod limits;

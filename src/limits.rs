@@ -125,3 +125,29 @@ pub const ANSWER_WAIT: Duration = Duration::from_secs(LISTING_TIME.as_secs() + 6
 
 /// How long `--wait` puts up with an agent that is away, as during a restart.
 pub const AGENT_ABSENCE: Duration = Duration::from_secs(90);
+
+/// What the gate's clients may cost. Its line adds to `connections`, and a body may be as large as
+/// the 64 MiB config drive that Ironic documents, in base64.
+pub const GATE: crate::http::server::Limits = crate::http::server::Limits {
+    connections: 256,
+    stack_bytes: 512 << 10,
+    head_bytes: 32 << 10,
+    body_bytes: 96 << 20,
+    idle_time: Duration::from_secs(60),
+    head_time: Duration::from_secs(10),
+    body_time: Duration::from_secs(60),
+};
+
+/// Bytes of a request's body, and of an answer, that the gate keeps in memory and not on disk.
+pub const GATE_MEMORY_BYTES: u64 = 4 << 10;
+pub const GATE_ANSWER_MEMORY_BYTES: usize = 64 << 10;
+
+/// Connections to Ironic for gated requests, and as many again for the others. Ironic's built-in
+/// server has ten threads, and the agent needs some.
+pub const GATE_UPSTREAM_CONNECTIONS: usize = 3;
+
+/// How long the gate waits for one of those, and then for Ironic, whose own RPC limit is 60 s.
+pub const GATE_UPSTREAM_TIMEOUT: Duration = Duration::from_secs(70);
+
+/// Jobs that may wait for another's lock on their node without keeping the next job from starting.
+pub const LOCK_WAITERS: usize = 64;

@@ -9,7 +9,8 @@ use crate::node;
 use crate::openstack::Meter;
 use crate::router::record::State;
 
-const COUNTERS: [(&str, &str); 6] = [
+const COUNTERS: [(&str, &str); 7] = [
+    ("gate_requests_total", "Requests at the gate that take a worker."),
     ("refusals_total", "Requests that met a full queue and were rolled back."),
     ("node_outcomes_total", "Node jobs that ended."),
     ("node_repairs_total", "Node repairs that the watchdog began."),
@@ -101,6 +102,16 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             "nodes_stuck",
             "Nodes that the watchdog reports.",
             troubles.map(|kind| (format!("kind=\"{kind}\""), found(kind))),
+        );
+        page.gauge(
+            "gate_waiting",
+            "Callers in the gate's line.",
+            nodes.gate.iter().map(|gate| one(gate.waiting)),
+        );
+        page.gauge(
+            "gate_in_flight",
+            "Slots that the gate's callers hold.",
+            nodes.gate.iter().map(|gate| one(gate.in_flight)),
         );
         page.gauge(
             "conductor_jammed",

@@ -20,6 +20,7 @@ use crate::store::{self, Kind, Store};
 use crate::time::Time;
 pub use links::Links;
 use nodes::Nodes;
+pub use nodes::{Caller, GateEvent};
 use routers::Routers;
 use turn::Turn;
 pub use turn::{Asker, Crew, Step};
@@ -28,6 +29,7 @@ pub enum Event {
     Request(Request, Asker),
     Nodes(nodes::Done),
     Routers(routers::Done),
+    Gate(GateEvent),
     /// New settings, or why there are none.
     Reload(Result<Box<(Config, Links)>, String>),
     ClearCooldowns,
@@ -59,6 +61,9 @@ impl Agent {
         let mut agent =
             Self { turn, started: now, nodes: None, routers: None, meter, reload_error: None };
         agent.configure(config, links)?;
+        if let (Some(nodes), Some(gate), false) = (&mut agent.nodes, &config.gate, dry_run) {
+            nodes.open_gate(gate.line);
+        }
         if agent.nodes.is_none()
             && !agent.turn.store.all::<serde::de::IgnoredAny>(Kind::Job)?.is_empty()
         {
@@ -106,6 +111,9 @@ impl Agent {
             Event::Routers(done) => {
                 self.routers.iter_mut().next().map_or((), |routers| routers.done(done, turn))
             }
+            Event::Gate(event) => {
+                self.nodes.iter_mut().next().map_or((), |nodes| nodes.gate_event(event, turn))
+            }
             Event::Reload(loaded) => {
                 self.reload_error =
                     loaded.and_then(|loaded| self.reload(&loaded.0, loaded.1)).err();
@@ -125,11 +133,8 @@ impl Agent {
     }
 
     fn reload(&mut self, config: &Config, links: Links) -> Result<(), String> {
-        if config.nodes.is_none() && self.nodes.as_ref().is_some_and(Nodes::has_jobs) {
-            return Err(
-                "[nodes] is gone, but accepted jobs remain; let them end or cancel them first"
-                    .into(),
-            );
+        if config.nodes.is_none() && self.nodes.as_ref().is_some_and(Nodes::is_needed) {
+            return Err("[nodes] is gone, but the gate or accepted jobs still need it".into());
         }
         self.configure(config, links).map_err(|error| error.to_string())
     }

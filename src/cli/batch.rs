@@ -66,9 +66,13 @@ impl Command {
             Self::Retry { id, secrets, include_unknown, conduct } => {
                 let batch = fetch(*id)?;
                 let (payload, manifest) = secrets.load(batch.verb)?;
-                if batch.had_secrets && payload.is_empty() && manifest.is_none() {
+                let given: Vec<_> =
+                    payload.flags().chain(manifest.as_ref().map(|_| "--manifest")).collect();
+                if let Some(flag) =
+                    batch.secrets.iter().find(|flag| !given.contains(&flag.as_str()))
+                {
                     return Err(Failure::Usage(format!(
-                        "batch {id} had secrets, which are not kept; give its --manifest, --config-drive or --rescue-password again"
+                        "batch {id} had secrets, which are not kept; give its {flag} again"
                     )));
                 }
                 let mut targets = Vec::new();

@@ -10,6 +10,7 @@ mod report;
 mod router;
 mod simulate;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -73,7 +74,7 @@ enum Command {
 
 /// Runs the `pointsman` command with the process's arguments.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::parse_from(arguments());
     let out = Output::new(cli.json);
     match cli.run(&out) {
         Ok(()) => ExitCode::SUCCESS,
@@ -82,6 +83,17 @@ pub fn main() -> ExitCode {
             failure.exit_code().into()
         }
     }
+}
+
+/// Lets `--wait 600` be a time limit, as it is for the `baremetal` command, while `--wait NODE` names a node.
+fn arguments() -> Vec<OsString> {
+    let mut words: Vec<OsString> = std::env::args_os().collect();
+    let is_number = |word: &OsString| word.to_str().is_some_and(|word| word.parse::<u32>().is_ok());
+    if let Some(at) = words.windows(2).position(|pair| pair[0] == "--wait" && is_number(&pair[1])) {
+        let limit = words.remove(at + 1);
+        words[at].extend(["=".as_ref(), limit.as_os_str()]);
+    }
+    words
 }
 
 fn environment() -> Env {

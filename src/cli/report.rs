@@ -72,6 +72,12 @@ pub fn status(out: &Output, status: &Status) {
             or_blank(others)
         );
         lane("Nodes", tally(&nodes.states), in_flight, &nodes.lane);
+        if let Some(gate) = &nodes.gate {
+            out.line(format_args!(
+                "  gate   {} in flight, {}/{} waiting",
+                gate.in_flight, gate.waiting, gate.line
+            ));
+        }
     }
     if let Some(routers) = &status.routers {
         lane(

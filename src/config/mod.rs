@@ -1,5 +1,6 @@
 //! The configuration file, and the credentials that it points to.
 
+mod gate;
 mod nodes;
 mod routers;
 mod source;
@@ -15,6 +16,7 @@ use toml::Spanned;
 
 use crate::credentials::{Cloud, Env};
 use crate::limits;
+pub use gate::Gate;
 pub use nodes::{Nodes, Watchdog};
 pub use routers::{Driver, Escalate, GuestDriver, PLACEHOLDERS, Router, Routers, Source};
 pub use source::Error;
@@ -28,6 +30,7 @@ pub struct Config {
     pub operator_group: Option<nix::unistd::Gid>,
     pub history: usize,
     pub metrics: Option<SocketAddr>,
+    pub gate: Option<Gate>,
     pub nodes: Option<(Arc<Nodes>, Cloud)>,
     pub routers: Option<Arc<Routers>>,
     /// The routers' credentials, by the value of their `cloud`.
@@ -75,6 +78,7 @@ struct Document {
     #[serde(default, deserialize_with = "values::some_count::<_, 100, 10_000_000>")]
     history: Option<usize>,
     metrics: Option<Listener>,
+    gate: Option<Spanned<Gate>>,
     nodes: Option<Spanned<Nodes>>,
     routers: Option<Spanned<Routers>>,
     #[serde(default)]
@@ -135,6 +139,7 @@ impl Config {
             operator_group: document.operator_group.map(group).transpose()?,
             history: document.history.unwrap_or(limits::HISTORY_ROWS),
             metrics: document.metrics.map(|metrics| metrics.listen),
+            gate: None,
             nodes: None,
             routers: None,
             clouds: BTreeMap::new(),
@@ -147,6 +152,16 @@ impl Config {
                 Arc::new(nodes),
                 cloud.map_err(|why| file.error(span, format!("[nodes]: {why}")))?,
             ));
+        }
+        if let Some(section) = document.gate {
+            let span = section.span();
+            let needs_nodes = config
+                .nodes
+                .as_ref()
+                .ok_or("it stands before the Ironic of [nodes]; add that section".into());
+            let gate =
+                needs_nodes.and_then(|_| section.into_inner().resolve(file, &mut config.warnings));
+            config.gate = Some(gate.map_err(|why| file.error(span, format!("[gate]: {why}")))?);
         }
         if let Some(section) = document.routers {
             config.routers = Some(Arc::new(Routers::resolve(

@@ -16,11 +16,11 @@ use crate::api::Failure;
 use crate::config::Config;
 use crate::control::Listener;
 use crate::http::server::Server;
-use crate::limits;
 use crate::openstack::Meter;
 use crate::pool::{Full, Pool};
 use crate::store::Store;
 use crate::time::Clock;
+use crate::{gate, limits};
 use systemd::Systemd;
 
 pub struct Daemon {
@@ -31,7 +31,7 @@ pub struct Daemon {
     inbox: Sender<Event>,
     events: Receiver<Event>,
     meter: Arc<Meter>,
-    _listeners: (Listener, Option<Server>),
+    _listeners: (Option<Server>, Option<Server>, Listener),
 }
 
 impl Daemon {
@@ -59,6 +59,11 @@ impl Daemon {
         let metrics = config.metrics.filter(|_| !dry_run).map(|address| {
             monitor::start(address, inbox.clone()).map_err(|error| cannot(&address, error))
         });
+        let gate = config.gate.as_ref().zip(config.nodes.as_ref()).filter(|_| !dry_run).map(
+            |(gate, (_, ironic))| {
+                gate::start(gate, ironic, &config.places.state_dir, inbox.clone())
+            },
+        );
         Ok(Self {
             agent,
             clock,
@@ -66,7 +71,7 @@ impl Daemon {
             inbox,
             events,
             meter,
-            _listeners: (control, metrics.transpose()?),
+            _listeners: (gate.transpose()?, metrics.transpose()?, control),
         })
     }
 
@@ -130,7 +135,9 @@ impl Daemon {
     fn hand_out(&self, step: Step) -> Result<(), Step> {
         let Some((pool, _)) = self.pools.get(&step.crew) else { return Err(step) };
         let inbox = self.inbox.clone();
-        pool.try_run(step, Step::run, move |event| drop(event.map(|event| inbox.send(event))))
-            .map_err(|Full(step)| step)
+        pool.try_run(step, Step::run, move |event| {
+            event.into_iter().for_each(|event| drop(inbox.send(event)))
+        })
+        .map_err(|Full(step)| step)
     }
 }

@@ -42,11 +42,12 @@ impl Source {
         let config = Config::load(&self.path, &self.env).map_err(|error| error.to_string())?;
         let links =
             Links::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
-        let fixed =
-            |config: &Config| (config.places.clone(), config.operator_group, config.metrics);
+        let fixed = |config: &Config| {
+            (config.places.clone(), config.operator_group, config.metrics, config.gate.clone())
+        };
         if fixed(&config) != fixed(&self.running) {
             log::warn!(
-                "state_dir, socket, operator_group and listening addresses change only at a restart"
+                "state_dir, socket, operator_group, [metrics] and [gate] change only at a restart"
             );
         }
         config.warnings.iter().for_each(|warning| log::warn!("{warning}"));

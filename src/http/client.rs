@@ -1,5 +1,6 @@
 //! The HTTP client: it sends a request once, follows no redirect and gives up on time.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -59,6 +60,37 @@ impl Client {
         })
     }
 
+    /// Like [`Transport::send`], with the body read from a file.
+    pub fn send_file(
+        &self,
+        request: ureq::http::Request<File>,
+        timeout: Duration,
+    ) -> Result<Response, NoAnswer> {
+        self.attempt(&request.uri().clone(), timeout, || self.exchange(request, timeout))
+    }
+
+    /// Runs `exchange` with `uri`, and says of a failure whether the request may have arrived.
+    fn attempt(
+        &self,
+        uri: &Uri,
+        timeout: Duration,
+        exchange: impl FnOnce() -> Result<Response, Error>,
+    ) -> Result<Response, NoAnswer> {
+        let (Some("http" | "https"), Some(host)) = (uri.scheme_str(), uri.host()) else {
+            return Err(NoAnswer::NotSent("the address is not an http or https URL".into()));
+        };
+        let mut peer = uri.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"));
+        if let Some(proxy) = self.proxies.choose(uri) {
+            peer += &format!(" through the proxy {}:{}", proxy.host(), proxy.port());
+        }
+        exchange().map_err(|error| match unsent(&error) {
+            Some(cause) => {
+                NoAnswer::NotSent(format!("cannot reach {peer}: {}", explain(cause, timeout)))
+            }
+            None => NoAnswer::Lost(format!("no answer from {peer}: {}", explain(&error, timeout))),
+        })
+    }
+
     fn exchange(
         &self,
         request: ureq::http::Request<impl AsSendBody>,
@@ -79,26 +111,14 @@ impl Client {
 
 impl Transport for Client {
     fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
-        let uri = request.uri();
-        let (Some("http" | "https"), Some(host)) = (uri.scheme_str(), uri.host()) else {
-            return Err(NoAnswer::NotSent("the address is not an http or https URL".into()));
-        };
-        let mut peer = uri.port().map_or_else(|| host.into(), |port| format!("{host}:{port}"));
-        if let Some(proxy) = self.proxies.choose(uri) {
-            peer += &format!(" through the proxy {}:{}", proxy.host(), proxy.port());
-        }
         // ureq refuses even an empty body on a method that takes none.
         let takes_body = matches!(request.method().as_str(), "POST" | "PUT" | "PATCH");
-        let outcome = if request.body().is_empty() && !takes_body {
-            self.exchange(request.map(drop), timeout)
-        } else {
-            self.exchange(request, timeout)
-        };
-        outcome.map_err(|error| match unsent(&error) {
-            Some(cause) => {
-                NoAnswer::NotSent(format!("cannot reach {peer}: {}", explain(cause, timeout)))
+        self.attempt(&request.uri().clone(), timeout, || {
+            if request.body().is_empty() && !takes_body {
+                self.exchange(request.map(drop), timeout)
+            } else {
+                self.exchange(request, timeout)
             }
-            None => NoAnswer::Lost(format!("no answer from {peer}: {}", explain(&error, timeout))),
         })
     }
 }

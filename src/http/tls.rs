@@ -66,6 +66,19 @@ impl Tls {
     }
 }
 
+/// What a server needs to prove who it is.
+pub fn server(cert: &Path, key: &Path) -> Result<Arc<rustls::ServerConfig>, String> {
+    identity(cert, key)?;
+    let key =
+        PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).map_err(|error| error.to_string())?;
+    let chain = certificates(cert)?;
+    let builder = rustls::ServerConfig::builder_with_provider(Arc::new(default_provider()))
+        .with_safe_default_protocol_versions();
+    let config =
+        builder.and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key));
+    config.map(Arc::new).map_err(|error| error.to_string())
+}
+
 fn read(path: &Path) -> Result<String, String> {
     text::read(path)
         .map_err(|error| format!("cannot read the PEM file {}: {error}", path.display()))

@@ -11,15 +11,20 @@ pub fn check(order: &Order, payload: &Payload, node: &Node, version: u32) -> Res
         return refuse(format!("its state, {state:?}, is not one that this release knows"));
     }
     if !verb.runs_again() && verb.has_reached(node) {
-        let running = node.instance_info.as_ref().and_then(|info| info.image_source.as_deref());
-        if payload.image().is_some_and(|wanted| running != Some(wanted)) {
+        let running = node.instance_info.clone().unwrap_or_default();
+        if payload.image().is_some_and(|wanted| !wanted.is_run_by(&running)) {
             return refuse(
                 "conflict: it is active with another image; rebuild or undeploy it".into(),
             );
         }
         let there =
             node.power_state.as_deref().filter(|_| verb.is_power()).unwrap_or(state.as_str());
-        return Err(Outcome::Already.because(there));
+        let caveat = if verb == Verb::Rescue {
+            ", with its earlier password; unrescue it to set another"
+        } else {
+            ""
+        };
+        return Err(Outcome::Already.because(format!("{there}{caveat}")));
     }
     if let Some(reason) = off_limits(verb, node) {
         return refuse(reason);

@@ -32,6 +32,8 @@ pub struct Job {
     pub then: Option<Verb>,
     /// A call that has to succeed before the verb is sent.
     pub prepare: Option<Prepare>,
+    /// Its `instance_info` has been written, so the node is no longer as it was.
+    pub is_prepared: bool,
     /// The key of the job's secrets in the store.
     pub payload: Option<String>,
     /// The fingerprint of order and payload, by which a repeat is recognised.
@@ -43,6 +45,8 @@ pub struct Job {
     /// Calls that were refused for now, and when the first of them was.
     pub refusals: u32,
     pub refused_since: Option<Time>,
+    /// When the last call ended. An older reading may not show its effect.
+    pub last_call: Time,
     /// Calls whose result was unclear.
     pub doubts: u32,
     /// Why the last call did not go through.
@@ -137,6 +141,7 @@ impl Job {
             verb,
             then: None,
             prepare: None,
+            is_prepared: false,
             payload: None,
             request: 0,
             accepted: now,
@@ -145,6 +150,7 @@ impl Job {
             phase: Phase::Queued,
             refusals: 0,
             refused_since: None,
+            last_call: Time::default(),
             doubts: 0,
             hitch: None,
         }
@@ -157,7 +163,7 @@ impl Job {
 
     /// Whether the job can be dropped with the node as it was.
     pub fn can_cancel(&self) -> bool {
-        !self.is_out() && self.doubts == 0
+        !self.is_out() && !self.is_prepared && self.doubts == 0
     }
 
     /// Moves the job on by what has been `seen`.
@@ -172,12 +178,14 @@ impl Job {
         match (self.phase, seen) {
             (Phase::Queued | Phase::Sending, _) => Next::Wait,
             (Phase::Ready { at }, _) if now < at => Next::Wait,
-            (Phase::Ready { .. }, Some(seen)) => self.check_again(seen, rules, now),
+            (Phase::Ready { .. }, Some(seen)) if seen.asked > self.last_call => {
+                self.check_again(seen, rules, now)
+            }
             (Phase::Unsure { at, again }, Some(seen)) if seen.asked > at => {
                 self.read_back(seen, at, again, rules, now)
             }
             (Phase::Running { at }, Some(seen)) if seen.asked > at => self.follow(seen, now),
-            (Phase::Ready { .. }, None) => Next::Read,
+            (Phase::Ready { .. }, _) => Next::Read,
             (Phase::Unsure { .. } | Phase::Running { .. }, _) => Next::Wait,
         }
     }
@@ -196,8 +204,11 @@ impl Job {
         now: Time,
         jitter: f64,
     ) -> Option<Verdict> {
+        self.last_call = now;
+        self.is_prepared |= self.prepare == Some(Prepare::InstanceInfo)
+            && matches!(result, Ok(_) | Err(Fault::Lost(_)));
         let Err(fault) = result else {
-            self.hitch = None;
+            (self.hitch, self.refused_since, self.refusals) = (None, None, 0);
             self.phase = match self.prepare.take() {
                 Some(_) => Phase::Ready { at: now },
                 None => Phase::Running { at: now },
@@ -233,7 +244,10 @@ impl Job {
     pub fn resume(&mut self, now: Time) {
         match &mut self.phase {
             Phase::Queued => {}
-            Phase::Sending if self.prepare.is_some() => self.phase = Phase::Ready { at: now },
+            Phase::Sending if self.prepare.is_some() => {
+                self.is_prepared = self.prepare == Some(Prepare::InstanceInfo);
+                self.phase = Phase::Ready { at: now };
+            }
             Phase::Sending => {
                 self.hitch = Some("the agent stopped during the call".into());
                 self.doubt(now, true);
@@ -242,7 +256,7 @@ impl Job {
                 *at = now.min(*at)
             }
         }
-        self.refused_since = None;
+        (self.refused_since, self.last_call) = (None, now.min(self.last_call));
     }
 
     fn doubt(&mut self, now: Time, again: bool) -> Option<Verdict> {
@@ -305,6 +319,9 @@ impl Job {
         let ours_to_end = self.prepare == Some(Prepare::EndMaintenance) && node.fault.is_some();
         if let Some(why) = admission::off_limits(self.verb, node).filter(|_| !ours_to_end) {
             return skip(why);
+        }
+        if let Some(trouble @ Trouble::DeadLock(_)) = seen.trouble {
+            return Next::End(Outcome::Failed.because(format!("not sent: {trouble}")));
         }
         // A call now would only keep one of the API's few threads waiting for the lock.
         let Some(holder) = &node.reservation else { return Next::Send };

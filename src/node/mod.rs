@@ -10,6 +10,7 @@ mod verb;
 pub mod watchdog;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::time::Time;
 pub use state::State;
@@ -49,9 +50,25 @@ pub struct Node {
     pub instance_info: Option<Image>,
 }
 
+/// What a node boots. Anyone may write anything to `instance_info`, so the values have no type.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(default)]
 pub struct Image {
-    pub image_source: Option<String>,
+    image_source: Value,
+    boot_iso: Value,
+    kernel: Value,
+}
+
+impl Image {
+    /// Whether `running` has each part that this names. Ironic may have filled in others.
+    pub fn is_run_by(&self, running: &Self) -> bool {
+        let parts = [
+            (&self.image_source, &running.image_source),
+            (&self.boot_iso, &running.boot_iso),
+            (&self.kernel, &running.kernel),
+        ];
+        parts.into_iter().all(|(wanted, found)| wanted.is_null() || wanted == found)
+    }
 }
 
 impl Node {

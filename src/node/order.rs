@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Verb;
+use super::{Image, Verb};
 use crate::secret::Secret;
 
 /// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
@@ -11,7 +11,7 @@ use crate::secret::Secret;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {
     pub verb: Verb,
-    /// Deploy, clean or service steps, whichever the verb takes.
+    /// Deploy, clean or service steps, whichever the verb takes, if they have no arguments.
     pub steps: Option<Secret<Vec<Value>>>,
     pub runbook: Option<String>,
     #[serde(default)]
@@ -45,7 +45,8 @@ impl Order {
             (drive.is_some() && self.verb == Verb::Rebuild, "a config drive on rebuild", 35),
             (drive.is_some_and(Value::is_object), "a config drive given as JSON", 56),
             (
-                self.steps.is_some() && matches!(self.verb, Verb::Deploy | Verb::Rebuild),
+                self.steps.as_ref().or(payload.steps.as_ref()).is_some()
+                    && matches!(self.verb, Verb::Deploy | Verb::Rebuild),
                 "--deploy-steps",
                 69,
             ),
@@ -66,6 +67,8 @@ pub struct Payload {
     pub instance_info: Option<Secret<Map<String, Value>>>,
     pub config_drive: Option<Secret<Value>>,
     pub rescue_password: Option<Secret>,
+    /// Steps with arguments, which may be passwords.
+    pub steps: Option<Secret<Vec<Value>>>,
 }
 
 impl Payload {
@@ -73,8 +76,18 @@ impl Payload {
         *self == Self::default()
     }
 
-    pub fn image(&self) -> Option<&str> {
-        self.instance_info.as_ref()?.expose().get("image_source")?.as_str()
+    pub fn image(&self) -> Option<Image> {
+        Image::deserialize(self.instance_info.as_ref()?.expose()).ok()
+    }
+
+    /// The flags of the command that give what this holds.
+    pub fn flags(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let flags = [
+            (self.config_drive.is_some(), "--config-drive"),
+            (self.rescue_password.is_some(), "--rescue-password"),
+            (self.steps.is_some(), "--steps"),
+        ];
+        flags.into_iter().filter_map(|(given, flag)| given.then_some(flag))
     }
 }
 

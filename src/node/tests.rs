@@ -142,13 +142,7 @@ fn no_harm_unasked_repairs_never_undeploy_an_active_node_or_skip_a_wipe() {
     let mut rules = config::Watchdog::default();
     (rules.abort_overdue, rules.retry_clean, rules.retry_teardown) = (true, true, true);
     let repair = |node: &Node| {
-        let trouble = watchdog::diagnose(
-            node,
-            Duration::MAX,
-            &Default::default(),
-            second(1_000_000),
-            &rules,
-        )?;
+        let trouble = watchdog::diagnose(node, Duration::MAX, false, second(1_000_000), &rules)?;
         watchdog::repair(node, &trouble, 110, &rules).map(|it| (it.prepare, it.verb, it.then))
     };
     for state in State::KNOWN {
@@ -186,4 +180,21 @@ fn no_endless_loop_restarts_go_on_only_while_the_orphans_get_fewer() {
         [true, true, false, false, true]
     );
     assert_eq!([3, 2, 1].map(|orphans| charge(true, 0, orphans)), [true, true, false]);
+}
+
+#[test]
+fn a_prepared_job_needs_a_new_reading_and_is_past_cancelling() {
+    let (available, rules) = (node(State::Available), config::Nodes::default());
+    let mut job = Job {
+        prepare: Some(Prepare::InstanceInfo),
+        ..Job::new(1, 1, Verb::Deploy, &available, second(5), Duration::ZERO)
+    };
+    job.send(&available);
+    job.sent(&Ok(Receipt::default()), &rules, second(10), 0.5);
+    let old = Seen { node: Some(&available), asked: second(9), trouble: None };
+    assert_eq!(
+        [job.step(Some(old), &rules, second(10)), sees(&mut job, &available, 11)],
+        [Next::Read, Next::Send]
+    );
+    assert!(!job.can_cancel());
 }

@@ -1,6 +1,5 @@
 //! Recognising stuck nodes and a jammed conductor, and choosing a repair.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -51,7 +50,7 @@ pub fn looks_orphaned(node: &Node) -> bool {
 pub fn diagnose(
     node: &Node,
     orphaned_for: Duration,
-    dead: &BTreeSet<String>,
+    holder_is_dead: bool,
     ironic_now: Time,
     rules: &Watchdog,
 ) -> Option<Trouble> {
@@ -60,7 +59,7 @@ pub fn diagnose(
     // A conductor that holds the lock may be in one long step, such as a firmware update.
     let patience = rules.wait_timeout * if state.is_working() { 4 } else { 1 };
     match &node.reservation {
-        Some(holder) if dead.contains(holder) => Some(Trouble::DeadLock(holder.clone())),
+        Some(holder) if holder_is_dead => Some(Trouble::DeadLock(holder.clone())),
         _ if looks_orphaned(node) => {
             (orphaned_for >= rules.confirm_after).then_some(Trouble::Orphan)
         }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Meter;
-use super::rest::{Api, Page, escape};
+use super::rest::{Api, Page, escape, without_secrets};
 use super::session::{Reply, Session};
 use crate::call::{CallResult, Fault};
 use crate::credentials::Service;
@@ -37,6 +37,19 @@ const FIELDS: [(u32, &str); 8] = [
     (48, "protected"),
     (61, "retired"),
     (82, "shard"),
+];
+
+/// The keys of `instance_info` that describe one image, and must not be left over for the next.
+const IMAGE_KEYS: [&str; 9] = [
+    "image_source",
+    "image_url",
+    "image_checksum",
+    "image_os_hash_algo",
+    "image_os_hash_value",
+    "image_disk_format",
+    "kernel",
+    "ramdisk",
+    "boot_iso",
 ];
 
 pub struct Ironic {
@@ -230,8 +243,16 @@ impl Ironic {
                     format!("/instance_info/{}", key.replace('~', "~0").replace('/', "~1"))
                 };
                 let fields = payload.instance_info.iter().flat_map(|info| info.expose());
-                let patch = fields
-                    .map(|(key, value)| json!({"op": "add", "path": pointer(key), "value": value}));
+                // A key that is not there cannot be removed, so each is first made to exist.
+                let stale = IMAGE_KEYS.iter().flat_map(|key| {
+                    [
+                        json!({"op": "add", "path": pointer(key), "value": ""}),
+                        json!({"op": "remove", "path": pointer(key)}),
+                    ]
+                });
+                let patch = stale.chain(fields.map(
+                    |(key, value)| json!({"op": "add", "path": pointer(key), "value": value}),
+                ));
                 api.change(Method::PATCH, &path, Some(patch.collect()))
             }
         })
@@ -253,7 +274,7 @@ impl Ironic {
         };
         let mut body = json!({
             "target": target,
-            steps: order.steps,
+            steps: payload.steps.as_ref().or(order.steps.as_ref()),
             "runbook": order.runbook,
             "disable_ramdisk": order.disable_ramdisk.then_some(true),
             "timeout": order.power_timeout,
@@ -332,11 +353,17 @@ impl<'a> Reader<'a> {
     fn one(&mut self, name: String) -> Result<(), Fault> {
         // Any other name would be taken for another path of the API.
         let is_plain = !matches!(name.as_str(), "" | "." | ".." | "detail" | "validate")
-            && !name.contains('/');
+            && !name.contains('/')
+            && name.len() <= 255;
         let path = format!("/v1/nodes/{}?fields={}", escape(&name), self.fields);
         match is_plain.then(|| self.api.find(&path)) {
             Some(Ok(Some(node))) => self.reading.nodes.push(tidy(node)),
-            Some(Err(fault)) if fault.status() != Some(400) => return Err(fault),
+            // A name may be one that Ironic reserves. A job's node is gone only if Ironic says so.
+            Some(Err(fault))
+                if is_uuid(&name) || !matches!(fault.status(), Some(400 | 404 | 405)) =>
+            {
+                return Err(fault);
+            }
             _ => self.reading.missing.push(name),
         }
         Ok(())
@@ -350,7 +377,10 @@ impl<'a> Reader<'a> {
 }
 
 fn tidy(node: Node) -> Node {
-    Node { last_error: node.last_error.as_deref().map(text::brief), ..node }
+    Node {
+        last_error: node.last_error.as_deref().map(|error| text::brief(&without_secrets(error))),
+        ..node
+    }
 }
 
 #[derive(Deserialize)]

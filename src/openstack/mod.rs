@@ -9,4 +9,4 @@ pub mod routers;
 pub mod session;
 
 pub use nova::VERSION as NOVA_VERSION;
-pub use rest::Meter;
+pub use rest::{Meter, escape};

@@ -246,6 +246,30 @@ fn scrub(mut message: String, request: Option<&Value>) -> String {
     message
 }
 
+/// Ironic quotes a failed step with its arguments, and an image's URL with its login, whoever sent them.
+pub fn without_secrets(mut message: &str) -> String {
+    let mut kept = String::new();
+    while let Some((before, arguments)) = message.split_once("'args': {") {
+        let mut depth = 1;
+        let end = arguments.find(|c| {
+            depth += i32::from(c == '{') - i32::from(c == '}');
+            depth == 0
+        });
+        kept.extend([before, "'args': ******"]);
+        message = end.map_or("", |end| &arguments[end + 1..]);
+    }
+    let mask = |word: &str| match word
+        .split_once("://")
+        .map(|(scheme, rest)| (scheme, rest.rsplit_once('@').map_or(rest, |(_, host)| host)))
+    {
+        Some((scheme, rest)) => {
+            format!("{scheme}://{}", rest.split('?').next().unwrap_or_default())
+        }
+        None => word.into(),
+    };
+    (kept + message).split(' ').map(mask).collect::<Vec<_>>().join(" ")
+}
+
 /// Counts calls, for the metrics.
 #[derive(Default)]
 pub struct Meter(Mutex<BTreeMap<Service, Calls>>);
@@ -306,6 +330,15 @@ mod tests {
             let reply = Reply { status: 400, request_id: None, date: None, body: body.into() };
             assert_eq!(error_text(&reply), message);
         }
+    }
+
+    #[test]
+    fn secrets_stay_put_a_last_error_loses_step_arguments_and_logins() {
+        let error = "Step {'step': 's', 'args': {'a': {'b': 1}, 'password': 'x'}} at https://me:pw@host/i?sig=y failed";
+        assert_eq!(
+            without_secrets(error),
+            "Step {'step': 's', 'args': ******} at https://host/i failed"
+        );
     }
 
     #[test]

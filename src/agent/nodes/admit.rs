@@ -68,7 +68,8 @@ impl Nodes {
         }
         let mut batch = self.batch_for(submission, user, turn.now)?;
         let (mut draft, mut results) = (Draft::default(), Vec::new());
-        let common = fingerprint(&(&batch.order, &submission.payload));
+        // A repair may go on to a second verb, so no operator's request is the same as one.
+        let common = fingerprint(&(&batch.order, &submission.payload, repair.is_some()));
         let mut asked = std::collections::BTreeSet::new();
         for target in &submission.targets {
             let node = self
@@ -92,12 +93,28 @@ impl Nodes {
         let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
         let is_kept = !dry_run && (has_work || self.batches.contains_key(&batch.id));
         if is_kept {
-            batch.had_secrets |= draft.jobs.iter().any(|(job, _)| job.payload.is_some());
+            let has_manifest = submission.targets.iter().any(|target| target.payload.is_some());
+            batch.secrets.extend(
+                submission
+                    .payload
+                    .flags()
+                    .chain(has_manifest.then_some("--manifest"))
+                    .map(String::from),
+            );
             results
                 .iter()
                 .filter(|result| !result.outcome.is_pending())
                 .for_each(|result| batch.record(result, turn));
-            self.commit(&batch, draft, turn)?;
+            let retried = if let Work::Retry(id) = submission.work {
+                self.batches.get(&id).cloned()
+            } else {
+                None
+            };
+            let retried = retried.map(|mut earlier| {
+                earlier.retried_as = Some(batch.id);
+                earlier
+            });
+            self.commit(&batch, retried, draft, turn)?;
         }
         for NodeResult { node, uuid, outcome, reason } in results.iter().filter(|_| !dry_run) {
             let within = if is_kept { format!(" in batch {}", batch.id) } else { String::new() };
@@ -131,9 +148,15 @@ impl Nodes {
         match &submission.work {
             Work::New(order) => Ok(new(order, submission.max_failures)),
             Work::More(id) => self.batch(*id).cloned(),
-            Work::Retry(id) => self.batch(*id).map(|earlier| {
-                new(&earlier.order, submission.max_failures.or(earlier.max_failures))
-            }),
+            Work::Retry(id) => match self.batch(*id)? {
+                // Its results are out of date, and would have a rebuild run again.
+                Batch { retried_as: Some(later), .. } => Err(Failure::Failed(format!(
+                    "batch {id} has been retried as batch {later}; retry that one"
+                ))),
+                earlier => {
+                    Ok(new(&earlier.order, submission.max_failures.or(earlier.max_failures)))
+                }
+            },
         }
     }
 
@@ -143,7 +166,12 @@ impl Nodes {
             return Outcome::Cancelled.because(why);
         }
         let known = self.fleet.find(&ask.target.node);
-        let is_fresh = self.fleet.fresh(&ask.target.node, turn.now).is_some();
+        // A repair comes straight from a sweep, however long that took. A manifest cannot be judged
+        // by a reading that lacks the image.
+        let is_fresh = ask.repair.is_some()
+            || self.fleet.fresh(&ask.target.node, turn.now).is_some_and(|known| {
+                ask.payload.image().is_none() || known.node.instance_info.is_some()
+            });
         let waits = known.is_some_and(|known| known.node.provision_state.is_waiting());
         match known.and_then(|known| self.job_of(&known.node.uuid)) {
             Some(job) if job.request == ask.request && job.batches.len() < limits::JOINS => {
@@ -170,7 +198,8 @@ impl Nodes {
         let is_full = self.queue_for(verb).room() == 0 && !ask.dry_run;
         if is_fresh || !is_full {
             let Some(node) = node.as_ref().filter(|_| is_fresh) else {
-                return Outcome::Refused.because("Ironic knows no such node");
+                return if verb == Verb::Delete { Outcome::Already } else { Outcome::Refused }
+                    .because("Ironic knows no such node");
             };
             if let Err(verdict) = self.check(ask, node) {
                 return verdict;
@@ -220,14 +249,23 @@ impl Nodes {
     }
 
     /// Stores the draft and makes it the truth, or rolls all of it back.
-    fn commit(&mut self, batch: &Batch, draft: Draft, turn: &mut Turn) -> Result<(), Failure> {
+    fn commit(
+        &mut self,
+        batch: &Batch,
+        retried: Option<Batch>,
+        draft: Draft,
+        turn: &mut Turn,
+    ) -> Result<(), Failure> {
         let serial = (self.serial.0 + draft.jobs.len() as u64, self.serial.1.max(batch.id));
         let mut joined: Vec<Job> = draft.joins.iter().map(|id| self.jobs[id].clone()).collect();
         joined.iter_mut().for_each(|job| job.batches.push(batch.id));
         for job in draft.jobs.iter().map(|(job, _)| job).chain(&joined) {
             turn.store.put(Kind::Job, &numbered(job.id), job);
         }
-        turn.store.put(Kind::Batch, &numbered(batch.id), batch);
+        retried
+            .iter()
+            .chain([batch])
+            .for_each(|batch| turn.store.put(Kind::Batch, &numbered(batch.id), batch));
         turn.store.put(Kind::Agent, "serial", &serial);
         if let Err(error) = turn.store.commit() {
             turn.store.discard();
@@ -239,7 +277,8 @@ impl Nodes {
             return Err(Failure::Failed(format!("nothing was accepted: {error}")));
         }
         self.serial = serial;
-        self.batches.insert(batch.id, batch.clone());
+        self.batches
+            .extend(retried.into_iter().chain([batch.clone()]).map(|batch| (batch.id, batch)));
         self.jobs.extend(joined.into_iter().map(|job| (job.id, job)));
         for (job, displaced) in draft.jobs {
             self.next_expiry =

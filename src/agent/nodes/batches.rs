@@ -26,7 +26,9 @@ pub struct Batch {
     failures: u32,
     /// Why it takes no more nodes.
     pub stopped: Option<String>,
-    pub had_secrets: bool,
+    /// The flags that gave it secrets, which a retry has to give again.
+    pub secrets: BTreeSet<String>,
+    pub retried_as: Option<u64>,
     /// Results are numbered as they come. A later one for a node replaces an earlier one.
     results: u64,
 }
@@ -53,7 +55,8 @@ impl Batch {
             max_failures,
             failures: 0,
             stopped: None,
-            had_secrets: false,
+            secrets: BTreeSet::new(),
+            retried_as: None,
             results: 0,
         }
     }
@@ -141,7 +144,7 @@ impl Nodes {
                 Some(job) => result_of(
                     job,
                     Outcome::Refused,
-                    format!("its {} has been sent; `node abort` ends a wait", job.verb),
+                    format!("its {} has begun; `node abort` ends a wait", job.verb),
                 ),
                 None => NodeResult {
                     node: name.clone(),
@@ -164,7 +167,15 @@ impl Nodes {
         turn: &Turn,
     ) -> Result<BatchReport, Failure> {
         let Batch {
-            order, user, created, max_failures, stopped, had_secrets, results: next, ..
+            order,
+            user,
+            created,
+            max_failures,
+            stopped,
+            secrets,
+            retried_as,
+            results: next,
+            ..
         } = self.batch(id)?.clone();
         let mut results: Vec<NodeResult> = turn
             .store
@@ -196,7 +207,8 @@ impl Nodes {
             created,
             max_failures,
             stopped,
-            had_secrets,
+            secrets,
+            retried_as,
             pending,
             counts,
             results,

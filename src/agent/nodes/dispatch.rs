@@ -30,33 +30,42 @@ impl Nodes {
     }
 
     pub(super) fn others_in_flight(&self) -> usize {
-        self.fleet.busy().filter(|node| !self.job_of(&node.uuid).is_some_and(Job::is_out)).count()
+        let is_ours = |uuid: &String| {
+            self.job_of(uuid).is_some_and(Job::is_out) || self.line.nodes().any(|it| it == uuid)
+        };
+        self.fleet.busy().filter(|node| !is_ours(&node.uuid)).count()
     }
 
     fn room(&self, aborts: bool, now: Time) -> Room {
+        let is_locked =
+            |job: &Job| self.fleet.find(&job.node).is_some_and(|it| it.node.reservation.is_some());
         // An abort that Ironic has only noted, for a step that cannot be broken off, holds nothing.
-        let is_idle = |job: &Job| {
-            aborts
-                && matches!(job.phase, Phase::Running { .. })
-                && self.fleet.find(&job.node).is_some_and(|it| it.node.reservation.is_none())
+        let is_idle =
+            |job: &Job| aborts && matches!(job.phase, Phase::Running { .. }) && !is_locked(job);
+        let count = |test: &dyn Fn(&Job) -> bool| {
+            self.started()
+                .filter(|job| (job.verb == Verb::Abort) == aborts && !is_idle(job) && test(job))
+                .count()
         };
-        let jobs =
-            || self.started().filter(|job| (job.verb == Verb::Abort) == aborts && !is_idle(job));
         let (workers, slots) = match aborts {
             true => (1, limits::ABORTS_IN_FLIGHT),
-            false => (self.rules.workers, self.cap(now).saturating_sub(self.others_in_flight())),
+            false => (
+                self.rules.workers,
+                self.cap(now).saturating_sub(self.others_in_flight() + self.line.in_flight()),
+            ),
         };
+        let stepped_aside = count(&|job| !job.is_out() && is_locked(job)).min(limits::LOCK_WAITERS);
         Room {
-            workers: workers
-                .saturating_sub(jobs().filter(|job| job.phase == Phase::Sending).count()),
-            to_send: slots.saturating_sub(jobs().filter(|job| job.is_out()).count()),
-            to_start: slots.saturating_sub(jobs().count()),
+            workers: workers.saturating_sub(count(&|job| job.phase == Phase::Sending)),
+            to_send: slots.saturating_sub(count(&Job::is_out)),
+            to_start: slots.saturating_sub(count(&|_| true) - stepped_aside),
         }
     }
 
     /// Moves every job that can move. Returns whether one is held up only by a stale reading.
     pub(super) fn dispatch(&mut self, turn: &mut Turn) -> bool {
         self.expire(turn);
+        self.tend_line(turn);
         // First the ends, so that the slots which they free go to the oldest jobs.
         let (out, ready): (Vec<u64>, Vec<u64>) =
             self.started.iter().partition(|id| self.jobs[id].is_out());
@@ -64,30 +73,46 @@ impl Nodes {
         for id in out.into_iter().chain(ready) {
             urgent |= self.step(id, turn);
         }
-        for aborts in [true, false] {
-            while self.may_send(aborts, turn).is_some_and(|room| room.to_start > 0) {
-                let queue = if aborts { &mut self.aborts } else { &mut self.queue };
-                if !queue.is_empty() && !aborts && !self.reads.knows_load(turn.now) {
-                    return true;
-                }
-                let Some(job) = queue.take().and_then(|id| self.jobs.get_mut(&id)) else { break };
-                job.phase = Phase::Ready { at: turn.now };
-                turn.store.put(Kind::Job, &numbered(job.id), job);
-                let id = job.id;
-                self.started.insert(id);
-                urgent |= self.step(id, turn);
+        // An abort is how an operator ends the waits that keep a pause from completing.
+        while self.may_call(true, turn.halt(), turn.now) && self.room(true, turn.now).to_start > 0 {
+            let Some(id) = self.aborts.take() else { break };
+            urgent |= self.start(id, turn);
+        }
+        loop {
+            // The gate's callers are not stored, so a store that fails does not hold them up.
+            let caller = self.line.is_waiting() && !turn.paused && !self.watch.restarting;
+            let job = !self.queue.is_empty() && turn.hold().is_none();
+            if !(caller || job) || self.room(false, turn.now).to_start == 0 {
+                return urgent;
+            }
+            if !self.reads.knows_load(turn.now) {
+                return true;
+            }
+            // The next slot goes to the side that holds fewer.
+            let shares = self.line.in_flight().cmp(&self.started.len());
+            if caller && (!job || shares.is_lt() || shares.is_eq() && self.line.goes_first) {
+                self.line.grant();
+            } else if let Some(id) =
+                self.may_call(false, None, turn.now).then(|| self.queue.take()).flatten()
+            {
+                self.line.goes_first = true;
+                urgent |= self.start(id, turn);
+            } else {
+                return urgent;
             }
         }
-        urgent
     }
 
-    fn may_send(&self, aborts: bool, turn: &Turn) -> Option<Room> {
-        // An abort is how an operator ends the waits that keep a pause from completing.
-        let hold = if aborts { turn.halt() } else { turn.hold() };
+    fn start(&mut self, id: u64, turn: &mut Turn) -> bool {
+        self.jobs.entry(id).and_modify(|job| job.phase = Phase::Ready { at: turn.now });
+        self.started.insert(id);
+        self.save(id, turn);
+        self.step(id, turn)
+    }
+
+    fn may_call(&self, aborts: bool, hold: Option<&str>, now: Time) -> bool {
         let is_free = hold.is_none() && !self.watch.restarting;
-        is_free
-            .then(|| self.room(aborts, turn.now))
-            .filter(|room| room.workers > 0 && room.to_send > 0)
+        is_free && matches!(self.room(aborts, now), Room { workers: 1.., to_send: 1.., .. })
     }
 
     fn expire(&mut self, turn: &mut Turn) {
@@ -118,6 +143,18 @@ impl Nodes {
     fn step(&mut self, id: u64, turn: &mut Turn) -> bool {
         let Some(job) = self.jobs.get_mut(&id) else { return false };
         let (phase, is_abort) = (job.phase, job.verb == Verb::Abort);
+        // Its batches may have stopped during a call that Ironic then refused.
+        let stops: Option<Vec<_>> =
+            job.batches.iter().map(|id| self.batches.get(id)?.stopped.as_ref()).collect();
+        if let Some(why) =
+            stops.and_then(|stops| stops.first().copied()).filter(|_| job.can_cancel())
+        {
+            self.finish(id, Outcome::Cancelled.because(why), turn);
+            return false;
+        }
+        // A pause lets a job finish that has changed the node already, and uses up nobody's patience.
+        let hold = if is_abort || job.is_prepared { turn.halt() } else { turn.hold() };
+        job.refused_since.take_if(|_| hold.is_some());
         let next = job.step(self.fleet.seen(&job.node, turn.now), &self.rules, turn.now);
         if let Phase::Ready { at } = job.phase {
             turn.is_due(at);
@@ -128,7 +165,7 @@ impl Nodes {
         match next {
             Next::End(verdict) => self.finish(id, verdict, turn),
             Next::Wait => {}
-            _ if self.may_send(is_abort, turn).is_none() => {}
+            _ if !self.may_call(is_abort, hold, turn.now) => {}
             Next::Send if is_abort || self.reads.knows_load(turn.now) => self.send(id, turn),
             Next::Send | Next::Read => return true,
         }
@@ -189,12 +226,23 @@ impl Nodes {
             Some(verdict) => self.finish(id, verdict, turn),
             None => self.save(id, turn),
         }
+        self.learn_load(&node, result, takes_worker, turn.now);
+    }
+
+    /// What an answer says about the conductor.
+    pub(super) fn learn_load(
+        &mut self,
+        node: &str,
+        result: &CallResult,
+        takes_worker: bool,
+        now: Time,
+    ) {
         match result {
             Ok(_) if takes_worker => self.watch.accepted(),
             Err(fault @ Fault::Answered { status: 503 | 429, .. }) => {
-                self.pace.slow_down(self.rules.cap(), 2 * self.rules.poll_interval, turn.now);
+                self.pace.slow_down(self.rules.cap(), 2 * self.rules.poll_interval, now);
                 if fault.says("free conductor workers") {
-                    self.note_refusal(node, turn.now);
+                    self.note_refusal(node.into(), now);
                 }
             }
             _ => {}
@@ -223,11 +271,14 @@ impl Nodes {
     pub(super) fn finish(
         &mut self,
         id: u64,
-        Verdict { outcome, reason }: Verdict,
+        Verdict { outcome, mut reason }: Verdict,
         turn: &mut Turn,
     ) {
         let Some(job) = self.jobs.remove(&id) else { return };
         self.started.remove(&id);
+        if job.is_prepared && !matches!(job.phase, Phase::Running { .. }) {
+            reason += "; its instance_info already names the new image";
+        }
         if self.marks.get(&job.node) == Some(&id) {
             self.marks.remove(&job.node);
         }

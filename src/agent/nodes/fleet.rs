@@ -39,8 +39,9 @@ pub struct Fleet {
     gone: BTreeMap<String, Age>,
     /// The nodes that take a conductor's worker, those that are stuck for good aside.
     busy: BTreeSet<String>,
-    /// Conductors that hold locks and are dead.
-    pub dead: BTreeSet<String>,
+    /// The nodes that the last sweep found locked by a dead conductor, and when each last moved. The
+    /// verdict holds for those locks alone, since the conductor may have come back.
+    dead_locks: BTreeMap<String, Option<Time>>,
     pub version: u32,
     /// Ironic's clock and ours, at one moment.
     pub clocks: Option<(Time, Time)>,
@@ -84,6 +85,14 @@ impl Fleet {
         self.clocks.map_or(now, |(theirs, ours)| theirs + (now - ours))
     }
 
+    pub fn note_dead(&mut self, nodes: &[Node], dead: &BTreeSet<String>) {
+        let locked = nodes
+            .iter()
+            .filter(|node| node.reservation.as_ref().is_some_and(|holder| dead.contains(holder)));
+        self.dead_locks =
+            locked.map(|node| (node.uuid.clone(), node.provision_updated_at)).collect();
+    }
+
     /// Takes in one node, unless a newer reading has come first. Returns what it replaced.
     pub fn update(&mut self, node: Node, age: Age, rules: &config::Watchdog) -> Option<Known> {
         if let Some(newer) =
@@ -99,8 +108,13 @@ impl Fleet {
         let orphaned_since = watchdog::looks_orphaned(&node)
             .then(|| unmoved.and_then(|old| old.orphaned_since).unwrap_or(age.asked));
         let orphaned_for = orphaned_since.map_or(Duration::ZERO, |since| age.asked - since);
+        let is_dead = node.reservation.is_some()
+            && self.dead_locks.get(&node.uuid) == Some(&node.provision_updated_at);
+        if !is_dead {
+            self.dead_locks.remove(&node.uuid);
+        }
         let trouble =
-            watchdog::diagnose(&node, orphaned_for, &self.dead, self.ironic_time(age.asked), rules);
+            watchdog::diagnose(&node, orphaned_for, is_dead, self.ironic_time(age.asked), rules);
         if node.takes_worker() && !trouble.as_ref().is_some_and(Trouble::is_stuck) {
             self.busy.insert(node.uuid.clone());
         }

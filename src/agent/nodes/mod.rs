@@ -4,6 +4,7 @@ mod admit;
 mod batches;
 mod dispatch;
 mod fleet;
+mod line;
 mod reads;
 mod report;
 mod watch;
@@ -25,6 +26,8 @@ use crate::time::Time;
 use crate::{config, limits};
 use batches::Batch;
 use fleet::Fleet;
+use line::Line;
+pub use line::{Caller, GateEvent};
 use reads::Reads;
 use watch::Watch;
 
@@ -65,6 +68,7 @@ pub struct Nodes {
     batches: BTreeMap<u64, Batch>,
     /// The last numbers given to a job and to a batch.
     serial: (u64, u64),
+    line: Line,
     pace: Pace,
     reads: Reads,
     watch: Watch,
@@ -104,6 +108,7 @@ impl Nodes {
                 .map(|batch: Batch| (batch.id, batch))
                 .collect(),
             serial: turn.store.get(Kind::Agent, "serial")?.unwrap_or_default(),
+            line: Line::new(0),
             pace: Pace::default(),
             reads: Reads::default(),
             watch: Watch::load(&rules.watchdog, turn)?,
@@ -121,7 +126,7 @@ impl Nodes {
                 );
             }
         }
-        if nodes.has_jobs() {
+        if !nodes.jobs.is_empty() {
             log::info!("taking up {} node jobs", nodes.jobs.len());
         }
         Ok(nodes)
@@ -146,12 +151,14 @@ impl Nodes {
         self.rules.workers
     }
 
-    pub fn has_jobs(&self) -> bool {
-        !self.jobs.is_empty()
+    pub fn is_needed(&self) -> bool {
+        !self.jobs.is_empty() || self.line.status().is_some()
     }
 
     pub fn is_calling(&self) -> bool {
-        self.watch.restarting || self.started().any(|job| job.phase == Phase::Sending)
+        self.watch.restarting
+            || self.line.is_calling()
+            || self.started().any(|job| job.phase == Phase::Sending)
     }
 
     fn started(&self) -> impl Iterator<Item = &Job> {

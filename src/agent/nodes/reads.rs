@@ -10,6 +10,8 @@ use crate::agent::turn::{Asker, Crew, Turn};
 use crate::api::{Failure, NodeRequest};
 use crate::call::Fault;
 use crate::limits;
+use crate::node::Verb;
+use crate::node::job::Job;
 use crate::openstack::ironic::{Reading, Wanted};
 use crate::time::Time;
 
@@ -130,8 +132,11 @@ impl Nodes {
         {
             self.sweep(turn);
         }
-        let has_work =
-            self.started().any(|job| job.is_out()) || self.has_jobs() && turn.hold().is_none();
+        let is_unstoppable = |job: &Job| !job.can_cancel() || job.verb == Verb::Abort;
+        let has_work = self.started().any(is_unstoppable)
+            || self.line.in_flight() > 0
+            || !self.jobs.is_empty() && turn.hold().is_none()
+            || self.line.is_waiting() && !turn.paused;
         let pause = self.rules.poll_interval.max(self.backoff());
         let is_awaited = self.reads.waiters.iter().any(|waiter| !waiter.wants_fleet());
         if !self.reads.polling
@@ -163,7 +168,7 @@ impl Nodes {
     fn poll(&mut self, has_work: bool, turn: &mut Turn) {
         (self.reads.polling, self.reads.last_poll) = (true, turn.now);
         let requests = || self.reads.waiters.iter().map(|waiter| &waiter.request);
-        let ours = self.started().map(|job| &job.node);
+        let ours = self.started().map(|job| &job.node).chain(self.line.nodes());
         // A power action does not show in the order of the listing, and may be what holds us up.
         let powering = self
             .fleet
@@ -179,7 +184,8 @@ impl Nodes {
                 .cloned()
                 .collect(),
             latest: if saw_load {
-                limits::POLL_NODES.max(2 * (self.started.len() + self.others_in_flight()))
+                limits::POLL_NODES
+                    .max(2 * (self.started.len() + self.line.in_flight() + self.others_in_flight()))
             } else {
                 0
             },
@@ -217,7 +223,7 @@ impl Nodes {
         self.reads.set_error(reading.as_ref().err());
         if let Ok(mut reading) = reading {
             let conductors = std::mem::take(&mut reading.conductors);
-            self.fleet.dead.clone_from(&conductors.dead);
+            self.fleet.note_dead(&reading.nodes, &conductors.dead);
             self.absorb(reading, asked, &BTreeSet::new(), turn);
             self.fleet.drop_unlisted(asked, |uuid| self.marks.contains_key(uuid));
             self.reads.last_sweep = Some(turn.now);

@@ -182,7 +182,8 @@ impl Nodes {
             busy_workers: self.started().filter(|job| job.phase == Phase::Sending).count(),
             queue: rules.queue,
             queued: self.queue.len(),
-            in_flight: self.started().filter(|job| job.is_out()).count()
+            in_flight: self.started().filter(|job| !job.can_cancel()).count()
+                + self.line.in_flight()
                 + usize::from(watch.restarting),
             oldest_job: self.jobs.values().next().map(|job| job.accepted),
             breaker_open: watch.breaker.is_open(),
@@ -197,6 +198,7 @@ impl Nodes {
             others_in_flight: self.others_in_flight(),
             stuck: stuck.len(),
             jammed: watch.jammed_since.is_some(),
+            gate: self.line.status(),
             states,
         });
         status.attention.append(&mut stuck);

@@ -10,7 +10,7 @@ use crate::api::{NodeResult, Results, Submission, Target, Work};
 use crate::budget::Breaker;
 use crate::call::{CallResult, Receipt};
 use crate::node::Node;
-use crate::node::job::Phase;
+use crate::node::job::{Job, Phase};
 use crate::node::order::{Order, Outcome, Payload};
 use crate::node::watchdog::{self, Conductor, Repair, Repairs, Restarts, Trouble};
 use crate::openstack::ironic::Conductors;
@@ -271,10 +271,13 @@ impl Nodes {
                 .all()
                 .filter(|known| known.trouble == Some(Trouble::Orphan) && !known.node.maintenance)
         };
-        let calls = self
-            .started()
-            .filter(|job| matches!(job.phase, Phase::Sending | Phase::Unsure { .. }))
-            .count();
+        let is_unseen = |job: &&Job| match job.phase {
+            Phase::Running { at } => {
+                self.fleet.find(&job.node).is_none_or(|known| known.age.asked <= at)
+            }
+            _ => job.is_out(),
+        };
+        let calls = self.started().filter(is_unseen).count() + self.line.unseen(&self.fleet);
         let conductor = Conductor {
             running: local.is_some_and(|name| conductors.running.contains(name)),
             jammed: self.watch.jammed_since.is_some() && (local.is_none() || refuser == local),

@@ -87,8 +87,8 @@ fn drive(value: Value, folder: &Path) -> Result<Secret<Value>, String> {
             return Ok(Secret::new(url.into()));
         }
         Value::String(image) if is_image(&image) => return Ok(Secret::new(image.into())),
-        Value::String(path) if path.len() > 1024 || path.contains('\n') => {
-            return Err("it is text, and neither a path, a URL nor an image".into());
+        Value::String(path) if path != "-" && !folder.join(&path).exists() => {
+            return Err("it is no file, folder, URL, image or JSON".into());
         }
         Value::String(path) if folder.join(&path).is_dir() => drive_folder(&folder.join(path))?,
         Value::String(path) => {
@@ -226,7 +226,7 @@ fn manifest_entry(entry: Value, folder: &Path) -> Result<Payload, String> {
     Ok(Payload {
         instance_info: instance_info.map(Secret::new),
         config_drive,
-        rescue_password: None,
+        ..Payload::default()
     })
 }
 
@@ -252,8 +252,7 @@ mod tests {
         let info = json!({"image_source": "x", "root_gb": 9});
         let given: Vec<_> =
             targets.iter().map(|it| (it.node.as_str(), json!(it.payload))).collect();
-        let payload =
-            |drive| json!({"instance_info": info, "config_drive": drive, "rescue_password": null});
+        let payload = |drive| json!({"instance_info": info, "config_drive": drive, "rescue_password": null, "steps": null});
         assert_eq!(
             given,
             [("a", payload(json!("usual"))), ("b", payload(json!({"user_data": "#!/bin/sh"})))]

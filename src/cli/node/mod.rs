@@ -188,6 +188,9 @@ pub struct Secrets {
         value_name = "PASSWORD"
     )]
     rescue_password: Option<String>,
+    /// Steps that have arguments: JSON, a JSON or YAML file, or - for standard input
+    #[arg(long, visible_aliases = ["clean-steps", "deploy-steps", "service-steps"])]
+    steps: Option<String>,
 }
 
 #[derive(Args)]
@@ -237,30 +240,29 @@ impl Images {
 
 impl Secrets {
     pub fn load(&self, verb: Verb) -> Result<Given, Failure> {
-        match verb {
-            Verb::Deploy | Verb::Rebuild => self.images.load(),
-            _ if self.images.config_drive.is_some() || self.images.manifest.is_some() => {
-                Err(Failure::Usage(format!("{verb} takes neither a config drive nor a manifest")))
-            }
-            _ => Ok((
-                Payload {
-                    rescue_password: self
-                        .rescue_password
-                        .clone()
-                        .filter(|_| verb == Verb::Rescue)
-                        .map(Secret::new),
-                    ..Payload::default()
-                },
-                None,
-            )),
+        let (payload, manifest) = self.images.load()?;
+        if !matches!(verb, Verb::Deploy | Verb::Rebuild)
+            && (manifest.is_some() || !payload.is_empty())
+        {
+            return Err(Failure::Usage(format!(
+                "{verb} takes neither a config drive nor a manifest"
+            )));
         }
+        let rescue_password =
+            self.rescue_password.clone().filter(|_| verb == Verb::Rescue).map(Secret::new);
+        let steps = self.steps.as_deref().map(|steps| input::steps(steps, verb)).transpose()?;
+        Ok((Payload { rescue_password, steps, ..payload }, manifest))
     }
 }
 
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
-        let go = |order: Order, common: &Common, (payload, manifest): Given| {
-            let (targets, is_indirect) = common.selection.targets(manifest, client)?;
+        let go = |mut order: Order, common: &Common, (mut payload, manifest): Given| {
+            let has_arguments = |step: &serde_json::Value| {
+                step["args"].as_object().is_some_and(|args| !args.is_empty())
+            };
+            payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
+            let (targets, is_indirect) = common.selection.targets(manifest, client, out)?;
             let (verb, work) =
                 (order.verb, Work::New(Order { override_owner: common.override_owner, ..order }));
             submit::Run { client, out, conduct: &common.conduct, verb, work, payload }

@@ -7,6 +7,7 @@ use clap::Args;
 use super::input;
 use crate::api::{Failure, Filter, NodeRequest, Request, Target};
 use crate::cli::ask;
+use crate::cli::output::Output;
 use crate::control::Client;
 use crate::node::State;
 use crate::text;
@@ -21,8 +22,8 @@ pub struct Selector {
     /// Only nodes of this resource class
     #[arg(long, value_name = "CLASS", help_heading = HEADING)]
     resource_class: Option<String>,
-    /// Only nodes of this conductor group; "" is the default group
-    #[arg(long, value_name = "GROUP", help_heading = HEADING)]
+    /// Only nodes of this conductor group; :default is the group with no name
+    #[arg(long, value_name = "GROUP", value_parser = group, help_heading = HEADING)]
     conductor_group: Option<String>,
     /// Only nodes of this shard
     #[arg(long, help_heading = HEADING)]
@@ -54,6 +55,15 @@ fn state(text: &str) -> Result<State, String> {
     )
 }
 
+/// An empty word is more often an unset variable than a wish for most of the fleet.
+fn group(text: &str) -> Result<String, String> {
+    match text {
+        "" => Err("it is empty; the group with no name is :default".into()),
+        ":default" => Ok(String::new()),
+        name => Ok(name.into()),
+    }
+}
+
 impl Selector {
     pub fn filter(&self) -> Filter {
         let Self { provision_state, resource_class, conductor_group, shard } = self;
@@ -73,6 +83,7 @@ impl Selection {
         &self,
         manifest: Option<Vec<Target>>,
         client: &Client,
+        out: &Output,
     ) -> Result<(Vec<Target>, bool), Failure> {
         let filter = self.selector.filter();
         let (piped, mut names): (Vec<String>, Vec<String>) =
@@ -114,7 +125,12 @@ impl Selection {
                     .collect()
             };
             let targets = targets.get_or_insert_with(all);
-            targets.retain(|target| known.contains(target.node.as_str()));
+            for target in targets.extract_if(.., |target| !known.contains(target.node.as_str())) {
+                out.aside(format_args!(
+                    "{} is left out: it is not among the nodes that match",
+                    target.node
+                ));
+            }
             targets
                 .iter_mut()
                 .for_each(|target| target.selected_in.clone_from(&filter.provision_state));

@@ -76,6 +76,9 @@ fn has_ended(result: &NodeResult) -> bool {
 impl Run<'_> {
     /// `is_indirect`: the operator has not typed these nodes' names, and may not know them all.
     pub fn start(mut self, mut targets: Vec<Target>, is_indirect: bool) -> Result<(), Failure> {
+        for own in targets.iter_mut().filter_map(|target| target.payload.as_mut()) {
+            own.steps.clone_from(&self.payload.steps);
+        }
         let mut seen = BTreeSet::new();
         targets.retain(|target| seen.insert(target.node.clone()));
         if targets.is_empty() {
@@ -221,6 +224,11 @@ impl Run<'_> {
         patience: Duration,
         interrupted: &AtomicBool,
     ) -> Result<(), Failure> {
+        if ask!(self.client, Request::Status, Status).is_ok_and(|status| status.paused)
+            && !progress.results.iter().all(has_ended)
+        {
+            self.out.aside("the agent is paused; `pointsman resume` lets the work start");
+        }
         let total = progress.results.len();
         let is_live = self.out.is_terminal && !self.out.json;
         let bar = if is_live { ProgressBar::new(total as u64) } else { ProgressBar::hidden() };

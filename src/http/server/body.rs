@@ -51,6 +51,11 @@ impl<'a> Body<'a> {
         Ok(Self { stream, socket, limits, left, more, room, started, expects_continue, refusal })
     }
 
+    /// The client's IP address.
+    pub fn peer(&self) -> String {
+        self.socket.peer()
+    }
+
     /// Whether the client has closed its side of the connection. Never blocks.
     pub fn peer_gone(&self) -> bool {
         self.socket.peer_gone()

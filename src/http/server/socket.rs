@@ -39,6 +39,10 @@ impl Socket {
         self.allowed.set((Instant::now(), time));
     }
 
+    pub(super) fn peer(&self) -> String {
+        self.stream.peer_addr().map_or("unknown".into(), |address| address.ip().to_string())
+    }
+
     pub(super) fn peer_gone(&self) -> bool {
         poll(&mut [PollFd::new(self.stream.as_fd(), CLOSED)], PollTimeout::ZERO) == Ok(1)
     }

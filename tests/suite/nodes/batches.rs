@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use serde_json::json;
 
 use super::{Site, outcomes};
-use crate::support::{Options, Ran, text};
+use crate::support::{Options, Ran, Rule, text};
 
 #[test]
 fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
@@ -20,6 +20,10 @@ fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
     );
 
     nodes[15..].iter().for_each(|node| ironic.patch(node, "/resource_class", "big"));
+    agent
+        .feed(&["node", "undeploy", "--yes", "--conductor-group", ""], "")
+        .exits(2)
+        .says(":default");
     agent.run("node deploy --resource-class none --yes").exits(0).says("nothing to do");
     agent
         .feed(&["node", "undeploy", "--yes", "-"], "# none today\n")
@@ -36,7 +40,7 @@ fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
 
     // Eight nodes go through a queue of three.
     let ran = agent
-        .run("node deploy --resource-class big --provision-state available --yes --wait")
+        .run("node deploy --resource-class big --provision-state available --yes --wait 600")
         .exits(0);
     ran.says("[8/8]").says("8 succeeded");
     let uuid = text(&ironic.node("node-0016")["uuid"]).to_owned();
@@ -74,6 +78,7 @@ fn a_batch_stops_at_its_failures_and_a_retry_skips_what_succeeded() {
     agent.run("batch show 1").says("lab_deploy is set to fail").says("--max-failures 2");
     assert_eq!(outcomes(&agent.json("batch retry 1 --yes --wait")), ["succeeded"; 4]);
     assert_eq!(site.changes("node-0000"), [Some(202)]);
+    agent.run("batch retry 1 --yes").exits(1).says("retried as batch 2");
 
     // A pause outlasts a restart. A repeat joins its request, and either batch can let go of it.
     agent.run("pause --wait").exits(0);
@@ -115,9 +120,11 @@ fn secrets_stay_put_a_manifest_is_written_just_before_each_deploy() {
     agent.run("pause").exits(0);
     agent.run("node deploy --manifest fleet.yaml --yes").exits(0);
     assert!(stored() && site.changes("node-0000").is_empty());
+    ironic.patch("node-0001", "/instance_info/image_checksum", "of-the-old-image");
     agent.run("resume").exits(0);
     agent.run("node deploy --manifest fleet.yaml --yes --wait").exits(0);
     assert_eq!(ironic.node("node-0001")["instance_info"]["image_source"], "file:///b");
+    assert_eq!(ironic.node("node-0001")["instance_info"].get("image_checksum"), None);
     assert_eq!(site.changes("node-0001"), [Some(200), Some(202)]);
     assert!(
         site.proxy
@@ -145,4 +152,20 @@ fn secrets_stay_put_a_manifest_is_written_just_before_each_deploy() {
     kill(Pid::from_raw(waiting.id().try_into().unwrap()), Signal::SIGINT).unwrap();
     Ran::from(waiting.wait_with_output().unwrap()).exits(130).says("accepted work keeps running");
     agent.until("node show node-0002", |node| node["job"]["phase"] == "running");
+}
+
+#[test]
+fn no_harm_unasked_a_cancel_reaches_a_job_whose_call_is_then_refused() {
+    let site = Site::start(Options::default(), 1, "");
+    let (release, held) = crossbeam_channel::bounded::<()>(0);
+    site.proxy.set_rule(move |it| match it.method == "PUT" && held.recv().is_err() {
+        true => Rule::Answer(409, json!({"error_message": "Node x is locked by host y"})),
+        false => Rule::Pass,
+    });
+    site.agent.run("node deploy node-0000").exits(0);
+    site.agent.until("status", |status| status["nodes"]["busy_workers"] == 1);
+    assert_eq!(outcomes(&site.agent.json("batch cancel 1")), ["running"]);
+    drop(release);
+    site.agent.until("batch show 1", |batch| outcomes(batch) == ["cancelled"]);
+    assert_eq!(site.changes("node-0000"), [Some(409)]);
 }

@@ -44,8 +44,9 @@ fn each_verb_runs_to_its_end_and_so_do_failures_and_waits() {
 
     let fault = |step, kind| ironic.patch("node-0000", &format!("/driver_info/lab_{step}"), kind);
     fault("deploy", "fail");
-    run(&format!("deploy --deploy-steps {}", STEP.replace(":0", ":100")), 1, "deploy failed")
-        .says("lab_deploy is set to fail");
+    run("deploy", 1, "deploy failed").says("lab_deploy is set to fail");
+    run(&format!("deploy --deploy-steps {STEP}"), 1, "deploy failed");
+    assert!(site.proxy.requests().iter().any(|it| it.body["deploy_steps"][0]["priority"] == 0));
     fault("undeploy", "fail");
     run("undeploy", 1, "error").says("lab_undeploy is set to fail");
     fault("undeploy", "");
@@ -78,6 +79,8 @@ fn no_harm_unasked_nodes_that_are_not_ours_to_move_are_left_alone() {
         .exits(1)
         .says("is available; that state allows deploy, manage, delete");
     agent.run("node deploy nosuch").exits(1).says("no such node");
+    agent.run("node show maintenance").exits(1).says("knows no node");
+    agent.run("node delete nosuch").exits(0).says("already");
     agent.run("node deploy").exits(2);
     assert_eq!(ironic.call("PUT", "/v1/nodes/node-0001/maintenance", json!({})).0, 202);
     ironic.patch("node-0002", "/instance_uuid", instance);

@@ -211,7 +211,14 @@ impl Ironic {
                 self.dir.path().display().to_string(),
             ),
         };
-        vec!["bash".into(), "-c".into(), script.into(), first, second]
+        // The lab finds its virtualenv by these, which the agent neither has nor passes on.
+        let home = ["HOME", "XDG_CACHE_HOME", "LAB_CACHE"]
+            .map(|name| format!("{name}={}", std::env::var(name).unwrap_or_default()));
+        ["env".into()]
+            .into_iter()
+            .chain(home)
+            .chain(["bash".into(), "-c".into(), script.into(), first, second])
+            .collect()
     }
 }
 

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use agent::{Agent, Ran};
 pub use cloud::{Cloud, Port, Router};
 pub use ironic::{Ironic, Options};
+pub use process::lab_script;
 pub use proxy::{Proxy, Rule};
 
 /// Whether the tests run against real services.

@@ -1,0 +1,53 @@
+//! The `[gate]` section.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::File;
+use super::values::{address, count, duration};
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gate {
+    #[serde(deserialize_with = "address")]
+    pub listen: SocketAddr,
+    /// Callers that may wait for a slot.
+    #[serde(default = "line", deserialize_with = "count::<_, _, 1, 10_000>")]
+    pub line: usize,
+    #[serde(default = "max_wait", deserialize_with = "duration")]
+    pub max_wait: Duration,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+fn line() -> usize {
+    512
+}
+
+/// Below the minute after which load balancers and Nova give up on a request.
+fn max_wait() -> Duration {
+    Duration::from_secs(50)
+}
+
+impl Gate {
+    pub(super) fn resolve(
+        mut self,
+        file: &File,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self, String> {
+        if self.cert.is_some() != self.key.is_some() {
+            return Err("TLS needs both `cert` and `key`; add the other".into());
+        }
+        [&mut self.cert, &mut self.key]
+            .into_iter()
+            .flatten()
+            .for_each(|path| *path = file.beside(path));
+        if self.cert.is_none() && !self.listen.ip().is_loopback() {
+            warnings.push(format!("the gate listens on {} without TLS, so its callers' credentials cross the network in the clear", self.listen));
+        }
+        Ok(self)
+    }
+}

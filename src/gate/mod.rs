@@ -1,0 +1,293 @@
+//! A pass-through in front of Ironic's API, which makes any client wait for a slot under the cap.
+//!
+//! Each caller has a thread. The agent only hears that a caller wants a slot, and what became of
+//! it: it sees neither credentials nor bodies.
+
+mod route;
+mod spool;
+mod upstream;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
+use serde_json::{Value, json};
+use ureq::http::uri::Authority;
+use ureq::http::{HeaderValue, StatusCode, header};
+
+use crate::agent::{Caller, Event, GateEvent};
+use crate::api::Failure;
+use crate::call::{CallResult, Fault, Receipt};
+use crate::credentials::Cloud;
+use crate::http::server::{Body, Head, Limits, Reply, Server};
+use crate::http::{Method, NoAnswer, Response, tls};
+use crate::{config, limits};
+use route::{Route, Work};
+use spool::Spool;
+use upstream::{Connection, Connections, Upstream};
+
+/// Ironic's own words, which its clients know to retry on.
+const NO_WORKERS: &str =
+    "Requested action cannot be performed due to lack of free conductor workers.";
+const RETRY_AFTER: HeaderValue = HeaderValue::from_static("5");
+
+/// How often a waiting caller is checked for having gone. It is checked again before its request is
+/// sent, so this only bounds how long it holds a place.
+const GLANCE: Duration = Duration::from_millis(250);
+
+struct Gate {
+    upstream: Upstream,
+    /// Apart, so that changes which wait for a lock cannot hold up reads and heartbeats.
+    for_gated: Connections,
+    for_straight: Connections,
+    inbox: Sender<Event>,
+    tickets: AtomicU64,
+    max_wait: Duration,
+    spool_folder: PathBuf,
+    /// For a caller that names no host.
+    root: (&'static str, String),
+}
+
+pub fn start(
+    settings: &config::Gate,
+    ironic: &Cloud,
+    state_dir: &Path,
+    inbox: Sender<Event>,
+) -> Result<Server, Failure> {
+    let tls = settings
+        .cert
+        .as_deref()
+        .zip(settings.key.as_deref())
+        .map(|(cert, key)| tls::server(cert, key))
+        .transpose()
+        .map_err(Failure::Config)?;
+    let gate = Gate {
+        upstream: Upstream::new(ironic).map_err(Failure::Config)?,
+        for_gated: Connections::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        for_straight: Connections::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        inbox,
+        tickets: AtomicU64::new(0),
+        max_wait: settings.max_wait,
+        spool_folder: state_dir.into(),
+        root: (if tls.is_some() { "https" } else { "http" }, settings.listen.to_string()),
+    };
+    let limits = Limits { connections: settings.line + limits::GATE.connections, ..limits::GATE };
+    let handler = move |head, body: &mut Body| gate.serve(&head, body);
+    let server = match tls {
+        None => Server::start("gate", settings.listen, limits, handler),
+        Some(tls) => {
+            let wrap = move |socket| {
+                Ok(rustls::StreamOwned::new(
+                    rustls::ServerConnection::new(Arc::clone(&tls))
+                        .map_err(std::io::Error::other)?,
+                    socket,
+                ))
+            };
+            Server::start_wrapped("gate", settings.listen, limits, wrap, handler)
+        }
+    };
+    server
+        .map_err(|error| Failure::Failed(format!("cannot listen on {}: {error}", settings.listen)))
+}
+
+/// A caller's place in the line, and then its slot. The agent hears of its end however that comes.
+struct Ticket<'a> {
+    inbox: &'a Sender<Event>,
+    number: u64,
+    result: CallResult,
+}
+
+impl Drop for Ticket<'_> {
+    fn drop(&mut self) {
+        let _ = self.inbox.send(Event::Gate(GateEvent::Ended {
+            ticket: self.number,
+            result: self.result.clone(),
+        }));
+    }
+}
+
+impl Gate {
+    fn serve(&self, head: &Head, body: &mut Body) -> Reply {
+        let spool = match Spool::fill(&mut *body, &self.spool_folder) {
+            Ok(spool) => spool,
+            Err(error) => {
+                return refusal(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    &format!("The gate cannot hold the request's body: {error}"),
+                );
+            }
+        };
+        let outcome = match route::route(&head.method, &head.uri, spool.is_abort()) {
+            Route::Refused => {
+                return refusal(
+                    StatusCode::BAD_REQUEST,
+                    "The gate passes on no path with . or .. in it.",
+                );
+            }
+            Route::Straight => self
+                .for_straight
+                .take()
+                .and_then(|connection| self.forward(&connection, head, spool, body)),
+            Route::Gated(work) => {
+                return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
+            }
+        };
+        self.reply(outcome)
+    }
+
+    /// Forwards a request that takes a worker, once it has a slot.
+    fn admit(&self, work: &Work, head: &Head, spool: Spool, body: &Body) -> Result<Reply, Reply> {
+        let node = self.read_as_caller(work, head)?;
+        let (verdict, heard) = bounded(1);
+        let number = self.tickets.fetch_add(1, Ordering::Relaxed);
+        let caller =
+            Caller { ticket: number, kind: work.kind, node, address: body.peer(), verdict };
+        let busy = || refusal(StatusCode::SERVICE_UNAVAILABLE, NO_WORKERS);
+        self.inbox.send(Event::Gate(GateEvent::Arrived(caller))).map_err(|_| busy())?;
+        let mut ticket = Ticket {
+            inbox: &self.inbox,
+            number,
+            result: Err(Fault::NotSent("it waited too long".into())),
+        };
+
+        let arrived = Instant::now();
+        loop {
+            match heard.recv_timeout(GLANCE.min(self.max_wait)) {
+                Ok(()) => break,
+                Err(RecvTimeoutError::Timeout) if body.peer_gone() => {
+                    ticket.result = Err(Fault::NotSent(GONE.into()));
+                    return Err(Reply::HangUp);
+                }
+                Err(RecvTimeoutError::Timeout) if arrived.elapsed() < self.max_wait => {}
+                Err(_) => return Err(busy()),
+            }
+        }
+        let outcome = self
+            .for_gated
+            .take()
+            .and_then(|connection| self.forward(&connection, head, spool, body));
+        ticket.result =
+            outcome.as_ref().map_err(|failure| failure.clone().into()).and_then(summarise);
+        drop(ticket);
+        Ok(self.reply(outcome))
+    }
+
+    /// Has Ironic judge the caller's credentials, so that a stranger cannot fill the line. Returns
+    /// the UUID and name of the node.
+    fn read_as_caller(&self, work: &Work, head: &Head) -> Result<Option<(String, String)>, Reply> {
+        let mut headers = head.headers.clone();
+        let path = match &work.node {
+            Some(node) => {
+                headers.remove("openstack-api-version");
+                headers.insert("x-openstack-ironic-api-version", HeaderValue::from_static("1.8"));
+                format!("/v1/nodes/{}?fields=uuid,name", crate::openstack::escape(node))
+            }
+            None if work.collection == "drivers" => "/v1/drivers".into(),
+            None => format!("/v1/{}?limit=1", work.collection),
+        };
+        let read = |connection| {
+            self.upstream.send(&connection, &Method::GET, &path, &headers, Spool::Small(Vec::new()))
+        };
+        match self.for_gated.take().and_then(read) {
+            Ok(answer) if answer.status().is_success() => {
+                let node: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
+                Ok(node["uuid"]
+                    .as_str()
+                    .map(|uuid| (uuid.into(), node["name"].as_str().unwrap_or(uuid).into())))
+            }
+            failed => {
+                Err(self.reply(failed.map_err(|failure| NoAnswer::NotSent(failure.to_string()))))
+            }
+        }
+    }
+
+    fn forward(
+        &self,
+        connection: &Connection<'_>,
+        head: &Head,
+        spool: Spool,
+        body: &Body,
+    ) -> Result<Response, NoAnswer> {
+        if !head.method.is_safe() && body.peer_gone() {
+            return Err(NoAnswer::NotSent(GONE.into()));
+        }
+        let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
+        let mut response =
+            self.upstream.send(connection, &head.method, path, &head.headers, spool)?;
+        let host = head
+            .headers
+            .get(header::HOST)
+            .and_then(|host| Authority::try_from(host.as_bytes()).ok());
+        let (scheme, address) = &self.root;
+        self.upstream.redirect_links(
+            connection,
+            &mut response,
+            &format!("{scheme}://{}", host.as_ref().map_or(address.as_str(), Authority::as_str)),
+        );
+        Ok(response)
+    }
+
+    fn reply(&self, outcome: Result<Response, NoAnswer>) -> Reply {
+        let (head, bytes) = match outcome {
+            Ok(response) => response.into_parts(),
+            Err(NoAnswer::NotSent(why)) => {
+                return refusal(
+                    StatusCode::SERVICE_UNAVAILABLE,
+                    &format!("The gate did not send the request: {why}"),
+                );
+            }
+            Err(NoAnswer::Lost(why)) => {
+                return refusal(
+                    StatusCode::BAD_GATEWAY,
+                    &format!("Ironic may have acted on the request: {why}"),
+                );
+            }
+        };
+        // A slow reader may keep a long answer waiting, and should do that on disk.
+        match (bytes.len() > limits::GATE_ANSWER_MEMORY_BYTES)
+            .then(|| Spool::fill(bytes.as_slice(), &self.spool_folder))
+        {
+            Some(Ok(Spool::Large(file))) => {
+                Reply::Stream(ureq::http::Response::from_parts(head, Box::new(file)))
+            }
+            _ => Reply::Bytes(Response::from_parts(head, bytes)),
+        }
+    }
+}
+
+const GONE: &str = "its caller had gone";
+
+/// What the history may know of an answer. Its body may quote the caller's secrets.
+fn summarise(response: &Response) -> CallResult {
+    let request_id = response
+        .headers()
+        .get("x-openstack-request-id")
+        .and_then(|id| id.to_str().ok())
+        .map(crate::text::brief);
+    let is_jam = str::from_utf8(response.body()).is_ok_and(|body| body.contains(NO_WORKERS));
+    let message =
+        if is_jam { NO_WORKERS } else { response.status().canonical_reason().unwrap_or_default() };
+    match response.status() {
+        status if status.is_success() => Ok(Receipt { request_id, created: None }),
+        status => {
+            Err(Fault::Answered { status: status.as_u16(), message: message.into(), request_id })
+        }
+    }
+}
+
+/// An error in Ironic's own shape.
+fn refusal(status: StatusCode, why: &str) -> Reply {
+    let fault = json!({"faultcode": if status.is_server_error() { "Server" } else { "Client" }, "faultstring": why, "debuginfo": null});
+    let mut response =
+        Response::new(json!({"error_message": fault.to_string()}).to_string().into_bytes());
+    *response.status_mut() = status;
+    response
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response.headers_mut().extend(
+        (status == StatusCode::SERVICE_UNAVAILABLE).then_some((header::RETRY_AFTER, RETRY_AFTER)),
+    );
+    Reply::Bytes(response)
+}

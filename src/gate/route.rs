@@ -1,0 +1,129 @@
+//! Which requests take a conductor's worker.
+//!
+//! Ironic reaches one handler by many spellings: with or without `/v1`, with doubled slashes, escapes
+//! or `.json`, and with another method named in `_method`. So a path is reduced to its words, and
+//! whatever might take a worker is taken to.
+
+use percent_encoding::percent_decode_str;
+use ureq::http::Uri;
+
+use crate::http::Method;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Route {
+    /// It takes no worker, or must never wait for one.
+    Straight,
+    Gated(Work),
+    /// It could leave Ironic's part of the server.
+    Refused,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Work {
+    /// A fixed word, fit for a metric's label.
+    pub kind: &'static str,
+    pub node: Option<String>,
+    /// What the caller has to be able to read, if there is no node.
+    pub collection: &'static str,
+}
+
+const NODE_WORK: [&str; 7] =
+    ["provision", "power", "boot_mode", "secure_boot", "console", "vendor_passthru", "vmedia"];
+
+/// `is_abort` is what the request's body says.
+pub fn route(method: &Method, uri: &Uri, is_abort: bool) -> Route {
+    let path = percent_decode_str(uri.path()).decode_utf8_lossy();
+    let mut words: Vec<&str> = path.split('/').filter(|word| !word.is_empty()).collect();
+    if words.iter().any(|word| matches!(word.split(';').next(), Some("." | "..")))
+        || !path.starts_with('/')
+    {
+        return Route::Refused;
+    }
+    let is = |word: &str, name: &str| {
+        word.split(['.', ';']).next().is_some_and(|stem| stem.eq_ignore_ascii_case(name))
+    };
+    words.drain(..words.iter().take_while(|word| is(word, "v1")).count());
+    let query =
+        percent_decode_str(uri.query().unwrap_or_default()).decode_utf8_lossy().to_lowercase();
+    let Some((first, rest)) =
+        words.split_first().filter(|_| !method.is_safe() || query.contains("_method"))
+    else {
+        return Route::Straight;
+    };
+    // The first word after the collection names the node, unless the query does.
+    let by_query = query.contains("node_ident");
+    let named = |kind: &&str| rest.iter().skip(usize::from(!by_query)).any(|word| is(word, kind));
+    let (kind, collection) = match NODE_WORK.into_iter().find(named) {
+        // The query can carry the verb too, so only a plain abort is believed.
+        Some("provision") if is(first, "nodes") && query.is_empty() && is_abort => {
+            return Route::Straight;
+        }
+        Some(kind) if is(first, "nodes") => (kind, "nodes"),
+        Some(kind @ "vendor_passthru") if is(first, "drivers") => (kind, "drivers"),
+        _ if is(first, "allocations") && rest.iter().all(|word| is(word, "post")) => {
+            ("allocation", "allocations")
+        }
+        _ => return Route::Straight,
+    };
+    let node =
+        rest.first().filter(|_| collection == "nodes" && !by_query).map(|name| (*name).to_owned());
+    Route::Gated(Work { kind, node, collection })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn kind(request: &str, target: &str) -> Option<(&'static str, Option<String>)> {
+        let (method, uri) = request.split_once(' ').unwrap();
+        match route(&method.parse().unwrap(), &uri.parse().unwrap(), target == "abort") {
+            Route::Gated(work) => Some((work.kind, work.node)),
+            Route::Straight => None,
+            Route::Refused => Some(("refused", None)),
+        }
+    }
+
+    #[test]
+    fn we_never_flood_the_conductor_however_the_path_is_spelt() {
+        for request in [
+            "PUT /v1/nodes/n/states/provision",
+            "PUT /nodes/n/states/provision/",
+            "PUT //v1//nodes/n//states/provision.json",
+            "PUT /v1/%6Eodes/%6e/states%2Fprovision",
+            "PUT http://elsewhere/v1/nodes/n/states/provision",
+            "POST /v1/nodes/n/states/provision?_method=PUT",
+            "GET /v1/nodes/n/states/provision?%5Fmethod=put",
+        ] {
+            assert_eq!(kind(request, "active"), Some(("provision", Some("n".into()))), "{request}");
+        }
+        for (request, expected) in [
+            ("PUT /v1/nodes/n/states/provision?target=active", "provision"),
+            ("PUT /v1/nodes/states/power?node_ident=n", "power"),
+            ("PUT /v1/nodes/n/states/console", "console"),
+            ("PUT /v1/nodes/n/states/secure_boot", "secure_boot"),
+            ("DELETE /v1/nodes/n/vmedia/cdrom", "vmedia"),
+            ("POST /v1/drivers/d/vendor_passthru?method=m", "vendor_passthru"),
+            ("POST /v1/allocations", "allocation"),
+            ("GET /v1/%2e%2e/../identity", "refused"),
+        ] {
+            assert_eq!(kind(request, "abort").unwrap().0, expected, "{request}");
+        }
+    }
+
+    #[test]
+    fn reads_aborts_and_the_ramdisk_never_wait() {
+        for request in [
+            "PUT /v1/nodes/n/states/provision",
+            "GET /v1/nodes/n/states/console",
+            "GET /v1/lookup?addresses=a",
+            "POST /v1/heartbeat/n",
+            "POST /v1/continue_inspection",
+            "PATCH /v1/nodes/power",
+            "PUT /v1/nodes/n/maintenance",
+            "DELETE /v1/allocations/a",
+            "POST /",
+        ] {
+            assert_eq!(kind(request, "abort"), None, "{request}");
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! The way from the gate to Ironic, and back.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+use serde_json::Value;
+use ureq::http::header::{self, HeaderMap, HeaderName, HeaderValue};
+
+use super::spool::Spool;
+use crate::credentials::{Cloud, Service};
+use crate::http::client::Client;
+use crate::http::{Method, NoAnswer, Response, Transport, tls};
+use crate::limits::GATE_UPSTREAM_TIMEOUT;
+use crate::openstack::session::Session;
+
+/// Headers that concern one connection, or that the next hop sets for itself.
+const HOP_BY_HOP: [&str; 12] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+    "host",
+    "content-length",
+    "expect",
+];
+
+/// How long it is remembered what Ironic calls itself.
+const NAME_AGE: Duration = Duration::from_secs(60);
+
+/// A fixed number of connections to Ironic.
+pub struct Connections(Sender<()>, Receiver<()>);
+
+pub struct Connection<'a>(&'a Connections);
+
+impl Connections {
+    pub fn new(count: usize) -> Self {
+        let (taken, returned) = bounded(count);
+        Self(taken, returned)
+    }
+
+    pub fn take(&self) -> Result<Connection<'_>, NoAnswer> {
+        let taken = self.0.send_timeout((), GATE_UPSTREAM_TIMEOUT);
+        taken
+            .map(|()| Connection(self))
+            .map_err(|_| NoAnswer::NotSent("every connection to Ironic is busy".into()))
+    }
+}
+
+impl Drop for Connection<'_> {
+    fn drop(&mut self) {
+        let _ = self.0.1.try_recv();
+    }
+}
+
+pub struct Upstream {
+    /// Only asked where Ironic is. No request of a caller goes through it.
+    directory: Session,
+    /// It trusts what the agent trusts, and lacks the agent's client certificate.
+    client: Client,
+    /// The root that Ironic puts in its links, which is not ours if `public_endpoint` is set.
+    public_root: Mutex<Option<(String, Instant)>>,
+}
+
+impl Upstream {
+    pub fn new(cloud: &Cloud) -> Result<Self, String> {
+        let client = Client::new(
+            &tls::Settings { identity: None, ..cloud.tls.clone() },
+            cloud.proxies.clone(),
+        )?;
+        Ok(Self {
+            directory: Session::connect(cloud.clone()).map_err(|error| error.to_string())?,
+            client,
+            public_root: Mutex::default(),
+        })
+    }
+
+    pub fn send(
+        &self,
+        _: &Connection<'_>,
+        method: &Method,
+        path: &str,
+        headers: &HeaderMap,
+        body: Spool,
+    ) -> Result<Response, NoAnswer> {
+        let uri = format!("{}{path}", self.directory.endpoint(Service::Baremetal)?);
+        let mut request = ureq::http::Request::builder()
+            .method(method)
+            .uri(uri)
+            .body(())
+            .map_err(|error| NoAnswer::NotSent(error.to_string()))?;
+        *request.headers_mut() = end_to_end(headers);
+        // Links could not be found in a compressed answer.
+        request.headers_mut().remove(header::ACCEPT_ENCODING);
+        let mut response = match body {
+            Spool::Small(bytes) => self.client.send(request.map(|()| bytes), GATE_UPSTREAM_TIMEOUT),
+            Spool::Large(file) => {
+                self.client.send_file(request.map(|()| file), GATE_UPSTREAM_TIMEOUT)
+            }
+        }?;
+        *response.headers_mut() = end_to_end(response.headers());
+        Ok(response)
+    }
+
+    /// Makes the links in `response` lead to `gate`, and changes nothing else.
+    pub fn redirect_links(&self, connection: &Connection<'_>, response: &mut Response, gate: &str) {
+        let roots = self
+            .directory
+            .endpoint(Service::Baremetal)
+            .ok()
+            .into_iter()
+            .chain(self.public_root(connection));
+        for root in roots.collect::<std::collections::BTreeSet<_>>() {
+            let location = response
+                .headers()
+                .get(header::LOCATION)
+                .and_then(|value| value.to_str().ok()?.strip_prefix(&format!("{root}/")));
+            if let Some(moved) =
+                location.and_then(|rest| HeaderValue::try_from(format!("{gate}/{rest}")).ok())
+            {
+                response.headers_mut().insert(header::LOCATION, moved);
+            }
+            if let Some(body) =
+                str::from_utf8(response.body()).ok().and_then(|body| relink(body, &root, gate))
+            {
+                *response.body_mut() = body.into_bytes();
+            }
+        }
+    }
+
+    fn public_root(&self, connection: &Connection<'_>) -> Option<String> {
+        let known = self.public_root.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if known.as_ref().is_some_and(|(_, since)| since.elapsed() < NAME_AGE) {
+            return known.map(|(root, _)| root);
+        }
+        let answer = self
+            .send(connection, &Method::GET, "/", &HeaderMap::new(), Spool::Small(Vec::new()))
+            .ok()?;
+        let versions: Value = serde_json::from_slice(answer.body()).ok()?;
+        let root = versions["default_version"]["links"][0]["href"]
+            .as_str()?
+            .trim_end_matches('/')
+            .strip_suffix("/v1")?;
+        *self.public_root.lock().unwrap_or_else(PoisonError::into_inner) =
+            Some((root.into(), Instant::now()));
+        Some(root.into())
+    }
+}
+
+fn end_to_end(headers: &HeaderMap) -> HeaderMap {
+    let listed = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|names| names.split(','));
+    let listed: Vec<String> = listed.map(|name| name.trim().to_lowercase()).collect();
+    let is_kept = |name: &HeaderName| {
+        !HOP_BY_HOP.contains(&name.as_str()) && !listed.iter().any(|it| it == name.as_str())
+    };
+    headers
+        .iter()
+        .filter(|(name, _)| is_kept(name))
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .collect()
+}
+
+/// `body` with `root` replaced where it begins the value of an `href` or a `next`, if it does. The
+/// same address elsewhere, as in a node's `driver_info`, is data.
+fn relink(body: &str, root: &str, gate: &str) -> Option<String> {
+    let (mut relinked, mut copied) = (String::new(), 0);
+    for (at, found) in body.match_indices(&format!("\"{root}/")) {
+        let key = body[..at].trim_end().strip_suffix(':').unwrap_or_default();
+        if key.ends_with("\"href\"") || key.ends_with("\"next\"") {
+            relinked.extend([&body[copied..=at], gate, "/"]);
+            copied = at + found.len();
+        }
+    }
+    (copied > 0).then(|| relinked + &body[copied..])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_links_are_changed() {
+        let body = |root| {
+            format!(
+                r#"{{"url": "http://i/x", "links": [{{"href": "{root}/v1"}}, {{"href": "http://i2/"}}], "next":"{root}/n"}}"#
+            )
+        };
+        assert_eq!(
+            relink(&body("http://i"), "http://i", "https://gate"),
+            Some(body("https://gate"))
+        );
+        assert_eq!(relink("{}", "http://i", "https://gate"), None);
+    }
+}
