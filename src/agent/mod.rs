@@ -8,6 +8,8 @@ mod links;
 mod metrics;
 mod nodes;
 mod routers;
+#[cfg(test)]
+mod simulation;
 mod turn;
 
 use std::sync::Arc;
