@@ -14,10 +14,12 @@ use super::session::Session;
 use crate::call::{CallResult, Fault};
 use crate::config::{Router, Source};
 use crate::credentials::Service;
-use crate::router::facts::{Holder, MADE_FOR, Port, Survey, View};
-use crate::router::goal::{Goal, Slot};
+use crate::router::facts::{Holder, MADE_FOR, Port, Server, Survey, View};
+use crate::router::focus::Focus;
+use crate::router::goal::Goal;
 use crate::router::record::Change;
 use crate::router::surgery::{Blueprint, Clearance, Plan};
+use crate::secret::Secret;
 
 pub struct RouterCloud {
     nova: Nova,
@@ -44,16 +46,6 @@ impl Scope {
         self.documents |= router.policy.pushes();
         self.networks |= self.documents || router.policy.management_network.is_some();
     }
-}
-
-/// What to read for one router.
-#[derive(Debug)]
-pub struct Focus {
-    pub server: Option<String>,
-    /// The name of a server that may just have been created.
-    pub newborn: Option<String>,
-    /// Ports beside the goal's.
-    pub ports: Vec<String>,
 }
 
 impl RouterCloud {
@@ -121,20 +113,7 @@ impl RouterCloud {
     /// A close view of one router.
     pub fn look(&self, spec: &Router, goal: &Goal, focus: &Focus) -> Result<View, Fault> {
         let (nova, neutron) = (blame("Nova"), blame("Neutron"));
-        let mut server = focus
-            .server
-            .as_ref()
-            .map(|id| self.nova.server(id))
-            .transpose()
-            .map_err(nova)?
-            .flatten();
-        if let Some(name) = focus.newborn.as_ref().filter(|_| server.is_none()) {
-            server = self
-                .nova_in(goal.project.as_deref())?
-                .servers(None, Some(name))
-                .map_err(nova)?
-                .pop();
-        }
+        let server = self.server(goal, focus).map_err(nova)?;
         // The log is read first, so that what it reports as done shows in the ports.
         let actions = server
             .as_ref()
@@ -148,17 +127,13 @@ impl RouterCloud {
             .map(String::as_str)
             .collect();
         let mut ports = self.neutron.ports_by("device_id", &devices).map_err(neutron)?;
-        let ids =
-            goal.slots.iter().filter_map(Slot::port).chain(focus.ports.iter().map(String::as_str));
+        let ids = focus.ports.iter().map(String::as_str);
         let others: BTreeSet<&str> =
             ids.filter(|id| !ports.iter().any(|port| port.id == *id)).collect();
         ports.extend(self.neutron.ports_by("id", &Vec::from_iter(others)).map_err(neutron)?);
         if goal.neutron_router.is_some() {
-            ports.extend(
-                self.neutron
-                    .ports_by("description", &[&format!("{MADE_FOR}{}", spec.name)])
-                    .map_err(neutron)?,
-            );
+            let own = self.neutron.ports_by("description", &[&format!("{MADE_FOR}{}", spec.name)]);
+            ports.extend(own.map_err(neutron)?.into_iter().filter(|port| goal.covers(port)));
         }
         let mut seen = BTreeSet::new();
         ports.retain(|port| seen.insert(port.id.clone()));
@@ -183,6 +158,20 @@ impl RouterCloud {
         Ok(view)
     }
 
+    fn server(&self, goal: &Goal, focus: &Focus) -> Result<Option<Server>, Fault> {
+        for id in &focus.servers {
+            if let Some(server) = self.nova.server(id)? {
+                return Ok(Some(server));
+            }
+        }
+        let Some(name) = &focus.newborn else { return Ok(None) };
+        let mut named = self.nova_in(goal.project.as_deref())?.servers(None, Some(name))?;
+        match named.len() {
+            0 | 1 => Ok(named.pop()),
+            _ => Err(Fault::NotSent(format!("several servers are named {name}"))),
+        }
+    }
+
     /// A 404 proves a server gone only to those who could have seen it: to its own project, which
     /// can still read its log, and to those who may list every project's servers.
     fn holder(&self, id: &str) -> Result<Option<Holder>, Fault> {
@@ -199,7 +188,14 @@ impl RouterCloud {
     }
 
     /// Finds out, without changing anything, whether `server` can be disrupted as planned.
-    pub fn examine(&self, spec: &Router, server: &str, plan: &Plan, known: Known) -> Clearance {
+    /// `known` is its user data, if the agent made it.
+    pub fn examine(
+        &self,
+        spec: &Router,
+        server: &str,
+        plan: &Plan,
+        known: Option<Option<Secret>>,
+    ) -> Clearance {
         let say = |fault: Fault| fault.to_string();
         for network in &plan.networks {
             if !self.neutron.has_network(network).map_err(say)? {
@@ -222,18 +218,22 @@ impl RouterCloud {
         spec: &Router,
         server: &str,
         plan: &Plan,
-        known: Known,
+        known: Option<Option<Secret>>,
     ) -> Result<Blueprint, String> {
         let user = self.session().identity().map_err(|why| why.to_string())?.user_id;
         let (mut blueprint, shown) = self.nova.describe(server, user.as_deref())?;
         let hidden = "Nova shows the server's user data to admins only; set user_data to its file, or to \"\" if it has none";
-        blueprint.user_data = spec.user_data.clone().or(shown).or(known.user_data).ok_or(hidden)?;
+        blueprint.user_data = spec.user_data.clone().or(shown).or(known).ok_or(hidden)?;
         blueprint.image = plan.image.clone().or(spec.image.clone()).unwrap_or(blueprint.image);
-        let verified =
-            self.nova_in(blueprint.project.as_deref()).and_then(|nova| nova.verify(&mut blueprint));
-        verified
-            .map(|()| blueprint)
-            .map_err(|fault| format!("a new server could not be made: {fault}"))
+        let cannot = |fault| format!("a new server could not be made: {fault}");
+        let nova = self.nova_in(blueprint.project.as_deref()).map_err(cannot)?;
+        nova.verify(&mut blueprint).map_err(cannot)?;
+        // If the answer to the creation is lost, the name is all that finds the new server.
+        let named = nova.servers(None, Some(&blueprint.name)).map_err(cannot)?;
+        match named.iter().find(|other| other.id != server) {
+            Some(other) => Err(format!("server {} has the same name; rename one", other.id)),
+            None => Ok(blueprint),
+        }
     }
 
     /// Makes any change but a push, which goes to the guest.
@@ -285,12 +285,6 @@ impl RouterCloud {
             ))),
         }
     }
-}
-
-/// What the agent knows of a server that it made itself.
-#[derive(Debug, Default)]
-pub struct Known {
-    pub user_data: Option<Option<crate::secret::Secret>>,
 }
 
 /// Names the service in a fault, since a reading involves several.

@@ -173,12 +173,16 @@ impl View {
         self.actions.is_some()
     }
 
+    pub fn server_id(&self) -> Option<&str> {
+        self.server.as_ref().map(|server| server.id.as_str())
+    }
+
     pub fn port(&self, id: &str) -> Option<&Port> {
         self.ports.iter().map(Arc::as_ref).find(|port| port.id == id)
     }
 
     pub fn is_attached(&self, port: &Port) -> bool {
-        self.server.as_ref().is_some_and(|server| server.id == port.device_id)
+        self.server_id() == Some(&port.device_id)
     }
 
     pub fn attached(&self) -> impl Iterator<Item = &Port> {

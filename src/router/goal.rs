@@ -36,6 +36,14 @@ pub struct Goal {
     pub document: Option<Box<Document>>,
 }
 
+impl Goal {
+    /// Whether the port is in the router's project. Anyone can describe a port as ours, and another
+    /// project may have a router of the same name.
+    pub fn covers(&self, port: &Port) -> bool {
+        self.project.as_ref() == Some(&port.project)
+    }
+}
+
 /// A survey, with the look-ups that make resolving a fleet linear in its size.
 pub struct Index<'a> {
     pub survey: &'a Survey,
@@ -99,10 +107,12 @@ impl<'a> Index<'a> {
             .servers
             .iter()
             .filter(move |server| server.tags.iter().any(|it| it == tag) && is_free(server));
-        tagged.map(move |server| Router {
-            pair: server.tags.iter().find_map(|tag| tag.strip_prefix(PAIR_TAG)).map(Into::into),
-            ..template.discovered(tag, &server.name)
-        })
+        tagged.map(move |server| declared_by(tag, template, &server.name, &server.tags))
+    }
+
+    /// Whether the list of servers lacks one that ports still name.
+    pub fn misses(&self, server: &str) -> bool {
+        self.servers(server).next().is_none() && self.ports(Key::Device(server)).next().is_some()
     }
 
     pub fn resolve(&self, spec: &Router, record: &Record) -> (Goal, View) {
@@ -114,9 +124,8 @@ impl<'a> Index<'a> {
         };
         let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
         let devices = goal.server.iter().chain(&goal.neutron_router).map(|id| Key::Device(id));
-        for port in
-            listed.chain(devices).chain([Key::MadeFor(&spec.name)]).flat_map(|key| self.ports(key))
-        {
+        let own = self.ports(Key::MadeFor(&spec.name)).filter(|port| goal.covers(port));
+        for port in listed.chain(devices).flat_map(|key| self.ports(key)).chain(own) {
             if view.port(&port.id).is_none() {
                 view.ports.push(Arc::clone(port));
             }
@@ -139,7 +148,8 @@ impl<'a> Index<'a> {
         let server = named.or_else(|| self.servers(record.server_id(spec)?).next());
         goal.server =
             server.map(|server| server.id.as_str()).or(record.server_id(spec)).map(Into::into);
-        goal.project = server.map(|server| &server.project).or(project).cloned();
+        let of_its_ports = || Some(&self.ports(Key::Device(goal.server.as_ref()?)).next()?.project);
+        goal.project = server.map(|it| &it.project).or(project).or_else(of_its_ports).cloned();
 
         let project = goal.project.clone();
         let in_project = |port: &&Arc<Port>| project.as_ref().is_none_or(|id| *id == port.project);
@@ -181,6 +191,9 @@ impl<'a> Index<'a> {
         goal.slots.retain(|slot| seen.insert(slot.clone()));
         goal.slots
             .sort_by_key(|slot| slot.port().is_none() || slot.port() != goal.management.as_deref());
+        // A router that has no VM yet lives where its ports do.
+        let first = goal.slots.first().and_then(Slot::port).map(Key::NameOrId);
+        goal.project = project.or_else(|| Some(self.ports(first?).next()?.project.clone()));
         if spec.policy.pushes() {
             goal.document = Some(Box::new(Document::new(self, spec, goal)?));
         }
@@ -229,6 +242,17 @@ impl Slot {
                 own.map(Arc::as_ref).min_by_key(|port| (!view.is_attached(port), &port.id))
             }
         }
+    }
+}
+
+/// The router that a server with this name and these tags declares.
+pub fn declared_by(tag: &str, template: &Router, name: &str, tags: &[String]) -> Router {
+    Router {
+        name: name.into(),
+        server: name.into(),
+        source: Source::Tag(format!("{tag}:{name}")),
+        pair: tags.iter().find_map(|tag| tag.strip_prefix(PAIR_TAG)).map(Into::into),
+        ..template.clone()
     }
 }
 

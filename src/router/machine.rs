@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::document;
-use super::facts::{Guest, Nic, Server, View};
+use super::facts::{Action, Guest, Server, View};
 use super::goal::Goal;
 use super::ports::{self, Diagnosis};
-use super::record::{Change, Hotplug, Pushed, Record, Standing, State};
+use super::record::{Change, Hotplug, Record, Standing, State};
 use super::surgery::{Clearance, Plan};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
@@ -27,7 +26,7 @@ pub struct Situation<'a> {
     /// Why the state of the router's partner forbids any disruption.
     pub pair_veto: Option<&'a str>,
     /// The result of [`Next::Examine`], if it has just come.
-    pub clearance: Option<&'a Clearance>,
+    pub examined: Option<&'a (Plan, Clearance)>,
     pub now: Time,
 }
 
@@ -57,13 +56,16 @@ pub(super) struct Machine<'a, 's> {
     pub at: &'a Situation<'s>,
 }
 
-impl Machine<'_, '_> {
+impl<'a> Machine<'a, '_> {
     fn decide(&mut self) -> Next {
         let Situation { spec, goal, view, .. } = self.at;
         if self.record.hands_off {
             return self.enter(State::Debug, "hands off until `router manage`", Next::Rest);
         }
         if let Some(refusal) = &goal.refusal {
+            if self.record.rebuild.take().is_some() {
+                self.record.not_escalated = Some(refusal.clone());
+            }
             return self.enter(State::Blocked, refusal, Next::Rest);
         }
         if let Some(next) = self.continue_surgery() {
@@ -78,8 +80,15 @@ impl Machine<'_, '_> {
             );
         }
         self.record.adopt(spec, &server.id);
-        self.learn();
-        if let Some(next) = self.watch_hotplug().or_else(|| self.rebuild(server)) {
+        self.learn_goal();
+        self.learn_ports();
+        if let Some(next) = self.watch_hotplug() {
+            return next;
+        }
+        if let Some(newest) = self.news().first() {
+            self.record.last_action = Some(newest.request_id.clone());
+        }
+        if let Some(next) = self.rebuild(server) {
             return next;
         }
         if let Some(outage) = server.outage() {
@@ -163,9 +172,15 @@ impl Machine<'_, '_> {
         Next::Until(self.at.now + pause.min(self.at.rules.sweep_interval))
     }
 
-    /// Brings the record's knowledge of goal and ports up to date.
-    fn learn(&mut self) {
-        let Situation { spec, goal, view, now, .. } = self.at;
+    /// What has entered the server's log since it was last accounted for.
+    fn news(&self) -> &'a [Action] {
+        let log = self.at.view.actions.as_deref().unwrap_or_default();
+        let is_known = |it: &Action| Some(&it.request_id) == self.record.last_action.as_ref();
+        &log[..log.iter().position(is_known).unwrap_or(log.len())]
+    }
+
+    fn learn_goal(&mut self) {
+        let Situation { spec, goal, now, .. } = self.at;
         let record = &mut *self.record;
         let slots: BTreeSet<_> = goal.slots.iter().collect();
         let current = Some(fingerprint(&(slots, spec.policy.exclusive, spec.policy.release_ports)));
@@ -184,25 +199,26 @@ impl Machine<'_, '_> {
             }
             (record.goal, record.pass) = (current, None);
         }
+    }
 
+    fn learn_ports(&mut self) {
+        let Situation { spec, goal, view, .. } = self.at;
         // A boot or an attach by someone else may have really plugged a port whose binding failed.
-        let actions = view.actions.as_deref().unwrap_or_default();
-        let mut news = actions
-            .iter()
-            .take_while(|action| Some(&action.request_id) != record.last_action.as_ref());
-        let replugged = news.any(|action| {
+        let replugged = self.news().iter().any(|action| {
             action.message.is_none() && (action.is_boot() || action.action == "attach_interface")
         });
-        if let Some(newest) = actions.first().filter(|_| record.hotplug.is_none()) {
-            record.last_action = Some(newest.request_id.clone());
+        let record = &mut *self.record;
+        for (id, standing) in &mut record.managed {
+            let is_up = view.port(id).is_some_and(|port| port.is_active());
+            if *standing == Standing::BindingFailed && replugged && is_up {
+                *standing = Standing::Doubtful;
+            }
         }
         let expected: Vec<_> =
             goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)).collect();
         for port in &expected {
             let standing = record.managed.entry(port.id.clone()).or_insert(Standing::Listed);
-            if !view.is_attached(port)
-                || *standing == Standing::BindingFailed && replugged && port.is_active()
-            {
+            if !view.is_attached(port) {
                 *standing = Standing::Listed;
             } else if ports::attach_failed(port, Some(*standing)) && view.is_close() {
                 *standing = Standing::BindingFailed;
@@ -226,9 +242,11 @@ impl Machine<'_, '_> {
         let by_guest = self.at.spec.policy.guest.is_some();
         for port in &diagnosis.found {
             let standing = self.record.managed.entry(port.id.clone()).or_insert(Standing::Listed);
-            if *standing == Standing::Listed || *standing == Standing::BindingFailed && by_guest {
-                *standing = Standing::Sound;
-            }
+            *standing = match *standing {
+                Standing::Listed => Standing::Sound,
+                Standing::BindingFailed if by_guest => Standing::Doubtful,
+                other => other,
+            };
         }
         self.record.unseen_since =
             (!diagnosis.unseen.is_empty()).then(|| self.record.unseen_since.unwrap_or(self.at.now));
@@ -238,43 +256,39 @@ impl Machine<'_, '_> {
     fn watch_hotplug(&mut self) -> Option<Next> {
         let Hotplug { port: id, attach, since } = self.record.hotplug.clone()?;
         let Situation { view, rules, now, .. } = self.at;
-        let verb = if attach { "attach" } else { "detach" };
+        if !view.is_close() {
+            return Some(Next::Look);
+        }
+        let (verb, action) =
+            if attach { ("attach", "attach_interface") } else { ("detach", "detach_interface") };
         let port = view.port(&id).filter(|port| view.is_attached(port));
-        let mut ours = view
-            .actions
-            .iter()
-            .flatten()
-            .filter(|action| Some(&action.request_id) == self.record.last_action.as_ref());
-        if if attach { port.is_some_and(|port| port.is_active()) } else { port.is_none() } {
-            self.record.hotplug = None;
+        let failed = self.news().iter().any(|it| it.action == action && it.message.is_some());
+        let is_done =
+            if attach { !failed && port.is_some_and(|it| it.is_active()) } else { port.is_none() };
+        if !is_done && !failed && *now - since < rules.hotplug_timeout {
+            let error = self.record.last_error.as_ref().filter(|_| attach);
+            let error = error.map(|error| format!(" ({error})")).unwrap_or_default();
+            let reason = format!("waiting for the {verb} of port {id}{error}");
+            return Some(self.enter(State::ReplugVm, reason, self.watch(since)));
+        }
+        let record = &mut *self.record;
+        record.hotplug = None;
+        if is_done {
             return None;
         }
-        let cause = if !attach
-            && ours.any(|action| action.action == "detach_interface" && action.message.is_some())
-        {
-            self.record.hypervisor_refused = true;
-            "Nova accepted it and then failed"
-        } else if *now - since >= rules.hotplug_timeout {
-            "it had no effect within hotplug_timeout"
-        } else {
-            let cause = self
-                .record
-                .last_error
-                .as_ref()
-                .filter(|_| attach)
-                .map(|error| format!(" ({error})"))
-                .unwrap_or_default();
-            return Some(self.enter(
-                State::ReplugVm,
-                format!("waiting for the {verb} of port {id}{cause}"),
-                self.watch(since),
-            ));
+        let cause = match failed {
+            true => "Nova accepted it and then failed",
+            false => "it had no effect within hotplug_timeout",
         };
-        if !attach || self.record.last_error.is_none() {
-            self.record.last_error = Some(format!("{verb} {id}: {cause}"));
+        // An attach that got no answer has a better error already.
+        if !attach || failed || record.last_error.is_none() {
+            record.last_error = Some(format!("{verb} {id}: {cause}"));
         }
-        (self.record.hotplug, self.record.last_call, self.record.blemished) =
-            (None, Some(*now), true);
+        if attach && failed && port.is_some() {
+            record.managed.insert(id, Standing::Doubtful);
+        }
+        (record.last_call, record.blemished) = (Some(*now), true);
+        record.hypervisor_refused = failed && !attach;
         None
     }
 
@@ -382,68 +396,5 @@ impl Machine<'_, '_> {
             format!("port {id} is ACTIVE, but its attach failed, so the guest may lack it")
         });
         self.enter(State::Configured, caveat.unwrap_or_default(), Next::Rest)
-    }
-
-    fn push(&mut self, server: &Server, nics: &[Nic], guest_boot: Option<u64>) -> Option<Next> {
-        let Situation { spec, goal, view, rules, now, .. } = self.at;
-        let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
-        let last_boot = view
-            .actions
-            .as_ref()
-            .map(|log| log.iter().find(|action| action.is_boot()).map(|action| &action.request_id));
-        let boot = last_boot.map(|action| fingerprint(&(&server.id, action)));
-        let digest = fingerprint(&document);
-        if let Some(pushed) = self
-            .record
-            .pushed
-            .as_mut()
-            .filter(|it| it.document == digest && it.guest_boot == guest_boot)
-        {
-            let applied = document::is_applied(&document, nics);
-            let lost = pushed.applied && applied == Some(false);
-            if !lost
-                && boot.map_or(pushed.server_updated == server.updated, |boot| boot == pushed.boot)
-            {
-                (pushed.server_updated, pushed.applied) = (server.updated, applied == Some(true));
-                return None;
-            }
-            if !lost && boot.is_none() {
-                return Some(Next::Look);
-            }
-        }
-        if self.record.offered.is_some_and(|offered| offered != digest) {
-            self.record.pushes.new_goal(*now);
-        }
-        if self.record.pushes.cooling(*now).is_none()
-            && let Some(next) = self.not_yet(State::ConfigureVm, "push the configuration", None)
-        {
-            return Some(next);
-        }
-        Some(match self.record.pushes.charge(&rules.allowance(), *now) {
-            Ok(()) => {
-                self.record.offered = Some(digest);
-                let boot = boot.unwrap_or_default();
-                let version = Pushed {
-                    document: digest,
-                    boot,
-                    guest_boot,
-                    server_updated: server.updated,
-                    applied: false,
-                };
-                self.enter(
-                    State::ConfigureVm,
-                    "pushing the configuration",
-                    Next::Call(Change::Push { document, version }),
-                )
-            }
-            Err(Cooling { until }) => {
-                let cause = self
-                    .record
-                    .last_error
-                    .clone()
-                    .unwrap_or("the guest keeps losing its configuration".into());
-                self.enter(State::Cooldown, cause, Next::Until(until))
-            }
-        })
     }
 }

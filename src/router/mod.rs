@@ -7,9 +7,11 @@
 pub mod advice;
 pub mod document;
 pub mod facts;
+pub mod focus;
 pub mod goal;
 pub mod machine;
 pub mod ports;
+mod push;
 pub mod record;
 pub mod surgery;
 

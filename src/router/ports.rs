@@ -119,8 +119,8 @@ pub fn diagnose<'a>(
         view.ports.iter().any(on_network)
             && !goal.slots.contains(&Slot::Network(port.network_id.clone()))
     };
-    let mut count =
-        view.attached().count() - releases.iter().filter(|call| is_on_server(call, view)).count();
+    let works = |port: &&Port| has_worked(port, record) && !failed(port);
+    let mut working = view.attached().filter(works).count();
     for port in surplus {
         let (own, label) = (port.was_made_for(&spec.name), port.label());
         let standing = record.managed.get(&port.id);
@@ -139,10 +139,9 @@ pub fn diagnose<'a>(
             // It may be the very port that did not resolve.
         } else if failed(port) && may_release {
             releases.push(release(port));
-            count -= 1;
-        } else if failed(port) {
+        } else if failed(port) || standing == Some(&Standing::Doubtful) {
             it.obstacles.push(format!(
-                "port {label} is not detached, as its binding failed and Nova would delete it"
+                "port {label} is not detached, as its attach failed and Nova would delete it"
             ));
         } else if !has_worked(port, record) {
             it.obstacles.push(format!(
@@ -152,10 +151,10 @@ pub fn diagnose<'a>(
         } else if spec.policy.exclusive && goal.management.is_none() && standing.is_none() && !own {
             it.obstacles
                 .push(format!("port {label} is not detached, as management_port is not set"));
-        } else if count <= 1 {
+        } else if working <= 1 {
             it.obstacles.push(format!("port {label} is not detached, as it is the server's last"));
         } else {
-            count -= 1;
+            working -= 1;
             match record.approved.contains(&port.id) {
                 true => it.calls.push(Change::Detach { port: port.id.clone() }),
                 false => it.unapproved.push(port),
@@ -187,7 +186,7 @@ fn has_failed_binding(port: &Port) -> bool {
 pub fn attach_failed(port: &Port, standing: Option<Standing>) -> bool {
     match standing {
         Some(Standing::BindingFailed) => true,
-        Some(Standing::Sound | Standing::Plugged) => false,
+        Some(Standing::Sound | Standing::Plugged | Standing::Doubtful) => false,
         Some(Standing::Listed) | None => has_failed_binding(port),
     }
 }
@@ -197,10 +196,6 @@ pub fn has_worked(port: &Port, record: &Record) -> bool {
     port.is_bound()
         || matches!(record.managed.get(&port.id), Some(Standing::Sound | Standing::Plugged))
             && !has_failed_binding(port)
-}
-
-fn is_on_server(call: &Change, view: &View) -> bool {
-    call.subject().and_then(|id| view.port(id)).is_some_and(|port| view.is_attached(port))
 }
 
 fn is_management_address(port: &Port, spec: &Router) -> bool {

@@ -12,6 +12,7 @@ use super::surgery::{Blueprint, Stage, Surgery};
 use crate::budget::Budget;
 use crate::call::{CallResult, Fault, request_id};
 use crate::config::{self, Router};
+use crate::secret::Secret;
 use crate::time::Time;
 
 #[derive(
@@ -133,6 +134,9 @@ pub enum Standing {
     Plugged,
     /// It names the server, but Nova never gave it to the guest, and would delete it on a detach.
     BindingFailed,
+    /// Its attach failed, and yet the guest may have it. So it may not be released, and Nova may
+    /// still delete it on a detach.
+    Doubtful,
 }
 
 /// An attach or detach whose end has not been seen. Nothing else is sent to the VM meanwhile.
@@ -153,6 +157,8 @@ pub struct Pushed {
     pub server_updated: Option<Time>,
     /// The guest has since been seen to hold the addresses.
     pub applied: bool,
+    /// Another push has since been begun, and may have undone a part of this one.
+    pub spoilt: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -169,6 +175,8 @@ pub struct Record {
     pub managed: BTreeMap<String, Standing>,
     /// Ports whose detach has passed the limit on mass changes.
     pub approved: BTreeSet<String>,
+    /// Its other detaches were part of a mass change, and only an operator lets them through.
+    pub withheld: bool,
 
     pub replugs: Budget,
     /// What the pass under way has touched. The pass is paid for.
@@ -240,6 +248,12 @@ impl Record {
                 Default::default();
         }
         self.server = Some((spec.server.clone(), id.into()));
+    }
+
+    /// The VM's user data, if that is known without asking Nova.
+    pub fn user_data(&self, spec: &Router) -> Option<Option<Secret>> {
+        let drafted = self.blueprint.as_ref().map(|blueprint| blueprint.user_data.clone());
+        drafted.or(self.born_here.then(|| spec.user_data.clone().flatten()))
     }
 
     /// Forgets every failure, after lasting health or at the operator's word.
@@ -356,8 +370,9 @@ impl Record {
                 // A detach is only accepted, not done, when Nova answers.
                 let watch = unclear || !attach && fault.is_none();
                 self.hotplug = watch.then(|| Hotplug { port: port.clone(), attach, since: now });
-                self.last_action = request_id(result).map(Into::into).or(self.last_action.take());
                 if attach && fault.is_none() {
+                    self.last_action =
+                        request_id(result).map(Into::into).or(self.last_action.take());
                     self.managed.insert(port.clone(), Standing::Plugged);
                     self.unseen_since = None;
                 } else if fault

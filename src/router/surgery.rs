@@ -166,9 +166,15 @@ impl Machine<'_, '_> {
     fn veto(&self, server: &Server, asked: bool) -> Result<(), String> {
         let locked = server.locked.then_some("the server is locked");
         let busy = server.task.as_ref().map(|_| "the server is busy");
-        let vetoes =
-            [locked, busy, self.at.hold, self.at.pair_veto, self.at.fleet_veto.filter(|_| !asked)];
+        // A server that is off carries no traffic that its partner would have to take over.
+        let pair = self.at.pair_veto.filter(|_| !["ERROR", "SHUTOFF"].contains(&&*server.status));
+        let vetoes = [locked, busy, self.at.hold, pair, self.at.fleet_veto.filter(|_| !asked)];
         vetoes.into_iter().flatten().next().map_or(Ok(()), |veto| Err(veto.into()))
+    }
+
+    /// What the examination found, if it has just been made, and for this very plan.
+    fn findings(&self, plan: &Plan) -> Option<Clearance> {
+        self.at.examined.filter(|(made, _)| made == plan).map(|(_, found)| found.clone())
     }
 
     /// Asks for the examination, and when that has passed, charges and makes the first call.
@@ -178,22 +184,15 @@ impl Machine<'_, '_> {
         {
             return Err(format!("Nova may delete port {} with the server", port.label()));
         }
-        let Some(clearance) = self.at.clearance else { return Ok(Next::Examine(plan)) };
-        let Some(mut blueprint) = clearance.clone()? else {
-            if plan.draft {
-                return Ok(Next::Examine(plan));
-            }
-            self.record.reboots += 1;
+        let Some(clearance) = self.findings(&plan) else { return Ok(Next::Examine(plan)) };
+        let Some(mut blueprint) = clearance? else {
+            (self.record.reboots, self.record.blueprint) = (self.record.reboots + 1, None);
             return Ok(self.operate(Stage::Rebooting, asked, Change::Reboot));
         };
-        blueprint.ports = self.at.view.attached().map(|port| port.id.clone()).collect();
-        if self.boot_ports(&blueprint).is_empty() {
-            blueprint.ports = self
-                .record
-                .blueprint
-                .as_ref()
-                .map(|earlier| earlier.ports.clone())
-                .unwrap_or_default();
+        // A server that failed to boot has given its ports back.
+        blueprint.ports = self.record.blueprint.iter().flat_map(|it| it.ports.clone()).collect();
+        if self.at.view.attached().next().is_some() {
+            blueprint.ports = self.at.view.attached().map(|port| port.id.clone()).collect();
         }
         if self.boot_ports(&blueprint).is_empty() {
             return Err("it has no port with an address to boot a new VM with".into());
@@ -217,7 +216,7 @@ impl Machine<'_, '_> {
             .is_some_and(|(made, born)| made < born || made == born && !port.name.is_empty());
         match self.record.managed.get(&port.id) {
             Some(Standing::Plugged) => true,
-            Some(Standing::BindingFailed) => false,
+            Some(Standing::BindingFailed | Standing::Doubtful) => false,
             _ => {
                 has_worked(port, self.record) && (is_older || port.was_made_for(&self.at.spec.name))
             }
@@ -318,8 +317,13 @@ impl Machine<'_, '_> {
             _ => None,
         };
         if let Some(obstacle) = obstacle {
-            let next = if in_progress { self.watch(self.record.since) } else { Next::Rest };
-            return self.enter(State::Blocked, format!("{missing}; not created: {obstacle}"), next);
+            let Record { state, since, .. } = *self.record;
+            let reason = format!("{missing}; not created: {obstacle}");
+            // Nova may take a moment to give back the ports of the old VM.
+            return match state == State::Replacing && self.at.now - since < rules.boot_timeout {
+                true => self.enter(state, reason, self.watch(since)),
+                false => self.enter(State::Blocked, reason, Next::Rest),
+            };
         }
         let ports: Vec<String> = ports.iter().map(|port| port.id.clone()).collect();
         if let Some(rebuild) = self.record.rebuild.take() {
@@ -425,7 +429,11 @@ impl Machine<'_, '_> {
             self.record.blueprint.take_if(|_| is_up && answers);
             return None;
         }
-        if !failed {
+        if !failed && late {
+            let outage = server.outage().unwrap_or_default();
+            let reason = format!("no boot within boot_timeout: {outage}");
+            return Some(self.enter(State::Blocked, reason, Next::Rest));
+        } else if !failed {
             let state = if is_new { State::Replacing } else { State::Rebooting };
             return Some(self.enter(state, "waiting for the server to boot", self.watch(since)));
         }
@@ -436,15 +444,17 @@ impl Machine<'_, '_> {
             return Some(self.out_of_boots());
         }
         // A server in ERROR never ran. One that runs may be routing, whatever its driver says.
-        let consent = match self.at.clearance {
+        let probe = Plan { probe_host: true, ..Plan::default() };
+        let consent = match self.veto(server, false) {
             _ if !is_up => self.at.fleet_veto.map_or(Ok(()), |veto| Err(veto.into())),
             _ if spec.policy.escalate != Escalate::Replace => {
                 Err("escalate does not allow it".into())
             }
-            None if self.veto(server, false).is_ok() => {
-                return Some(Next::Examine(Plan { probe_host: true, ..Plan::default() }));
-            }
-            clearance => self.veto(server, false).and(clearance.cloned().transpose().map(drop)),
+            Err(veto) => Err(veto),
+            Ok(()) => match self.findings(&probe) {
+                Some(clearance) => clearance.map(drop),
+                None => return Some(Next::Examine(probe)),
+            },
         };
         match consent {
             Ok(()) => self.delete(server, false),

@@ -102,6 +102,11 @@ impl Keystone {
             ("GET", []) => Ok(Reply::new(300, json!({"versions": {"values": [version]}}))),
             ("GET", ["v3"]) => Reply::ok(json!({"version": version})),
             ("POST", ["v3", "auth", "tokens"]) => self.issue(call),
+            ("GET", ["v3", "projects"]) if self.caller(call)?.is_admin() => {
+                let named = call.param("name").and_then(User::named);
+                let projects = named.map(|it| json!({"id": it.project, "name": it.name}));
+                Reply::ok(json!({"projects": projects.as_slice()}))
+            }
             ("POST", ["v3", "users", _, "application_credentials"]) => {
                 let (user, id, secret) = (self.caller(call)?, self.ids.hex(), self.ids.hex());
                 let name = text(&call.body["application_credential"]["name"]).to_owned();

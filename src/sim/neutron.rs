@@ -11,7 +11,7 @@ use crate::time::Time;
 
 const NETWORKS: [&str; 3] = ["mgmt", "external", "internal"];
 const PORT_FIELDS: &str = "id,name,description,network_id,project_id,tenant_id,mac_address,status,\
-    admin_state_up,device_id,device_owner,fixed_ips,tags,revision_number,updated_at";
+    admin_state_up,device_id,device_owner,fixed_ips,tags,revision_number,created_at,updated_at";
 /// Query keys that do not name a field to compare.
 const NOT_FILTERS: [&str; 6] = ["fields", "limit", "marker", "tags", "tags-any", "not-tags"];
 
@@ -50,6 +50,7 @@ pub struct Port {
     enabled: bool,
     tags: BTreeSet<String>,
     revision: u64,
+    created: Time,
     updated: Time,
 }
 
@@ -153,6 +154,7 @@ impl Neutron {
             enabled: true,
             tags: texts(&given["tags"]),
             revision: 0,
+            created: now,
             updated: now,
         };
         self.ports.insert(id.clone(), port);
@@ -219,6 +221,7 @@ impl Neutron {
             "fixed_ips" => json!([{"subnet_id": network.subnet, "ip_address": port.ip}]),
             "tags" => json!(port.tags),
             "revision_number" => json!(port.revision),
+            "created_at" => json!(port.created.to_string()),
             "updated_at" => json!(port.updated.to_string()),
             _ => return None,
         })

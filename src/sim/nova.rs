@@ -48,6 +48,7 @@ pub fn handle(
         [] => return Reply::ok(json!({"versions": [version]})),
         ["v2.1"] => return Reply::ok(json!({"version": version})),
         ["v2.1", "servers", path @ ..] | ["v2.1", _, "servers", path @ ..] => path,
+        ["v2.1", rest @ ..] => return user.and_then(|_| catalogue(rest)),
         _ => return Err(no_such_path()),
     };
     let (user, asked) = (user?, call.version("compute").unwrap_or("2.1"));
@@ -59,6 +60,19 @@ pub fn handle(
         ("GET", [] | ["detail"]) => api.list(!path.is_empty()),
         ("POST", []) => api.create(),
         (_, [id, rest @ ..]) => api.server(id, rest),
+        _ => Err(no_such_path()),
+    }
+}
+
+/// What servers are made from: one image and one flavor, each with its name for an id.
+fn catalogue(path: &[&str]) -> Outcome {
+    let one = |id| json!({"id": id, "name": id});
+    match path {
+        ["images"] => Reply::ok(json!({"images": [one("router")]})),
+        ["flavors"] => Reply::ok(json!({"flavors": [one("tiny")]})),
+        ["images", "router"] => Reply::ok(json!({"image": one("router")})),
+        ["flavors", "tiny"] => Reply::ok(json!({"flavor": one("tiny")})),
+        ["os-server-groups"] => Reply::ok(json!({"server_groups": []})),
         _ => Err(no_such_path()),
     }
 }
@@ -343,9 +357,12 @@ fn status(server: &Server) -> &'static str {
     }
 }
 
-/// As much of a regular expression as a search by name needs: anchors and escapes.
+/// As much of a regular expression as a search by name needs: anchors, escapes and dots.
 fn matches(pattern: &str, name: &str) -> bool {
-    format!("^{name}$").contains(&pattern.replace('\\', ""))
+    let (name, pattern) = (format!("^{name}$"), pattern.replace('\\', ""));
+    let fits =
+        |part: &[u8]| pattern.bytes().zip(part).all(|(want, it)| want == b'.' || want == *it);
+    pattern.is_empty() || name.as_bytes().windows(pattern.len()).any(fits)
 }
 
 fn show_action(server: &Server, action: &Action, events: bool) -> Value {

@@ -1,21 +1,22 @@
 //! Giving routers their turns on the workers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Done, Job, Routers, Unit};
+use super::{Done, Job, Routers, Shift, Sight, Unit};
 use crate::agent::Event;
 use crate::agent::turn::{Crew, Turn};
 use crate::call::{CallResult, Fault};
 use crate::config::Escalate;
 use crate::guest::Contact;
 use crate::limits;
-use crate::openstack::routers::{Focus, Known};
 use crate::pool::Full;
-use crate::router::facts::{Guest, View};
+use crate::router::facts::Guest;
+use crate::router::focus::Focus;
 use crate::router::goal::Goal;
 use crate::router::machine::{self, Next, Situation};
 use crate::router::record::{Change, Record, State};
-use crate::router::surgery::Clearance;
+use crate::router::surgery::{Clearance, Plan};
 use crate::store::Kind;
 use crate::time::Time;
 
@@ -37,6 +38,14 @@ impl Routers {
         }
     }
 
+    fn follow(&mut self, name: &str, next: Next, now: Time) {
+        match next {
+            Next::Rest => {}
+            Next::Until(time) => self.schedule(name, time, Next::Look),
+            step => self.schedule(name, now, step),
+        }
+    }
+
     fn set_job(&mut self, name: &str, job: Job) {
         let old = self.units.get_mut(name).map(|unit| std::mem::replace(&mut unit.job, job));
         if let Some(Job::Due { at, .. }) = old {
@@ -52,57 +61,40 @@ impl Routers {
     }
 
     pub(super) fn dispatch(&mut self, turn: &mut Turn) {
-        let mut due: Vec<String> = self
-            .timers
-            .iter()
-            .take_while(|(at, _)| turn.is_due(*at))
+        let due = self.timers.iter().take_while(|(at, _)| turn.is_due(*at));
+        let (begun, fresh): (Vec<_>, Vec<_>) = due
             .map(|(_, name)| name.clone())
-            .collect();
+            .partition(|name| self.units[name].record.is_mid_work());
         // Work that has begun goes on first, and needs no room in the queue.
-        for name in
-            due.extract_if(.., |name| self.units[name].record.is_mid_work()).collect::<Vec<_>>()
+        for name in begun {
+            self.try_start(&name, turn);
+        }
+        while self.working.len() < self.rules.workers
+            && let Some(name) = self.queue.take_first(|name| {
+                has_worker_for(&self.units[name], &self.working, self.rules.workers)
+            })
         {
-            if self.has_worker_for(&name) {
-                self.start(&name, turn);
-            }
+            self.try_start(&name, turn);
         }
-        self.start_queued(turn);
-        for name in due {
+        for name in fresh {
+            self.try_start(&name, turn);
             let unit = &self.units[&name];
-            // Half of the queue is kept for the healthy.
-            let must_yield = unit.record.is_sick() && self.queue.room() <= self.rules.queue / 2;
-            if let (Job::Due { first, .. }, false) = (unit.job.clone(), must_yield) {
-                if self.offer(&name, first, turn.now).is_err() {
-                    break;
-                }
-                self.start_queued(turn);
+            // Half of the queue is kept for the healthy. Whoever finds no room keeps its turn.
+            let kept = if unit.is_sick() { self.rules.queue.div_ceil(2) } else { 0 };
+            if let Job::Due { first, .. } = &unit.job
+                && self.queue.room() > kept
+            {
+                let _ = self.offer(&name, first.clone(), turn.now);
             }
         }
     }
 
-    fn start_queued(&mut self, turn: &mut Turn) {
-        while self.working.len() < self.rules.workers && !self.queue.is_empty() {
-            let mut queue = std::mem::replace(&mut self.queue, crate::pool::Queue::new(0));
-            let name = queue.take_first(|name| self.has_worker_for(name));
-            self.queue = queue;
-            let Some(name) = name else { return };
-            self.start(&name, turn);
-        }
-    }
-
-    /// One worker is kept from the sick, unless there is only one.
-    fn has_worker_for(&self, name: &str) -> bool {
-        let for_the_sick = (self.rules.workers - 1).max(1);
-        let may_be_sick = self.working.values().filter(|sick| **sick).count() < for_the_sick;
-        self.working.len() < self.rules.workers
-            && !self.working.contains_key(name)
-            && (may_be_sick || !self.units[name].record.is_sick())
-    }
-
-    fn start(&mut self, name: &str, turn: &mut Turn) {
+    fn try_start(&mut self, name: &str, turn: &mut Turn) {
         let unit = &self.units[name];
-        if let Job::Due { first, .. } | Job::Queued { first, .. } = unit.job.clone() {
-            self.run(name, first, unit.record.is_sick(), turn);
+        if let Job::Due { first, .. } | Job::Queued { first, .. } = &unit.job
+            && has_worker_for(unit, &self.working, self.rules.workers)
+        {
+            self.run(name, first.clone(), unit.is_sick(), turn);
         }
     }
 
@@ -113,15 +105,11 @@ impl Routers {
         else {
             return self.set_job(name, Job::None);
         };
-        let (spec, guests, owned) =
-            (Arc::clone(spec), Arc::clone(&self.links.guests), name.to_owned());
-        let calling = matches!(step, Next::Call(_));
+        let (spec, guests) = (Arc::clone(spec), Arc::clone(&self.links.guests));
+        let server = view.server_id().unwrap_or_default().to_owned();
+        let (owned, calling) = (name.to_owned(), matches!(step, Next::Call(_)));
         if let Next::Call(change) = step {
-            let (server, contact) = (
-                view.server.as_ref().map(|it| it.id.clone()).unwrap_or_default(),
-                Contact::new(&spec, &goal, view, &guests),
-            );
-            let sent = change.clone();
+            let (contact, sent) = (Contact::new(&spec, &goal, view, &guests), change.clone());
             let call = move || match (&sent, contact) {
                 (Change::Push { document, .. }, Some(guest)) => guest.push(document),
                 _ => cloud.apply(&spec, &server, goal.project.as_deref(), &sent),
@@ -130,44 +118,47 @@ impl Routers {
                 Event::Routers(Done::Called { name: owned, change, result })
             });
         } else {
-            let (focus, known, looked_at) = (
-                focus(self.units[name].spec.as_ref(), &goal, record, view),
-                known(&spec, record),
-                Arc::clone(&goal),
-            );
-            let recent = (step == Next::AskGuest).then(|| View { actions: None, ..view.clone() });
+            let (focus, looked_at) = (Focus::new(&spec, &goal, record, view), Arc::clone(&goal));
+            let user_data = record.user_data(&spec);
+            let recent = (step == Next::AskGuest).then(|| view.clone());
             let look = move || {
-                let plan = if let Next::Examine(plan) = &step { Some(plan) } else { None };
-                let clearance = plan
-                    .zip(focus.server.as_ref())
-                    .map(|(plan, server)| cloud.examine(&spec, server, plan, known));
+                // The examination can take a minute, so the view comes after it.
+                let examined = match step {
+                    Next::Examine(plan) => {
+                        let clearance = cloud.examine(&spec, &server, &plan, user_data);
+                        Some((plan, clearance))
+                    }
+                    _ => None,
+                };
                 let mut view = recent.map_or_else(|| cloud.look(&spec, &goal, &focus), Ok)?;
                 view.guest = Contact::new(&spec, &goal, &view, &guests)
                     .map_or(Guest::NotAsked, |guest| guest.observe());
-                Ok((view, clearance))
+                let examined = examined.filter(|_| view.server_id() == Some(&server));
+                Ok((view, examined))
             };
             turn.read(Crew::Routers, look, |sight| {
                 Event::Routers(Done::Looked { name: owned, goal: looked_at, sight })
             });
         }
-        self.working.insert(name.into(), sick);
-        self.set_job(name, Job::Working { since: turn.now, sick, calling, again: false });
+        self.working.insert(name.into(), Shift { sick, calling });
+        self.set_job(name, Job::Working { since: turn.now, again: false });
     }
 
-    /// Frees the worker. Returns the job that held it, unless the router has been dropped since.
+    /// Frees the worker. Unless the router has been dropped since, says whether it counted as sick,
+    /// and whether it has to be looked at again.
     fn release(&mut self, name: &str, now: Time) -> Option<(bool, bool)> {
-        self.working.remove(name);
+        let shift = self.working.remove(name)?;
         let unit = self.units.get_mut(name)?;
-        let Job::Working { sick, again, .. } = unit.job else { return None };
+        let Job::Working { again, .. } = unit.job else { return None };
         (unit.job, unit.touched) = (Job::None, now);
-        Some((sick, again))
+        Some((shift.sick, again))
     }
 
     pub(super) fn looked(
         &mut self,
         name: &str,
         goal: &Goal,
-        sight: Result<(View, Option<Clearance>), Fault>,
+        sight: Result<Sight, Fault>,
         turn: &mut Turn,
     ) {
         let Some((sick, again)) = self.release(name, turn.now) else { return };
@@ -180,17 +171,13 @@ impl Routers {
         unit.error = sight.as_ref().err().map(Fault::to_string);
         match sight {
             Ok(_) if !is_current || !has_worker => self.schedule(name, turn.now, Next::Look),
-            Ok((view, clearance)) => {
+            Ok((view, examined)) => {
                 unit.view = view;
-                match self.decide(name, clearance.as_ref(), turn) {
-                    Next::Rest | Next::Until(_) if again => {
-                        self.schedule(name, turn.now, Next::Look)
-                    }
-                    Next::Rest => {}
-                    Next::Until(time) => self.schedule(name, time, Next::Look),
+                match self.decide(name, examined.as_ref(), turn) {
+                    Next::Rest | Next::Until(_) if again => self.follow(name, Next::Look, turn.now),
                     // The worker goes straight on, while what it saw is fresh.
                     step @ Next::Call(_) => self.run(name, step, sick, turn),
-                    step => self.schedule(name, turn.now, step),
+                    step => self.follow(name, step, turn.now),
                 }
                 // From now on, it is no basis for a call.
                 self.units.entry(name.into()).and_modify(|unit| unit.view.actions = None);
@@ -237,16 +224,18 @@ impl Routers {
     pub(super) fn judge(&mut self, name: &str, turn: &mut Turn) {
         let Some(unit) = self.units.get_mut(name) else { return };
         let last_word = std::mem::take(&mut unit.view.guest);
-        match self.decide(name, None, turn) {
-            Next::Rest => {}
-            Next::Until(time) => self.schedule(name, time, Next::Look),
-            step => self.schedule(name, turn.now, step),
-        }
+        let next = self.decide(name, None, turn);
+        self.follow(name, next, turn.now);
         self.units.entry(name.into()).and_modify(|unit| unit.view.guest = last_word);
     }
 
     /// Runs the machine, and stores and logs what it changed.
-    fn decide(&mut self, name: &str, clearance: Option<&Clearance>, turn: &mut Turn) -> Next {
+    fn decide(
+        &mut self,
+        name: &str,
+        examined: Option<&(Plan, Clearance)>,
+        turn: &mut Turn,
+    ) -> Next {
         let unit = &self.units[name];
         let may_disrupt = unit.spec.policy.escalate != Escalate::Never || unit.spec.image.is_some();
         if may_disrupt && unit.view.is_close() {
@@ -276,7 +265,7 @@ impl Routers {
                 hold,
                 fleet_veto,
                 pair_veto,
-                clearance,
+                examined,
                 now: turn.now,
             },
         );
@@ -284,17 +273,13 @@ impl Routers {
         if record != *before {
             turn.store.put(Kind::Router, name, &record);
         }
-        if before.pass.as_ref() != record.pass.as_ref()
-            && record.pass.as_ref().is_some_and(|pass| pass.len() == 1)
-            || record.replugs.spent() > before.replugs.spent()
-        {
+        let is_call = matches!(next, Next::Call(_));
+        // Each call of a pass adds one entry to it.
+        if is_call && record.state == State::ReplugVm && record.pass.iter().flatten().count() == 1 {
             turn.count("replugs_total", String::new());
         }
-        let (from, is_news) = (
-            before.state,
-            record.reason != before.reason
-                && (record.state == State::Blocked || matches!(next, Next::Call(_))),
-        );
+        let from = before.state;
+        let is_news = record.reason != before.reason && (record.state == State::Blocked || is_call);
         self.units.entry(name.into()).and_modify(|unit| unit.record = record);
         if from != self.units[name].record.state || is_news {
             self.log_transition(name, from, turn);
@@ -328,33 +313,10 @@ impl Routers {
     }
 }
 
-fn focus(spec: &crate::config::Router, goal: &Goal, record: &Record, view: &View) -> Focus {
-    let blueprint = record.blueprint.as_deref();
-    let own = view.ports.iter().filter(|port| port.was_made_for(&spec.name)).map(|port| &port.id);
-    Focus {
-        // During a replacement, the record knows of a new server before any sweep does.
-        server: match (record.surgery.is_some() || blueprint.is_some(), record.server_id(spec)) {
-            (true, id) => id.map(Into::into),
-            (false, id) => goal
-                .server
-                .clone()
-                .filter(|_| {
-                    id.is_none() || view.server.as_ref().is_none_or(|it| Some(it.id.as_str()) != id)
-                })
-                .or(id.map(Into::into)),
-        },
-        newborn: blueprint
-            .map(|it| it.name.clone())
-            .or(spec.image.as_ref().map(|_| spec.server.clone())),
-        ports: own
-            .chain(record.managed.keys())
-            .chain(blueprint.iter().flat_map(|it| &it.ports))
-            .cloned()
-            .collect(),
-    }
-}
-
-fn known(spec: &crate::config::Router, record: &Record) -> Known {
-    let drafted = record.blueprint.as_ref().map(|blueprint| blueprint.user_data.clone());
-    Known { user_data: drafted.or(record.born_here.then(|| spec.user_data.clone().flatten())) }
+/// One worker is kept from the sick, unless there is only one.
+fn has_worker_for(unit: &Unit, working: &BTreeMap<String, Shift>, workers: usize) -> bool {
+    let sick = working.values().filter(|shift| shift.sick).count();
+    working.len() < workers
+        && !working.contains_key(&unit.spec.name)
+        && (!unit.is_sick() || sick < (workers - 1).max(1))
 }

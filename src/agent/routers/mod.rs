@@ -19,15 +19,17 @@ use crate::router::facts::{Survey, View};
 use crate::router::goal::Goal;
 use crate::router::machine::Next;
 use crate::router::record::{Change, Record};
-use crate::router::surgery::Clearance;
+use crate::router::surgery::{Clearance, Plan};
 use crate::store::{self, Kind};
 use crate::time::Time;
 
 type Surveys = Vec<(Option<String>, Result<Survey, Fault>)>;
+/// A view of one router, and the findings of the examination that came before it.
+type Sight = (View, Option<(Plan, Clearance)>);
 
 pub enum Done {
     Swept { asked: Time, surveys: Result<Surveys, Fault> },
-    Looked { name: String, goal: Arc<Goal>, sight: Result<(View, Option<Clearance>), Fault> },
+    Looked { name: String, goal: Arc<Goal>, sight: Result<Sight, Fault> },
     Called { name: String, change: Change, result: CallResult },
 }
 
@@ -46,6 +48,13 @@ struct Unit {
     error: Option<String>,
 }
 
+impl Unit {
+    /// Whether its next step is likely to fail or hang.
+    fn is_sick(&self) -> bool {
+        self.record.is_sick() || self.error.is_some()
+    }
+}
+
 /// A router has one job at most, so that repeated events merge.
 #[derive(Clone, Debug, PartialEq)]
 enum Job {
@@ -62,10 +71,15 @@ enum Job {
     /// `again`: something happened meanwhile that the step may not have seen.
     Working {
         since: Time,
-        sick: bool,
-        calling: bool,
         again: bool,
     },
+}
+
+/// A step that holds a worker.
+#[derive(Clone, Copy)]
+struct Shift {
+    sick: bool,
+    calling: bool,
 }
 
 pub struct Routers {
@@ -77,9 +91,8 @@ pub struct Routers {
     queue: Queue<String>,
     /// The routers whose job is [`Job::Due`].
     timers: BTreeSet<(Time, String)>,
-    /// The routers whose step has not come back, and whether each counts as sick. A router that is
-    /// dropped meanwhile still holds its worker.
-    working: BTreeMap<String, bool>,
+    /// The routers whose step has not come back. One that is dropped meanwhile stays here.
+    working: BTreeMap<String, Shift>,
     sweeps: sweep::Sweeps,
     breaker: Breaker,
 }
@@ -171,7 +184,7 @@ impl Routers {
         }
         for (name, unit) in leaving {
             log::info!("router {name}: no longer managed; its VM and ports stay as they are");
-            let record = Record { dropped: Some(turn.now), ..unit.record };
+            let record = Record { dropped: Some(turn.now), rebuild: None, ..unit.record };
             turn.store.put(Kind::Router, &name, &record);
             self.dropped.insert(name, record);
         }
@@ -186,11 +199,7 @@ impl Routers {
     }
 
     pub fn is_calling(&self) -> bool {
-        self.working.keys().any(|name| {
-            self.units
-                .get(name)
-                .is_some_and(|unit| matches!(unit.job, Job::Working { calling: true, .. }))
-        })
+        self.working.values().any(|shift| shift.calling)
     }
 
     pub fn done(&mut self, done: Done, turn: &mut Turn) {

@@ -160,7 +160,7 @@ impl Routers {
             Job::None => None,
         };
         let is_changing = |unit: &&Unit| {
-            matches!(unit.job, Job::Working { calling: true, .. })
+            self.working.get(&unit.spec.name).is_some_and(|shift| shift.calling)
                 || unit.record.is_in_flight(&unit.view)
         };
         let lane = Lane {

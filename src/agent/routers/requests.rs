@@ -106,6 +106,7 @@ impl Routers {
                 let ports = self.unapproved(unit);
                 let done = format!("{} detaches are approved", ports.len());
                 record.approved.extend(ports);
+                record.withheld = false;
                 done
             }
         };

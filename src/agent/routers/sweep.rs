@@ -7,10 +7,12 @@ use super::{Done, Job, Routers, Surveys, Unit};
 use crate::agent::Event;
 use crate::agent::turn::{Crew, Turn};
 use crate::call::Fault;
+use crate::config::Router;
 use crate::limits;
 use crate::openstack::routers::Scope;
 use crate::router::facts::{Survey, View};
 use crate::router::goal::{self, Goal, Index};
+use crate::router::machine::Next;
 use crate::router::ports;
 use crate::store::Kind;
 use crate::time::Time;
@@ -21,7 +23,7 @@ pub struct Sweeps {
     next: Time,
     /// Surveys asked for before this were made for another configuration.
     valid_from: Time,
-    /// An operator has asked for a sweep that has not ended.
+    /// An operator, or a new configuration, has asked for a sweep that has not ended.
     pub awaited_since: Option<Time>,
     pub last: Option<Time>,
     pub error: Option<String>,
@@ -31,7 +33,7 @@ pub struct Sweeps {
 
 impl Sweeps {
     pub fn restart(&mut self, now: Time) {
-        (self.next, self.valid_from) = (now, now);
+        (self.next, self.valid_from, self.awaited_since) = (now, now, Some(now));
     }
 }
 
@@ -104,6 +106,7 @@ impl Routers {
         goal::settle_claims(
             claims.chain(unread.iter_mut().map(|(name, goal)| (name.as_str(), goal))),
         );
+        self.approve_few(&resolved, turn);
         let mut current = Vec::new();
         for (name, (goal, view)) in resolved {
             let Some(unit) = self.units.get_mut(&name) else { continue };
@@ -113,10 +116,9 @@ impl Routers {
                 unit.view = View { guest: std::mem::take(&mut unit.view.guest), ..view };
                 current.push(name);
             } else if unit.job == Job::None {
-                self.schedule(&name, turn.now, crate::router::machine::Next::Look);
+                self.schedule(&name, turn.now, Next::Look);
             }
         }
-        self.approve_few(&current, turn);
         self.review_breaker(turn);
         current.iter().for_each(|name| self.judge(name, turn));
     }
@@ -157,17 +159,18 @@ impl Routers {
             .collect();
         let mut found: BTreeMap<_, _> =
             index.discover(tag, model, &taken).map(|spec| (spec.name.clone(), spec)).collect();
+        let known = self.units.iter().filter(|(_, unit)| unit.discovered);
+        for (name, unit) in known.clone() {
+            if unit.record.server_id(&unit.spec).is_some_and(|id| index.misses(id)) {
+                found.entry(name.clone()).or_insert_with(|| Router::clone(&unit.spec));
+            }
+        }
         // While its VM is being replaced, a router has no server to carry the tag.
-        let records = self
-            .units
-            .iter()
-            .filter(|(_, unit)| unit.discovered)
-            .map(|(name, unit)| (name, &unit.record))
-            .chain(&self.dropped);
-        for (name, _) in records
-            .filter(|(_, record)| record.blueprint.as_ref().is_some_and(|it| it.tags.contains(tag)))
-        {
-            found.entry(name.clone()).or_insert_with(|| model.discovered(tag, name));
+        for (name, record) in known.map(|(name, unit)| (name, &unit.record)).chain(&self.dropped) {
+            if let Some(blueprint) = record.blueprint.as_ref().filter(|it| it.tags.contains(tag)) {
+                let declared = || goal::declared_by(tag, model, name, &blueprint.tags);
+                found.entry(name.clone()).or_insert_with(declared);
+            }
         }
         self.retain(turn, |name, unit| !unit.discovered || found.contains_key(name));
         found.into_values().for_each(|spec| self.manage(Arc::new(spec), true, turn.now));
@@ -191,20 +194,28 @@ impl Routers {
         sweeps.error = error;
     }
 
-    /// Lets detaches through, unless they are so many that the change looks like a mistake.
-    fn approve_few(&mut self, names: &[String], turn: &mut Turn) {
-        let waiting = names
-            .iter()
-            .map(|name| (name, self.unapproved(&self.units[name])))
-            .filter(|(_, ports)| !ports.is_empty());
-        let waiting: Vec<_> = waiting.collect();
-        if waiting.len() <= self.rules.max_detach_routers {
-            for (name, ports) in waiting {
-                self.units.entry(name.clone()).and_modify(|unit| {
-                    unit.record.approved.extend(ports);
-                    turn.store.put(Kind::Router, name, &unit.record);
-                });
+    /// Lets detaches through, unless they are so many that the change looks like a mistake. Those
+    /// stay withheld, however few of them are left, until they are approved or no longer wanted.
+    fn approve_few(&mut self, resolved: &BTreeMap<String, (Goal, View)>, turn: &mut Turn) {
+        let mut wanted = Vec::new();
+        for (name, Unit { spec, record, .. }) in &mut self.units {
+            let Some((goal, view)) = resolved.get(name) else { continue };
+            let diagnosis = ports::diagnose(spec, goal, view, record, self.rules.max_nics);
+            if !diagnosis.unapproved.is_empty() && goal.refusal.is_none() && !record.hands_off {
+                wanted.push((name, record, diagnosis.unapproved));
+            } else if record.withheld && diagnosis.obstacles.is_empty() {
+                record.withheld = false;
+                turn.store.put(Kind::Router, name, record);
             }
+        }
+        wanted.retain(|(_, record, _)| !record.withheld);
+        let is_mass = wanted.len() > self.rules.max_detach_routers;
+        for (name, record, ports) in wanted {
+            match is_mass {
+                true => record.withheld = true,
+                false => record.approved.extend(ports.iter().map(|port| port.id.clone())),
+            }
+            turn.store.put(Kind::Router, name, record);
         }
     }
 

@@ -1,5 +1,7 @@
 //! The `[routers]` section, and the routers of `[[router]]` and `conf.d`.
 
+mod guest;
+
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -10,10 +12,12 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::values::{command, count, duration};
+use super::values::{count, duration};
 use super::{Config, Error, File, Logins};
 use crate::budget::Allowance;
 use crate::secret::Secret;
+use guest::GuestSection;
+pub use guest::{Driver, GuestDriver, PLACEHOLDERS};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -158,85 +162,6 @@ pub enum Escalate {
     Replace,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct GuestDriver {
-    pub driver: Driver,
-    pub push: bool,
-    pub timeout: Duration,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Driver {
-    Astara { port: u16 },
-    Command { observe: Vec<String>, configure: Vec<String>, boot_id: Option<Vec<String>> },
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct GuestSection {
-    driver: DriverName,
-    port: Option<u16>,
-    #[serde(default, deserialize_with = "command")]
-    observe: Option<Vec<String>>,
-    #[serde(default, deserialize_with = "command")]
-    configure: Option<Vec<String>>,
-    #[serde(default, deserialize_with = "command")]
-    boot_id: Option<Vec<String>>,
-    #[serde(default)]
-    push: bool,
-    #[serde(default = "guest_timeout", deserialize_with = "duration")]
-    timeout: Duration,
-}
-
-/// What `{...}` may stand for in a guest command.
-pub const PLACEHOLDERS: [&str; 3] = ["name", "server_id", "address"];
-
-/// Other braces belong to the command, but those around a slip for a placeholder are a mistake.
-fn check_placeholders(word: &str) -> Result<(), String> {
-    let names = word.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
-    let mut slips = names.filter_map(|name| {
-        Some((name, crate::text::suggest(name, PLACEHOLDERS).filter(|meant| *meant != name)?))
-    });
-    slips.next().map_or(Ok(()), |(name, meant)| {
-        Err(format!("unknown placeholder {{{name}}}; did you mean {{{meant}}}?"))
-    })
-}
-
-fn guest_timeout() -> Duration {
-    Duration::from_secs(30)
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum DriverName {
-    None,
-    Astara,
-    Command,
-}
-
-impl GuestSection {
-    fn resolve(self) -> Result<Option<GuestDriver>, String> {
-        let commands = [&self.observe, &self.configure, &self.boot_id];
-        commands.into_iter().flatten().flatten().try_for_each(|word| check_placeholders(word))?;
-        if self.driver != DriverName::Command && commands.iter().any(|command| command.is_some()) {
-            return Err("guest commands need driver = \"command\"".into());
-        }
-        let driver = match self.driver {
-            DriverName::None => return Ok(None),
-            DriverName::Astara => Driver::Astara { port: self.port.unwrap_or(5000) },
-            DriverName::Command if self.push && self.configure.is_none() => {
-                return Err("push = true needs a `configure` command".into());
-            }
-            DriverName::Command => Driver::Command {
-                observe: self.observe.ok_or("driver = \"command\" needs an `observe` command")?,
-                configure: self.configure.unwrap_or_default(),
-                boot_id: self.boot_id,
-            },
-        };
-        Ok(Some(GuestDriver { driver, push: self.push, timeout: self.timeout }))
-    }
-}
-
 /// A router as it is written.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -260,17 +185,6 @@ pub(super) struct Declared {
     escalate: Option<Escalate>,
     management_network: Option<String>,
     guest: Option<Box<GuestSection>>,
-}
-
-impl Router {
-    pub fn discovered(&self, tag: &str, server: &str) -> Self {
-        Self {
-            name: server.into(),
-            server: server.into(),
-            source: Source::Tag(format!("{tag}:{server}")),
-            ..self.clone()
-        }
-    }
 }
 
 impl Declared {
