@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use serde::Deserialize;
@@ -52,6 +52,9 @@ pub struct Cloud {
     passwords: Value,
     tokens: Mutex<HashMap<String, String>>,
     compute_stopped: AtomicBool,
+    /// Begins the name of every server that is ours to delete.
+    prefix: String,
+    names: AtomicUsize,
 }
 
 fn read_json(path: &Path) -> Value {
@@ -89,8 +92,14 @@ impl Cloud {
             simulator = Some(started);
         }
         let urls = ["identity", "compute", "network"].into_iter().zip(urls).collect();
-        let (tokens, compute_stopped) = Default::default();
-        Self { simulator, dir, state, urls, passwords, tokens, compute_stopped }
+        let (tokens, compute_stopped, names) = Default::default();
+        let prefix = format!("router-{:08x}", fastrand::u32(..));
+        Self { simulator, dir, state, urls, passwords, tokens, compute_stopped, prefix, names }
+    }
+
+    /// A name that no other test uses. A server that has it is deleted when the test ends.
+    pub fn fresh_name(&self) -> String {
+        format!("{}-{}", self.prefix, self.names.fetch_add(1, Ordering::Relaxed))
     }
 
     /// The catalogue's address for `identity` (with `/v3`), `compute` (with `/v2.1`) or `network`.
@@ -195,8 +204,8 @@ impl Cloud {
             let routers = simulator.control(&format!("routers?user={who}&count={count}"));
             return serde_json::from_value(routers).unwrap();
         }
-        let (networks, batch) = (self.networks(who), fastrand::u32(..));
-        let boot = |index| self.boot(who, format!("router-{batch:08x}-{index}"), &networks);
+        let networks = self.networks(who);
+        let boot = |_| self.boot(who, self.fresh_name(), &networks);
         let routers: Vec<_> = (0..count).map(boot).collect();
         for router in &routers {
             self.wait_status(&router.server_id, "ACTIVE");
@@ -252,7 +261,9 @@ impl Cloud {
         (text(&known["image_id"]).into(), text(&known["flavor_id"]).into())
     }
 
-    fn admin(&self, service: &str, method: &str, path: &str, body: Value) -> Value {
+    /// A call by the admin that must succeed.
+    #[track_caller]
+    pub fn admin(&self, service: &str, method: &str, path: &str, body: Value) -> Value {
         success(self.call("admin", service, method, path, body))
     }
 
@@ -323,6 +334,15 @@ impl Drop for Cloud {
     fn drop(&mut self) {
         if real() && *self.compute_stopped.get_mut() {
             let _ = lab_compute("start").output();
+        }
+        // Every server that stays makes the sweeps of later tests slower.
+        if real() && !std::thread::panicking() {
+            let path = format!("/servers?all_tenants=1&name={}", self.prefix);
+            let ours = self.admin("compute", "GET", &path, Value::Null);
+            for server in ours["servers"].as_array().unwrap() {
+                let path = format!("/servers/{}", text(&server["id"]));
+                self.call("admin", "compute", "DELETE", &path, Value::Null);
+            }
         }
     }
 }

@@ -1,0 +1,5 @@
+//! The router lane, from the outside.
+
+mod ports;
+mod replugs;
+mod rig;
