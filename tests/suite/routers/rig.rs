@@ -32,7 +32,7 @@ impl Rig {
     /// `rest` begins with keys of `[routers]`, which take the place of those given here. No
     /// cooldown or hot-plug runs out unless a test asks for that, so calls can be counted.
     pub fn config(&self, rest: &str) -> String {
-        let sweep = if real() { "1s" } else { "50ms" };
+        let sweep = if real() { "2s" } else { "50ms" };
         let usual = [
             ("cloud", "routers"),
             ("sweep_interval", sweep),
@@ -120,6 +120,11 @@ pub fn declare(router: &Router, ports: &[&Port]) -> String {
 /// Each router with its first spare port.
 pub fn declare_all<'a>(routers: impl IntoIterator<Item = &'a Router>) -> String {
     routers.into_iter().map(|router| declare(router, &[&router.ports[0]])).collect()
+}
+
+/// The keys of a guest driver whose guest has none of the router's NICs.
+pub fn blind() -> &'static str {
+    "guest = { driver = 'command', observe = ['echo', '02:00:00:00:00:01'] }\n"
 }
 
 /// A duration for a timer that a test waits out.

@@ -1,0 +1,97 @@
+//! Failures that are not the router's own.
+
+use serde_json::json;
+
+use super::rig::{Rig, Watch, blind, declare, soon};
+use crate::support::{Agent, Proxy, Router, Rule, text, wait_for};
+
+#[test]
+fn unknown_is_not_missing_with_neutron_down_erroring_or_empty_nothing_is_changed() {
+    let (rig, [router]) = Rig::new();
+    let [first, second] = &router.ports;
+    let (image, flavor) = rig.image_and_flavor();
+    let config = |port| {
+        rig.config(&format!(
+            "escalate = 'replace'\nexclusive = true\nrelease_ports = true\n{}{}management_port = '{}'
+             image = '{image}'\nflavor = '{flavor}'\nuser_data = ''",
+            rig.guest_driver(),
+            declare(&router, &[port]),
+            router.management.name,
+        ))
+    };
+    let mut agent = Agent::start(&config(first));
+    agent.settles(&router, 2);
+    let more_readings = |proxy: &Proxy| {
+        let enough = proxy.requests().len() + 3;
+        wait_for("more readings", || (proxy.requests().len() >= enough).then_some(()));
+    };
+
+    rig.nova.set_rule(|request| match request.path.starts_with("/servers/detail") {
+        true => Rule::Answer(200, json!({"servers": []})),
+        false => Rule::Pass,
+    });
+    agent.idle();
+    assert_eq!(agent.show(&router)["state"], "configured");
+    rig.nova.set_rule(|_| Rule::Pass);
+
+    let outages: [(fn() -> Rule, _); 3] = [
+        (|| Rule::DropReply, "no answer"),
+        (|| Rule::Answer(503, json!({"NeutronError": {"message": "Away."}})), "Away."),
+        (|| Rule::Answer(200, json!({"ports": []})), "suddenly empty"),
+    ];
+    for (rule, words) in outages {
+        rig.neutron.set_rule(move |_| rule());
+        agent.until("status", |it| it["routers"]["error"].to_string().contains(words));
+        agent.run(&format!("router update {}", router.name)).exits(0);
+        more_readings(&rig.neutron);
+        agent.configure(&config(second));
+        agent.crash();
+    }
+    more_readings(&rig.neutron);
+    let report = agent.when(&router, |it| text(&it["reason"]).contains("reading failed"));
+    assert_eq!((&report["replugs"], rig.changes().len()), (&json!(1), 1));
+
+    rig.neutron.set_rule(|_| Rule::Pass);
+    agent.when(&router, |it| it["state"] == "configured" && it["macs_found"][1] == second.mac);
+    assert_eq!(rig.changes().len(), 3);
+}
+
+/// Routers whose guests see none of their NICs, and which may be replaced for that.
+fn failing(routers: &[Router], settings: &str) -> String {
+    let declared = routers.iter().map(|it| declare(it, &[&it.management]) + "user_data = ''");
+    let declared: String = declared.collect();
+    let timeout = soon();
+    format!("escalate = 'replace'\nhotplug_timeout = {timeout}\n{settings}\n{}{declared}", blind())
+}
+
+#[test]
+fn no_harm_unasked_the_breaker_opens_when_many_guests_fail_and_closes_after_calm() {
+    let (rig, routers) = Rig::new::<3>();
+    let mut agent = rig.start(&failing(&routers, ""));
+    routers.iter().for_each(|it| drop(agent.reaches_for(it, "cooldown", "breaker is open")));
+    agent.crash();
+    agent.idle();
+    assert_eq!(agent.json("status")["routers"]["breaker_open"], true);
+    rig.assert_untouched();
+
+    agent.reload(&rig.config(&failing(&routers[..1], &format!("healthy_after = {}", soon()))));
+    agent.when(&routers[0], |it| it["reboots"] == 1);
+    assert_eq!(agent.json("status")["routers"]["breaker_open"], false);
+}
+
+#[test]
+fn no_harm_unasked_exclusive_with_compute_stopped_no_vm_is_touched() {
+    let (rig, routers) = Rig::new::<20>();
+    rig.compute("stop");
+    // The last case has no breaker, so only the question to the host stands in the way.
+    for (routers, settings, why) in [
+        (&routers[..1], "", "no sign that the compute host is up"),
+        (&routers[..], "", "breaker is open"),
+        (&routers[..], "breaker = 0", "no sign that the compute host is up"),
+    ] {
+        let settings = format!("max_reboots = 0\nworkers = 11\nrequest_timeout = '8s'\n{settings}");
+        let agent = rig.start(&failing(routers, &settings));
+        routers.iter().for_each(|router| drop(agent.reaches_for(router, "cooldown", why)));
+    }
+    rig.assert_untouched();
+}
