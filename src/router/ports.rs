@@ -205,9 +205,9 @@ fn is_management_address(port: &Port, spec: &Router) -> bool {
 fn name_holder(port: &Port, holder: Option<&Holder>, is_server: bool) -> String {
     let id = &port.device_id;
     match holder {
+        _ if port.is_router_interface() => format!("Neutron router {id}"),
         Some(Holder::Live { name }) => format!("server {name} ({id})"),
         Some(Holder::Gone) => format!("server {id}, which is gone"),
-        None if port.is_router_interface() => format!("Neutron router {id}"),
         None if is_server => {
             format!("{id}, which these credentials can neither see nor prove gone")
         }
