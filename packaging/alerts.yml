@@ -1,0 +1,88 @@
+# Prometheus alert rules for pointsman. They expect a scrape job named "pointsman".
+# docs/monitoring.md has a runbook entry for each.
+groups:
+  - name: pointsman
+    rules:
+      - alert: PointsmanDown
+        expr: up{job="pointsman"} == 0 or absent(up{job="pointsman"})
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent does not answer."
+
+      - alert: PointsmanStoreFailing
+        expr: pointsman_store_failing == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The state file cannot be written, so no work starts."
+
+      - alert: PointsmanReloadFailed
+        expr: pointsman_reload_failed == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The configuration was refused, and the next start would fail."
+
+      - alert: PointsmanPaused
+        expr: pointsman_paused == 1
+        for: 4h
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent has been paused for hours."
+
+      - alert: PointsmanCloudUnreachable
+        expr: pointsman_cloud_reachable == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.lane }} cannot be read from the cloud."
+
+      - alert: PointsmanApiErrors
+        expr: rate(pointsman_api_errors_total[10m]) / rate(pointsman_api_duration_seconds_count[10m]) > 0.2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over a fifth of the calls to {{ $labels.service }} fail."
+
+      - alert: PointsmanQueueFull
+        expr: pointsman_queue_depth >= pointsman_queue_size
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "The queue for {{ $labels.lane }} is full, and requests are refused."
+
+      - alert: PointsmanJobOverdue
+        expr: pointsman_oldest_job_age_seconds > 4 * 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A job for {{ $labels.lane }} is over four hours old."
+
+      - alert: PointsmanBreakerOpen
+        expr: pointsman_breaker_open == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Many {{ $labels.lane }} failed together, and repairs have halted."
+
+      - alert: PointsmanConductorJammed
+        expr: pointsman_conductor_jammed == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The conductor is idle and refuses all work."
+
+      - alert: PointsmanNodesStuck
+        expr: pointsman_nodes_stuck > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes need attention: {{ $value }} of kind {{ $labels.kind }}."
+
+      - alert: PointsmanRoutersFailing
+        expr: sum without (state) (pointsman_routers{state=~"blocked|cooldown"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Routers that are blocked or cooling down: {{ $value }}."

@@ -1,0 +1,153 @@
+# Each alert is silent until its time, and then fires. Run with `promtool test rules`.
+rule_files: [../../packaging/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="pointsman"}', values: 1x9 0x300}
+      - {series: 'up{job="other"}', values: 0x300}
+    alert_rule_test:
+      - {alertname: PointsmanDown, eval_time: 11m}
+      - alertname: PointsmanDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: pointsman}
+            exp_annotations: {summary: "The agent does not answer."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x10}
+    alert_rule_test:
+      - {alertname: PointsmanDown, eval_time: 1m}
+      - alertname: PointsmanDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: pointsman}
+            exp_annotations: {summary: "The agent does not answer."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_store_failing', values: 0x9 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanStoreFailing, eval_time: 10m}
+      - alertname: PointsmanStoreFailing
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The state file cannot be written, so no work starts."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_reload_failed', values: 0x9 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanReloadFailed, eval_time: 14m}
+      - alertname: PointsmanReloadFailed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The configuration was refused, and the next start would fail."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_paused', values: 0x9 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanPaused, eval_time: 249m}
+      - alertname: PointsmanPaused
+        eval_time: 250m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The agent has been paused for hours."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_cloud_reachable{lane="nodes"}', values: 1x9 0x300}
+      - {series: 'pointsman_cloud_reachable{lane="routers"}', values: 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanCloudUnreachable, eval_time: 14m}
+      - alertname: PointsmanCloudUnreachable
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, lane: nodes}
+            exp_annotations: {summary: "The nodes cannot be read from the cloud."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_api_errors_total{service="compute"}', values: 0+3x60}
+      - {series: 'pointsman_api_duration_seconds_count{service="compute"}', values: 0+10x60}
+      - {series: 'pointsman_api_errors_total{service="network"}', values: 0+1x60}
+      - {series: 'pointsman_api_duration_seconds_count{service="network"}', values: 0+10x60}
+    alert_rule_test:
+      - {alertname: PointsmanApiErrors, eval_time: 10m}
+      - alertname: PointsmanApiErrors
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, service: compute}
+            exp_annotations: {summary: "Over a fifth of the calls to compute fail."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_queue_depth{lane="nodes"}', values: 7x9 8x300}
+      - {series: 'pointsman_queue_size{lane="nodes"}', values: 8x300}
+    alert_rule_test:
+      - {alertname: PointsmanQueueFull, eval_time: 39m}
+      - alertname: PointsmanQueueFull
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {severity: warning, lane: nodes}
+            exp_annotations: {summary: "The queue for nodes is full, and requests are refused."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_oldest_job_age_seconds{lane="nodes"}', values: 0+60x300}
+    alert_rule_test:
+      - {alertname: PointsmanJobOverdue, eval_time: 245m}
+      - alertname: PointsmanJobOverdue
+        eval_time: 246m
+        exp_alerts:
+          - exp_labels: {severity: warning, lane: nodes}
+            exp_annotations: {summary: "A job for nodes is over four hours old."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_breaker_open{lane="routers"}', values: 0x9 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanBreakerOpen, eval_time: 10m}
+      - alertname: PointsmanBreakerOpen
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: critical, lane: routers}
+            exp_annotations: {summary: "Many routers failed together, and repairs have halted."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_conductor_jammed', values: 0x9 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanConductorJammed, eval_time: 14m}
+      - alertname: PointsmanConductorJammed
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The conductor is idle and refuses all work."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_nodes_stuck{kind="orphan"}', values: 0x9 2x300}
+    alert_rule_test:
+      - {alertname: PointsmanNodesStuck, eval_time: 24m}
+      - alertname: PointsmanNodesStuck
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: orphan}
+            exp_annotations: {summary: "Nodes need attention: 2 of kind orphan."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_routers{state="cooldown"}', values: 0x9 1x2 0x60}
+      - {series: 'pointsman_routers{state="blocked"}', values: 0x12 1x60}
+      - {series: 'pointsman_routers{state="configured"}', values: 9x60}
+    alert_rule_test:
+      - {alertname: PointsmanRoutersFailing, eval_time: 14m}
+      - alertname: PointsmanRoutersFailing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "Routers that are blocked or cooling down: 1."}
