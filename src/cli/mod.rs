@@ -4,6 +4,8 @@ mod agent;
 mod batch;
 mod check;
 mod demo;
+#[cfg(feature = "manual")]
+mod manual;
 mod node;
 mod output;
 mod report;
@@ -73,6 +75,10 @@ enum Command {
 
 /// Runs the `pointsman` command with the process's arguments.
 pub fn main() -> ExitCode {
+    #[cfg(feature = "manual")]
+    if let Some(folder) = std::env::var_os("POINTSMAN_WRITE_MANUAL") {
+        return manual::write(Path::new(&folder));
+    }
     let cli = Cli::parse();
     let out = Output::new(cli.json);
     match cli.run(&out) {
