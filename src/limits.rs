@@ -142,11 +142,17 @@ pub const GATE: crate::http::server::Limits = crate::http::server::Limits {
 pub const GATE_MEMORY_BYTES: u64 = 4 << 10;
 pub const GATE_ANSWER_MEMORY_BYTES: usize = 64 << 10;
 
-/// Connections to Ironic for gated requests, and as many again for the others. Ironic's built-in
-/// server has ten threads, and the agent needs some.
+/// Bytes of all the bodies that wait on the disk, which is also the state file's.
+pub const GATE_SPOOL_BYTES: u64 = 1 << 30;
+
+/// Connections to Ironic for each of the gate's three kinds of request. Ironic's built-in server has
+/// ten threads.
 pub const GATE_UPSTREAM_CONNECTIONS: usize = 3;
 
-/// How long the gate waits for one of those, and then for Ironic, whose own RPC limit is 60 s.
+/// How long a caller that has a slot waits for a connection, and a stop for the last answers.
+pub const GATE_CONNECTION_WAIT: Duration = Duration::from_secs(20);
+
+/// How long the gate waits for Ironic, whose own RPC limit is 60 s.
 pub const GATE_UPSTREAM_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// Jobs that may wait for another's lock on their node without keeping the next job from starting.

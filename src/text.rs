@@ -41,10 +41,11 @@ pub fn printable(text: &str) -> String {
 
 /// A message from outside, made [`printable`] and cut to [`MESSAGE_CHARS`].
 pub fn brief(text: &str) -> String {
-    match text.trim().char_indices().nth(MESSAGE_CHARS) {
-        Some((end, _)) => printable(&text.trim()[..end]) + "...",
-        None => printable(text.trim()),
-    }
+    printable(&cut(text.trim(), MESSAGE_CHARS))
+}
+
+pub fn cut(text: &str, chars: usize) -> String {
+    text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
 /// The known word that `word` is most likely a slip for, if any is close. Case is ignored.

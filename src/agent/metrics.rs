@@ -135,6 +135,16 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
         });
         page.gauge("routers", "Routers by state.", states);
     }
+    // A series that begins at 1 hides its first event from `increase()`.
+    let lanes = status.lanes().map(|(lane, _)| ("refusals_total", format!("lane=\"{lane}\"")));
+    let mut counters = counters.clone();
+    for key in ["conductor_restarts_total", "replugs_total"]
+        .map(|name| (name, String::new()))
+        .into_iter()
+        .chain(lanes)
+    {
+        counters.entry(key).or_default();
+    }
     for (name, help) in COUNTERS {
         page.family("counter", name, help);
         counters

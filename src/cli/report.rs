@@ -8,10 +8,12 @@ use crate::api::{
 };
 use crate::node::order::Outcome;
 use crate::store::Entry;
+use crate::text;
 use crate::time::{Time, brief};
 
-/// Findings that `status` lists, so that it fits one screen.
-const FINDINGS_SHOWN: usize = 8;
+/// Findings that `status` lists, and the characters of each, so that it fits one screen.
+const FINDINGS_SHOWN: usize = 6;
+const FINDING_CHARS: usize = 120;
 
 pub fn status(out: &Output, status: &Status) {
     let colour = match () {
@@ -93,9 +95,9 @@ fn findings(out: &Output, all: &[Finding], now: Time) {
     let age = |it: &Finding| or_blank(it.since.map(|since| brief(now - since)));
     out.table(
         None,
-        all.iter()
-            .take(FINDINGS_SHOWN)
-            .map(|it| [String::new(), it.subject.clone(), age(it), it.message.clone()]),
+        all.iter().take(FINDINGS_SHOWN).map(|it| {
+            [String::new(), it.subject.clone(), age(it), text::cut(&it.message, FINDING_CHARS)]
+        }),
     );
     if all.len() > FINDINGS_SHOWN {
         out.line(format_args!("  and {} more, which --json lists", all.len() - FINDINGS_SHOWN));

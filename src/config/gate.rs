@@ -8,6 +8,8 @@ use serde::Deserialize;
 
 use super::File;
 use super::values::{address, count, duration};
+use crate::credentials::{Cloud, Service};
+use crate::http::tls;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -36,6 +38,8 @@ impl Gate {
     pub(super) fn resolve(
         mut self,
         file: &File,
+        ironic: &Cloud,
+        metrics: Option<SocketAddr>,
         warnings: &mut Vec<String>,
     ) -> Result<Self, String> {
         if self.cert.is_some() != self.key.is_some() {
@@ -45,6 +49,19 @@ impl Gate {
             .into_iter()
             .flatten()
             .for_each(|path| *path = file.beside(path));
+        if let Some((cert, key)) = self.cert.as_ref().zip(self.key.as_ref()) {
+            tls::server(cert, key)?;
+        }
+        let own = format!("://{}", self.listen);
+        if Some(self.listen) == metrics {
+            return Err(
+                "[metrics] listens on the same address; give one of them another port".into()
+            );
+        } else if ironic.overrides.get(&Service::Baremetal).is_some_and(|url| {
+            url.split_once(&own).is_some_and(|(_, rest)| rest.is_empty() || rest.starts_with('/'))
+        }) {
+            return Err("[nodes] reaches Ironic at the gate's own address; set its `endpoint` to Ironic itself".into());
+        }
         if self.cert.is_none() && !self.listen.ip().is_loopback() {
             warnings.push(format!("the gate listens on {} without TLS, so its callers' credentials cross the network in the clear", self.listen));
         }

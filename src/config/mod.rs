@@ -159,8 +159,9 @@ impl Config {
                 .nodes
                 .as_ref()
                 .ok_or("it stands before the Ironic of [nodes]; add that section".into());
-            let gate =
-                needs_nodes.and_then(|_| section.into_inner().resolve(file, &mut config.warnings));
+            let gate = needs_nodes.and_then(|(_, ironic)| {
+                section.into_inner().resolve(file, ironic, config.metrics, &mut config.warnings)
+            });
             config.gate = Some(gate.map_err(|why| file.error(span, format!("[gate]: {why}")))?);
         }
         if let Some(section) = document.routers {

@@ -54,6 +54,10 @@ fn an_error_has_its_line_and_its_cure() {
             format!("{router}ports = ['x']\n[[router]]\nname = 'b'\nports = ['x']"),
             "p.toml:5: port x is already router a's",
         ),
+        (
+            format!("{NODES}[gate]\nlisten = '127.0.0.1:6385'"),
+            "p.toml:3: [gate]: [nodes] reaches Ironic at the gate's own",
+        ),
         ("operator_group = 'no such group'".into(), "p.toml:1: there is no group"),
     ] {
         let found = parse(&text).unwrap_err();
@@ -105,4 +109,84 @@ fn a_damaged_file_never_causes_a_panic() {
         }
     }
     assert!(refused > 2000);
+}
+
+/// Loads `text` beside the files and clouds that the examples name.
+fn load_example(text: &str) -> Config {
+    let folder = tempfile::tempdir().unwrap();
+    let cloud = "{auth_type: none, auth: {endpoint: 'http://127.0.0.1:1'}}";
+    let clouds = folder.path().join("clouds.yaml");
+    std::fs::write(&clouds, format!("clouds: {{prod: {cloud}, bifrost: {cloud}}}")).unwrap();
+    std::fs::write(folder.path().join("ironic.conf"), "[DEFAULT]\nauth_strategy = noauth").unwrap();
+    let env = [("OS_CLIENT_CONFIG_FILE", clouds.to_str().unwrap()), ("OS_CLOUD", "prod")];
+    let group = nix::unistd::Group::from_gid(nix::unistd::getgid()).unwrap().unwrap().name;
+    let text = text
+        .replace("/etc/ironic/", "")
+        .replace("group = \"operator\"", &format!("group = \"{group}\""));
+    let loaded = Config::parse(
+        &folder.path().join("p.toml"),
+        text.clone(),
+        &env.map(|(name, value)| (name.into(), value.into())).into(),
+    );
+    loaded.unwrap_or_else(|error| panic!("{error}\n{text}"))
+}
+
+#[test]
+fn the_packaged_file_does_nothing_and_shows_the_true_defaults() {
+    let packaged = include_str!("../../packaging/pointsman.toml");
+    assert!(matches!(
+        load_example(packaged),
+        Config { nodes: None, routers: None, metrics: None, .. }
+    ));
+
+    let is_setting =
+        |line: &&str| line.starts_with('#') && line.len() > 1 && !line.starts_with("# ");
+    let settings: Vec<&str> = packaged.lines().filter(is_setting).map(|line| &line[1..]).collect();
+    let config = load_example(
+        &settings
+            .iter()
+            .filter(|line| !["cert", "key "].iter().any(|key| line.starts_with(key)))
+            .copied()
+            .collect::<Vec<_>>()
+            .join("\n"),
+    );
+    assert_eq!(config.routers.as_ref().unwrap().list.len(), 3);
+    // Leaving out any line that holds a number, a duration or a switch changes nothing.
+    let shown = |lines: &[&str]| {
+        let config = load_example(&lines.join("\n"));
+        format!(
+            "{:?}",
+            (config.history, config.nodes.map(|(nodes, _)| nodes), config.routers, config.gate)
+        )
+    };
+    let is_example = |line: &&str| {
+        ["ironic_conf", "max_in_flight", "cert", "key "].iter().any(|key| line.starts_with(key))
+    };
+    let all: Vec<&str> = settings.into_iter().filter(|line| !is_example(line)).collect();
+    let is_default = |line: &&str| {
+        line.split_once(" = ").is_some_and(|(_, value)| {
+            value == "false" || crate::time::parse_duration(value.trim_matches('"')).is_ok()
+        })
+    };
+    assert_eq!(
+        shown(&all),
+        shown(&all.iter().copied().filter(|line| !is_default(line)).collect::<Vec<_>>())
+    );
+}
+
+#[test]
+fn the_manual_s_examples_load() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages = root
+        .join("docs")
+        .read_dir()
+        .unwrap()
+        .map(|page| page.unwrap().path())
+        .chain([root.join("README.md")]);
+    let pages: Vec<String> = pages.map(|page| std::fs::read_to_string(page).unwrap()).collect();
+    let examples = pages
+        .iter()
+        .flat_map(|page| page.split("```toml\n").skip(1))
+        .map(|rest| rest.split("```").next().unwrap());
+    assert!(examples.map(load_example).count() >= 5);
 }

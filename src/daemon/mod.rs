@@ -31,7 +31,7 @@ pub struct Daemon {
     inbox: Sender<Event>,
     events: Receiver<Event>,
     meter: Arc<Meter>,
-    _listeners: (Option<Server>, Option<Server>, Listener),
+    _listeners: (Option<gate::Open>, Option<Server>, Listener),
 }
 
 impl Daemon {
@@ -115,6 +115,8 @@ impl Daemon {
                 self.agent.handle(event, self.clock.now());
             }
         }
+        // Whoever still waits for an answer learns that there will be none.
+        self.events.try_iter().for_each(drop);
         drop(self.events);
         self.agent.close().map(drop).map_err(Into::into)
     }

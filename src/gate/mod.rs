@@ -7,12 +7,13 @@ mod route;
 mod spool;
 mod upstream;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{RecvTimeoutError, Sender, bounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde_json::{Value, json};
 use ureq::http::uri::Authority;
 use ureq::http::{HeaderValue, StatusCode, header};
@@ -25,8 +26,8 @@ use crate::http::server::{Body, Head, Limits, Reply, Server};
 use crate::http::{Method, NoAnswer, Response, tls};
 use crate::{config, limits};
 use route::{Route, Work};
-use spool::Spool;
-use upstream::{Connection, Connections, Upstream};
+use spool::{Spool, Spooler};
+use upstream::{Permit, Permits, Upstream};
 
 /// Ironic's own words, which its clients know to retry on.
 const NO_WORKERS: &str =
@@ -40,14 +41,31 @@ const GLANCE: Duration = Duration::from_millis(250);
 struct Gate {
     upstream: Upstream,
     /// Apart, so that changes which wait for a lock cannot hold up reads and heartbeats.
-    for_gated: Connections,
-    for_straight: Connections,
+    for_urgent: Permits,
+    for_straight: Permits,
+    for_gated: Permits,
+    /// The callers that want a slot, those whose credentials are still being tried included.
+    lobby: Permits,
     inbox: Sender<Event>,
     tickets: AtomicU64,
     max_wait: Duration,
-    spool_folder: PathBuf,
+    spooler: Spooler,
     /// For a caller that names no host.
     root: (&'static str, String),
+}
+
+/// The running gate. Dropping it closes the port, and lets the answers under way reach their callers.
+pub struct Open {
+    server: Option<Server>,
+    /// Disconnects when the last caller's thread has ended.
+    callers: Receiver<()>,
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.server = None;
+        let _ = self.callers.recv_timeout(limits::GATE_CONNECTION_WAIT);
+    }
 }
 
 pub fn start(
@@ -55,7 +73,7 @@ pub fn start(
     ironic: &Cloud,
     state_dir: &Path,
     inbox: Sender<Event>,
-) -> Result<Server, Failure> {
+) -> Result<Open, Failure> {
     let tls = settings
         .cert
         .as_deref()
@@ -65,16 +83,23 @@ pub fn start(
         .map_err(Failure::Config)?;
     let gate = Gate {
         upstream: Upstream::new(ironic).map_err(Failure::Config)?,
-        for_gated: Connections::new(limits::GATE_UPSTREAM_CONNECTIONS),
-        for_straight: Connections::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        for_urgent: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        for_straight: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        for_gated: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        lobby: Permits::new(settings.line + limits::GATE.connections / 2),
         inbox,
         tickets: AtomicU64::new(0),
         max_wait: settings.max_wait,
-        spool_folder: state_dir.into(),
+        spooler: Spooler::new(state_dir.into(), limits::GATE_SPOOL_BYTES),
         root: (if tls.is_some() { "https" } else { "http" }, settings.listen.to_string()),
     };
     let limits = Limits { connections: settings.line + limits::GATE.connections, ..limits::GATE };
-    let handler = move |head, body: &mut Body| gate.serve(&head, body);
+    allow_descriptors(2 * limits.connections as u64 + 256);
+    let (alive, callers) = bounded(0);
+    let handler = move |head, body: &mut Body| {
+        let _: &Sender<()> = &alive;
+        gate.serve(&head, body)
+    };
     let server = match tls {
         None => Server::start("gate", settings.listen, limits, handler),
         Some(tls) => {
@@ -89,7 +114,20 @@ pub fn start(
         }
     };
     server
+        .map(|server| Open { server: Some(server), callers })
         .map_err(|error| Failure::Failed(format!("cannot listen on {}: {error}", settings.listen)))
+}
+
+/// Each caller may hold a socket and a spool file, and the usual soft limit is 1,024.
+fn allow_descriptors(needed: u64) {
+    let raised = getrlimit(Resource::RLIMIT_NOFILE).and_then(|(soft, hard)| {
+        setrlimit(Resource::RLIMIT_NOFILE, soft.max(needed).min(hard), hard).map(|()| hard)
+    });
+    if !raised.is_ok_and(|hard| hard >= needed) {
+        log::warn!(
+            "a full line at the gate needs {needed} open files; raise LimitNOFILE, or lower `line`"
+        );
+    }
 }
 
 /// A caller's place in the line, and then its slot. The agent hears of its end however that comes.
@@ -110,7 +148,7 @@ impl Drop for Ticket<'_> {
 
 impl Gate {
     fn serve(&self, head: &Head, body: &mut Body) -> Reply {
-        let spool = match Spool::fill(&mut *body, &self.spool_folder) {
+        let spool = match self.spooler.fill(&mut *body) {
             Ok(spool) => spool,
             Err(error) => {
                 return refusal(
@@ -119,32 +157,40 @@ impl Gate {
                 );
             }
         };
-        let outcome = match route::route(&head.method, &head.uri, spool.is_abort()) {
+        let connections = match route::route(&head.method, &head.uri, spool.is_abort()) {
             Route::Refused => {
                 return refusal(
                     StatusCode::BAD_REQUEST,
                     "The gate passes on no path with . or .. in it.",
                 );
             }
-            Route::Straight => self
-                .for_straight
-                .take()
-                .and_then(|connection| self.forward(&connection, head, spool, body)),
+            Route::Urgent => &self.for_urgent,
+            Route::Straight => &self.for_straight,
             Route::Gated(work) => {
                 return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
             }
         };
-        self.reply(outcome)
+        self.reply(
+            connections
+                .take(self.max_wait)
+                .and_then(|connection| self.forward(&connection, head, spool, body)),
+        )
     }
 
     /// Forwards a request that takes a worker, once it has a slot.
     fn admit(&self, work: &Work, head: &Head, spool: Spool, body: &Body) -> Result<Reply, Reply> {
-        let node = self.read_as_caller(work, head)?;
+        let (arrived, busy) =
+            (Instant::now(), || refusal(StatusCode::SERVICE_UNAVAILABLE, NO_WORKERS));
+        let _place = self.lobby.take(Duration::ZERO).map_err(|_| busy())?;
+        let node = self.read_as_caller(
+            self.for_straight.take(self.max_wait).map_err(|_| busy())?,
+            work,
+            head,
+        )?;
         let (verdict, heard) = bounded(1);
         let number = self.tickets.fetch_add(1, Ordering::Relaxed);
         let caller =
             Caller { ticket: number, kind: work.kind, node, address: body.peer(), verdict };
-        let busy = || refusal(StatusCode::SERVICE_UNAVAILABLE, NO_WORKERS);
         self.inbox.send(Event::Gate(GateEvent::Arrived(caller))).map_err(|_| busy())?;
         let mut ticket = Ticket {
             inbox: &self.inbox,
@@ -152,7 +198,6 @@ impl Gate {
             result: Err(Fault::NotSent("it waited too long".into())),
         };
 
-        let arrived = Instant::now();
         loop {
             match heard.recv_timeout(GLANCE.min(self.max_wait)) {
                 Ok(()) => break,
@@ -166,7 +211,7 @@ impl Gate {
         }
         let outcome = self
             .for_gated
-            .take()
+            .take(limits::GATE_CONNECTION_WAIT)
             .and_then(|connection| self.forward(&connection, head, spool, body));
         ticket.result =
             outcome.as_ref().map_err(|failure| failure.clone().into()).and_then(summarise);
@@ -176,21 +221,30 @@ impl Gate {
 
     /// Has Ironic judge the caller's credentials, so that a stranger cannot fill the line. Returns
     /// the UUID and name of the node.
-    fn read_as_caller(&self, work: &Work, head: &Head) -> Result<Option<(String, String)>, Reply> {
+    fn read_as_caller(
+        &self,
+        connection: Permit<'_>,
+        work: &Work,
+        head: &Head,
+    ) -> Result<Option<(String, String)>, Reply> {
         let mut headers = head.headers.clone();
         let path = match &work.node {
             Some(node) => {
                 headers.remove("openstack-api-version");
-                headers.insert("x-openstack-ironic-api-version", HeaderValue::from_static("1.8"));
+                // Earlier versions take only host names for the names of nodes.
+                headers.insert("x-openstack-ironic-api-version", HeaderValue::from_static("1.10"));
                 format!("/v1/nodes/{}?fields=uuid,name", crate::openstack::escape(node))
             }
             None if work.collection == "drivers" => "/v1/drivers".into(),
             None => format!("/v1/{}?limit=1", work.collection),
         };
-        let read = |connection| {
-            self.upstream.send(&connection, &Method::GET, &path, &headers, Spool::Small(Vec::new()))
-        };
-        match self.for_gated.take().and_then(read) {
+        match self.upstream.send(
+            &connection,
+            &Method::GET,
+            &path,
+            &headers,
+            Spool::Small(Vec::new()),
+        ) {
             Ok(answer) if answer.status().is_success() => {
                 let node: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
                 Ok(node["uuid"]
@@ -205,7 +259,7 @@ impl Gate {
 
     fn forward(
         &self,
-        connection: &Connection<'_>,
+        connection: &Permit<'_>,
         head: &Head,
         spool: Spool,
         body: &Body,
@@ -221,6 +275,11 @@ impl Gate {
             .get(header::HOST)
             .and_then(|host| Authority::try_from(host.as_bytes()).ok());
         let (scheme, address) = &self.root;
+        let scheme = if head.headers.get("x-forwarded-proto").is_some_and(|it| it == "https") {
+            "https"
+        } else {
+            scheme
+        };
         self.upstream.redirect_links(
             connection,
             &mut response,
@@ -247,7 +306,7 @@ impl Gate {
         };
         // A slow reader may keep a long answer waiting, and should do that on disk.
         match (bytes.len() > limits::GATE_ANSWER_MEMORY_BYTES)
-            .then(|| Spool::fill(bytes.as_slice(), &self.spool_folder))
+            .then(|| self.spooler.fill(bytes.as_slice()))
         {
             Some(Ok(Spool::Large(file))) => {
                 Reply::Stream(ureq::http::Response::from_parts(head, Box::new(file)))

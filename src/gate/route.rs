@@ -11,7 +11,9 @@ use crate::http::Method;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
-    /// It takes no worker, or must never wait for one.
+    /// A plain read, an abort, or a call of the ramdisk. Nothing may hold it up.
+    Urgent,
+    /// It takes no worker, but may wait for a lock or a BMC.
     Straight,
     Gated(Work),
     /// It could leave Ironic's part of the server.
@@ -30,6 +32,8 @@ pub struct Work {
 const NODE_WORK: [&str; 7] =
     ["provision", "power", "boot_mode", "secure_boot", "console", "vendor_passthru", "vmedia"];
 
+const BMC_READS: [&str; 5] = ["management", "validate", "vendor_passthru", "console", "vmedia"];
+
 /// `is_abort` is what the request's body says.
 pub fn route(method: &Method, uri: &Uri, is_abort: bool) -> Route {
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
@@ -45,18 +49,20 @@ pub fn route(method: &Method, uri: &Uri, is_abort: bool) -> Route {
     words.drain(..words.iter().take_while(|word| is(word, "v1")).count());
     let query =
         percent_decode_str(uri.query().unwrap_or_default()).decode_utf8_lossy().to_lowercase();
-    let Some((first, rest)) =
-        words.split_first().filter(|_| !method.is_safe() || query.contains("_method"))
-    else {
+    let Some((first, rest)) = words.split_first() else { return Route::Urgent };
+    let is_read = method.is_safe() && !query.contains("_method");
+    if is_read && rest.iter().skip(1).any(|word| BMC_READS.iter().any(|name| is(word, name))) {
         return Route::Straight;
-    };
+    } else if is_read || ["heartbeat", "continue_inspection"].iter().any(|name| is(first, name)) {
+        return Route::Urgent;
+    }
     // The first word after the collection names the node, unless the query does.
     let by_query = query.contains("node_ident");
     let named = |kind: &&str| rest.iter().skip(usize::from(!by_query)).any(|word| is(word, kind));
     let (kind, collection) = match NODE_WORK.into_iter().find(named) {
         // The query can carry the verb too, so only a plain abort is believed.
         Some("provision") if is(first, "nodes") && query.is_empty() && is_abort => {
-            return Route::Straight;
+            return Route::Urgent;
         }
         Some(kind) if is(first, "nodes") => (kind, "nodes"),
         Some(kind @ "vendor_passthru") if is(first, "drivers") => (kind, "drivers"),
@@ -78,7 +84,8 @@ mod tests {
         let (method, uri) = request.split_once(' ').unwrap();
         match route(&method.parse().unwrap(), &uri.parse().unwrap(), target == "abort") {
             Route::Gated(work) => Some((work.kind, work.node)),
-            Route::Straight => None,
+            Route::Urgent => None,
+            Route::Straight => Some(("straight", None)),
             Route::Refused => Some(("refused", None)),
         }
     }
@@ -104,6 +111,9 @@ mod tests {
             ("DELETE /v1/nodes/n/vmedia/cdrom", "vmedia"),
             ("POST /v1/drivers/d/vendor_passthru?method=m", "vendor_passthru"),
             ("POST /v1/allocations", "allocation"),
+            ("DELETE /v1/allocations/a", "straight"),
+            ("PATCH /v1/nodes/power", "straight"),
+            ("GET /v1/nodes/n/management/boot_device", "straight"),
             ("GET /v1/%2e%2e/../identity", "refused"),
         ] {
             assert_eq!(kind(request, "abort").unwrap().0, expected, "{request}");
@@ -114,13 +124,10 @@ mod tests {
     fn reads_aborts_and_the_ramdisk_never_wait() {
         for request in [
             "PUT /v1/nodes/n/states/provision",
-            "GET /v1/nodes/n/states/console",
+            "GET /v1/nodes/n/states",
             "GET /v1/lookup?addresses=a",
             "POST /v1/heartbeat/n",
             "POST /v1/continue_inspection",
-            "PATCH /v1/nodes/power",
-            "PUT /v1/nodes/n/maintenance",
-            "DELETE /v1/allocations/a",
             "POST /",
         ] {
             assert_eq!(kind(request, "abort"), None, "{request}");

@@ -1,9 +1,11 @@
 //! Bodies that wait, without taking memory.
 
 use std::fs::{self, File};
-use std::io::{self, Cursor, Read, Seek};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use serde::Deserialize;
 
@@ -11,26 +13,45 @@ use crate::limits::GATE_MEMORY_BYTES;
 
 pub enum Spool {
     Small(Vec<u8>),
-    /// It has no name, so neither a crash nor another process finds it.
-    Large(File),
+    Large(Unlinked),
 }
 
-impl Spool {
-    pub fn fill(mut source: impl Read, folder: &Path) -> io::Result<Self> {
+/// A file that has no name, so that neither a crash nor another process finds it.
+pub struct Unlinked {
+    pub file: File,
+    size: u64,
+    room: Arc<AtomicU64>,
+}
+
+/// The folder is the state's, so what may be written to it has a ceiling.
+pub struct Spooler {
+    folder: PathBuf,
+    room: Arc<AtomicU64>,
+}
+
+impl Spooler {
+    pub fn new(folder: PathBuf, bytes: u64) -> Self {
+        Self { folder, room: Arc::new(bytes.into()) }
+    }
+
+    pub fn fill(&self, mut source: impl Read) -> io::Result<Spool> {
         let mut start = Vec::new();
         if (source.by_ref().take(GATE_MEMORY_BYTES).read_to_end(&mut start)? as u64)
             < GATE_MEMORY_BYTES
         {
-            return Ok(Self::Small(start));
+            return Ok(Spool::Small(start));
         }
-        let path = folder.join(format!(".spool-{:016x}", fastrand::u64(..)));
-        let mut file =
+        let path = self.folder.join(format!(".spool-{:016x}", fastrand::u64(..)));
+        let file =
             File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
         fs::remove_file(path)?;
-        io::copy(&mut Cursor::new(start).chain(source), &mut file)?;
-        file.rewind().map(|()| Self::Large(file))
+        let mut unlinked = Unlinked { file, size: 0, room: Arc::clone(&self.room) };
+        io::copy(&mut start.chain(source), &mut unlinked)?;
+        unlinked.file.rewind().map(|()| Spool::Large(unlinked))
     }
+}
 
+impl Spool {
     /// Whether this is the body of an abort, which is short. A second `target` makes it none.
     pub fn is_abort(&self) -> bool {
         #[derive(Deserialize)]
@@ -38,5 +59,47 @@ impl Spool {
             target: String,
         }
         matches!(self, Self::Small(bytes) if serde_json::from_slice(bytes).is_ok_and(|it: Change| it.target == "abort"))
+    }
+}
+
+impl Write for Unlinked {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let claimed =
+            self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes.len() as u64));
+        claimed.map_err(|_| io::Error::other("too many large bodies are waiting"))?;
+        self.size += bytes.len() as u64;
+        self.file.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Read for Unlinked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read(buffer)
+    }
+}
+
+impl Drop for Unlinked {
+    fn drop(&mut self) {
+        self.room.fetch_add(self.size, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn everything_has_a_ceiling_the_spool_is_nameless_and_gives_its_room_back() {
+        let folder = tempfile::tempdir().unwrap();
+        let spooler = Spooler::new(folder.path().into(), 15_000);
+        let fill = || spooler.fill([7; 10_000].as_slice());
+        let Ok(Spool::Large(first)) = fill() else { panic!("it is not spooled") };
+        assert!(fill().is_err() && folder.path().read_dir().unwrap().next().is_none());
+        assert_eq!(io::read_to_string(first).unwrap().len(), 10_000);
+        assert!(fill().is_ok());
     }
 }

@@ -1,6 +1,6 @@
 //! The way from the gate to Ironic, and back.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
@@ -33,26 +33,26 @@ const HOP_BY_HOP: [&str; 12] = [
 /// How long it is remembered what Ironic calls itself.
 const NAME_AGE: Duration = Duration::from_secs(60);
 
-/// A fixed number of connections to Ironic.
-pub struct Connections(Sender<()>, Receiver<()>);
+/// A fixed number of something, such as connections to Ironic.
+pub struct Permits(Sender<()>, Receiver<()>);
 
-pub struct Connection<'a>(&'a Connections);
+pub struct Permit<'a>(&'a Permits);
 
-impl Connections {
+impl Permits {
     pub fn new(count: usize) -> Self {
         let (taken, returned) = bounded(count);
         Self(taken, returned)
     }
 
-    pub fn take(&self) -> Result<Connection<'_>, NoAnswer> {
-        let taken = self.0.send_timeout((), GATE_UPSTREAM_TIMEOUT);
+    pub fn take(&self, patience: Duration) -> Result<Permit<'_>, NoAnswer> {
+        let taken = self.0.send_timeout((), patience);
         taken
-            .map(|()| Connection(self))
+            .map(|()| Permit(self))
             .map_err(|_| NoAnswer::NotSent("every connection to Ironic is busy".into()))
     }
 }
 
-impl Drop for Connection<'_> {
+impl Drop for Permit<'_> {
     fn drop(&mut self) {
         let _ = self.0.1.try_recv();
     }
@@ -61,6 +61,8 @@ impl Drop for Connection<'_> {
 pub struct Upstream {
     /// Only asked where Ironic is. No request of a caller goes through it.
     directory: Session,
+    /// Its answer is kept, so that callers never depend on the agent's own login.
+    root: OnceLock<String>,
     /// It trusts what the agent trusts, and lacks the agent's client certificate.
     client: Client,
     /// The root that Ironic puts in its links, which is not ours if `public_endpoint` is set.
@@ -75,32 +77,52 @@ impl Upstream {
         )?;
         Ok(Self {
             directory: Session::connect(cloud.clone()).map_err(|error| error.to_string())?,
+            root: OnceLock::new(),
             client,
             public_root: Mutex::default(),
         })
     }
 
+    fn root(&self) -> Result<&String, NoAnswer> {
+        self.root.get().map_or_else(
+            || {
+                self.directory
+                    .endpoint(Service::Baremetal)
+                    .map(|root| self.root.get_or_init(|| root))
+            },
+            Ok,
+        )
+    }
+
     pub fn send(
         &self,
-        _: &Connection<'_>,
+        _: &Permit<'_>,
         method: &Method,
         path: &str,
         headers: &HeaderMap,
         body: Spool,
     ) -> Result<Response, NoAnswer> {
-        let uri = format!("{}{path}", self.directory.endpoint(Service::Baremetal)?);
+        let uri = format!("{}{path}", self.root()?);
         let mut request = ureq::http::Request::builder()
             .method(method)
             .uri(uri)
             .body(())
             .map_err(|error| NoAnswer::NotSent(error.to_string()))?;
         *request.headers_mut() = end_to_end(headers);
-        // Links could not be found in a compressed answer.
-        request.headers_mut().remove(header::ACCEPT_ENCODING);
+        // With these, Ironic's links would be compressed, or lead to a root that we do not know.
+        for name in [
+            "accept-encoding",
+            "forwarded",
+            "x-forwarded-proto",
+            "x-forwarded-host",
+            "x-forwarded-prefix",
+        ] {
+            request.headers_mut().remove(name);
+        }
         let mut response = match body {
             Spool::Small(bytes) => self.client.send(request.map(|()| bytes), GATE_UPSTREAM_TIMEOUT),
-            Spool::Large(file) => {
-                self.client.send_file(request.map(|()| file), GATE_UPSTREAM_TIMEOUT)
+            Spool::Large(body) => {
+                self.client.send_file(request.map(|()| &body.file), GATE_UPSTREAM_TIMEOUT)
             }
         }?;
         *response.headers_mut() = end_to_end(response.headers());
@@ -108,13 +130,8 @@ impl Upstream {
     }
 
     /// Makes the links in `response` lead to `gate`, and changes nothing else.
-    pub fn redirect_links(&self, connection: &Connection<'_>, response: &mut Response, gate: &str) {
-        let roots = self
-            .directory
-            .endpoint(Service::Baremetal)
-            .ok()
-            .into_iter()
-            .chain(self.public_root(connection));
+    pub fn redirect_links(&self, connection: &Permit<'_>, response: &mut Response, gate: &str) {
+        let roots = self.root().ok().cloned().into_iter().chain(self.public_root(connection));
         for root in roots.collect::<std::collections::BTreeSet<_>>() {
             let location = response
                 .headers()
@@ -133,7 +150,7 @@ impl Upstream {
         }
     }
 
-    fn public_root(&self, connection: &Connection<'_>) -> Option<String> {
+    fn public_root(&self, connection: &Permit<'_>) -> Option<String> {
         let known = self.public_root.lock().unwrap_or_else(PoisonError::into_inner).clone();
         if known.as_ref().is_some_and(|(_, since)| since.elapsed() < NAME_AGE) {
             return known.map(|(root, _)| root);

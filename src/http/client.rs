@@ -63,7 +63,7 @@ impl Client {
     /// Like [`Transport::send`], with the body read from a file.
     pub fn send_file(
         &self,
-        request: ureq::http::Request<File>,
+        request: ureq::http::Request<&File>,
         timeout: Duration,
     ) -> Result<Response, NoAnswer> {
         self.attempt(&request.uri().clone(), timeout, || self.exchange(request, timeout))

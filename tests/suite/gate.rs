@@ -78,11 +78,12 @@ fn refused_means_unchanged_callers_wait_in_a_bounded_line_and_are_never_sent_lat
 
     drop(leaves);
     await_line(agent, 0);
+    ironic.patch("node-0002", "/name", "Rack_1~node-0002");
     let drive = "secret ".repeat(50_000);
     let stays = thread::spawn(move || {
         provision(
             gate,
-            "node-0002",
+            "Rack_1~node-0002",
             json!({"target": "active", "configdrive": {"user_data": drive}}),
         )
         .status
@@ -90,7 +91,7 @@ fn refused_means_unchanged_callers_wait_in_a_bounded_line_and_are_never_sent_lat
     await_line(agent, 1);
     assert_eq!(provision(gate, "node-0000", json!({"target": "abort"})).status, 202);
     assert_eq!(stays.join().unwrap(), 202);
-    ironic.wait_state("node-0002", "active");
+    ironic.wait_state("Rack_1~node-0002", "active");
     assert_eq!((puts(proxy, "node-0001"), puts(proxy, "node-0002")), (0, 1));
     agent
         .run("history")
@@ -100,6 +101,10 @@ fn refused_means_unchanged_callers_wait_in_a_bounded_line_and_are_never_sent_lat
     agent
         .run("metrics")
         .says("pointsman_gate_requests_total{kind=\"provision\",outcome=\"accepted\"} 1");
+
+    // An undeploy that ends a wait shares the slot of that wait.
+    site.occupy("node-0004");
+    assert_eq!(provision(gate, "node-0004", json!({"target": "deleted"})).status, 202);
 
     agent.run("pause --wait").exits(0);
     let drained = call(gate, "node-0003");
@@ -167,7 +172,13 @@ fn secrets_stay_put_the_gate_lends_no_credentials_and_speaks_tls() {
     let mut roots = rustls::RootCertStore::empty();
     roots.add(pair.cert.der().clone()).unwrap();
     let trust = Arc::new(
-        rustls::ClientConfig::builder().with_root_certificates(roots).with_no_client_auth(),
+        rustls::ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth(),
     );
     let send = |request: &str| {
         let tls =
@@ -267,7 +278,7 @@ fn refused_means_unchanged_for_the_baremetal_command_which_sees_no_other_differe
         ];
         stops
             .map(|(password, line)| run(endpoint, password, &line))
-            .map(|ran| (ran.code, ran.out + &ran.err))
+            .map(|ran| (ran.code, ran.out + ran.err.split("(Request-ID: req-").next().unwrap()))
     };
     let direct = tour(ironic.url());
     assert_eq!(direct.clone().map(|(code, _)| code), [0, 0, 0, 0, 0, 1, 1, 0], "{direct:#?}");

@@ -4,6 +4,7 @@
 
 mod contract;
 mod daemon;
+mod formats;
 mod gate;
 mod nodes;
 mod routers;

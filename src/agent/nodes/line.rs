@@ -10,6 +10,7 @@ use super::fleet::Fleet;
 use crate::agent::turn::Turn;
 use crate::api::GateStatus;
 use crate::call::{CallResult, Fault};
+use crate::node::job::Job;
 use crate::node::watchdog::Trouble;
 use crate::pool::{Full, Queue};
 use crate::time::Time;
@@ -85,11 +86,13 @@ impl Line {
 
     /// Gives the oldest caller a slot.
     pub fn grant(&mut self) {
-        if let Some(caller) = self.waiting.take() {
-            let _ = caller.verdict.try_send(());
-            self.slots.insert(caller.ticket, Slot { caller, sent: None });
-        }
+        self.waiting.take().into_iter().for_each(|caller| self.seat(caller));
         self.goes_first = false;
+    }
+
+    fn seat(&mut self, caller: Caller) {
+        let _ = caller.verdict.try_send(());
+        self.slots.insert(caller.ticket, Slot { caller, sent: None });
     }
 }
 
@@ -121,6 +124,9 @@ impl Nodes {
 
     pub fn gate_event(&mut self, event: GateEvent, turn: &mut Turn) {
         match event {
+            GateEvent::Arrived(caller) if self.breaks_off_a_wait(&caller) && !turn.stopping => {
+                self.line.seat(caller)
+            }
             GateEvent::Arrived(caller) => {
                 if let Err(Full(caller)) = self.line.waiting.offer(caller) {
                     turn.count("refusals_total", "lane=\"gate\"".into());
@@ -137,6 +143,20 @@ impl Nodes {
         }
     }
 
+    /// Nova cancels a deploy with an undeploy. If waiting deploys fill the cap, that request must not
+    /// wait for the slot that it would free, so it shares the one that its node has.
+    fn breaks_off_a_wait(&self, caller: &Caller) -> bool {
+        caller.node.as_ref().filter(|_| caller.kind == "provision").is_some_and(|(uuid, _)| {
+            let slots = self.line.nodes().filter(|it| *it == uuid).count()
+                + usize::from(self.job_of(uuid).is_some_and(Job::is_out));
+            slots == 1
+                && self
+                    .fleet
+                    .find(uuid)
+                    .is_some_and(|known| known.node.provision_state.is_waiting())
+        })
+    }
+
     fn gated_call_ended(&mut self, caller: Caller, result: &CallResult, turn: &mut Turn) {
         caller.note(result, if result.is_ok() { "accepted" } else { "failed" }, turn);
         if let Some((uuid, _)) =
@@ -145,7 +165,9 @@ impl Nodes {
             self.learn_load(uuid, result, true, turn.now);
         }
         if !matches!(result, Err(Fault::NotSent(_) | Fault::Answered { status: ..500 | 503, .. })) {
-            self.line.slots.insert(caller.ticket, Slot { caller, sent: Some(turn.now) });
+            // A call with no clear answer may take effect late.
+            let sent = if result.is_ok() { turn.now } else { turn.now + self.rules.settle_time };
+            self.line.slots.insert(caller.ticket, Slot { caller, sent: Some(sent) });
         }
     }
 
@@ -156,7 +178,7 @@ impl Nodes {
         }
         self.line.slots.retain(|_, Slot { caller, sent }| match (*sent, &caller.node) {
             (None, _) => true,
-            (Some(sent), None) => turn.now - sent < self.rules.poll_interval,
+            (Some(sent), None) => turn.now < sent + self.rules.poll_interval,
             (Some(sent), Some((uuid, _))) => {
                 self.fleet.seen(uuid, turn.now).filter(|seen| seen.asked > sent).is_none_or(
                     |seen| {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::fleet::Age;
 use super::{Done, Nodes};
@@ -24,9 +25,9 @@ pub struct Reads {
     sweeping: bool,
     next_sweep: Time,
     pub last_sweep: Option<Time>,
-    pub error: Option<String>,
-    /// Failed readings in a row.
-    failures: u32,
+    /// Kept apart, since a fleet can be too much for a server that still answers a poll.
+    polls: Health,
+    sweeps: Health,
     /// One at most for each client of the control socket.
     waiters: Vec<Waiter>,
 }
@@ -61,17 +62,42 @@ impl Reads {
         self.load_fresh_until = None;
     }
 
+    pub fn error(&self) -> Option<&String> {
+        self.sweeps.error.as_ref().or(self.polls.error.as_ref())
+    }
+
     /// Logs a change only, so that a long outage takes two lines.
-    fn set_error(&mut self, error: Option<&Fault>) {
-        match (error, &self.error) {
-            (Some(fault), None) => {
-                log::warn!("Ironic cannot be read, and will be tried again: {fault}")
-            }
-            (None, Some(_)) => log::info!("Ironic answers again"),
+    fn note(&mut self, is_sweep: bool, fault: Option<&Fault>, now: Time) {
+        let was_failing = self.error().is_some();
+        let health = if is_sweep { &mut self.sweeps } else { &mut self.polls };
+        let failures = fault.map_or(0, |_| health.failures.saturating_add(1));
+        *health = Health { error: fault.map(Fault::to_string), failures };
+        // With no work left, no poll would ever clear its error, so a sweep does.
+        match (is_sweep, fault) {
+            (true, None) => self.polls = Health::default(),
+            (false, Some(_)) => self.sweep_by(now + limits::RETRY_DELAY),
             _ => {}
         }
-        self.failures = error.map_or(0, |_| self.failures.saturating_add(1));
-        self.error = error.map(Fault::to_string);
+        match (self.error(), was_failing) {
+            (Some(error), false) => {
+                log::warn!("Ironic cannot be read, and will be tried again: {error}")
+            }
+            (None, true) => log::info!("Ironic answers again"),
+            _ => {}
+        }
+    }
+}
+
+#[derive(Default)]
+struct Health {
+    error: Option<String>,
+    /// Failed readings in a row.
+    failures: u32,
+}
+
+impl Health {
+    fn backoff(&self, step: Duration) -> Duration {
+        step.saturating_mul(self.failures).min(limits::RETRY_DELAY)
     }
 }
 
@@ -137,19 +163,16 @@ impl Nodes {
             || self.line.in_flight() > 0
             || !self.jobs.is_empty() && turn.hold().is_none()
             || self.line.is_waiting() && !turn.paused;
-        let pause = self.rules.poll_interval.max(self.backoff());
+        let pause =
+            self.rules.poll_interval.max(self.reads.polls.backoff(self.rules.poll_interval));
         let is_awaited = self.reads.waiters.iter().any(|waiter| !waiter.wants_fleet());
         if !self.reads.polling
             && (is_awaited
-                || urgent && self.reads.error.is_none()
+                || urgent && self.reads.polls.error.is_none()
                 || has_work && turn.is_due(self.reads.last_poll + pause))
         {
             self.poll(has_work, turn);
         }
-    }
-
-    fn backoff(&self) -> std::time::Duration {
-        self.rules.poll_interval.saturating_mul(self.reads.failures).min(limits::RETRY_DELAY)
     }
 
     fn sweep(&mut self, turn: &mut Turn) {
@@ -207,7 +230,7 @@ impl Nodes {
         turn: &mut Turn,
     ) {
         self.reads.polling = false;
-        self.reads.set_error(reading.as_ref().err());
+        self.reads.note(false, reading.as_ref().err(), turn.now);
         if let Ok(mut reading) = reading {
             let fresh_until = turn.now + self.rules.poll_interval;
             self.fleet.set_gone(std::mem::take(&mut reading.missing), Age { asked, fresh_until });
@@ -220,7 +243,7 @@ impl Nodes {
 
     pub(super) fn swept(&mut self, asked: Time, reading: Result<Reading, Fault>, turn: &mut Turn) {
         self.reads.sweeping = false;
-        self.reads.set_error(reading.as_ref().err());
+        self.reads.note(true, reading.as_ref().err(), turn.now);
         if let Ok(mut reading) = reading {
             let conductors = std::mem::take(&mut reading.conductors);
             self.fleet.note_dead(&reading.nodes, &conductors.dead);
@@ -229,7 +252,7 @@ impl Nodes {
             self.reads.last_sweep = Some(turn.now);
             self.review(&conductors, turn);
         } else {
-            self.reads.sweep_by(turn.now + self.backoff());
+            self.reads.sweep_by(turn.now + self.reads.sweeps.backoff(self.rules.poll_interval));
         }
         self.release_waiters(asked, true, turn);
     }
@@ -262,7 +285,7 @@ impl Nodes {
     fn release_waiters(&mut self, asked: Time, fleet: bool, turn: &mut Turn) {
         let covered = |waiter: &mut Waiter| waiter.wants_fleet() == fleet && waiter.since <= asked;
         for waiter in self.reads.waiters.extract_if(.., covered).collect::<Vec<_>>() {
-            match self.reads.error.clone() {
+            match if fleet { &self.reads.sweeps } else { &self.reads.polls }.error.clone() {
                 None => self.serve(waiter.request, waiter.asker, turn),
                 Some(error) => self.serve_stale(waiter, &error, turn),
             }

@@ -128,8 +128,8 @@ impl Nodes {
         status.attention.extend(
             [
                 reads
-                    .error
-                    .clone()
+                    .error()
+                    .cloned()
                     .map(|error| finding("unreachable", "Ironic", error, reads.last_sweep)),
                 watch.jammed_since.map(|since| {
                     finding(
@@ -188,7 +188,7 @@ impl Nodes {
             oldest_job: self.jobs.values().next().map(|job| job.accepted),
             breaker_open: watch.breaker.is_open(),
             last_sweep: reads.last_sweep,
-            error: reads.error.clone(),
+            error: reads.error().cloned(),
         };
         status.nodes = Some(NodesStatus {
             lane,
