@@ -242,6 +242,12 @@ pub struct Finding {
     pub since: Option<Time>,
 }
 
+impl Finding {
+    pub fn new(kind: &str, subject: &str, message: String, since: Option<Time>) -> Self {
+        Self { kind: kind.into(), subject: subject.into(), message, since }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Lane {
     pub workers: usize,

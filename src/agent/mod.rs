@@ -262,14 +262,7 @@ impl Agent {
         let Turn { now, dry_run, paused, stopping, .. } = self.turn;
         let own = [("store", &self.turn.store_error), ("reload", &self.reload_error)]
             .into_iter()
-            .filter_map(|(kind, error)| {
-                Some(Finding {
-                    kind: kind.into(),
-                    subject: "agent".into(),
-                    message: error.clone()?,
-                    since: None,
-                })
-            });
+            .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));
         let (attention, would_change) = (own.collect(), Vec::new());
         let (version, pid) = (env!("CARGO_PKG_VERSION").into(), std::process::id());
         let mut status = Status {

@@ -52,18 +52,24 @@ impl Daemon {
         let cannot = |what: &dyn std::fmt::Display, error: io::Error| {
             Failure::Failed(format!("cannot listen on {what}: {error}"))
         };
+        // A dry run may be started beside the live agent, which has the ports.
+        let metrics = config
+            .metrics
+            .filter(|_| !dry_run)
+            .map(|address| {
+                monitor::start(address, inbox.clone()).map_err(|error| cannot(&address, error))
+            })
+            .transpose()?;
+        let gate = match (&config.gate, &config.nodes) {
+            (Some(gate), Some((_, ironic))) if !dry_run => {
+                Some(gate::start(gate, ironic, &config.places.state_dir, inbox.clone())?)
+            }
+            _ => None,
+        };
+        // The socket comes last, so that whoever finds it finds the ports too.
         let socket = &config.places.socket;
         let control = Listener::start(socket, config.operator_group, inbox.clone())
             .map_err(|error| cannot(&socket.display(), error))?;
-        // A dry run may be started beside the live agent, which has the port.
-        let metrics = config.metrics.filter(|_| !dry_run).map(|address| {
-            monitor::start(address, inbox.clone()).map_err(|error| cannot(&address, error))
-        });
-        let gate = config.gate.as_ref().zip(config.nodes.as_ref()).filter(|_| !dry_run).map(
-            |(gate, (_, ironic))| {
-                gate::start(gate, ironic, &config.places.state_dir, inbox.clone())
-            },
-        );
         Ok(Self {
             agent,
             clock,
@@ -71,7 +77,7 @@ impl Daemon {
             inbox,
             events,
             meter,
-            _listeners: (gate.transpose()?, metrics.transpose()?, control),
+            _listeners: (gate, metrics, control),
         })
     }
 

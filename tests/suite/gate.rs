@@ -156,14 +156,7 @@ fn secrets_stay_put_the_gate_lends_no_credentials_and_speaks_tls() {
     let mut agent = Agent::new(&format!(
         "[nodes]\n[gate]\nlisten = '{gate}'\ncert = 'cert.pem'\nkey = 'key.pem'"
     ));
-    for (name, value) in [
-        ("AUTH_TYPE", "http_basic"),
-        ("ENDPOINT", ironic.url()),
-        ("USERNAME", Ironic::USER),
-        ("PASSWORD", Ironic::PASSWORD),
-    ] {
-        agent = agent.with_env(&format!("OS_{name}"), value);
-    }
+    agent = agent.with_basic_login(&ironic, Ironic::PASSWORD);
     agent.run("run").exits(78).says("cert.pem");
     agent.write("cert.pem", &pair.cert.pem());
     agent.write("key.pem", &pair.signing_key.serialize_pem());
@@ -242,14 +235,7 @@ fn refused_means_unchanged_for_the_baremetal_command_which_sees_no_other_differe
             "[nodes]\nmax_in_flight = 1\n[gate]\nlisten = '{gate}'\nline = 1\nmax_wait = '5m'"
         )),
     );
-    for (name, value) in [
-        ("AUTH_TYPE", "http_basic"),
-        ("ENDPOINT", ironic.url()),
-        ("USERNAME", Ironic::USER),
-        ("PASSWORD", Ironic::PASSWORD),
-    ] {
-        agent = agent.with_env(&format!("OS_{name}"), value);
-    }
+    agent = agent.with_basic_login(&ironic, Ironic::PASSWORD);
     agent.launch(&[]);
     let run = |endpoint: &str, password, line: &str| {
         Ran::from(baremetal(endpoint, password, line).output().unwrap())

@@ -116,12 +116,7 @@ impl Nodes {
     }
 
     pub fn report(&self, status: &mut Status) {
-        let finding = |kind: &str, subject: &str, message: String, since| Finding {
-            kind: kind.into(),
-            subject: subject.into(),
-            message,
-            since,
-        };
+        let finding = Finding::new;
         let Self { watch, reads, rules, .. } = self;
         let no_restart =
             watch.no_restart.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
@@ -182,7 +177,7 @@ impl Nodes {
             busy_workers: self.started().filter(|job| job.phase == Phase::Sending).count(),
             queue: rules.queue,
             queued: self.queue.len(),
-            in_flight: self.started().filter(|job| !job.can_cancel()).count()
+            in_flight: self.started().filter(|job| job.is_out() || job.is_prepared).count()
                 + self.line.in_flight()
                 + usize::from(watch.restarting),
             oldest_job: self.jobs.values().next().map(|job| job.accepted),

@@ -115,12 +115,7 @@ impl Routers {
     }
 
     pub fn report(&self, status: &mut Status) {
-        let finding = |kind: &str, subject: &str, message: String, since| Finding {
-            kind: kind.into(),
-            subject: subject.into(),
-            message,
-            since,
-        };
+        let finding = Finding::new;
         let unreachable = self
             .sweeps
             .error

@@ -34,7 +34,11 @@ fn parse(text: &str, source: &str) -> Result<Value, Failure> {
         let is_repeat = error.without_snippet().to_string().contains("duplicate");
         wrong(
             &format!("{source}{line}"),
-            if is_repeat { "a key is repeated" } else { "this is neither JSON nor YAML" },
+            if is_repeat {
+                "a key is repeated"
+            } else {
+                "this is neither JSON nor YAML; look for a tab, a stray quote or uneven indentation"
+            },
         )
     })
 }

@@ -104,10 +104,7 @@ fn ironic_may_ask_for_http_basic() {
     let ironic = Ironic::start(Options { http_basic: true, ..Options::default() });
     ironic.seed(1);
     let login = |password| {
-        let mut agent = Agent::new("[nodes]")
-            .with_env("OS_AUTH_TYPE", "http_basic")
-            .with_env("OS_ENDPOINT", ironic.url());
-        agent = agent.with_env("OS_USERNAME", Ironic::USER).with_env("OS_PASSWORD", password);
+        let mut agent = Agent::new("[nodes]").with_basic_login(&ironic, password);
         agent.launch(&[]);
         agent
     };

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::wait_for;
+use super::{Ironic, wait_for};
 
 /// A folder with a configuration, and perhaps a `pointsman run` on it.
 pub struct Agent {
@@ -79,6 +79,12 @@ impl Agent {
     pub fn with_env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
         self
+    }
+
+    pub fn with_basic_login(self, ironic: &Ironic, password: &str) -> Self {
+        let agent =
+            self.with_env("OS_AUTH_TYPE", "http_basic").with_env("OS_ENDPOINT", ironic.url());
+        agent.with_env("OS_USERNAME", Ironic::USER).with_env("OS_PASSWORD", password)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
