@@ -1,5 +1,7 @@
 //! The configuration that a guest is handed, in the Astara appliance's format.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 
 use super::facts::{Nic, Port, Subnet, View};
@@ -17,7 +19,7 @@ pub struct Document {
 }
 
 impl Document {
-    /// Fails if the survey lacks a network or subnet, so that a partial list is never pushed.
+    /// Fails if the survey is seen to be partial, so that a part is not pushed as the whole.
     pub fn new(index: &Index<'_>, spec: &Router, goal: &Goal) -> Result<Self, String> {
         let survey = index.survey;
         let (mut gateway, mut networks) = (None, Vec::new());
@@ -36,6 +38,13 @@ impl Document {
             let Some(first) = holders.first() else { continue };
             let network = survey.networks.iter().find(|network| network.id == first.network_id);
             let network = network.ok_or(format!("network {} cannot be read", first.network_id))?;
+            let floats = |port: &Arc<Port>| port.device_owner == "network:floatingip";
+            if goal.neutron_router.is_some()
+                && survey.floating_ips.is_empty()
+                && index.ports(Key::Network(&network.id)).any(floats)
+            {
+                return Err("Neutron lists no floating IPs, though their ports exist".into());
+            }
             let kind = match slot.port() {
                 Some(id) if Some(id) == goal.management.as_deref() => "management",
                 _ if network.external || first.device_owner == "network:router_gateway" => {

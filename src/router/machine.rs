@@ -13,6 +13,8 @@ use crate::call::fingerprint;
 use crate::config::{self, Router};
 use crate::time::Time;
 
+pub(super) const NO_PORTS: &str = "Neutron suddenly lists none of its ports";
+
 /// Everything that one decision rests on.
 pub struct Situation<'a> {
     pub spec: &'a Router,
@@ -73,11 +75,7 @@ impl<'a> Machine<'a, '_> {
         }
         let Some(server) = &view.server else { return self.create() };
         if view.ports.is_empty() && !self.record.managed.is_empty() {
-            return self.enter(
-                State::Unknown,
-                "Neutron suddenly lists none of its ports",
-                Next::Rest,
-            );
+            return self.enter(State::Unknown, NO_PORTS, Next::Rest);
         }
         self.record.adopt(spec, &server.id);
         self.learn_goal();

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::facts::{Guest, Port, Server};
-use super::machine::{Machine, Next, Situation};
+use super::machine::{Machine, NO_PORTS, Next, Situation};
 use super::ports::{Diagnosis, has_worked};
 use super::record::{Change, Record, Standing, State};
 use crate::call::CallResult;
@@ -78,6 +78,16 @@ pub enum Stage {
 }
 
 impl Record {
+    /// Gives up every plan to delete the VM, since it passes into other hands and may be another
+    /// matter when it comes back. If it is gone already, its blueprint stays.
+    pub fn stand_down(&mut self) {
+        self.rebuild = None;
+        let given_up = self.surgery.take_if(|surgery| surgery.stage != Stage::Creating);
+        if given_up.is_some_and(|surgery| surgery.stage == Stage::Stopping) {
+            self.blueprint = None;
+        }
+    }
+
     pub(super) fn operated(
         &mut self,
         spec: &Router,
@@ -467,6 +477,9 @@ impl Machine<'_, '_> {
     }
 
     fn delete(&mut self, server: &Server, asked: bool) -> Option<Next> {
+        if self.at.view.ports.is_empty() {
+            return Some(self.enter(State::Replacing, NO_PORTS, Next::Rest));
+        }
         let not_yet = self.not_yet(State::Replacing, "delete the server", Some(server));
         Some(not_yet.unwrap_or_else(|| self.operate(Stage::Deleting, asked, Change::DeleteServer)))
     }

@@ -357,6 +357,12 @@ fn no_harm_unasked_a_vm_is_deleted_only_once_its_host_has_stopped_it() {
     assert!(hung.record.surgery.is_none() && hung.record.not_escalated.is_some());
 
     scene.view.server = Some(Arc::new(Server { status: "SHUTOFF".into(), ..server() }));
+    let mut blinded = scene.clone();
+    blinded.view.ports.clear();
+    blinded.rests(State::Replacing, "suddenly");
+    let mut handed_over = scene.clone();
+    handed_over.record.stand_down();
+    handed_over.rests(State::Blocked, "SHUTOFF");
     assert_eq!(scene.call(Ok(Receipt::default())), Change::DeleteServer);
     scene.goal.server = Some("namesake".into());
     let focus = Focus::new(&scene.spec, &scene.goal, &scene.record, &scene.view);
@@ -419,6 +425,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         on("lan", "10.0.0.7", "compute:nova", port("tenant", "web")),
         on("lan", "10.0.0.2", "network:dhcp", port("dhcp", "agent")),
         on("oob", "fd00::5", "compute:nova", port("mgmt", "vm")),
+        on("wan", "192.0.2.20", "network:floatingip", port("floating", "ip")),
         own("lan"),
         own("wan"),
     ];
@@ -489,6 +496,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
 
     survey.ports.reverse();
     assert_eq!(document(&survey), Ok(whole), "the order of a listing is no change");
+    assert!(document(&Survey { floating_ips: Vec::new(), ..survey.clone() }).is_err());
     survey.subnets.pop();
     assert_eq!(document(&survey), Err(Some("subnet oob cannot be read".into())));
 }

@@ -184,7 +184,8 @@ impl Routers {
         }
         for (name, unit) in leaving {
             log::info!("router {name}: no longer managed; its VM and ports stay as they are");
-            let record = Record { dropped: Some(turn.now), rebuild: None, ..unit.record };
+            let mut record = Record { dropped: Some(turn.now), ..unit.record };
+            record.stand_down();
             turn.store.put(Kind::Router, &name, &record);
             self.dropped.insert(name, record);
         }

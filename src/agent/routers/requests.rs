@@ -93,8 +93,8 @@ impl Routers {
                 "accepted".into()
             }
             RouterAction::Debug => {
-                (record.hands_off, record.rebuild, record.state, record.since) =
-                    (true, None, State::Debug, turn.now);
+                record.stand_down();
+                (record.hands_off, record.state, record.since) = (true, State::Debug, turn.now);
                 record.reason = "hands off until `router manage`".into();
                 record.reason.clone()
             }

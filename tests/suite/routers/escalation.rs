@@ -78,7 +78,7 @@ fn accepted_means_finished_a_rebuild_survives_lost_replies_and_crashes() {
 }
 
 #[test]
-fn no_harm_unasked_a_replacement_never_touches_a_server_of_the_same_name() {
+fn no_harm_unasked_a_server_with_a_namesake_or_a_volume_is_not_replaced() {
     let (rig, [router]) = Rig::new();
     let (image, flavor) = rig.image_and_flavor();
     let networks = [json!({"port": router.ports[1].id})];
@@ -91,6 +91,16 @@ fn no_harm_unasked_a_replacement_never_touches_a_server_of_the_same_name() {
     agent.reload(&rig.config(&(declare(&router, &[]) + &by_id)));
     agent.settles(&router, 1);
     agent.run(&format!("router rebuild {}", router.name)).exits(1).says(text(&twin));
+
+    // The lab has no Cinder.
+    let (path, mut server) =
+        (format!("/servers/{}", router.server_id), rig.server(&router.server_id));
+    server["os-extended-volumes:volumes_attached"] = json!([{"id": "data"}]);
+    rig.nova.set_rule(move |request| match request.path == path {
+        true => Rule::Answer(200, json!({"server": server})),
+        false => Rule::Pass,
+    });
+    agent.run(&format!("router rebuild {}", router.name)).exits(1).says("has volumes");
     rig.assert_untouched();
 }
 

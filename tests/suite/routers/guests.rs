@@ -35,6 +35,7 @@ fn commands_observe_the_guest_and_push_after_a_change_or_a_reboot() {
     let first = push(1);
     assert_eq!(first["hostname"], router.name);
     assert_eq!(first["networks"][0]["network_type"], "management");
+    assert_eq!(first["networks"][1]["network_id"], ports[0].network_id);
     let address = rig.port(&ports[0].id)["fixed_ips"][0]["ip_address"].take();
     assert_eq!(first["networks"][1]["interface"]["addresses"][0], format!("{}/16", text(&address)));
 

@@ -96,7 +96,7 @@ fn no_endless_loop_whatever_nova_answers_and_each_way_out_of_a_cooldown_works() 
 }
 
 #[test]
-fn no_endless_loop_a_crash_in_each_call_wins_no_extra_pass() {
+fn no_endless_loop_neither_a_crash_nor_a_time_out_wins_an_extra_pass() {
     let (rig, [router]) = Rig::new();
     rig.nova.set_rule(|request| if request.method == "GET" { Rule::Pass } else { Rule::Hang });
     let mut agent = rig.start(&format!("hotplug_timeout = {}{}", soon(), declare_all([&router])));
@@ -107,6 +107,19 @@ fn no_endless_loop_a_crash_in_each_call_wins_no_extra_pass() {
     agent.reaches_for(&router, "cooldown", "no effect within hotplug_timeout");
     agent.idle();
     assert_eq!(rig.changes().len(), 3);
+
+    let settings = format!("max_replugs = 1\nhotplug_timeout = {0}\nrequest_timeout = {0}", soon());
+    agent.reload(&rig.config(&(settings + &declare_all([&router]))));
+    agent.signal(Signal::SIGUSR2);
+    agent.reaches_for(&router, "cooldown", "no answer");
+    let timeout = json!({"computeFault": {"message": "<class 'MessagingTimeout'>"}});
+    rig.nova.set_rule(move |request| match &*request.method {
+        "GET" => Rule::Pass,
+        _ => Rule::Answer(500, timeout.clone()),
+    });
+    agent.signal(Signal::SIGUSR2);
+    agent.reaches_for(&router, "cooldown", "the compute host did not answer");
+    assert_eq!(rig.changes().len(), 5);
 }
 
 #[test]

@@ -132,7 +132,10 @@ fn a_neutron_router_declares_ports_that_are_made_found_again_and_deleted() {
 fn no_harm_unasked_ambiguous_names_and_double_claims_are_refused() {
     let (rig, [left, right]) = Rig::new();
     let ([twin, shared], [other_twin, _]) = (&left.ports, &right.ports);
-    let agent = Agent::new(&rig.config(&(declare(&left, &[shared]) + &declare(&right, &[shared]))));
+    let (clouds, twice) =
+        (rig.clouds_yaml(), declare(&left, &[shared]) + &declare(&right, &[shared]));
+    let agent =
+        Agent::new(&format!("clouds_file = {clouds:?}\n[routers]\ncloud = 'routers'{twice}"));
     agent.run("check").exits(78).says("remove it from one");
 
     rig.edit_port(other_twin, json!({"name": twin.name}));
