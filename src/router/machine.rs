@@ -360,7 +360,7 @@ impl<'a> Machine<'a, '_> {
         self.record.pass = None;
         let failed_calls = diagnosis.calls.first().map(|call| match &self.record.last_error {
             Some(error) => error.clone(),
-            None => format!("{call} has had no lasting effect"),
+            None => format!("the passes are used up, with this left to do: {call}"),
         });
         let mut causes: Vec<_> = failed_calls.into_iter().chain(diagnosis.faults()).collect();
         match self.escalate(server, diagnosis) {

@@ -185,7 +185,7 @@ pub struct Record {
     /// When the last call ended that the next pass or push has to keep its distance from.
     pub last_call: Option<Time>,
     pub last_error: Option<String>,
-    /// A call has failed since the counters were cleared.
+    /// A call is known to have failed since the counters were cleared.
     pub blemished: bool,
     /// The last error came from the hypervisor, where a fresh guest may help.
     pub hypervisor_refused: bool,
@@ -358,7 +358,7 @@ impl Record {
                 ""
             };
             self.last_error = Some(format!("{change}: {silent_host}{fault}"));
-            self.blemished = true;
+            self.blemished |= !unclear;
             self.hypervisor_refused = fault.says("Failed to attach network adapter");
         }
         if fault.is_some() || matches!(change, Change::Attach { .. } | Change::Detach { .. }) {

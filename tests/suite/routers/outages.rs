@@ -89,7 +89,8 @@ fn no_harm_unasked_exclusive_with_compute_stopped_no_vm_is_touched() {
         (&routers[..], "", "breaker is open"),
         (&routers[..], "breaker = 0", "no sign that the compute host is up"),
     ] {
-        let settings = format!("max_reboots = 0\nworkers = 11\nrequest_timeout = '8s'\n{settings}");
+        let settings =
+            format!("max_reboots = 0\nworkers = 11\nrequest_timeout = '20s'\n{settings}");
         let agent = rig.start(&failing(routers, &settings));
         routers.iter().for_each(|router| drop(agent.reaches_for(router, "cooldown", why)));
     }

@@ -80,7 +80,7 @@ fn a_neutron_router_declares_ports_that_are_made_found_again_and_deleted() {
     // The first port is made, and the agent never hears of it.
     rig.neutron.set_rule(|it| if it.method == "POST" { Rule::DropReply } else { Rule::Pass });
     let mut agent = rig.start(&format!(
-        "cloud = 'admin'\n[[router]]\nname = '{}'\nproject = 'routers'\nneutron_router = '{id}'
+        "cloud = 'admin'\nmax_replugs = 5\n[[router]]\nname = '{}'\nproject = 'routers'\nneutron_router = '{id}'
          management_port = '{}'
          guest = {{ driver = 'command', observe = {:?}, push = true, configure = ['tee', 'pushed'] }}",
         router.name,
