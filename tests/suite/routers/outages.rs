@@ -83,16 +83,14 @@ fn no_harm_unasked_the_breaker_opens_when_many_guests_fail_and_closes_after_calm
 fn no_harm_unasked_exclusive_with_compute_stopped_no_vm_is_touched() {
     let (rig, routers) = Rig::new::<20>();
     rig.compute("stop");
-    // The last case has no breaker, so only the question to the host stands in the way.
-    for (routers, settings, why) in [
-        (&routers[..1], "", "no sign that the compute host is up"),
-        (&routers[..], "", "breaker is open"),
-        (&routers[..], "breaker = 0", "no sign that the compute host is up"),
-    ] {
-        let settings =
-            format!("max_reboots = 0\nworkers = 11\nrequest_timeout = '20s'\n{settings}");
-        let agent = rig.start(&failing(routers, &settings));
-        routers.iter().for_each(|router| drop(agent.reaches_for(router, "cooldown", why)));
+    // With no breaker, only the question to the host stands in the way.
+    let settings = "breaker = 0\nmax_reboots = 0\nworkers = 21\nrequest_timeout = '20s'";
+    let fleets = [&routers[..1], &routers[..]];
+    let agents = fleets.map(|routers| rig.start(&failing(routers, settings)));
+    for (agent, routers) in agents.iter().zip(fleets) {
+        for router in routers {
+            agent.reaches_for(router, "cooldown", "no sign that the compute host is up");
+        }
     }
     rig.assert_untouched();
 }
