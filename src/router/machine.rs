@@ -13,6 +13,8 @@ use crate::call::fingerprint;
 use crate::config::{self, Router};
 use crate::time::Time;
 
+pub(super) const NO_PORTS: &str = "Neutron suddenly lists none of its ports";
+
 /// Everything that one decision rests on.
 pub struct Situation<'a> {
     pub spec: &'a Router,
@@ -73,11 +75,7 @@ impl<'a> Machine<'a, '_> {
         }
         let Some(server) = &view.server else { return self.create() };
         if view.ports.is_empty() && !self.record.managed.is_empty() {
-            return self.enter(
-                State::Unknown,
-                "Neutron suddenly lists none of its ports",
-                Next::Rest,
-            );
+            return self.enter(State::Unknown, NO_PORTS, Next::Rest);
         }
         self.record.adopt(spec, &server.id);
         self.learn_goal();
@@ -362,7 +360,7 @@ impl<'a> Machine<'a, '_> {
         self.record.pass = None;
         let failed_calls = diagnosis.calls.first().map(|call| match &self.record.last_error {
             Some(error) => error.clone(),
-            None => format!("{call} has had no lasting effect"),
+            None => format!("the passes are used up, with this left to do: {call}"),
         });
         let mut causes: Vec<_> = failed_calls.into_iter().chain(diagnosis.faults()).collect();
         match self.escalate(server, diagnosis) {
