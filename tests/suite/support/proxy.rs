@@ -36,7 +36,6 @@ pub struct Exchange {
     pub body: Value,
     /// Set once there is an answer, even one that is then dropped.
     pub status: Option<u16>,
-    pub answer: Value,
 }
 
 type Decide = Arc<dyn Fn(&Exchange) -> Rule + Send + Sync>;
@@ -114,7 +113,6 @@ impl Shared {
             path: path.strip_prefix(self.prefix()).unwrap_or(path).into(),
             body: http::json(request.body()),
             status: None,
-            answer: Value::Null,
         };
         let index = {
             let mut record = self.record.lock().unwrap();
@@ -132,8 +130,8 @@ impl Shared {
                 .body(if body.is_null() { Vec::new() } else { body.to_string().into() })
                 .unwrap(),
         };
-        let (status, answer) = (Some(response.status().as_u16()), http::json(response.body()));
-        self.record.lock().unwrap()[index] = Exchange { status, answer, ..exchange };
+        let status = Some(response.status().as_u16());
+        self.record.lock().unwrap()[index] = Exchange { status, ..exchange };
         if matches!(rule, Rule::DropReply) { None } else { write(stream, &response).ok() }
     }
 
