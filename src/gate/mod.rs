@@ -98,7 +98,7 @@ pub fn start(
     let (alive, callers) = bounded(0);
     let handler = move |head, body: &mut Body| {
         let _: &Sender<()> = &alive;
-        gate.serve(&head, body)
+        spare_ironicclient(&head, gate.serve(&head, body))
     };
     let server = match tls {
         None => Server::start("gate", settings.listen, limits, handler),
@@ -334,6 +334,19 @@ fn summarise(response: &Response) -> CallResult {
             Err(Fault::Answered { status: status.as_u16(), message: message.into(), request_id })
         }
     }
+}
+
+/// python-ironicclient 6.3 fails with a `TypeError` on a 503 that has `Retry-After`, and then
+/// neither retries nor shows the cause.
+fn spare_ironicclient(head: &Head, mut reply: Reply) -> Reply {
+    let client = head.headers.get(header::USER_AGENT).and_then(|name| name.to_str().ok());
+    if let Reply::Bytes(response) = &mut reply
+        && client.is_some_and(|name| name.starts_with("python-ironicclient"))
+        && response.status() == StatusCode::SERVICE_UNAVAILABLE
+    {
+        response.headers_mut().remove(header::RETRY_AFTER);
+    }
+    reply
 }
 
 /// An error in Ironic's own shape.

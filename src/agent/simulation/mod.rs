@@ -35,7 +35,7 @@ const CALM: Duration = Duration::from_secs(1200);
 
 enum Due {
     Step(Step),
-    Event(Event),
+    Event(Box<Event>),
 }
 
 struct Run {
@@ -60,7 +60,7 @@ impl Run {
             deploy_time,
             token_lifetime,
             max_limit: 4,
-            in_use_is_400: seed % 2 == 0,
+            in_use_is_400: seed.is_multiple_of(2),
             ..Settings::default()
         });
         let (nodes, routers) = (sim.seed_nodes(5), sim.seed_routers("routers", 2, start).unwrap());
@@ -165,9 +165,9 @@ impl Run {
                     self.world().delay = Duration::ZERO;
                     let event = step.run();
                     let delay = self.world().delay;
-                    self.later(delay, Due::Event(event));
+                    self.later(delay, Due::Event(Box::new(event)));
                 }
-                Some(Due::Event(event)) => self.tell(event),
+                Some(Due::Event(event)) => self.tell(*event),
                 None if next == end => return,
                 None => {}
             }
