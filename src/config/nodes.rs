@@ -154,7 +154,14 @@ impl Nodes {
             self.watchdog.conductor = self.watchdog.conductor.take().or(conf.host.clone());
             warnings.extend(conf.warnings.iter().cloned());
         }
+        // Other variables are likely the routers', but only Ironic takes HTTP basic.
+        let variable = |name: &str| logins.env.get(name).map(|value| value.trim_end_matches('/'));
+        let address = self.endpoint.clone().or_else(|| conf.as_ref()?.api_url());
+        let is_ours = variable("OS_ENDPOINT")
+            .is_none_or(|it| Some(it) == address.as_deref().map(|it| it.trim_end_matches('/')));
+        let has_basic_login = variable("OS_AUTH_TYPE") == Some("http_basic") && is_ours;
         let cloud = match (&self.cloud, &conf, &self.endpoint) {
+            (None, ..) if has_basic_login => logins.find(None)?,
             (None, Some(conf), _) => conf.cloud(logins.env).map_err(say)?,
             (None, None, Some(endpoint)) => {
                 Cloud::open(Service::Baremetal, endpoint, logins.env).map_err(say)?

@@ -190,3 +190,19 @@ fn the_manual_s_examples_load() {
         .map(|rest| rest.split("```").next().unwrap());
     assert!(examples.map(load_example).count() >= 5);
 }
+
+#[test]
+fn secrets_stay_put_a_basic_login_in_the_environment_goes_only_to_its_own_ironic() {
+    let has_login = |address: &str| {
+        let login = [
+            ("AUTH_TYPE", "http_basic"),
+            ("ENDPOINT", address),
+            ("USERNAME", "u"),
+            ("PASSWORD", "p"),
+        ];
+        let env = login.map(|(name, value)| (format!("OS_{name}"), value.into())).into();
+        Config::parse(Path::new("p.toml"), NODES.into(), &env).unwrap().nodes.unwrap().1.auth
+            != crate::credentials::Auth::None
+    };
+    assert_eq!(["http://127.0.0.1:6385/", "http://127.0.0.2:6385"].map(has_login), [true, false]);
+}
