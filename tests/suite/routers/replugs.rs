@@ -111,6 +111,7 @@ fn no_endless_loop_neither_a_crash_nor_a_time_out_wins_an_extra_pass() {
     let settings = format!("max_replugs = 1\nhotplug_timeout = {0}\nrequest_timeout = {0}", soon());
     agent.reload(&rig.config(&(settings + &declare_all([&router]))));
     agent.signal(Signal::SIGUSR2);
+    agent.when(&router, |it| it["failed_rounds"] == 2);
     agent.reaches_for(&router, "cooldown", "no answer");
     let timeout = json!({"computeFault": {"message": "<class 'MessagingTimeout'>"}});
     rig.nova.set_rule(move |request| match &*request.method {
