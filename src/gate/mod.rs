@@ -10,6 +10,7 @@ mod upstream;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
@@ -238,13 +239,15 @@ impl Gate {
             None if work.collection == "drivers" => "/v1/drivers".into(),
             None => format!("/v1/{}?limit=1", work.collection),
         };
-        match self.upstream.send(
-            &connection,
-            &Method::GET,
-            &path,
-            &headers,
-            Spool::Small(Vec::new()),
-        ) {
+        // A call goes deep into the stack, and a thread keeps each page that it has touched for as long
+        // as it waits. So a short-lived thread makes this one.
+        let read = || {
+            self.upstream.send(&connection, &Method::GET, &path, &headers, Spool::Small(Vec::new()))
+        };
+        let answer = thread::scope(|scope| {
+            thread::Builder::new().spawn_scoped(scope, read).ok()?.join().ok()
+        });
+        match answer.unwrap_or(Err(NoAnswer::NotSent("the gate is out of threads".into()))) {
             Ok(answer) if answer.status().is_success() => {
                 let node: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
                 Ok(node["uuid"]

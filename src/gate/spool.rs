@@ -1,7 +1,7 @@
 //! Bodies that wait, without taking memory.
 
 use std::fs::{self, File};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, BufWriter, Read, Seek, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,7 +46,10 @@ impl Spooler {
             File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
         fs::remove_file(path)?;
         let mut unlinked = Unlinked { file, size: 0, room: Arc::clone(&self.room) };
-        io::copy(&mut start.chain(source), &mut unlinked)?;
+        // With a buffer of its own to use, `copy` puts none on the stack of a thread that will wait.
+        let mut writer = BufWriter::with_capacity(32 << 10, &mut unlinked);
+        io::copy(&mut start.chain(source), &mut writer).and_then(|_| writer.flush())?;
+        drop(writer);
         unlinked.file.rewind().map(|()| Spool::Large(unlinked))
     }
 }
