@@ -105,18 +105,14 @@ impl Agent {
     pub fn handle(&mut self, event: Event, now: Time) {
         self.turn.tick(now);
         let turn = &mut self.turn;
-        match event {
-            Event::Request(request, asker) => self.serve(request, asker),
-            Event::Nodes(done) => {
-                self.nodes.iter_mut().next().map_or((), |nodes| nodes.done(done, turn))
-            }
-            Event::Routers(done) => {
-                self.routers.iter_mut().next().map_or((), |routers| routers.done(done, turn))
-            }
-            Event::Gate(event) => {
-                self.nodes.iter_mut().next().map_or((), |nodes| nodes.gate_event(event, turn))
-            }
-            Event::Reload(loaded) => {
+        match (event, &mut self.nodes, &mut self.routers) {
+            (Event::Request(request, asker), ..) => self.serve(request, asker),
+            (Event::Nodes(done), Some(nodes), _) => nodes.done(done, turn),
+            (Event::Gate(event), Some(nodes), _) => nodes.gate_event(event, turn),
+            (Event::Routers(done), _, Some(routers)) => routers.done(done, turn),
+            // A reload has removed the lane since the step began.
+            (Event::Nodes(_) | Event::Gate(_) | Event::Routers(_), ..) => {}
+            (Event::Reload(loaded), ..) => {
                 self.reload_error =
                     loaded.and_then(|loaded| self.reload(&loaded.0, loaded.1)).err();
                 match &self.reload_error {
@@ -124,13 +120,13 @@ impl Agent {
                     None => log::info!("reloaded"),
                 }
             }
-            Event::ClearCooldowns => {
+            (Event::ClearCooldowns, ..) => {
                 log::info!("clearing every cooldown, and sweeping");
                 turn.note("agent", None, "signal", "cooldowns_cleared", "", None);
                 self.nodes.iter_mut().for_each(|nodes| nodes.clear_cooldowns(turn));
                 self.routers.iter_mut().for_each(|routers| routers.clear_cooldowns(turn));
             }
-            Event::Stop => turn.stopping = true,
+            (Event::Stop, ..) => turn.stopping = true,
         }
     }
 

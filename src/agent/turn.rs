@@ -116,9 +116,13 @@ impl Turn {
     /// Whether `time` has come. If not, the agent wakes when it does.
     pub fn is_due(&mut self, time: Time) -> bool {
         if time > self.now {
-            self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
+            self.wake_by(time);
         }
         time <= self.now
+    }
+
+    fn wake_by(&mut self, time: Time) {
+        self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
     }
 
     /// Why nothing may be changed, a pause aside.
@@ -246,13 +250,13 @@ impl Turn {
             _ if self.store.is_dirty() => Some(self.now),
             since => since.map(|since| since + COMMIT_DELAY),
         };
-        // A change in the store's health changes what may start.
-        if due.is_some_and(|due| self.is_due(due)) && (self.commit().is_err() || was_failing) {
-            self.wake = Some(if self.store_error.is_some() {
-                self.wake.map_or(self.next_commit, |it| it.min(self.next_commit))
-            } else {
-                self.now
-            });
+        if due.is_some_and(|due| self.is_due(due)) {
+            match self.commit() {
+                Err(_) => self.wake_by(self.next_commit),
+                // What was held back may start now.
+                Ok(()) if was_failing => self.wake_by(self.now),
+                Ok(()) => {}
+            }
         }
         for (asker, reply) in self.replies.drain(..) {
             let unstored =

@@ -1,5 +1,7 @@
 //! Admission: mark, `try_send`, and then commit or roll back, all before the caller hears anything.
 
+use std::collections::BTreeSet;
+
 use super::Nodes;
 use super::batches::Batch;
 use crate::agent::turn::Turn;
@@ -67,77 +69,57 @@ impl Nodes {
             turn.commit()?;
         }
         let mut batch = self.batch_for(submission, user, turn.now)?;
-        let (mut draft, mut results) = (Draft::default(), Vec::new());
-        // A repair may go on to a second verb, so no operator's request is the same as one.
-        let common = fingerprint(&(&batch.order, &submission.payload, repair.is_some()));
-        let mut asked = std::collections::BTreeSet::new();
-        for target in &submission.targets {
-            let node = self
-                .fleet
-                .find(&target.node)
-                .map(|known| (known.node.label().to_owned(), known.node.uuid.clone()));
-            let (node, uuid) =
-                node.map_or((target.node.clone(), None), |(name, uuid)| (name, Some(uuid)));
-            if !asked.insert(uuid.clone().unwrap_or(node.clone())) {
-                continue;
-            }
-            let own = target.payload.as_ref();
-            let (payload, request) = own.map_or((&submission.payload, common), |own| {
-                (own, fingerprint(&(&batch.order, own)))
-            });
-            let ask = Ask { batch: &batch, target, payload, request, repair, dry_run };
-            let Verdict { outcome, reason } = self.admit_one(&ask, &mut draft, turn);
-            results.push(NodeResult { node, uuid, outcome, reason });
-        }
-
+        let mut draft = Draft::default();
+        let results = self.admit_all(submission, &batch, repair, &mut draft, turn);
         let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
         let is_kept = !dry_run && (has_work || self.batches.contains_key(&batch.id));
         if is_kept {
-            let has_manifest = submission.targets.iter().any(|target| target.payload.is_some());
-            batch.secrets.extend(
-                submission
-                    .payload
-                    .flags()
-                    .chain(has_manifest.then_some("--manifest"))
-                    .map(String::from),
-            );
-            results
-                .iter()
-                .filter(|result| !result.outcome.is_pending())
-                .for_each(|result| batch.record(result, turn));
-            let retried = if let Work::Retry(id) = submission.work {
-                self.batches.get(&id).cloned()
-            } else {
-                None
+            batch.secrets.extend(secret_flags(submission));
+            for ended in results.iter().filter(|result| !result.outcome.is_pending()) {
+                batch.record(ended, turn);
+            }
+            let mut retried = match submission.work {
+                Work::Retry(id) => self.batches.get(&id).cloned(),
+                Work::New(_) | Work::More(_) => None,
             };
-            let retried = retried.map(|mut earlier| {
+            if let Some(earlier) = &mut retried {
                 earlier.retried_as = Some(batch.id);
-                earlier
-            });
+            }
             self.commit(&batch, retried, draft, turn)?;
         }
-        for NodeResult { node, uuid, outcome, reason } in results.iter().filter(|_| !dry_run) {
-            let within = if is_kept { format!(" in batch {}", batch.id) } else { String::new() };
-            turn.note(
-                node,
-                uuid.as_deref(),
-                user,
-                "asked",
-                &format!("{}{within}: {outcome}: {reason}", batch.order.verb),
-                None,
-            );
+        let results = Results { batch: is_kept.then_some(batch.id), results };
+        if !dry_run {
+            note_request(batch.order.verb, &results, user, turn);
         }
-        let busy = results.iter().filter(|result| result.outcome == Outcome::Busy).count();
-        if busy > 0 {
-            *turn.counters.entry(("refusals_total", "lane=\"nodes\"".into())).or_default() +=
-                busy as u64;
-            log::info!(
-                "the node queue is full: refused to {} {busy} of {} nodes for {user}",
-                batch.order.verb,
-                results.len()
-            );
+        Ok(results)
+    }
+
+    /// One result for each node, however many of the targets name it.
+    fn admit_all(
+        &mut self,
+        submission: &Submission,
+        batch: &Batch,
+        repair: Option<Repair>,
+        draft: &mut Draft,
+        turn: &mut Turn,
+    ) -> Vec<NodeResult> {
+        // A repair may go on to a second verb, so no operator's request is the same as one.
+        let identify = |payload: &Payload| fingerprint(&(&batch.order, payload, repair.is_some()));
+        let (common, dry_run) = (identify(&submission.payload), submission.dry_run || turn.dry_run);
+        let (mut asked, mut results) = (BTreeSet::new(), Vec::new());
+        for target in &submission.targets {
+            let known = self.fleet.find(&target.node).map(|known| &known.node);
+            let node = known.map_or(target.node.as_str(), Node::label).to_owned();
+            let uuid = known.map(|node| node.uuid.clone());
+            if asked.insert(uuid.clone().unwrap_or(node.clone())) {
+                let own = target.payload.as_ref().map(|own| (own, identify(own)));
+                let (payload, request) = own.unwrap_or((&submission.payload, common));
+                let ask = Ask { batch, target, payload, request, repair, dry_run };
+                let Verdict { outcome, reason } = self.admit_one(&ask, draft, turn);
+                results.push(NodeResult { node, uuid, outcome, reason });
+            }
         }
-        Ok(Results { batch: is_kept.then_some(batch.id), results })
+        results
     }
 
     fn batch_for(&self, submission: &Submission, user: &str, now: Time) -> Result<Batch, Failure> {
@@ -291,6 +273,27 @@ impl Nodes {
         }
         self.prune_batches(turn);
         Ok(())
+    }
+}
+
+fn secret_flags(submission: &Submission) -> impl Iterator<Item = String> {
+    let has_manifest = submission.targets.iter().any(|target| target.payload.is_some());
+    submission.payload.flags().chain(has_manifest.then_some("--manifest")).map(String::from)
+}
+
+fn note_request(verb: Verb, Results { batch, results }: &Results, user: &str, turn: &mut Turn) {
+    let within = batch.map(|id| format!(" in batch {id}")).unwrap_or_default();
+    let mut busy = 0;
+    for NodeResult { node, uuid, outcome, reason } in results {
+        let detail = format!("{verb}{within}: {outcome}: {reason}");
+        turn.note(node, uuid.as_deref(), user, "asked", &detail, None);
+        if *outcome == Outcome::Busy {
+            turn.count("refusals_total", "lane=\"nodes\"".into());
+            busy += 1;
+        }
+    }
+    if busy > 0 {
+        log::info!("the node queue is full: refused to {verb} {busy} nodes for {user}");
     }
 }
 
