@@ -250,6 +250,7 @@ impl Nodes {
             .for_each(|batch| turn.store.put(Kind::Batch, &numbered(batch.id), batch));
         turn.store.put(Kind::Agent, "serial", &serial);
         if let Err(error) = turn.store.commit() {
+            log::error!("batch {} was not accepted: {error}", batch.id);
             turn.store.discard();
             let last = self.serial.0;
             self.queue_for(batch.order.verb).retain(|id| *id <= last);
