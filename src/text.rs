@@ -48,6 +48,10 @@ pub fn cut(text: &str, chars: usize) -> String {
     text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
+pub fn is_uuid(text: &str) -> bool {
+    text.len() == 36 && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+}
+
 /// The known word that `word` is most likely a slip for, if any is close. Case is ignored.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();

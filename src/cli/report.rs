@@ -1,7 +1,5 @@
 //! The agent's reports, as people read them.
 
-use std::collections::BTreeMap;
-
 use super::output::{Colour, Output, or_blank, table, tally};
 use crate::api::{
     Explanation, Failure, Finding, Lane, NodeReport, NodeResult, RouterReport, Status,
@@ -243,16 +241,10 @@ pub fn router(out: &Output, it: &RouterReport) {
     ]);
 }
 
-pub fn count(outcomes: impl IntoIterator<Item = Outcome>) -> BTreeMap<Outcome, usize> {
-    let mut counts = BTreeMap::new();
-    outcomes.into_iter().for_each(|outcome| *counts.entry(outcome).or_default() += 1);
-    counts
-}
-
 /// The exit that these outcomes call for. "Busy" is said only if repeating the command could
 /// complete it.
 pub fn verdict(kind: &str, outcomes: impl IntoIterator<Item = Outcome>) -> Result<(), Failure> {
-    let mut counts = count(outcomes);
+    let mut counts = Outcome::count(outcomes);
     let total: usize = counts.values().sum();
     counts.retain(|outcome, _| {
         !(outcome.is_success() || outcome.is_pending() || *outcome == Outcome::Planned)

@@ -1,5 +1,7 @@
 //! What a request asks for, and the ways in which it can end.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -117,6 +119,12 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub fn count(outcomes: impl IntoIterator<Item = Self>) -> BTreeMap<Self, usize> {
+        let mut counts = BTreeMap::new();
+        outcomes.into_iter().for_each(|outcome| *counts.entry(outcome).or_default() += 1);
+        counts
+    }
+
     pub fn is_success(self) -> bool {
         matches!(self, Self::Succeeded | Self::Already)
     }

@@ -14,11 +14,12 @@ use super::session::{Reply, Session};
 use crate::call::{CallResult, Fault};
 use crate::credentials::Service;
 use crate::http::Method;
+use crate::limits;
 use crate::node::job::Prepare;
 use crate::node::order::{Order, Payload};
 use crate::node::{Node, Verb, watchdog};
+use crate::text::{self, is_uuid};
 use crate::time::Time;
-use crate::{limits, text};
 
 /// The oldest microversion with field selection and today's states, and the newest with anything
 /// that we use.
@@ -289,10 +290,6 @@ impl Ironic {
             api.change(Method::PUT, &format!("{path}/states/{states}"), Some(body))
         })
     }
-}
-
-fn is_uuid(text: &str) -> bool {
-    text.len() == 36 && text.chars().all(|c| c.is_ascii_hexdigit() || c == '-')
 }
 
 /// Gathers one [`Reading`] from as many requests as it takes.

@@ -1,6 +1,6 @@
 //! Batches: the nodes of one command, and how each of them ended.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -197,8 +197,7 @@ impl Nodes {
                     .is_none_or(|uuid| seen.insert(uuid))
         });
         results.reverse();
-        let mut counts = BTreeMap::new();
-        results.iter().for_each(|result| *counts.entry(result.outcome).or_default() += 1);
+        let counts = Outcome::count(results.iter().map(|result| result.outcome));
         let (pending, room) = (self.jobs_in(id).count(), self.queue.room());
         Ok(BatchReport {
             id,

@@ -10,7 +10,7 @@ use crate::cli::ask;
 use crate::cli::output::Output;
 use crate::control::Client;
 use crate::node::State;
-use crate::text;
+use crate::text::{self, is_uuid};
 
 const HEADING: &str = "Selecting nodes";
 
@@ -154,9 +154,7 @@ fn parse_list(text: &str) -> Result<Vec<String>, String> {
             .split_once(char::is_whitespace)
             .map_or((line, ""), |(name, rest)| (name, rest.trim_start()));
         let name = name.trim_matches(['"', '\'']);
-        let is_uuid = |word: &str| {
-            word.len() == 36 && word.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
-        };
+
         let columns = State::KNOWN.iter().map(State::as_str).chain([
             "None",
             "True",

@@ -117,7 +117,7 @@ impl Run<'_> {
                 patience.is_none() || has_ended(result) && !result.outcome.is_success()
             });
             let batch = or_blank(it.batch.map(|id| format!(" (batch {id})")));
-            let summary = format!("{}{batch}: {}", self.verb, tally(&report::count(outcomes())));
+            let summary = format!("{}{batch}: {}", self.verb, tally(&Outcome::count(outcomes())));
             let lines = report::results(shown);
             match patience {
                 Some(_) => [summary]
