@@ -303,6 +303,11 @@ fn a_failed_binding_leaves_the_port_in_use_and_in_danger() {
         refused(vm.attach(port), 500, "PortBindingFailed");
         assert_eq!(vm.has(port), [true, false, false]);
         refused(vm.attach(port), 409, "is still in use");
+        // A detach or a reboot goes by Nova's cache, which hears of the port a little later.
+        wait_for("Nova to list the port", || {
+            let addresses = &success(vm.nova("GET", "", Null))["server"]["addresses"];
+            addresses.to_string().contains(&port.mac).then_some(())
+        });
     };
     spoil(first);
     assert_eq!(vm.detach(first), "Error");
