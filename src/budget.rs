@@ -65,6 +65,12 @@ impl Budget {
         self.cooldown_until.filter(|until| *until > now)
     }
 
+    /// What its answers depend on, the length of its cooldowns aside.
+    #[cfg(test)]
+    pub(crate) fn outline(&self, now: Time) -> (u32, Option<bool>) {
+        (self.spent, self.cooldown_until.map(|until| until > now))
+    }
+
     /// What is left of `charges`, in words.
     pub(crate) fn summary(&self, charges: u32, now: Time) -> String {
         let left = match self.cooldown_until {

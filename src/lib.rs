@@ -65,6 +65,8 @@ mod sim;
 mod store;
 mod text;
 mod time;
+#[cfg(test)]
+mod walk;
 
 pub use budget::{Allowance, Budget, Cooling};
 #[doc(hidden)]

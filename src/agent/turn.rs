@@ -37,7 +37,7 @@ impl Crew {
 /// One bounded piece of I/O. Run or abandoned, it yields exactly one event.
 pub struct Step {
     pub crew: Crew,
-    changes: bool,
+    pub(super) changes: bool,
     work: Box<dyn FnOnce(Option<Fault>) -> Event + Send>,
 }
 

@@ -18,6 +18,8 @@ use crate::credentials::{Cloud, Env};
 use crate::limits;
 pub use gate::Gate;
 pub use nodes::{Nodes, Watchdog};
+#[cfg(test)]
+pub use routers::Policy;
 pub use routers::{Driver, Escalate, GuestDriver, PLACEHOLDERS, Router, Routers, Source};
 pub use source::Error;
 use source::File;

@@ -49,6 +49,9 @@ pub struct Job {
     pub last_call: Time,
     /// Calls whose result was unclear.
     pub doubts: u32,
+    /// The same, for the call that prepares.
+    #[serde(default)]
+    pub doubtful_preparations: u32,
     /// Why the last call did not go through.
     pub hitch: Option<String>,
 }
@@ -152,6 +155,7 @@ impl Job {
             refused_since: None,
             last_call: Time::default(),
             doubts: 0,
+            doubtful_preparations: 0,
             hitch: None,
         }
     }
@@ -184,7 +188,12 @@ impl Job {
             (Phase::Unsure { at, again }, Some(seen)) if seen.asked > at => {
                 self.read_back(seen, at, again, rules, now)
             }
-            (Phase::Running { at }, Some(seen)) if seen.asked > at => self.follow(seen, now),
+            (Phase::Running { at }, Some(seen)) if seen.asked > at => match seen.node {
+                Some(node) if self.has_left_no_trace(node) => {
+                    self.await_trace(seen.asked - at, rules)
+                }
+                _ => self.follow(seen, now),
+            },
             (Phase::Ready { .. }, _) => Next::Read,
             (Phase::Unsure { .. } | Phase::Running { .. }, _) => Next::Wait,
         }
@@ -205,9 +214,8 @@ impl Job {
         jitter: f64,
     ) -> Option<Verdict> {
         self.last_call = now;
-        self.is_prepared |= self.prepare == Some(Prepare::InstanceInfo)
-            && matches!(result, Ok(_) | Err(Fault::Lost(_)));
         let Err(fault) = result else {
+            self.is_prepared |= self.prepare == Some(Prepare::InstanceInfo);
             (self.hitch, self.refused_since, self.refusals) = (None, None, 0);
             self.phase = match self.prepare.take() {
                 Some(_) => Phase::Ready { at: now },
@@ -230,8 +238,10 @@ impl Job {
             Some(503) if busy.iter().any(|text| fault.says(text)) => {
                 self.back_off(rules, now, jitter)
             }
-            // Preparing twice does no harm.
-            None | Some(500..) if self.prepare.is_some() => self.back_off(rules, now, jitter),
+            None | Some(500..) if self.prepare.is_some() => {
+                self.doubt_preparation();
+                self.back_off(rules, now, jitter)
+            }
             None | Some(501..) => self.doubt(now, true),
             Some(500) => self.doubt(now, unreachable),
             // An earlier call may have arrived late, and be the reason for this refusal.
@@ -240,21 +250,21 @@ impl Job {
         }
     }
 
-    /// Takes up a stored job after a restart, when the clock may have been set back.
+    /// Takes up a stored job after a restart. The clock may have been set either way, so the wait
+    /// for a late call begins again.
     pub fn resume(&mut self, now: Time) {
         match &mut self.phase {
             Phase::Queued => {}
             Phase::Sending if self.prepare.is_some() => {
-                self.is_prepared = self.prepare == Some(Prepare::InstanceInfo);
+                self.doubt_preparation();
                 self.phase = Phase::Ready { at: now };
             }
             Phase::Sending => {
                 self.hitch = Some("the agent stopped during the call".into());
                 self.doubt(now, true);
             }
-            Phase::Ready { at } | Phase::Unsure { at, .. } | Phase::Running { at } => {
-                *at = now.min(*at)
-            }
+            Phase::Ready { at } => *at = now.min(*at),
+            Phase::Unsure { at, .. } | Phase::Running { at } => *at = now,
         }
         (self.refused_since, self.last_call) = (None, now.min(self.last_call));
     }
@@ -263,6 +273,12 @@ impl Job {
         self.doubts += 1;
         self.phase = Phase::Unsure { at: now, again };
         None
+    }
+
+    /// Preparing twice does no harm, so that is repeated without being read back.
+    fn doubt_preparation(&mut self) {
+        self.is_prepared |= self.prepare == Some(Prepare::InstanceInfo);
+        self.doubtful_preparations += 1;
     }
 
     fn back_off(&mut self, rules: &config::Nodes, now: Time, jitter: f64) -> Option<Verdict> {
@@ -299,6 +315,23 @@ impl Job {
         }
     }
 
+    /// Ironic stores a new state before it answers, so this is no call that it really accepted.
+    fn has_left_no_trace(&self, node: &Node) -> bool {
+        let Before { state, moved_at, .. } = &self.before;
+        self.verb.mark(state).is_some()
+            && (state, moved_at) == (&node.provision_state, &node.provision_updated_at)
+    }
+
+    /// A database replica may lag.
+    fn await_trace(&self, waited: Duration, rules: &config::Nodes) -> Next {
+        match waited < rules.settle_time {
+            true => Next::Wait,
+            false => Next::End(
+                Outcome::Failed.because("Ironic reported success, but the node is unchanged"),
+            ),
+        }
+    }
+
     fn check_again(&mut self, seen: Seen<'_>, rules: &config::Nodes, now: Time) -> Next {
         let Some(node) = seen.node else { return self.gone() };
         if self.doubts > 0 && self.took_effect(node) {
@@ -322,6 +355,10 @@ impl Job {
         }
         if let Some(trouble @ Trouble::DeadLock(_)) = seen.trouble {
             return Next::End(Outcome::Failed.because(format!("not sent: {trouble}")));
+        }
+        if self.doubtful_preparations >= limits::UNCLEAR_CALLS {
+            let hitch = self.hitch.as_deref().unwrap_or("the agent stopped during the call");
+            return Next::End(Outcome::Failed.because(format!("not sent: {hitch}")));
         }
         // A call now would only keep one of the API's few threads waiting for the lock.
         let Some(holder) = &node.reservation else { return Next::Send };

@@ -28,6 +28,10 @@ const PORT_FIELDS: [&str; 14] = [
 
 pub struct Neutron(pub Api);
 
+fn port_path(id: &str) -> String {
+    format!("/v2.0/ports/{}", escape(id))
+}
+
 impl Neutron {
     /// The ports that match `filter`, which is empty or a query.
     pub fn ports(&self, filter: &str) -> Result<Vec<Port>, Fault> {
@@ -40,6 +44,21 @@ impl Neutron {
             .chunks(limits::FILTER_IDS)
             .map(|chunk| self.ports(&query(chunk.iter().map(|value| (key, *value)))));
         Ok(chunks.collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
+    /// The ports with these ids. One that a list lacks is gone only if Neutron says so.
+    pub fn ports_named(&self, ids: &[&str]) -> Result<Vec<Port>, Fault> {
+        #[derive(serde::Deserialize)]
+        struct One {
+            port: Port,
+        }
+        let mut ports = self.ports_by("id", ids)?;
+        for id in ids {
+            if !ports.iter().any(|port| port.id == *id) {
+                ports.extend(self.0.find(&port_path(id))?.map(|One { port }| port));
+            }
+        }
+        Ok(ports)
     }
 
     pub fn routers(&self) -> Result<Vec<Named>, Fault> {
@@ -97,7 +116,7 @@ impl Neutron {
         body: Option<Value>,
     ) -> CallResult {
         let api = self.0.with_header("if-match", format!("revision_number={revision}"));
-        api.change(method, &format!("/v2.0/ports/{}", escape(port)), body)
+        api.change(method, &port_path(port), body)
     }
 
     fn list<T: DeserializeOwned>(

@@ -130,7 +130,7 @@ impl RouterCloud {
         let ids = focus.ports.iter().map(String::as_str);
         let others: BTreeSet<&str> =
             ids.filter(|id| !ports.iter().any(|port| port.id == *id)).collect();
-        ports.extend(self.neutron.ports_by("id", &Vec::from_iter(others)).map_err(neutron)?);
+        ports.extend(self.neutron.ports_named(&Vec::from_iter(others)).map_err(neutron)?);
         if goal.neutron_router.is_some() {
             let own = self.neutron.ports_by("description", &[&format!("{MADE_FOR}{}", spec.name)]);
             ports.extend(own.map_err(neutron)?.into_iter().filter(|port| goal.covers(port)));

@@ -12,7 +12,7 @@ pub struct Focus {
     pub servers: Vec<String>,
     /// Failing that, it is the one with this name: we may have made it, and not have heard its id.
     pub newborn: Option<String>,
-    /// Ports to read, beside those on the server.
+    /// Ports to read even if the list of those on the server lacks them.
     pub ports: Vec<String>,
 }
 
@@ -26,8 +26,9 @@ impl Focus {
             named.into_iter().chain(record.server_id(spec)).map(String::from).collect();
         servers.dedup();
         let newborn = blueprint.map(|it| &it.name).or(spec.image.as_ref().map(|_| &spec.server));
-        let own = last.ports.iter().filter(|port| port.was_made_for(&spec.name));
-        let known = own
+        let known = last
+            .ports
+            .iter()
             .map(|port| &port.id)
             .chain(record.managed.keys())
             .chain(blueprint.into_iter().flat_map(|it| &it.ports));

@@ -70,6 +70,12 @@ impl<'a> Machine<'a, '_> {
             }
             return self.enter(State::Blocked, refusal, Next::Rest);
         }
+        // A port is ours to take off once it has been listed, even if that was between two VMs.
+        for port in goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)) {
+            if !self.record.managed.contains_key(&port.id) {
+                self.record.managed.insert(port.id.clone(), Standing::Listed);
+            }
+        }
         if let Some(next) = self.continue_surgery() {
             return next;
         }
@@ -223,9 +229,10 @@ impl<'a> Machine<'a, '_> {
             }
             record.approved.remove(&port.id);
         }
-        // A port is forgotten once it is off the server. One that is missing from the view may only
-        // be missing from a listing, unless its detach was asked for.
+        // A port is forgotten once it is off the server, and no new VM will be born with it. One that
+        // is missing from the view may only be missing from a listing, unless its detach was asked for.
         let is_kept = |id: &String| match view.port(id) {
+            _ if record.blueprint.as_ref().is_some_and(|it| it.ports.contains(id)) => true,
             Some(port) => view.is_attached(port) || expected.iter().any(|it| it.id == *id),
             None => {
                 !record.approved.contains(id)
@@ -261,8 +268,13 @@ impl<'a> Machine<'a, '_> {
             if attach { ("attach", "attach_interface") } else { ("detach", "detach_interface") };
         let port = view.port(&id).filter(|port| view.is_attached(port));
         let failed = self.news().iter().any(|it| it.action == action && it.message.is_some());
-        let is_done =
-            if attach { !failed && port.is_some_and(|it| it.is_active()) } else { port.is_none() };
+        // A port is ACTIVE before its attach has ended, and Nova's log may yet show that failing.
+        let has_lasted = !failed && *now - since >= rules.retry_delay.min(rules.hotplug_timeout);
+        let is_done = if attach {
+            has_lasted && port.is_some_and(|it| it.is_active())
+        } else {
+            port.is_none()
+        };
         if !is_done && !failed && *now - since < rules.hotplug_timeout {
             let error = self.record.last_error.as_ref().filter(|_| attach);
             let error = error.map(|error| format!(" ({error})")).unwrap_or_default();
@@ -381,15 +393,16 @@ impl<'a> Machine<'a, '_> {
             return next;
         }
         let record = &mut *self.record;
-        (record.last_error, record.last_call, record.hypervisor_refused, record.blueprint) =
-            Default::default();
+        (record.last_error, record.last_call, record.hypervisor_refused) = Default::default();
+        (record.blueprint, record.boot_is_paid) = Default::default();
         if self.at.now - *record.healthy_since.0.get_or_insert(self.at.now)
             >= self.at.rules.healthy_after
         {
             record.clear_counters();
         }
-        let doubtful =
-            record.managed.iter().find(|(_, standing)| **standing == Standing::BindingFailed);
+        let has_failed = |it: &Standing| matches!(it, Standing::BindingFailed | Standing::Doubtful);
+        let is_blind = self.at.spec.policy.guest.is_none();
+        let doubtful = record.managed.iter().find(|(_, standing)| is_blind && has_failed(standing));
         let caveat = doubtful.map(|(id, _)| {
             format!("port {id} is ACTIVE, but its attach failed, so the guest may lack it")
         });

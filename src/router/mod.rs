@@ -17,3 +17,5 @@ pub mod surgery;
 
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod walk;

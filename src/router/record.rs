@@ -201,6 +201,8 @@ pub struct Record {
 
     pub reboots: u32,
     pub boots: u32,
+    /// The next VM was charged to `boots` before the old one was touched.
+    pub boot_is_paid: bool,
     /// The failed round for which escalation has been tried: each earns one try.
     pub escalated_round: u32,
     /// Why the last reboot or replacement was not begun or not finished.
@@ -329,19 +331,20 @@ impl Record {
             && (self.hotplug.is_some() || self.surgery.is_some() || self.is_between_servers(view))
     }
 
-    /// Takes up a stored record after a restart, when the clock may have been set back.
+    /// Takes up a stored record after a restart. The clock may have been set either way, so each
+    /// wait for Nova begins again.
     pub fn resume(&mut self, rules: &config::Routers, now: Time) {
         self.replugs.rewind(&rules.allowance(), now);
         self.pushes.rewind(&rules.allowance(), now);
-        let times = [
-            self.hotplug.as_mut().map(|it| &mut it.since),
-            self.surgery.as_mut().map(|it| &mut it.since),
-        ];
-        for time in
-            times.into_iter().chain([self.last_call.as_mut(), self.unseen_since.as_mut()]).flatten()
-        {
-            *time = now.min(*time);
-        }
+        self.last_call = self.last_call.min(Some(now));
+        self.waits().for_each(|since| *since = now);
+    }
+
+    /// When each wait for Nova began.
+    pub(super) fn waits(&mut self) -> impl Iterator<Item = &mut Time> {
+        let hotplug = self.hotplug.as_mut().map(|it| &mut it.since);
+        let surgery = self.surgery.as_mut().map(|it| &mut it.since);
+        [hotplug, surgery, self.unseen_since.as_mut()].into_iter().flatten()
     }
 
     /// Takes in the result of a call.

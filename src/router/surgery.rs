@@ -208,9 +208,8 @@ impl Machine<'_, '_> {
             return Err("it has no port with an address to boot a new VM with".into());
         }
         self.record.blueprint = Some(blueprint);
-        if asked {
-            self.record.boots = 0;
-        }
+        self.record.boots = if asked { 1 } else { self.record.boots + 1 };
+        self.record.boot_is_paid = true;
         Ok(match server.status.as_str() {
             "ACTIVE" => self.operate(Stage::Stopping, asked, Change::Stop),
             _ => self.operate(Stage::Deleting, asked, Change::DeleteServer),
@@ -290,7 +289,7 @@ impl Machine<'_, '_> {
             }
             return self.enter(State::Blocked, missing, Next::Rest);
         };
-        if asked.is_none() && self.record.boots >= rules.max_boots {
+        if asked.is_none() && !self.record.boot_is_paid && self.record.boots >= rules.max_boots {
             return self.out_of_boots();
         }
         // A first VM harms nothing, and a router whose VM we deleted has to get one back.
@@ -338,10 +337,10 @@ impl Machine<'_, '_> {
         let ports: Vec<String> = ports.iter().map(|port| port.id.clone()).collect();
         if let Some(rebuild) = self.record.rebuild.take() {
             blueprint.image = rebuild.image.unwrap_or(blueprint.image);
-            self.record.boots = 0;
+            (self.record.boots, self.record.boot_is_paid) = (0, false);
         }
         blueprint.ports.clone_from(&ports);
-        self.record.boots += 1;
+        self.record.boots += u32::from(!std::mem::take(&mut self.record.boot_is_paid));
         (self.record.server, self.record.blueprint) = (None, Some(blueprint.clone()));
         self.operate(Stage::Creating, asked.is_some(), Change::CreateServer { blueprint, ports })
     }
@@ -467,7 +466,11 @@ impl Machine<'_, '_> {
             },
         };
         match consent {
-            Ok(()) => self.delete(server, false),
+            Ok(()) => self.delete(server, false).inspect(|next| {
+                if matches!(next, Next::Call(_)) {
+                    (self.record.boots, self.record.boot_is_paid) = (self.record.boots + 1, true);
+                }
+            }),
             Err(why) => Some(self.enter(
                 State::Blocked,
                 format!("{cause}; not replaced: {why}"),

@@ -26,7 +26,7 @@ struct Scene {
     now: Time,
 }
 
-fn port(id: &str, device: &str) -> Port {
+pub fn port(id: &str, device: &str) -> Port {
     Port {
         id: id.into(),
         mac: format!("mac-{id}"),
@@ -44,17 +44,17 @@ fn down(id: &str) -> Port {
     Port { status: "DOWN".into(), ..port(id, "vm") }
 }
 
-fn server() -> Server {
+pub fn server() -> Server {
     let (id, name, status, project) = ("vm".into(), "edge".into(), "ACTIVE".into(), "ours".into());
     let created = Some(Time::default() + Duration::from_secs(1));
     Server { id, name, status, project, created, ..Server::default() }
 }
 
-fn parse<T: serde::de::DeserializeOwned>(value: Value) -> T {
+pub fn parse<T: serde::de::DeserializeOwned>(value: Value) -> T {
     serde_json::from_value(value).unwrap()
 }
 
-fn refusal(status: u16, message: &str) -> CallResult {
+pub fn refusal(status: u16, message: &str) -> CallResult {
     Err(Fault::Answered { status, message: message.into(), request_id: None })
 }
 

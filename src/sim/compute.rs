@@ -324,6 +324,10 @@ impl Host<'_> {
     }
 
     fn spawn(&mut self, ports: Vec<String>) -> bool {
+        let is_taken = |id| self.neutron.ports.get(id).is_none_or(|it| !it.device_id.is_empty());
+        if let Some(port) = ports.iter().find(|id| is_taken(*id)) {
+            return self.fail(&format!("Port {port} is still in use."));
+        }
         for port in ports {
             self.neutron.claim(&port, &self.server.id, self.now);
             self.server.ports.insert(port, true);

@@ -24,6 +24,8 @@ use serde::Serialize;
 
 pub use compute::{Guest, Router};
 pub use serve::{serve, serve_watched};
+#[cfg(test)]
+pub use {compute::Server, compute::Work, conductor::Node};
 
 use crate::http::{Request, Response};
 use crate::time::Time;
@@ -92,8 +94,8 @@ pub struct Change {
 pub struct Sim {
     ids: Ids,
     keystone: keystone::Keystone,
-    conductor: conductor::Conductor,
-    compute: compute::Compute,
+    pub conductor: conductor::Conductor,
+    pub compute: compute::Compute,
     log: VecDeque<Change>,
     settings: Settings,
     now: Time,

@@ -46,7 +46,7 @@ pub struct Port {
     /// Whether Nova holds a record of having plugged it. No update in Neutron clears that.
     pub plugged: bool,
     device_owner: String,
-    description: String,
+    pub description: String,
     enabled: bool,
     tags: BTreeSet<String>,
     revision: u64,
@@ -60,7 +60,7 @@ impl Port {
         self.binding = if fails { Binding::Failed } else { Binding::Bound };
     }
 
-    fn update(&mut self, given: &Value) {
+    pub fn update(&mut self, given: &Value) {
         for (name, field) in [
             ("name", &mut self.name),
             ("description", &mut self.description),

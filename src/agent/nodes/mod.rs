@@ -161,6 +161,21 @@ impl Nodes {
             || self.started().any(|job| job.phase == Phase::Sending)
     }
 
+    /// The jobs, once it is checked that each has its mark and its one place, and no mark lacks one.
+    #[cfg(test)]
+    pub fn audit(&self) -> &BTreeMap<u64, Job> {
+        let marked: BTreeMap<_, _> =
+            self.jobs.values().map(|job| (job.node.clone(), job.id)).collect();
+        assert_eq!(self.marks, marked, "refused means unchanged");
+        let places = self.queue.len() + self.aborts.len() + self.started.len();
+        assert_eq!(
+            (places, marked.len()),
+            (self.jobs.len(), self.jobs.len()),
+            "accepted means finished"
+        );
+        &self.jobs
+    }
+
     fn started(&self) -> impl Iterator<Item = &Job> {
         self.started.iter().map(|id| &self.jobs[id])
     }

@@ -1,23 +1,32 @@
-//! The way from the agent to the simulated cloud, with everything that can go wrong on it.
+//! The way from the agent to the simulated cloud and its guests, with all that can go wrong on it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use ureq::http;
 
+use super::refusals;
 use crate::http::{NoAnswer, Request, Response, Transport};
-use crate::sim::Sim;
+use crate::sim::{Settings, Sim};
 use crate::time::Time;
 
-/// A change of the agent's that reached the cloud.
-#[derive(Clone, Debug)]
-pub struct Arrival {
+/// How late a request may take effect after its caller has given up. Ironic was seen to take 2 s.
+pub const LATEST: Duration = Duration::from_secs(3);
+
+/// A change that the agent has sent.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Call {
+    /// Its place in [`World::calls`].
+    pub number: usize,
     pub at: Time,
     pub method: String,
+    pub host: String,
     pub path: String,
     pub body: Value,
-    pub status: u16,
+    /// When the cloud granted it, if it has, whatever the agent was told.
+    pub granted: Option<Time>,
 }
 
 pub struct World {
@@ -28,133 +37,197 @@ pub struct World {
     pub fault_rate: u8,
     /// How long the step that is running has been kept waiting.
     pub delay: Duration,
-    /// Requests that timed out and sit in the server's queue.
-    late: BTreeMap<Time, Request>,
-    pub arrivals: Vec<Arrival>,
+    pub calls: Vec<Call>,
+    /// The addresses of the guests that do not answer.
+    pub silent: BTreeSet<String>,
+    /// What each server's guest was handed, and in which of its boots.
+    configured: BTreeMap<String, (u32, Value)>,
+    /// Requests that timed out and sit in the server's queue, with their place in `calls`.
+    late: BTreeMap<Time, (Request, Option<usize>)>,
 }
 
 fn parse(bytes: &[u8]) -> Value {
     serde_json::from_slice(bytes).unwrap_or_default()
 }
 
+fn canned(status: u16, body: &Value) -> Result<Response, NoAnswer> {
+    Ok(http::Response::builder().status(status).body(body.to_string().into_bytes()).unwrap())
+}
+
 impl World {
-    pub fn new(sim: Sim, now: Time, seed: u64) -> Self {
-        let mut random = fastrand::Rng::with_seed(seed);
-        let fault_rate = random.u8(..25);
-        Self {
-            sim,
-            now,
-            random,
-            fault_rate,
-            delay: Duration::ZERO,
-            late: BTreeMap::new(),
-            arrivals: Vec::new(),
-        }
+    pub fn new(settings: Settings, fault_rate: u8) -> Self {
+        let now = Time::default() + Duration::from_hours(500_000);
+        let (random, sim) = (fastrand::Rng::with_seed(!settings.seed), Sim::new(settings));
+        let (delay, calls, silent, configured, late) = Default::default();
+        Self { sim, now, random, fault_rate, delay, calls, silent, configured, late }
     }
 
     pub fn advance(&mut self, to: Time) {
         while let Some(entry) = self.late.first_entry().filter(|entry| *entry.key() <= to) {
-            let (at, request) = entry.remove_entry();
+            let (at, (request, call)) = entry.remove_entry();
             self.now = self.now.max(at);
-            self.deliver(&request);
+            let _ = self.deliver(&request, call);
         }
-        self.now = self.now.max(to);
+        self.now = self.sim.advance(self.now.max(to));
     }
 
-    fn deliver(&mut self, request: &Request) -> Response {
-        let answer = self.sim.handle(request, self.now);
-        self.delay += answer.delay;
-        let path = request.uri().path();
-        // A 401 is answered before the service looks at the request, which is then repeated.
-        if !request.method().is_safe()
-            && !path.starts_with("/identity")
-            && answer.response.status() != 401
-        {
-            let (method, body, status) = (
-                request.method().to_string(),
-                parse(request.body()),
-                answer.response.status().as_u16(),
-            );
-            self.arrivals.push(Arrival { at: self.now, method, path: path.into(), body, status });
-        }
-        answer.response
+    /// Another client's verb, which meets no faults. Returns Ironic's status.
+    pub fn provision(&mut self, node: &str, target: &str) -> u16 {
+        let request = http::Request::put(format!("/baremetal/v1/nodes/{node}/states/provision"))
+            .header("x-openstack-ironic-api-version", "1.110")
+            .body(json!({"target": target}).to_string().into_bytes());
+        let status = self.sim.handle(&request.unwrap(), self.now).response.status().as_u16();
+        log::debug!("{:#} another client asks for {node} to be {target}: {status}", self.now);
+        status
     }
 
-    /// A call by another client, which meets no faults.
-    pub fn outsider(&mut self, method: &str, path: &str, body: &Value) -> Value {
-        let mut send = |method, path: &str, token: &str, body: &Value| {
-            let request = ureq::http::Request::builder()
-                .method(method)
-                .uri(format!("http://sim{path}"))
-                .header("x-auth-token", token);
-            let request = request
-                .header("x-openstack-ironic-api-version", "1.110")
-                .body(body.to_string().into_bytes());
-            self.sim.handle(&request.unwrap(), self.now).response
+    /// The configuration that the server's guest holds.
+    pub fn configuration(&self, server: &str) -> Option<&Value> {
+        let boots = self.sim.guest(server)?.boots;
+        self.configured.get(server).filter(|it| it.0 == boots).map(|it| &it.1)
+    }
+
+    fn deliver(&mut self, request: &Request, call: Option<usize>) -> Result<Response, NoAnswer> {
+        let response = match request.uri().host() {
+            Some("sim") => {
+                let answer = self.sim.handle(request, self.now);
+                self.delay += answer.delay;
+                answer.response
+            }
+            address => self.appliance(address.unwrap(), request)?,
         };
-        let domain = json!({"name": "Default"});
-        let user = json!({"name": "routers", "domain": domain, "password": "routers-password"});
-        let login = json!({"auth": {"identity": {"methods": ["password"], "password": {"user": user}}, "scope": {"project": {"name": "routers", "domain": domain}}}});
-        let login = (!path.starts_with("/baremetal"))
-            .then(|| send("POST", "/identity/v3/auth/tokens", "", &login));
-        let token =
-            login.as_ref().map_or("", |login| login.headers()["x-subject-token"].to_str().unwrap());
-        parse(send(method, path, token, body).body())
+        if let Some(call) = call.filter(|_| response.status().is_success()) {
+            self.calls[call].granted = Some(self.now);
+        }
+        Ok(response)
+    }
+
+    fn appliance(&mut self, address: &str, request: &Request) -> Result<Response, NoAnswer> {
+        assert!(!request.headers().contains_key("x-auth-token"), "secrets stay put");
+        let compute = &self.sim.compute;
+        let port = compute.neutron.ports.values().find(|port| port.ip == address).unwrap();
+        let server = compute.servers.get(&port.device_id).filter(|it| it.vm_state == "active");
+        let guest =
+            server.and_then(|it| it.guest.as_ref()).filter(|it| it.nics.contains_key(&port.id));
+        let Some(guest) = guest.filter(|_| !self.silent.contains(address)) else {
+            return Err(NoAnswer::NotSent("no route to host".into()));
+        };
+        if request.method() == "PUT" {
+            self.configured.insert(port.device_id.clone(), (guest.boots, parse(request.body())));
+            return canned(200, &Value::Null);
+        }
+        let networks = self.configuration(&port.device_id).and_then(|it| it["networks"].as_array());
+        let interfaces = guest.nics.values().map(|mac| {
+            let mut given = networks.into_iter().flatten().map(|it| &it["interface"]);
+            let addresses = given.find(|it| it["lladdr"] == *mac).map(|it| it["addresses"].clone());
+            json!({"ifname": format!("ge{}", &mac[15..]), "lladdr": mac, "addresses": addresses.unwrap_or(json!([]))})
+        });
+        canned(200, &json!({"interfaces": interfaces.collect::<Value>()}))
+    }
+
+    /// Notes the request if it asks for a change.
+    fn note(&mut self, request: &Request) -> Option<usize> {
+        let (uri, body, number) = (request.uri(), parse(request.body()), self.calls.len());
+        if request.method().is_safe()
+            || uri.path().starts_with("/identity")
+            || body.get("os-getConsoleOutput").is_some()
+        {
+            return None;
+        }
+        let [method, host, path] =
+            [request.method().as_str(), uri.host()?, uri.path()].map(String::from);
+        self.calls.push(Call { number, at: self.now, method, host, path, body, granted: None });
+        Some(number)
+    }
+
+    fn carry(
+        &mut self,
+        request: Request,
+        call: Option<usize>,
+        timeout: Duration,
+    ) -> Result<Response, NoAnswer> {
+        let lost = Err(NoAnswer::Lost("lost".into()));
+        if self.random.u8(..100) >= self.fault_rate * if call.is_some() { 3 } else { 1 } {
+            return self.deliver(&request, call);
+        }
+        match (self.random.u8(..9), call) {
+            (0, _) => Err(NoAnswer::NotSent("refused".into())),
+            (1, _) => {
+                self.delay += timeout;
+                lost
+            }
+            (2, _) => self.deliver(&request, call).and(lost),
+            (3, _) => {
+                self.late.insert(self.now + LATEST.mul_f64(self.random.f64()), (request, call));
+                lost
+            }
+            (4, _) => self.deliver(&request, call).and(canned(504, &json!("<html>"))),
+            (5, Some(call)) if can_be_checked(&self.calls[call]) => canned(202, &json!({})),
+            (_, Some(call)) => {
+                let Call { path, body, .. } = &self.calls[call];
+                let (status, body) = refusals::any(path, body, &mut self.random);
+                canned(status, &body)
+            }
+            (5, None) => canned(503, &json!("<html>")),
+            // A list loses some of its items, or all.
+            (kind, None) => {
+                let response = self.deliver(&request, None)?;
+                let mut body = parse(response.body());
+                for list in ["nodes", "ports", "servers", "networks", "subnets"] {
+                    if let Some(items) = body.get_mut(list).and_then(Value::as_array_mut) {
+                        items.retain(|_| kind > 6 && self.random.bool());
+                        log::debug!("the list is cut to {} {list}", items.len());
+                    }
+                }
+                Ok(response.map(|_| body.to_string().into_bytes()))
+            }
+        }
+    }
+}
+
+/// Whether the agent reads the call's effect back, and so can tell a success that did nothing.
+fn can_be_checked(call: &Call) -> bool {
+    match call.path.split('/').nth(1) {
+        Some("baremetal") => call.path.contains("/states/") && call.body["target"] != "rebooting",
+        _ => call.host == "sim",
     }
 }
 
 impl Transport for Mutex<World> {
     fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
         let world = &mut *self.lock().unwrap();
-        let canned = |status: u16, body: &Value| {
-            Ok(ureq::http::Response::builder()
-                .status(status)
-                .body(body.to_string().into_bytes())
-                .unwrap())
-        };
-        let lost = || Err(NoAnswer::Lost("lost".into()));
-        if world.random.u8(..100) >= world.fault_rate {
-            return Ok(world.deliver(&request));
+        let call = world.note(&request);
+        let line = log::log_enabled!(log::Level::Debug).then(|| {
+            format!(
+                "{} {} {:.80}",
+                request.method(),
+                request.uri().path(),
+                String::from_utf8_lossy(request.body())
+            )
+        });
+        let result = world.carry(request, call, timeout);
+        let status = result.as_ref().map(Response::status);
+        log::debug!("{:#} {}: {status:?}", world.now, line.unwrap_or_default());
+        // A 401 comes before the service looks at the request, which is then repeated.
+        if call.is_some() && status.is_ok_and(|status| status == 401) {
+            world.calls.pop();
         }
-        match world.random.u8(..9) {
-            0 => Err(NoAnswer::NotSent("refused".into())),
-            1 => {
-                world.delay += timeout;
-                lost()
-            }
-            2 => {
-                world.deliver(&request);
-                lost()
-            }
-            3 => {
-                let at = world.now + Duration::from_micros(world.random.u64(..2_000_000));
-                world.late.insert(at, request);
-                lost()
-            }
-            4 => {
-                world.deliver(&request);
-                canned(504, &json!("<html>"))
-            }
-            5 => canned(
-                503,
-                &json!({"error_message": "The concurrent action limit for provisioning is exceeded"}),
-            ),
-            6 if request.uri().path().ends_with("os-interface") => canned(200, &json!({})),
-            _ if !request.method().is_safe() => {
-                canned(409, &json!({"error_message": "Node x is locked by host y"}))
-            }
-            // A list loses some of its items, or all.
-            kept => {
-                let response = world.deliver(&request);
-                let mut body = parse(response.body());
-                for list in ["nodes", "ports", "servers"] {
-                    body.get_mut(list)
-                        .and_then(Value::as_array_mut)
-                        .into_iter()
-                        .for_each(|items| items.retain(|_| kept == 7 && world.random.bool()));
-                }
-                Ok(response.map(|_| body.to_string().into_bytes()))
-            }
-        }
+        result
+    }
+}
+
+/// Allows `most` events in any `span`.
+#[derive(Default)]
+pub struct Rate {
+    times: Vec<Time>,
+}
+
+impl Rate {
+    /// Notes an event, and says whether it keeps to the rate. A step may be a little late, which
+    /// makes the gap after it look shorter.
+    pub fn admits(&mut self, at: Time, most: usize, span: Duration) -> bool {
+        self.times.push(at);
+        let earlier = self.times.iter().nth_back(most);
+        earlier.is_none_or(|earlier| at - *earlier + super::host::LATENCY >= span)
     }
 }

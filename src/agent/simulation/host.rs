@@ -1,0 +1,190 @@
+//! What the daemon is to the agent: a clock, threads that take their time, and a way to die.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use crossbeam_channel::Receiver;
+
+use super::SECRET;
+use super::wire::World;
+use crate::agent::{Agent, Asker, Crew, Event, Links, Step};
+use crate::api::{Answer, Reply, Request};
+use crate::config::Config;
+use crate::http::Transport;
+use crate::openstack::session::Session;
+use crate::store::Store;
+use crate::time::Time;
+
+/// The longest that a step waits for its thread, and its event for the agent.
+pub const LATENCY: Duration = Duration::from_millis(400);
+
+enum Due {
+    Step(Step),
+    Event(Crew, Box<Event>),
+}
+
+pub struct Host {
+    world: Arc<Mutex<World>>,
+    agent: Option<Agent>,
+
+    /// How far the agent's clock has been set forward, and back.
+    pub ahead: Duration,
+    pub behind: Duration,
+    /// When the agent last started.
+    pub started: Time,
+    paused_since: Option<Time>,
+    agenda: BTreeMap<(Time, u64), Due>,
+    serial: u64,
+}
+
+impl Host {
+    pub fn start(world: World, settings: String) -> Self {
+        let world = Arc::new(Mutex::new(world));
+        let (agent, ahead, behind, started, paused_since, agenda, serial) = Default::default();
+        let mut host = Self { world, agent, ahead, behind, started, paused_since, agenda, serial };
+        host.boot(Store::in_memory().unwrap(), settings);
+        host
+    }
+
+    pub fn world(&self) -> MutexGuard<'_, World> {
+        self.world.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn agent(&mut self) -> &mut Agent {
+        self.agent.as_mut().unwrap()
+    }
+
+    pub fn now(&self) -> Time {
+        self.world().now
+    }
+
+    /// The time by which rates are judged. A restart cannot tell a clock that was set forward from
+    /// time that has passed.
+    pub fn credited(&self) -> Time {
+        self.now() + self.ahead
+    }
+
+    fn clock(&self) -> Time {
+        Time::default() + (self.credited() - Time::default() - self.behind)
+    }
+
+    fn load(&self, settings: String) -> (Config, Links) {
+        log::debug!("settings: {settings:?}");
+        let password = format!("routers{SECRET}");
+        let login = [
+            ("OS_AUTH_URL", "http://sim/identity"),
+            ("OS_USERNAME", "routers"),
+            ("OS_PASSWORD", &password),
+            ("OS_PROJECT_NAME", "routers"),
+            ("OS_DOMAIN_NAME", "Default"),
+        ];
+        let env = login.map(|(name, value)| (name.into(), value.into())).into();
+        let config =
+            Config::parse(Path::new("/nonexistent/pointsman.toml"), settings, &env).unwrap();
+        let wire: Arc<dyn Transport> = self.world.clone();
+        let open = |cloud| Ok(Session::over(cloud, Arc::clone(&wire)));
+        let links = Links::new(&config, Arc::default(), Arc::clone(&wire), open).unwrap();
+        (config, links)
+    }
+
+    fn boot(&mut self, store: Store, settings: String) {
+        let (config, links) = self.load(settings);
+        let seed = self.world().random.u64(..);
+        self.agent = Some(Agent::new(&config, links, store, false, seed, self.clock()).unwrap());
+        self.started = self.now();
+    }
+
+    pub fn reload(&mut self, settings: String) {
+        self.tell(Event::Reload(Ok(Box::new(self.load(settings)))));
+    }
+
+    /// Before a crash: a step that was handed out may have got as far as its call.
+    pub fn run_some_steps(&mut self, random: &mut fastrand::Rng) {
+        for due in std::mem::take(&mut self.agenda).into_values() {
+            if let (Due::Step(step), true) = (due, random.bool()) {
+                step.run();
+            }
+        }
+    }
+
+    pub fn crash(&mut self, settings: String) {
+        log::debug!("crash, with the clock {:?} ahead and {:?} behind", self.ahead, self.behind);
+        let store = self.agent.take().unwrap().crash();
+        self.boot(store, settings);
+        let is_paused = self.agent().turn.paused;
+        self.paused_since.take_if(|_| !is_paused);
+    }
+
+    pub fn pause(&mut self, paused: bool) {
+        self.ask(if paused { Request::Pause } else { Request::Resume });
+        self.paused_since = paused.then(|| self.paused_since.unwrap_or(self.now()));
+    }
+
+    /// Whether a step that runs now was handed out during a pause.
+    pub fn is_paused(&self) -> bool {
+        self.paused_since.is_some_and(|since| self.now() - since > LATENCY)
+    }
+
+    pub fn tell(&mut self, event: Event) {
+        let now = self.clock();
+        self.agent().handle(event, now);
+    }
+
+    pub fn ask(&mut self, request: Request) -> Receiver<Answer> {
+        let (asker, answer) = Asker::new("operator");
+        self.tell(Event::Request(request, asker));
+        answer
+    }
+
+    /// For a question that needs neither a worker nor a reading.
+    pub fn ask_now(&mut self, request: Request) -> Reply {
+        self.ask(request).try_recv().expect("the sick do not starve the healthy").unwrap()
+    }
+
+    fn later(&mut self, after: Duration, due: Due) {
+        let latency = LATENCY.mul_f64(self.world().random.f64());
+        self.serial += 1;
+        self.agenda.insert((self.now() + after + latency, self.serial), due);
+    }
+
+    /// Gives the agent a turn.
+    pub fn advance(&mut self) {
+        let now = self.clock();
+        for step in self.agent().advance(now) {
+            let (crew, is_unsaved) = (step.crew, self.agent().store().is_dirty());
+            assert!(
+                !(step.changes && is_unsaved),
+                "accepted means finished: a call before its commit"
+            );
+            let busy = self.agenda.values().filter(|due| match due {
+                Due::Step(Step { crew: other, .. }) | Due::Event(other, _) => *other == crew,
+            });
+            let busy = busy.count();
+            let has_thread = self.agent().crews().any(|it| it.0 == crew && busy < it.1);
+            assert!(has_thread, "everything has a ceiling: step {} of {crew:?}", busy + 1);
+            self.later(Duration::ZERO, Due::Step(step));
+        }
+    }
+
+    /// Moves on to the next thing that happens, and returns false if `end` comes first.
+    pub fn step(&mut self, end: Time) -> bool {
+        let (now, clock) = (self.now(), self.clock());
+        let wake = self.agent().wake_at().map(|time| now + (time - clock));
+        let first = self.agenda.keys().next().map(|(at, _)| *at);
+        let next = wake.into_iter().chain(first).fold(end, Time::min);
+        self.world().advance(next);
+        match self.agenda.first_entry().filter(|it| it.key().0 <= next).map(|it| it.remove()) {
+            Some(Due::Step(step)) => {
+                self.world().delay = Duration::ZERO;
+                let (crew, event) = (step.crew, step.run());
+                let delay = self.world().delay;
+                self.later(delay, Due::Event(crew, Box::new(event)));
+            }
+            Some(Due::Event(_, event)) => self.tell(*event),
+            None => return next < end,
+        }
+        true
+    }
+}

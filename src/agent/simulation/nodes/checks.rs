@@ -1,0 +1,142 @@
+//! The promises about nodes, as Ironic and the operator can see them kept or broken.
+
+use std::time::Duration;
+
+use super::{CAP, COOLDOWN, Life, MAX_REPAIRS, Nodes, WAIT_TIMEOUT, truth};
+use crate::agent::simulation::host::Host;
+use crate::agent::simulation::wire::{Call, World};
+use crate::api::{NodeRequest, Reply, Request};
+use crate::node::Verb;
+use crate::node::job::{Job, Phase};
+use crate::node::order::Outcome;
+use crate::store::{Kind, numbered};
+use crate::time::Time;
+
+/// The oldest that a reading can be when a call that rests on it arrives.
+const STALENESS: Duration = Duration::from_secs(10);
+
+impl Life {
+    /// When Ironic granted its verbs.
+    fn grants<'a>(&'a self, world: &'a World) -> impl Iterator<Item = Time> + 'a {
+        self.calls.iter().filter_map(|call| world.calls[*call].granted)
+    }
+}
+
+impl Nodes {
+    /// Notes what has been accepted and what has ended. A job that nobody asked for is a repair.
+    pub(super) fn follow_jobs(&mut self, host: &mut Host) {
+        self.submitted.retain(|answer| match answer.try_recv() {
+            Ok(Ok(Reply::Results(it))) => {
+                let taken = it.results.into_iter().filter(|result| result.outcome.is_pending());
+                self.accepted.extend(taken.map(|result| (it.batch.unwrap(), result.uuid.unwrap())));
+                false
+            }
+            other => other.is_err_and(|error| error.is_empty()),
+        });
+        let (now, credited) = (host.now(), host.credited());
+        let jobs = host.agent().nodes.as_ref().unwrap().audit();
+        for Job { id, node, verb, batches, .. } in jobs.values() {
+            let life = self.jobs.entry(*id).or_insert_with(|| {
+                if !self.accepted.contains(&(batches[0], node.clone())) {
+                    assert!(self.may_repair, "refused means unchanged, and no harm unasked");
+                    let repairs = &mut self.nodes.get_mut(node).unwrap().repairs;
+                    assert!(repairs.admits(credited, MAX_REPAIRS, COOLDOWN), "no endless loop");
+                }
+                let (batches, ended, calls) = Default::default();
+                Life { node: node.clone(), verb: *verb, batches, seen: now, ended, calls }
+            });
+            life.batches.clone_from(batches);
+            // A crash takes back an end that had not been committed.
+            life.ended = None;
+        }
+        for (_, life) in self.jobs.iter_mut().filter(|(id, _)| !jobs.contains_key(id)) {
+            life.ended.get_or_insert(now);
+        }
+    }
+
+    pub(super) fn judge_call(&mut self, host: &mut Host, node: &str, call: &Call) {
+        let mut current =
+            self.jobs.iter_mut().filter(|(_, it)| it.node == node && it.ended.is_none());
+        let (id, life) = current.next().expect("no harm unasked: a call without a job");
+        let stored: Job = host.agent().store().get(Kind::Job, &numbered(*id)).unwrap().unwrap();
+        assert_eq!(stored.phase, Phase::Sending, "accepted means finished: intent is stored first");
+        let may_go_on = stored.verb == Verb::Abort || stored.is_prepared;
+        assert!(!host.is_paused() || may_go_on, "no harm unasked: {call:?} in a pause");
+        let is_off_limits =
+            self.nodes[node].off_limits_since.is_some_and(|since| call.at - since > STALENESS);
+        assert!(!is_off_limits || stored.verb == Verb::PowerOn, "no harm unasked: {call:?}");
+        if stored.prepare.is_some() {
+            return;
+        }
+        let world = host.world();
+        let is_repeat = |earlier: &Call| earlier.granted.is_some() && earlier.body == call.body;
+        let runs_twice =
+            call.granted.is_some() && life.calls.iter().any(|it| is_repeat(&world.calls[*it]));
+        assert!(!runs_twice, "accepted means finished, once: {call:?}");
+        life.calls.push(call.number);
+
+        if self.sees_all && stored.verb != Verb::Abort {
+            let others = world.sim.conductor.nodes.values().filter(|it| {
+                let is_settled = it.moved.is_some_and(|moved| call.at - moved > STALENESS);
+                it.uuid != node && it.locked && is_settled
+            });
+            let is_flood = call.granted.is_some() && others.count() >= CAP;
+            assert!(!is_flood, "we never flood the conductor: {call:?} beside other clients");
+        }
+    }
+
+    /// Our own operations count from send to end, waits included, until they are given up as stuck.
+    pub(super) fn check_load(&self, host: &Host) {
+        let now = host.now();
+        let is_in_flight = |node: &&String| {
+            let latest = self.jobs.values().rev().find(|life| life.node == **node);
+            let job = latest.and_then(|life| life.grants(&host.world()).max());
+            let is_ours = match self.nodes[*node].other {
+                Some((at, gated)) if Some(at) >= job => gated && at > host.started,
+                _ => job.is_some(),
+            };
+            let is_busy = |it: &mut crate::sim::Node| {
+                let is_young = it.moved.is_some_and(|moved| now - moved < WAIT_TIMEOUT);
+                it.locked || it.state.contains("wait") && is_young
+            };
+            is_ours && truth(host, node, is_busy) == Some(true)
+        };
+        let busy: Vec<_> = self.nodes.keys().filter(is_in_flight).collect();
+        assert!(busy.len() <= CAP, "we never flood the conductor: {busy:?}");
+    }
+
+    /// Each accepted request has one outcome, and that is what really happened.
+    pub(super) fn check_outcomes(&mut self, host: &mut Host) {
+        for (id, node) in std::mem::take(&mut self.accepted) {
+            let asked = Request::Node(NodeRequest::Batch { id, from: 0, pending: true });
+            let Reply::Batch(mut batch) = host.ask_now(asked) else { unreachable!() };
+            batch.results.retain(|result| result.uuid.as_ref() == Some(&node));
+            let [result] = &batch.results[..] else {
+                panic!("accepted means finished: {batch:#?}")
+            };
+            let life = self.jobs.values().find(|it| it.node == node && it.batches.contains(&id));
+            let ran = life.is_some_and(|life| life.grants(&host.world()).next().is_some());
+            let other = self.nodes[&node].other.map(|(at, _)| at);
+            let was_disturbed =
+                life.is_some_and(|life| other.is_some_and(|at| at + STALENESS > life.seen));
+            let is_true = match result.outcome {
+                // A wait can end by itself, and a node can be in the power state already.
+                Outcome::Succeeded => {
+                    ran || was_disturbed
+                        || life.is_some_and(|it| it.verb == Verb::Abort || it.verb.is_power())
+                }
+                Outcome::Cancelled if result.reason.contains("broken off") => true,
+                Outcome::Skipped | Outcome::Cancelled | Outcome::Expired => !ran,
+                Outcome::Failed if result.reason.contains("deleted the node") => {
+                    truth(host, &node, |_| ()).is_none()
+                }
+                Outcome::Failed => !(ran && result.reason.contains("unchanged")),
+                outcome => outcome == Outcome::Unknown,
+            };
+            assert!(
+                is_true,
+                "accepted means finished: ran is {ran}, and batch {id} says {result:?}"
+            );
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! What operators, other clients and the conductor do to a few nodes.
+
+mod checks;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, bounded};
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use super::host::Host;
+use super::wire::{Call, Rate, World};
+use super::{SECRET, Scene};
+use crate::agent::{Caller, Event, GateEvent};
+use crate::api::{Answer, NodeRequest, Request, Submission, Target, Work};
+use crate::call::{Fault, Receipt};
+use crate::node::order::{Order, Payload};
+use crate::node::{State, Verb};
+use crate::secret::Secret;
+use crate::time::Time;
+
+const CAP: usize = 2;
+const MAX_REPAIRS: usize = 1;
+const COOLDOWN: Duration = Duration::from_secs(60);
+const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub struct Nodes {
+    may_repair: bool,
+    /// Whether the wire has been sound from the start, so that no reading has hidden anything.
+    sees_all: bool,
+    /// By UUID.
+    nodes: BTreeMap<String, Track>,
+    submitted: Vec<Receiver<Answer>>,
+    /// The batch and node of each request that the operator was told is accepted.
+    accepted: Vec<(u64, String)>,
+    /// Every job that has been seen, by its id.
+    jobs: BTreeMap<u64, Life>,
+    /// The gate's callers, with their ticket, node and verb.
+    callers: Vec<(Receiver<()>, u64, String, &'static str)>,
+    tickets: u64,
+}
+
+#[derive(Default)]
+struct Track {
+    /// When another client last moved it, and whether through the gate.
+    other: Option<(Time, bool)>,
+    off_limits_since: Option<Time>,
+    repairs: Rate,
+}
+
+struct Life {
+    node: String,
+    verb: Verb,
+    batches: Vec<u64>,
+    seen: Time,
+    ended: Option<Time>,
+    /// Its verbs, as places in [`World::calls`].
+    calls: Vec<usize>,
+}
+
+impl Nodes {
+    pub fn new(world: &mut World, random: &mut Rng) -> Self {
+        world.sim.seed_nodes(4);
+        let nodes = world.sim.conductor.nodes.values();
+        let nodes = nodes.map(|node| (node.uuid.clone(), Track::default())).collect();
+        let (submitted, accepted, jobs, callers, tickets) = Default::default();
+        let (may_repair, sees_all) = (random.bool(), world.fault_rate == 0);
+        Self { may_repair, sees_all, nodes, submitted, accepted, jobs, callers, tickets }
+    }
+
+    fn submit(&mut self, host: &mut Host, node: &str, random: &mut Rng) {
+        use Verb::*;
+        let state = truth(host, node, |it| State::from(it.state.to_owned())).unwrap_or_default();
+        let usual = [Deploy, Undeploy, Rebuild, Manage, Provide, Inspect, Abort];
+        let legal: Vec<_> = usual.into_iter().filter(|verb| state.verbs().contains(verb)).collect();
+        let others = [Deploy, Undeploy, Rebuild, PowerOn, PowerOff, Reboot, Abort, Delete];
+        let verb = random.choice(legal).filter(|_| random.u8(..5) > 0);
+        let verb = verb.or(random.choice(others)).unwrap();
+        let deploys = matches!(verb, Deploy | Rebuild);
+        let info = || Secret::new(json!({"root_gb": 10}).as_object().unwrap().clone());
+        let payload = Payload {
+            config_drive: (deploys && random.bool())
+                .then(|| Secret::new(json!(format!("drive{SECRET}")))),
+            instance_info: (deploys && random.u8(..4) == 0).then(info),
+            ..Payload::default()
+        };
+        let chosen = self.nodes.keys().filter(|it| *it == node || verb != Delete && random.bool());
+        let submission = Submission {
+            work: Work::New(Order::plain(verb)),
+            targets: chosen
+                .map(|node| Target { node: node.clone(), ..Target::default() })
+                .collect(),
+            payload,
+            max_failures: (random.u8(..8) == 0).then_some(1),
+            expire_after: (random.u8(..8) == 0).then_some(Duration::from_secs(5)),
+            dry_run: false,
+        };
+        self.submitted.push(host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))));
+    }
+
+    /// Another client's verb.
+    fn intrude(&mut self, host: &Host, node: &str, target: &str, gated: bool) -> u16 {
+        let status = host.world().provision(node, target);
+        // A refusal for want of a worker leaves a trace too.
+        if matches!(status, 202 | 503) {
+            self.nodes.get_mut(node).unwrap().other = Some((host.now(), gated));
+        }
+        status
+    }
+
+    /// Sends the requests of the gate's callers who have been given a slot.
+    fn serve_callers(&mut self, host: &mut Host) {
+        for caller in std::mem::take(&mut self.callers) {
+            let (verdict, ticket, node, target) = &caller;
+            match verdict.try_recv() {
+                Ok(()) => {
+                    let result = match self.intrude(host, node, target, true) {
+                        202 => Ok(Receipt::default()),
+                        status => {
+                            Err(Fault::Answered { status, message: "no".into(), request_id: None })
+                        }
+                    };
+                    host.tell(Event::Gate(GateEvent::Ended { ticket: *ticket, result }));
+                }
+                Err(error) if error.is_empty() => self.callers.push(caller),
+                Err(_) => {}
+            }
+        }
+    }
+}
+
+/// Reads or changes the node in Ironic, unless it has been deleted.
+fn truth<T>(host: &Host, node: &str, visit: impl FnOnce(&mut crate::sim::Node) -> T) -> Option<T> {
+    let conductor = &mut host.world().sim.conductor;
+    conductor.nodes.get_mut(conductor.numbers.get(node)?).map(visit)
+}
+
+impl Scene for Nodes {
+    fn settings(&self, random: &mut Rng) -> String {
+        let (workers, queue, on) = (random.u8(1..4), random.u8(1..4), self.may_repair);
+        let [cooldown, wait] = [COOLDOWN, WAIT_TIMEOUT].map(|it| it.as_secs());
+        format!(
+            "[nodes]\nendpoint = 'http://sim/baremetal'\nworkers = {workers}\nqueue = {queue}
+             max_in_flight = {CAP}\npoll_interval = 4\nsweep_interval = 40\nretry_deadline = 60
+             settle_time = 5\nrequest_timeout = 10
+             [nodes.watchdog]\nabort_overdue = {on}\nretry_clean = {on}\nretry_teardown = {on}
+             max_repairs = {MAX_REPAIRS}\ncooldown = {cooldown}\nmax_cooldown = {cooldown}
+             healthy_after = {cooldown}\nwait_timeout = {wait}
+             [gate]\nlisten = '127.0.0.1:1'\nline = 2\n"
+        )
+    }
+
+    fn disturb(&mut self, host: &mut Host, random: &mut Rng) -> bool {
+        let node = random.choice(self.nodes.keys()).unwrap().clone();
+        let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
+        let now = host.now();
+        match random.u8(..30) {
+            0..14 => self.submit(host, &node, random),
+            14 => drop(host.ask(Request::Node(NodeRequest::Cancel { names: vec![node] }))),
+            15 | 16 => drop(self.intrude(host, &node, target, false)),
+            17..21 => {
+                let ((verdict, granted), ticket) = (bounded(1), self.tickets);
+                let (about, address) = (Some((node.clone(), node.clone())), "client".into());
+                let caller = Caller { ticket, kind: "provision", node: about, address, verdict };
+                host.tell(Event::Gate(GateEvent::Arrived(caller)));
+                self.callers.push((granted, ticket, node, target));
+                self.tickets += 1;
+            }
+            21..26 => {
+                let step = random.choice(["lab_deploy", "lab_undeploy", "lab_clean"]).unwrap();
+                let fault = json!({step: random.choice(["fail", "wait"])});
+                truth(host, &node, |it| it.fields["driver_info"] = fault);
+            }
+            26 => {
+                let flag = random.choice(["maintenance", "protected"]).unwrap();
+                if truth(host, &node, |it| it.fields[flag] = true.into()).is_some() {
+                    self.nodes.get_mut(&node).unwrap().off_limits_since.get_or_insert(now);
+                }
+            }
+            27 => host.world().sim.kill_conductor(now),
+            _ => host.world().sim.start_conductor(now),
+        }
+        false
+    }
+
+    fn judge(&mut self, host: &mut Host, call: &Call) {
+        if let Some(rest) = call.path.strip_prefix("/baremetal/v1/nodes/") {
+            self.judge_call(host, rest.split('/').next().unwrap(), call);
+        }
+    }
+
+    fn check(&mut self, host: &mut Host) {
+        self.follow_jobs(host);
+        self.serve_callers(host);
+        self.check_load(host);
+    }
+
+    fn heal(&mut self, host: &mut Host) -> Result<(), String> {
+        let (now, is_jammed) = (host.now(), host.world().sim.jammed());
+        if is_jammed {
+            host.world().sim.kill_conductor(now);
+        }
+        host.world().sim.start_conductor(now);
+        for node in host.world().sim.conductor.nodes.values_mut() {
+            node.fields["driver_info"] = Value::Null;
+        }
+        let busy = self.jobs.values().filter(|life| life.ended.is_none()).count();
+        if busy + self.submitted.len() + self.callers.len() > 0 {
+            return Err(format!("{:#?}", host.agent().status()));
+        }
+        self.check_outcomes(host);
+        Ok(())
+    }
+}
