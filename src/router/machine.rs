@@ -22,7 +22,8 @@ pub struct Situation<'a> {
     pub goal: &'a Goal,
     pub view: &'a View,
     /// Why the agent may change nothing at all just now.
-    pub hold: Option<&'a str>,
+    pub halt: Option<&'a str>,
+    pub paused: bool,
     /// Why the state of the fleet forbids disruption that nobody asked for.
     pub fleet_veto: Option<&'a str>,
     /// Why the state of the router's partner forbids any disruption.
@@ -141,6 +142,12 @@ impl<'a> Machine<'a, '_> {
         next
     }
 
+    /// Why no call may be made. A pause must not leave a router between its old VM and its new one.
+    pub fn hold(&self) -> Option<&'a str> {
+        let is_paused = self.at.paused && !self.record.is_between_servers(self.at.view);
+        self.at.halt.or(is_paused.then_some("paused"))
+    }
+
     /// What has to happen before a call, if anything: it needs a close view, and a free hand.
     pub fn not_yet(&mut self, state: State, intent: &str, server: Option<&Server>) -> Option<Next> {
         let due = self
@@ -154,7 +161,7 @@ impl<'a> Machine<'a, '_> {
                 format!("the server is locked; would {intent}"),
                 Next::Rest,
             ))
-        } else if let Some(hold) = self.at.hold {
+        } else if let Some(hold) = self.hold() {
             Some(self.enter(state, format!("{hold}; would {intent}"), Next::Rest))
         } else if let Some(due) = due.filter(|due| self.at.now < *due) {
             let cause = self
@@ -230,17 +237,16 @@ impl<'a> Machine<'a, '_> {
             record.approved.remove(&port.id);
         }
         // A port is forgotten once it is off the server, and no new VM will be born with it. One that
-        // is missing from the view may only be missing from a listing, unless its detach was asked for.
+        // a sweep's view lacks may only be missing from a listing.
         let is_kept = |id: &String| match view.port(id) {
             _ if record.blueprint.as_ref().is_some_and(|it| it.ports.contains(id)) => true,
             Some(port) => view.is_attached(port) || expected.iter().any(|it| it.id == *id),
-            None => {
-                !record.approved.contains(id)
-                    && (!view.is_close() || goal.slots.iter().any(|slot| slot.port() == Some(id)))
-            }
+            None => !view.is_close() || goal.slots.iter().any(|slot| slot.port() == Some(id)),
         };
         record.managed.retain(|id, _| is_kept(id));
-        record.approved.retain(|id| view.port(id).is_some_and(|port| view.is_attached(port)));
+        record
+            .approved
+            .retain(|id| view.port(id).map_or(!view.is_close(), |port| view.is_attached(port)));
     }
 
     fn note_found(&mut self, diagnosis: &Diagnosis<'_>) {

@@ -178,7 +178,7 @@ impl Machine<'_, '_> {
         let busy = server.task.as_ref().map(|_| "the server is busy");
         // A server that is off carries no traffic that its partner would have to take over.
         let pair = self.at.pair_veto.filter(|_| !["ERROR", "SHUTOFF"].contains(&&*server.status));
-        let vetoes = [locked, busy, self.at.hold, pair, self.at.fleet_veto.filter(|_| !asked)];
+        let vetoes = [locked, busy, self.hold(), pair, self.at.fleet_veto.filter(|_| !asked)];
         vetoes.into_iter().flatten().next().map_or(Ok(()), |veto| Err(veto.into()))
     }
 

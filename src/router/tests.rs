@@ -149,8 +149,19 @@ impl Scene {
 
     fn decide(&mut self, examined: Option<&(Plan, Clearance)>) -> Next {
         let Self { spec, rules, goal, view, record, fleet_veto, now } = self;
-        let (hold, pair_veto, fleet_veto, now) = (None, None, *fleet_veto, *now);
-        let at = Situation { spec, rules, goal, view, hold, fleet_veto, pair_veto, examined, now };
+        let (halt, pair_veto, fleet_veto, now) = (None, None, *fleet_veto, *now);
+        let at = Situation {
+            spec,
+            rules,
+            goal,
+            view,
+            halt,
+            paused: false,
+            fleet_veto,
+            pair_veto,
+            examined,
+            now,
+        };
         machine::step(record, &at)
     }
 

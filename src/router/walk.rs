@@ -150,10 +150,21 @@ impl World {
             let Self { spec, goal, .. } = self;
             record.last_action = None;
             record.approved.insert("wan".into());
-            let [hold, fleet_veto, pair_veto] = [None; 3];
+            let [halt, fleet_veto, pair_veto] = [None; 3];
             machine::step(
                 record,
-                &Situation { spec, rules, goal, view, hold, fleet_veto, pair_veto, examined, now },
+                &Situation {
+                    spec,
+                    rules,
+                    goal,
+                    view,
+                    halt,
+                    paused: false,
+                    fleet_veto,
+                    pair_veto,
+                    examined,
+                    now,
+                },
             )
         };
         let mut record = before.clone();

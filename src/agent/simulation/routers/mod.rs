@@ -152,7 +152,7 @@ impl Routers {
     fn help_out(router: &mut Track, host: &mut Host) {
         log::debug!("the operator helps {} out", router.it.name);
         let mut guard = host.world();
-        let (world, listed) = (&mut *guard, router.listed());
+        let (world, listed, mut cure) = (&mut *guard, router.listed(), RouterAction::Reset);
         if let Some(server) = router.server(world) {
             let id = server.id.clone();
             server.ports = server.ports.keys().map(|port| (port.clone(), true)).collect();
@@ -160,10 +160,12 @@ impl Routers {
             surplus.inspect(|(port, _)| world.sim.compute.neutron.release(port, world.now));
             if world.sim.guest(&id).is_some() {
                 operate(world, &id, Work::Reboot { hard: true });
+            } else {
+                cure = RouterAction::Rebuild { image: None };
             }
         }
         drop(guard);
-        router.act(host, RouterAction::Reset);
+        router.act(host, cure);
     }
 }
 
