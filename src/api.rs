@@ -291,6 +291,19 @@ pub struct RoutersStatus {
     #[serde(flatten)]
     pub lane: Lane,
     pub states: BTreeMap<RouterState, usize>,
+    pub lease: Option<LeaseStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LeaseStatus {
+    pub group: String,
+    /// Whether this agent is the holder.
+    pub held: bool,
+    pub holder: Option<String>,
+    /// Until when a new holder changes nothing.
+    pub waits_until: Option<Time>,
+    /// Why etcd cannot be reached, if it cannot.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

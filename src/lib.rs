@@ -54,6 +54,7 @@ mod daemon;
 mod gate;
 mod guest;
 mod http;
+mod lease;
 mod limits;
 mod node;
 mod openstack;
@@ -63,6 +64,7 @@ mod router;
 mod secret;
 mod sim;
 mod store;
+mod sync;
 mod text;
 mod time;
 #[cfg(test)]

@@ -157,3 +157,9 @@ pub const GATE_UPSTREAM_TIMEOUT: Duration = Duration::from_secs(70);
 
 /// Jobs that may wait for another's lock on their node without keeping the next job from starting.
 pub const LOCK_WAITERS: usize = 64;
+
+/// How long etcd may take over one request.
+pub const ETCD_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Records in one transaction. etcd allows 128 operations by default.
+pub const ETCD_WRITES: usize = 100;

@@ -51,6 +51,14 @@ impl<T> Queue<T> {
         job
     }
 
+    /// The newest job that `may_start`. The others keep their order.
+    pub(crate) fn take_last(&mut self, may_start: impl FnMut(&T) -> bool) -> Option<T> {
+        let mut jobs: Vec<T> = self.receiver.try_iter().collect();
+        let job = jobs.iter().rposition(may_start).map(|index| jobs.remove(index));
+        jobs.into_iter().for_each(|job| drop(self.offer(job)));
+        job.inspect(|_| self.resize(self.size))
+    }
+
     /// The oldest job that `may_start`. The others keep their order.
     pub(crate) fn take_first(&mut self, may_start: impl FnMut(&T) -> bool) -> Option<T> {
         let mut jobs: Vec<T> = self.receiver.try_iter().collect();

@@ -7,6 +7,7 @@ use crate::config::Config;
 use crate::credentials::{self, Cloud};
 use crate::http::Transport;
 use crate::http::client::Client;
+use crate::lease::Lease;
 use crate::openstack::Meter;
 use crate::openstack::ironic::Ironic;
 use crate::openstack::routers::RouterCloud;
@@ -22,6 +23,7 @@ pub struct RouterLinks {
     pub clouds: BTreeMap<Option<String>, Arc<RouterCloud>>,
     /// Goes through no proxy, and carries no credentials.
     pub guests: Arc<dyn Transport>,
+    pub lease: Option<Arc<Lease>>,
 }
 
 impl Links {
@@ -36,8 +38,13 @@ impl Links {
         guests: Arc<dyn Transport>,
         open: impl Fn(Cloud) -> Result<Session, credentials::Error>,
     ) -> Result<Self, credentials::Error> {
-        let mut links =
-            Self { ironic: None, routers: RouterLinks { clouds: BTreeMap::new(), guests }, meter };
+        let lease = config.routers.iter().flat_map(|rules| &rules.lease).next().map(|rules| {
+            let client = Client::new(&rules.tls(), Default::default());
+            let client = client.map_err(|why| credentials::Error::new("[routers.lease]", why))?;
+            Ok(Arc::new(Lease::new(rules.clone(), Arc::new(client))))
+        });
+        let routers = RouterLinks { clouds: BTreeMap::new(), guests, lease: lease.transpose()? };
+        let mut links = Self { ironic: None, routers, meter };
         if let Some((rules, cloud)) = &config.nodes {
             links.ironic = Some(Arc::new(Ironic::new(
                 open(cloud.clone())?,
@@ -46,11 +53,11 @@ impl Links {
             )));
         }
         for (rules, (name, cloud)) in config.routers.iter().cycle().zip(&config.clouds) {
-            let cloud = RouterCloud::new(
-                open(cloud.clone())?,
-                rules.request_timeout,
-                Arc::clone(&links.meter),
-            );
+            let mut session = open(cloud.clone())?;
+            if let Some(lease) = &links.routers.lease {
+                session.wrap(|transport| lease.fence.around(transport));
+            }
+            let cloud = RouterCloud::new(session, rules.request_timeout, Arc::clone(&links.meter));
             links.routers.clouds.insert(name.clone(), Arc::new(cloud));
         }
         Ok(links)

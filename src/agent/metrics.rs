@@ -130,6 +130,22 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
         );
     }
     if let Some(routers) = &status.routers {
+        let lease = |test: fn(&crate::api::LeaseStatus) -> bool| {
+            routers
+                .lease
+                .iter()
+                .map(move |it| (format!("group=\"{}\"", it.group), usize::from(test(it))))
+        };
+        page.gauge(
+            "lease_held",
+            "1 while this agent holds its group's lease.",
+            lease(|it| it.held),
+        );
+        page.gauge(
+            "lease_reachable",
+            "0 if the last request to etcd failed.",
+            lease(|it| it.error.is_none()),
+        );
         let states = State::ALL.map(|state| {
             (format!("state=\"{state}\""), routers.states.get(&state).copied().unwrap_or(0))
         });

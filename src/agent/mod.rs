@@ -134,6 +134,10 @@ impl Agent {
         if config.nodes.is_none() && self.nodes.as_ref().is_some_and(Nodes::is_needed) {
             return Err("[nodes] is gone, but the gate or accepted jobs still need it".into());
         }
+        let lease = config.routers.as_ref().and_then(|rules| rules.lease.as_ref());
+        if self.routers.as_ref().is_some_and(|routers| !routers.may_take(lease)) {
+            return Err("the group and the ttl of [routers.lease], and whether there is one, change only at a restart".into());
+        }
         self.configure(config, links).map_err(|error| error.to_string())
     }
 
@@ -186,11 +190,8 @@ impl Agent {
             .nodes
             .as_ref()
             .map(|nodes| [(Crew::Nodes, nodes.workers()), (Crew::NodeWatch, nodes::WATCH_THREADS)]);
-        let routers = self
-            .routers
-            .as_ref()
-            .map(|routers| [(Crew::Routers, routers.workers()), (Crew::RouterWatch, 1)]);
-        nodes.into_iter().chain(routers).flatten()
+        let routers = self.routers.as_ref().map(Routers::crews);
+        nodes.into_iter().flatten().chain(routers.into_iter().flatten())
     }
 
     fn serve(&mut self, request: Request, asker: Asker) {

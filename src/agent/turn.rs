@@ -1,7 +1,7 @@
 //! What both lanes share while an event is handled: the time, the store, and all that has to wait
 //! for the commit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
@@ -11,6 +11,7 @@ use crate::api::{Answer, Failure, Reply};
 use crate::budget::Breaker;
 use crate::call::{CallResult, Fault, request_id};
 use crate::limits::COMMIT_DELAY;
+use crate::router::record::Record;
 use crate::store::{self, Entry, Kind, Store};
 use crate::time::Time;
 
@@ -21,6 +22,7 @@ pub enum Crew {
     NodeWatch,
     Routers,
     RouterWatch,
+    Lease,
 }
 
 impl Crew {
@@ -30,6 +32,7 @@ impl Crew {
             Self::NodeWatch => "node-watch",
             Self::Routers => "routers",
             Self::RouterWatch => "router-watch",
+            Self::Lease => "lease",
         }
     }
 }
@@ -82,6 +85,8 @@ pub struct Turn {
     pub stopping: bool,
     pub store_error: Option<String>,
     pub wake: Option<Time>,
+    /// While the agent holds a lease, the routers whose records etcd has yet to hear of.
+    pub unshared: Option<BTreeSet<String>>,
     next_commit: Time,
     steps: Vec<Step>,
     replies: Vec<(Asker, Reply)>,
@@ -102,6 +107,7 @@ impl Turn {
             stopping,
             store_error,
             wake,
+            unshared: None,
             next_commit: now,
             steps,
             replies,
@@ -166,6 +172,19 @@ impl Turn {
     ) {
         self.read(crew, work, done);
         self.steps.last_mut().into_iter().for_each(|step| step.changes = true);
+    }
+
+    /// Stores a router's record, or with `None` removes it.
+    pub fn save_router(&mut self, name: &str, record: Option<&Record>) {
+        match record {
+            Some(record) => self.store.put(Kind::Router, name, record),
+            None => self.store.remove(Kind::Router, name),
+        }
+        self.share(name);
+    }
+
+    pub fn share(&mut self, name: &str) {
+        self.unshared.iter_mut().for_each(|names| names.extend([name.to_owned()]));
     }
 
     pub fn answer_once_stored(&mut self, asker: Asker, reply: Reply) {

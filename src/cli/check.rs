@@ -49,6 +49,7 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         ..Report::default()
     };
     let (ironic, clouds) = (links.ironic.clone(), links.routers.clouds.clone());
+    let lease = links.routers.lease.clone();
     let store = Store::scratch_copy(&config.places.state_dir).or_else(|error| {
         report.warnings.push(format!("the preview starts from no state: {error}"));
         Store::in_memory()
@@ -99,6 +100,16 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
             &roles,
             &specs.filter(|spec| spec.cloud == *name).collect::<Vec<_>>(),
         ));
+    }
+    if let Some(lease) = lease {
+        let holder = lease.holder().map_err(|fault| report.errors.push(format!("etcd: {fault}")));
+        let facts = vec![
+            ("group", lease.rules.group.clone()),
+            ("endpoints", lease.rules.endpoints.join(", ")),
+            ("ttl", crate::time::brief(lease.rules.ttl)),
+            ("holder", holder.map_or("unknown".into(), |it| it.unwrap_or("nobody".into()))),
+        ];
+        report.sections.push(Section { name: "routers.lease".into(), facts });
     }
     let (asker, answer) = Asker::new("check");
     agent.handle(Event::Request(Request::Router(RouterRequest::List), asker), clock.now());

@@ -2,7 +2,7 @@
 
 use super::output::{Colour, Output, or_blank, table, tally};
 use crate::api::{
-    Explanation, Failure, Finding, Lane, NodeReport, NodeResult, RouterReport, Status,
+    Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult, RouterReport, Status,
 };
 use crate::node::order::Outcome;
 use crate::store::Entry;
@@ -86,6 +86,18 @@ pub fn status(out: &Output, status: &Status) {
             format!("{} in flight", routers.lane.in_flight),
             &routers.lane,
         );
+        if let Some(LeaseStatus { group, held, holder, waits_until, .. }) = &routers.lease {
+            let role = match (held, waits_until) {
+                (true, None) => "held here".into(),
+                (true, Some(until)) => {
+                    format!("held here; changes wait for {}", brief(*until - status.now))
+                }
+                (false, _) => {
+                    format!("standing by for {}", holder.as_deref().unwrap_or("a holder"))
+                }
+            };
+            out.line(format_args!("  lease  group {group}, {role}"));
+        }
     }
 }
 

@@ -20,7 +20,7 @@ pub use gate::Gate;
 pub use nodes::{Nodes, Watchdog};
 #[cfg(test)]
 pub use routers::Policy;
-pub use routers::{Driver, Escalate, GuestDriver, PLACEHOLDERS, Router, Routers, Source};
+pub use routers::{Driver, Escalate, GuestDriver, Lease, PLACEHOLDERS, Router, Routers, Source};
 pub use source::Error;
 use source::File;
 

@@ -33,6 +33,10 @@ impl Contact {
         Some(Self { driver: spec.policy.guest.clone()?, http: Arc::clone(http), values })
     }
 
+    pub fn timeout(&self) -> std::time::Duration {
+        self.driver.timeout
+    }
+
     pub fn observe(&self) -> Guest {
         let seen = match &self.driver.driver {
             Driver::Astara { port } => {

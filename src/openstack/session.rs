@@ -81,6 +81,10 @@ impl Session {
         }
     }
 
+    pub fn wrap(&mut self, around: impl FnOnce(Arc<dyn Transport>) -> Arc<dyn Transport>) {
+        self.transport = around(Arc::clone(&self.transport));
+    }
+
     /// The same login, scoped to another project.
     pub fn rescoped(&self, project_id: &str) -> Self {
         let mut cloud = self.cloud.clone();

@@ -1,106 +1,44 @@
-//! Giving routers their turns on the workers.
+//! A router's steps on a worker, and the decision after each.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Done, Job, Routers, Shift, Sight, Unit};
+use super::{Done, Job, Routers, Seat, Shift, Sight, Tenure, Unit};
 use crate::agent::Event;
 use crate::agent::turn::{Crew, Turn};
 use crate::call::{CallResult, Fault};
-use crate::config::Escalate;
 use crate::guest::Contact;
 use crate::limits;
-use crate::pool::Full;
 use crate::router::facts::Guest;
 use crate::router::focus::Focus;
 use crate::router::goal::Goal;
 use crate::router::machine::{self, Next, Situation};
 use crate::router::record::{Change, Record, State};
 use crate::router::surgery::{Clearance, Plan};
-use crate::store::Kind;
 use crate::time::Time;
 
+const UNSHARED_USER_DATA: &str =
+    "the next holder of the lease would lack the server's user data; set user_data to its file";
+
+/// A change that is charged, and has a worker.
+pub struct Call {
+    pub router: String,
+    pub change: Change,
+    send: Box<dyn FnOnce() -> CallResult + Send>,
+}
+
+impl Call {
+    pub fn start(self, turn: &mut Turn) {
+        let Self { router: name, change, send } = self;
+        turn.change(Crew::Routers, send, |result| {
+            Event::Routers(Done::Called { name, change, result })
+        });
+    }
+}
+
 impl Routers {
-    /// Sets the router's timer. One that is due already keeps its turn.
-    pub(super) fn schedule(&mut self, name: &str, at: Time, first: Next) {
-        let Some(unit) = self.units.get_mut(name) else { return };
-        match &mut unit.job {
-            Job::Working { again, .. } => *again = true,
-            Job::Queued { first: queued, .. } if first != Next::AskGuest => *queued = first,
-            Job::Queued { .. } => {}
-            Job::Due { at: earlier, first: due } if *earlier <= at => {
-                *due = if first == Next::AskGuest { due.clone() } else { first }
-            }
-            Job::Due { .. } | Job::None => {
-                self.set_job(name, Job::Due { at, first });
-                self.timers.insert((at, name.into()));
-            }
-        }
-    }
-
-    fn follow(&mut self, name: &str, next: Next, now: Time) {
-        match next {
-            Next::Rest => {}
-            Next::Until(time) => self.schedule(name, time, Next::Look),
-            step => self.schedule(name, now, step),
-        }
-    }
-
-    fn set_job(&mut self, name: &str, job: Job) {
-        let old = self.units.get_mut(name).map(|unit| std::mem::replace(&mut unit.job, job));
-        if let Some(Job::Due { at, .. }) = old {
-            self.timers.remove(&(at, name.into()));
-        }
-    }
-
-    /// Marks the router as queued if `try_send` agrees, and otherwise leaves it as it was.
-    pub(super) fn offer(&mut self, name: &str, first: Next, now: Time) -> Result<(), Full<String>> {
-        self.queue.offer(name.into())?;
-        self.set_job(name, Job::Queued { since: now, first });
-        Ok(())
-    }
-
-    pub(super) fn dispatch(&mut self, turn: &mut Turn) {
-        let due = self.timers.iter().take_while(|(at, _)| turn.is_due(*at));
-        let (begun, fresh): (Vec<_>, Vec<_>) = due
-            .map(|(_, name)| name.clone())
-            .partition(|name| self.units[name].record.is_mid_work());
-        // Work that has begun goes on first, and needs no room in the queue.
-        for name in begun {
-            self.try_start(&name, turn);
-        }
-        while self.working.len() < self.rules.workers
-            && let Some(name) = self.queue.take_first(|name| {
-                has_worker_for(&self.units[name], &self.working, self.rules.workers)
-            })
-        {
-            self.try_start(&name, turn);
-        }
-        for name in fresh {
-            self.try_start(&name, turn);
-            let unit = &self.units[&name];
-            // Half of the queue is kept for the healthy. Whoever finds no room keeps its turn.
-            let kept = if unit.is_sick() { self.rules.queue.div_ceil(2) } else { 0 };
-            if let Job::Due { first, .. } = &unit.job
-                && self.queue.room() > kept
-            {
-                let _ = self.offer(&name, first.clone(), turn.now);
-            }
-        }
-    }
-
-    fn try_start(&mut self, name: &str, turn: &mut Turn) {
-        let unit = &self.units[name];
-        if let Job::Due { first, .. } | Job::Queued { first, .. } = &unit.job
-            && has_worker_for(unit, &self.working, self.rules.workers)
-        {
-            self.run(name, first.clone(), unit.is_sick(), turn);
-        }
-    }
-
     /// Hands one step to an idle worker.
-    fn run(&mut self, name: &str, step: Next, sick: bool, turn: &mut Turn) {
-        let Unit { spec, record, view, goal, .. } = &self.units[name];
+    pub(super) fn run(&mut self, name: &str, step: Next, seat: Seat, turn: &mut Turn) {
+        let Unit { spec, record, view, goal, .. } = &*self.units[name];
         let (Some(goal), Some(cloud)) = (goal.clone(), self.links.clouds.get(&spec.cloud).cloned())
         else {
             return self.set_job(name, Job::None);
@@ -110,22 +48,39 @@ impl Routers {
         let (owned, calling) = (name.to_owned(), matches!(step, Next::Call(_)));
         if let Next::Call(change) = step {
             let (contact, sent) = (Contact::new(&spec, &goal, view, &guests), change.clone());
-            let call = move || match (&sent, contact) {
-                (Change::Push { document, .. }, Some(guest)) => guest.push(document),
+            let lease = self.links.lease.clone();
+            let send = Box::new(move || match (&sent, contact) {
+                (Change::Push { document, .. }, Some(guest)) => {
+                    lease.map(|it| it.fence.admits(guest.timeout())).transpose()?;
+                    guest.push(document)
+                }
                 _ => cloud.apply(&spec, &server, goal.project.as_deref(), &sent),
-            };
-            turn.change(Crew::Routers, call, |result| {
-                Event::Routers(Done::Called { name: owned, change, result })
             });
+            let call = Call { router: owned, change, send };
+            match &mut self.tenure {
+                Some(tenure) => tenure.defer(call),
+                None => call.start(turn),
+            }
         } else {
             let (focus, looked_at) = (Focus::new(&spec, &goal, record, view), Arc::clone(&goal));
-            let user_data = record.user_data(&spec);
+            let (user_data, is_shared) = (record.user_data(&spec), self.tenure.is_some());
             let recent = (step == Next::AskGuest).then(|| view.clone());
             let look = move || {
                 // The examination can take a minute, so the view comes after it.
                 let examined = match step {
                     Next::Examine(plan) => {
-                        let clearance = cloud.examine(&spec, &server, &plan, user_data);
+                        let clearance =
+                            cloud.examine(&spec, &server, &plan, user_data).and_then(|found| {
+                                match &found {
+                                    Some(it)
+                                        if is_shared
+                                            && it.user_data != spec.user_data.clone().flatten() =>
+                                    {
+                                        Err(UNSHARED_USER_DATA.into())
+                                    }
+                                    _ => Ok(found),
+                                }
+                            });
                         Some((plan, clearance))
                     }
                     _ => None,
@@ -140,18 +95,18 @@ impl Routers {
                 Event::Routers(Done::Looked { name: owned, goal: looked_at, sight })
             });
         }
-        self.working.insert(name.into(), Shift { sick, calling });
+        self.working.insert(name.into(), Shift { seat, calling });
         self.set_job(name, Job::Working { since: turn.now, again: false });
     }
 
-    /// Frees the worker. Unless the router has been dropped since, says whether it counted as sick,
-    /// and whether it has to be looked at again.
-    fn release(&mut self, name: &str, now: Time) -> Option<(bool, bool)> {
+    /// Frees the worker. Unless the router has been dropped since, says which seat it had, and
+    /// whether it has to be looked at again.
+    fn release(&mut self, name: &str, now: Time) -> Option<(Seat, bool)> {
         let shift = self.working.remove(name)?;
         let unit = self.units.get_mut(name)?;
         let Job::Working { again, .. } = unit.job else { return None };
         (unit.job, unit.touched) = (Job::None, now);
-        Some((shift.sick, again))
+        Some((shift.seat, again))
     }
 
     pub(super) fn looked(
@@ -161,7 +116,7 @@ impl Routers {
         sight: Result<Sight, Fault>,
         turn: &mut Turn,
     ) {
-        let Some((sick, again)) = self.release(name, turn.now) else { return };
+        let Some((seat, again)) = self.release(name, turn.now) else { return };
         let has_worker = self.working.len() < self.rules.workers;
         let Some(unit) = self.units.get_mut(name) else { return };
         let is_current = unit
@@ -176,7 +131,7 @@ impl Routers {
                 match self.decide(name, examined.as_ref(), turn) {
                     Next::Rest | Next::Until(_) if again => self.follow(name, Next::Look, turn.now),
                     // The worker goes straight on, while what it saw is fresh.
-                    step @ Next::Call(_) => self.run(name, step, sick, turn),
+                    step @ Next::Call(_) => self.run(name, step, seat, turn),
                     step => self.follow(name, step, turn.now),
                 }
                 // From now on, it is no basis for a call.
@@ -216,7 +171,7 @@ impl Routers {
             return;
         };
         unit.record.called(&unit.spec, change, result, turn.now);
-        turn.store.put(Kind::Router, name, &unit.record);
+        turn.save_router(name, Some(&unit.record));
         self.schedule(name, turn.now, Next::Look);
     }
 
@@ -237,22 +192,22 @@ impl Routers {
         turn: &mut Turn,
     ) -> Next {
         let unit = &self.units[name];
-        let may_disrupt = unit.spec.policy.escalate != Escalate::Never || unit.spec.image.is_some();
+        let may_disrupt =
+            examined.is_some() || unit.record.surgery.is_some() || unit.view.server.is_none();
         if may_disrupt && unit.view.is_close() {
             self.review_breaker(turn);
         }
-        let Unit { spec, goal: Some(goal), view, record: before, .. } = &self.units[name] else {
+        let Unit { spec, goal: Some(goal), view, record: before, .. } = &*self.units[name] else {
             return Next::Rest;
         };
-        let is_partner = |other: &&Unit| other.spec.pair == spec.pair && other.spec.name != name;
-        let partner = spec.pair.as_ref().and_then(|_| {
-            self.units.values().filter(is_partner).find(|it| it.record.is_disrupted(&it.view))
-        });
+        let members = spec.pair.iter().filter_map(|pair| self.pairs.get(pair)).flatten();
+        let mut partners =
+            members.filter(|other| *other != name).filter_map(|it| self.units.get(it));
+        let partner = partners.find(|it| it.record.is_disrupted(&it.view));
         let pair_veto = partner.map(|partner| {
             format!("its partner {} is down, or has not recovered", partner.spec.name)
         });
-        // A pause must not leave a router between its old VM and its new one.
-        let hold = if before.is_between_servers(view) { turn.halt() } else { turn.hold() };
+        let halt = turn.halt().or(self.tenure.as_ref().and_then(Tenure::hold));
         let (rules, fleet_veto, pair_veto) = (&self.rules, self.fleet_veto(), pair_veto.as_deref());
         let mut record = Record { dropped: None, ..before.clone() };
         let next = machine::step(
@@ -262,7 +217,8 @@ impl Routers {
                 rules,
                 goal,
                 view,
-                hold,
+                halt,
+                paused: turn.paused,
                 fleet_veto,
                 pair_veto,
                 examined,
@@ -271,7 +227,7 @@ impl Routers {
         );
 
         if record != *before {
-            turn.store.put(Kind::Router, name, &record);
+            turn.save_router(name, Some(&record));
         }
         let is_call = matches!(next, Next::Call(_));
         // Each call of a pass adds one entry to it.
@@ -311,12 +267,4 @@ impl Routers {
             turn.note(name, None, "agent", "state", &transition, None);
         }
     }
-}
-
-/// One worker is kept from the sick, unless there is only one.
-fn has_worker_for(unit: &Unit, working: &BTreeMap<String, Shift>, workers: usize) -> bool {
-    let sick = working.values().filter(|shift| shift.sick).count();
-    working.len() < workers
-        && !working.contains_key(&unit.spec.name)
-        && (!unit.is_sick() || sick < (workers - 1).max(1))
 }

@@ -4,12 +4,14 @@ mod jobs;
 mod report;
 mod requests;
 mod sweep;
+mod tenure;
+mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::links::RouterLinks;
-use super::turn::Turn;
+use super::turn::{Crew, Turn};
 use crate::budget::Breaker;
 use crate::call::{CallResult, Fault};
 use crate::config::{self, Router};
@@ -17,11 +19,12 @@ use crate::limits;
 use crate::pool::Queue;
 use crate::router::facts::{Survey, View};
 use crate::router::goal::Goal;
-use crate::router::machine::Next;
 use crate::router::record::{Change, Record};
 use crate::router::surgery::{Clearance, Plan};
 use crate::store::{self, Kind};
 use crate::time::Time;
+use tenure::Tenure;
+use waiting::{Job, Rank, Seat};
 
 type Surveys = Vec<(Option<String>, Result<Survey, Fault>)>;
 /// A view of one router, and the findings of the examination that came before it.
@@ -31,6 +34,7 @@ pub enum Done {
     Swept { asked: Time, surveys: Result<Surveys, Fault> },
     Looked { name: String, goal: Arc<Goal>, sight: Result<Sight, Fault> },
     Called { name: String, change: Change, result: CallResult },
+    Lease(tenure::News),
 }
 
 /// One router.
@@ -55,46 +59,29 @@ impl Unit {
     }
 }
 
-/// A router has one job at most, so that repeated events merge.
-#[derive(Clone, Debug, PartialEq)]
-enum Job {
-    None,
-    /// It holds nothing. At `at` it asks for a place, and keeps its turn if there is none.
-    Due {
-        at: Time,
-        first: Next,
-    },
-    Queued {
-        since: Time,
-        first: Next,
-    },
-    /// `again`: something happened meanwhile that the step may not have seen.
-    Working {
-        since: Time,
-        again: bool,
-    },
-}
-
 /// A step that holds a worker.
 #[derive(Clone, Copy)]
 struct Shift {
-    sick: bool,
+    seat: Seat,
     calling: bool,
 }
 
 pub struct Routers {
     rules: Arc<config::Routers>,
     links: RouterLinks,
-    units: BTreeMap<String, Unit>,
+    units: BTreeMap<String, Box<Unit>>,
+    /// The routers of each `pair`.
+    pairs: BTreeMap<String, Vec<String>>,
     /// The records of routers that have left, or have not been discovered again yet.
     dropped: BTreeMap<String, Record>,
     queue: Queue<String>,
     /// The routers whose job is [`Job::Due`].
-    timers: BTreeSet<(Time, String)>,
+    timers: BTreeSet<(Rank, Time, String)>,
     /// The routers whose step has not come back. One that is dropped meanwhile stays here.
     working: BTreeMap<String, Shift>,
     sweeps: sweep::Sweeps,
     breaker: Breaker,
+    tenure: Option<Tenure>,
 }
 
 impl Routers {
@@ -103,29 +90,63 @@ impl Routers {
         links: RouterLinks,
         turn: &mut Turn,
     ) -> Result<Self, store::Error> {
-        let mut dropped: BTreeMap<String, Record> = turn.store.all(Kind::Router)?;
-        dropped.values_mut().for_each(|record| record.resume(&rules, turn.now));
-        let (units, timers, working, sweeps) = Default::default();
+        let (units, pairs, dropped, timers, working, sweeps) = Default::default();
         let breaker = turn.store.get(Kind::Agent, "router_breaker")?.unwrap_or_default();
+        let tenure = links.lease.clone().filter(|_| !turn.dry_run).map(Tenure::new);
+        let queue = Queue::new(rules.queue);
         let mut routers = Self {
-            queue: Queue::new(rules.queue),
             rules,
             links,
             units,
+            pairs,
             dropped,
+            queue,
             timers,
             working,
             sweeps,
             breaker,
+            tenure,
         };
-        routers.enlist(turn);
+        if routers.is_in_charge() {
+            routers.take_up(turn)?;
+            routers.enlist(turn);
+        }
         Ok(routers)
+    }
+
+    /// Reads the stored records.
+    fn take_up(&mut self, turn: &Turn) -> Result<(), store::Error> {
+        self.dropped = turn.store.all(Kind::Router)?;
+        self.dropped.values_mut().for_each(|record| record.resume(&self.rules, turn.now));
+        Ok(())
+    }
+
+    /// Forgets every router, since another agent may change them now.
+    fn lay_down(&mut self, now: Time) {
+        (self.units, self.pairs, self.dropped, self.timers) = Default::default();
+        self.queue = Queue::new(self.rules.queue);
+        self.sweeps.forget(now);
+    }
+
+    fn is_in_charge(&self) -> bool {
+        self.tenure.as_ref().is_none_or(Tenure::is_held)
+    }
+
+    /// Whether a reload may bring this lease.
+    pub fn may_take(&self, lease: Option<&config::Lease>) -> bool {
+        let fixed = |lease: &config::Lease| (lease.group.clone(), lease.ttl);
+        self.rules.lease.as_ref().map(fixed) == lease.map(fixed)
     }
 
     pub fn configure(&mut self, rules: Arc<config::Routers>, links: RouterLinks, turn: &mut Turn) {
         self.queue.resize(rules.queue);
+        if let Some((tenure, lease)) = self.tenure.as_mut().zip(links.lease.clone()) {
+            tenure.lease = lease;
+        }
         (self.rules, self.links) = (rules, links);
-        self.enlist(turn);
+        if self.is_in_charge() {
+            self.enlist(turn);
+        }
     }
 
     /// Makes the units match the configuration.
@@ -140,16 +161,25 @@ impl Routers {
         self.dropped.retain(|name, record| {
             if record.dropped.is_none() {
                 record.dropped = Some(turn.now);
-                turn.store.put(Kind::Router, name, record);
+                turn.save_router(name, Some(record));
             }
             let is_kept =
                 record.dropped.is_some_and(|since| turn.now - since < limits::DROPPED_ROUTER_AGE);
             if !is_kept {
-                turn.store.remove(Kind::Router, name);
+                turn.save_router(name, None);
             }
             is_kept
         });
+        self.index_pairs();
         self.sweeps.restart(turn.now);
+    }
+
+    fn index_pairs(&mut self) {
+        self.pairs.clear();
+        for (name, unit) in &self.units {
+            let pair = unit.spec.pair.clone().map(|pair| self.pairs.entry(pair).or_default());
+            pair.into_iter().for_each(|members| members.push(name.clone()));
+        }
     }
 
     fn manage(&mut self, spec: Arc<Router>, discovered: bool, now: Time) {
@@ -158,7 +188,7 @@ impl Routers {
                 .dropped
                 .remove(&spec.name)
                 .unwrap_or_else(|| Record { since: now, ..Record::default() });
-            Unit {
+            Box::new(Unit {
                 spec: Arc::clone(&spec),
                 discovered,
                 record,
@@ -167,7 +197,7 @@ impl Routers {
                 touched: Time::default(),
                 job: Job::None,
                 error: None,
-            }
+            })
         });
         if unit.spec != spec {
             unit.goal = None;
@@ -180,27 +210,32 @@ impl Routers {
         let leaving: Vec<_> = self.units.extract_if(.., |name, unit| !keep(name, unit)).collect();
         if !leaving.is_empty() {
             self.queue.retain(|name| self.units.contains_key(name));
-            self.timers.retain(|(_, name)| self.units.contains_key(name));
+            self.timers.retain(|(.., name)| self.units.contains_key(name));
         }
         for (name, unit) in leaving {
             log::info!("router {name}: no longer managed; its VM and ports stay as they are");
             let mut record = Record { dropped: Some(turn.now), ..unit.record };
             record.stand_down();
-            turn.store.put(Kind::Router, &name, &record);
+            turn.save_router(&name, Some(&record));
             self.dropped.insert(name, record);
         }
     }
 
-    pub fn workers(&self) -> usize {
-        self.rules.workers
+    pub fn crews(&self) -> Vec<(Crew, usize)> {
+        let lease = self.tenure.as_ref().map(|_| (Crew::Lease, 1));
+        [(Crew::Routers, self.rules.workers), (Crew::RouterWatch, 1)]
+            .into_iter()
+            .chain(lease)
+            .collect()
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.units.contains_key(name)
+        self.rules.list.iter().any(|spec| spec.name == name) || self.units.contains_key(name)
     }
 
     pub fn is_calling(&self) -> bool {
         self.working.values().any(|shift| shift.calling)
+            || self.tenure.as_ref().is_some_and(Tenure::is_closing)
     }
 
     pub fn done(&mut self, done: Done, turn: &mut Turn) {
@@ -208,22 +243,26 @@ impl Routers {
             Done::Swept { asked, surveys } => self.swept(asked, surveys, turn),
             Done::Looked { name, goal, sight } => self.looked(&name, &goal, sight, turn),
             Done::Called { name, change, result } => self.called(&name, &change, &result, turn),
+            Done::Lease(news) => self.heard(news, turn),
         }
     }
 
     pub fn advance(&mut self, turn: &mut Turn) {
-        if !turn.stopping {
+        self.review_lease(turn);
+        if !turn.stopping && self.is_in_charge() {
             self.sweep(turn);
             self.dispatch(turn);
         }
+        self.tend_lease(turn);
     }
 
     pub fn clear_cooldowns(&mut self, turn: &mut Turn) {
+        let now = turn.now;
         for (name, unit) in
-            self.units.iter_mut().filter(|(_, unit)| unit.record.cooling(turn.now).is_some())
+            self.units.iter_mut().filter(|(_, unit)| unit.record.cooling(now).is_some())
         {
             unit.record.end_cooldowns(turn.now);
-            turn.store.put(Kind::Router, name, &unit.record);
+            turn.save_router(name, Some(&unit.record));
         }
         self.sweep_now(turn.now);
     }

@@ -27,7 +27,7 @@ impl Unit {
 
 impl Routers {
     pub(super) fn unit(&self, name: &str) -> Result<&Unit, Failure> {
-        self.units.get(name).ok_or_else(|| {
+        self.units.get(name).map(Box::as_ref).ok_or_else(|| {
             let meant = text::suggest(name, self.units.keys().map(String::as_str))
                 .map(|meant| format!("; did you mean {meant}?"));
             Failure::Failed(format!("there is no router {name}{}", meant.unwrap_or_default()))
@@ -129,9 +129,13 @@ impl Routers {
                 None,
             )
         });
-        status.attention.extend(unreachable.into_iter().chain(breaker));
+        let lease = self.tenure.as_ref().map(super::Tenure::status);
+        let cut_off = lease
+            .as_ref()
+            .and_then(|it| Some(finding("unreachable", "etcd", it.error.clone()?, None)));
+        status.attention.extend(unreachable.into_iter().chain(cut_off).chain(breaker));
         let mut states = BTreeMap::new();
-        for (name, Unit { record, .. }) in &self.units {
+        for (name, record) in self.units.iter().map(|(name, unit)| (name, &unit.record)) {
             *states.entry(record.state).or_default() += 1;
             let state = record.state;
             if let Some(intent) = record.reason.strip_prefix("dry run; ") {
@@ -163,12 +167,12 @@ impl Routers {
             busy_workers: self.working.len(),
             queue: self.rules.queue,
             queued: self.queue.len(),
-            in_flight: self.units.values().filter(is_changing).count(),
-            oldest_job: self.units.values().filter_map(began).min(),
+            in_flight: self.units.values().map(Box::as_ref).filter(is_changing).count(),
+            oldest_job: self.units.values().map(Box::as_ref).filter_map(began).min(),
             breaker_open: self.breaker.is_open(),
             last_sweep: self.sweeps.last,
             error: self.sweeps.error.clone(),
         };
-        status.routers = Some(RoutersStatus { lane, states });
+        status.routers = Some(RoutersStatus { lane, states, lease });
     }
 }

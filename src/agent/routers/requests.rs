@@ -7,10 +7,13 @@ use crate::node::order::{Outcome, Verdict};
 use crate::router::machine::Next;
 use crate::router::record::{Rebuild, State};
 use crate::router::surgery::Stage;
-use crate::store::Kind;
 
 impl Routers {
     pub fn request(&mut self, request: RouterRequest, asker: Asker, turn: &mut Turn) {
+        let changes = matches!(request, RouterRequest::Act { .. });
+        if let Some(refusal) = self.tenure.as_ref().and_then(|it| it.refusal(changes)) {
+            return asker.answer(Err(refusal));
+        }
         let answer = match request {
             RouterRequest::List => Ok(Reply::Routers(
                 self.units.values().map(|unit| self.describe(unit, turn.now)).collect(),
@@ -131,7 +134,7 @@ impl Routers {
             self.sweep_now(turn.now);
         }
         if let Some(unit) = self.units.get_mut(name).filter(|unit| unit.record != record) {
-            turn.store.put(Kind::Router, name, &record);
+            turn.save_router(name, Some(&record));
             unit.record = record;
         }
         outcome.because(done)

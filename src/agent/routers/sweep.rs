@@ -14,7 +14,6 @@ use crate::router::facts::{Survey, View};
 use crate::router::goal::{self, Goal, Index};
 use crate::router::machine::Next;
 use crate::router::ports;
-use crate::store::Kind;
 use crate::time::Time;
 
 #[derive(Default)]
@@ -34,6 +33,15 @@ pub struct Sweeps {
 impl Sweeps {
     pub fn restart(&mut self, now: Time) {
         (self.next, self.valid_from, self.awaited_since) = (now, now, Some(now));
+    }
+
+    pub fn hasten(&mut self, now: Time) {
+        self.next = now;
+    }
+
+    /// Starts afresh, and ignores the sweep that may be running.
+    pub fn forget(&mut self, now: Time) {
+        *self = Self { running: self.running, valid_from: now, ..Self::default() };
     }
 }
 
@@ -131,7 +139,7 @@ impl Routers {
         turn: &mut Turn,
     ) -> Result<(), String> {
         let had_ports = |unit: &Unit| unit.spec.cloud == *cloud && !unit.record.managed.is_empty();
-        if survey.ports.is_empty() && self.units.values().any(had_ports) {
+        if survey.ports.is_empty() && self.units.values().any(|unit| had_ports(unit)) {
             return Err("Neutron's list of ports is suddenly empty".into());
         }
         let index = Index::new(survey);
@@ -174,6 +182,7 @@ impl Routers {
         }
         self.retain(turn, |name, unit| !unit.discovered || found.contains_key(name));
         found.into_values().for_each(|spec| self.manage(Arc::new(spec), true, turn.now));
+        self.index_pairs();
     }
 
     fn note_health(&mut self, errors: Vec<String>, now: Time) {
@@ -198,14 +207,15 @@ impl Routers {
     /// stay withheld, however few of them are left, until they are approved or no longer wanted.
     fn approve_few(&mut self, resolved: &BTreeMap<String, (Goal, View)>, turn: &mut Turn) {
         let mut wanted = Vec::new();
-        for (name, Unit { spec, record, .. }) in &mut self.units {
+        for (name, unit) in &mut self.units {
+            let Unit { spec, record, .. } = &mut **unit;
             let Some((goal, view)) = resolved.get(name) else { continue };
             let diagnosis = ports::diagnose(spec, goal, view, record, self.rules.max_nics);
             if !diagnosis.unapproved.is_empty() && goal.refusal.is_none() && !record.hands_off {
                 wanted.push((name, record, diagnosis.unapproved));
             } else if record.withheld && diagnosis.obstacles.is_empty() {
                 record.withheld = false;
-                turn.store.put(Kind::Router, name, record);
+                turn.save_router(name, Some(record));
             }
         }
         wanted.retain(|(_, record, _)| !record.withheld);
@@ -215,7 +225,7 @@ impl Routers {
                 true => record.withheld = true,
                 false => record.approved.extend(ports.iter().map(|port| port.id.clone())),
             }
-            turn.store.put(Kind::Router, name, record);
+            turn.save_router(name, Some(record));
         }
     }
 
@@ -249,6 +259,9 @@ impl Routers {
             self.rules.healthy_after,
             turn.now,
         );
+        if next != self.breaker {
+            turn.share(super::tenure::BREAKER);
+        }
         turn.switch_breaker("router", &mut self.breaker, next, failing);
     }
 

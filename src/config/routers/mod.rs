@@ -1,6 +1,7 @@
 //! The `[routers]` section, and the routers of `[[router]]` and `conf.d`.
 
 mod guest;
+mod lease;
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -18,6 +19,7 @@ use crate::budget::Allowance;
 use crate::secret::Secret;
 use guest::GuestSection;
 pub use guest::{Driver, GuestDriver, PLACEHOLDERS};
+pub use lease::Lease;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -63,6 +65,7 @@ pub struct Routers {
     escalate: Escalate,
     management_network: Option<String>,
     guest: Option<GuestSection>,
+    pub lease: Option<Lease>,
     #[serde(skip)]
     pub list: Vec<Arc<Router>>,
     /// The tag that declares a router, and the model for such routers.
@@ -99,6 +102,7 @@ impl Default for Routers {
             escalate: Escalate::Never,
             management_network: None,
             guest: None,
+            lease: None,
             list: Vec::new(),
             discovery: None,
         }
@@ -316,6 +320,14 @@ impl Routers {
                 router.name.get_or_insert_with(|| file.stem());
                 add(router, &file, span)?;
             }
+        }
+        if let Some(lease) = &mut it.lease {
+            let policies = it.list.iter().map(|router| &router.policy).chain([&model.policy]);
+            let pushes = policies
+                .filter(|it| it.pushes())
+                .flat_map(|it| &it.guest)
+                .map(|guest| guest.timeout);
+            lease.resolve(pushes.fold(it.request_timeout, Duration::max), file).map_err(fail)?;
         }
         if let Some(tag) = it.discover_tag.clone() {
             log_in(&model.cloud).map_err(fail)?;

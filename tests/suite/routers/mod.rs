@@ -4,6 +4,7 @@ mod appliance;
 mod control;
 mod escalation;
 mod guests;
+mod lease;
 mod outages;
 mod ports;
 mod replugs;

@@ -1,0 +1,69 @@
+//! The last check before a change leaves the host. Nova cannot tell a stale holder from a live one,
+//! so the holder has to.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use crate::http::{NoAnswer, Request, Response, Transport};
+use crate::sync::lock;
+
+/// Until when the lease is sure to last.
+#[derive(Default)]
+pub struct Fence(Mutex<Option<Instant>>);
+
+impl Fence {
+    pub(super) fn open_until(&self, end: Instant) {
+        *lock(&self.0) = Some(end);
+    }
+
+    /// Whether a call may start now that takes up to `timeout`.
+    pub fn admits(&self, timeout: Duration) -> Result<(), NoAnswer> {
+        match *lock(&self.0) {
+            Some(end) if Instant::now() + timeout <= end => Ok(()),
+            _ => Err(NoAnswer::NotSent("not sent, as it could outlast the lease".into())),
+        }
+    }
+
+    /// `transport`, with the check before each request that could change something.
+    pub fn around(self: &Arc<Self>, transport: Arc<dyn Transport>) -> Arc<dyn Transport> {
+        Arc::new(Fenced(Arc::clone(self), transport))
+    }
+}
+
+struct Fenced(Arc<Fence>, Arc<dyn Transport>);
+
+impl Transport for Fenced {
+    fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
+        if !request.method().is_safe() && !request.uri().path().ends_with("/auth/tokens") {
+            self.0.admits(timeout)?;
+        }
+        self.1.send(request, timeout)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Echo;
+
+    impl Transport for Echo {
+        fn send(&self, _: Request, _: Duration) -> Result<Response, NoAnswer> {
+            Ok(Response::default())
+        }
+    }
+
+    #[test]
+    fn no_change_starts_that_could_outlast_the_lease() {
+        let fence = Arc::<Fence>::default();
+        let wire = fence.around(Arc::new(Echo));
+        let passes = |method, path, hours| {
+            let request = ureq::http::Request::builder().method(method).uri(path).body(Vec::new());
+            wire.send(request.unwrap(), Duration::from_hours(hours)).is_ok()
+        };
+        assert!(passes("GET", "/servers", 1) && passes("POST", "/v3/auth/tokens", 1));
+        assert!(!passes("POST", "/servers", 0));
+        fence.open_until(Instant::now() + Duration::from_hours(2));
+        assert!(passes("DELETE", "/servers/x", 1) && !passes("DELETE", "/servers/x", 3));
+    }
+}
