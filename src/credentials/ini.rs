@@ -10,9 +10,11 @@ use crate::secret::Secret;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Ini {
     pub path: PathBuf,
-    /// By section, in lower case, and key.
-    options: BTreeMap<(String, String), Entry>,
+    /// By their names in lower case.
+    sections: BTreeMap<String, Section>,
 }
+
+type Section = BTreeMap<String, Entry>;
 
 #[derive(Clone, Debug, PartialEq)]
 struct Entry {
@@ -29,15 +31,14 @@ impl Ini {
             place,
             continued: false,
         };
-        let mut options = BTreeMap::new();
-        let (mut section, mut previous) = (None, None);
+        let mut sections = BTreeMap::<String, Section>::new();
+        let (mut section, mut previous) = (None::<&mut Section>, None);
         let lines = text.lines().flat_map(|line| line.split('\r'));
         for (index, line) in lines.map(str::trim_end).enumerate() {
             let place = || line_of(path, index + 1);
             let fail = |why| Error::new(place(), why);
             if line.starts_with([' ', '\t']) {
-                let above: Option<&mut Entry> =
-                    previous.as_ref().and_then(|it| options.get_mut(it));
+                let above = previous.and_then(|key| section.as_mut()?.get_mut(key));
                 let why =
                     "an indented line continues a value, but there is none; remove the indent";
                 above.ok_or_else(|| fail(why))?.continued = true;
@@ -46,35 +47,32 @@ impl Ini {
             previous = None;
             if let Some(heading) = line.strip_prefix('[') {
                 let name = heading.strip_suffix(']').filter(|name| !name.is_empty());
-                section =
-                    Some(name.ok_or_else(|| fail("write a heading as [name]"))?.to_lowercase());
+                let name = name.ok_or_else(|| fail("write a heading as [name]"))?;
+                section = Some(sections.entry(name.to_lowercase()).or_default());
             } else if !line.is_empty() && !line.starts_with(['#', ';']) {
                 let (key, value) = line
                     .split_once(['=', ':'])
                     .ok_or_else(|| fail("write an option as name = value"))?;
-                let section = section.clone().ok_or_else(|| fail("put a [section] above this"))?;
-                let name = (section, key.trim().to_owned());
-                options.insert(name.clone(), entry(unquote(value.trim()), place()));
-                previous = Some(name);
+                let section = section.as_mut().ok_or_else(|| fail("put a [section] above this"))?;
+                section.insert(key.trim().into(), entry(unquote(value.trim()), place()));
+                previous = Some(key.trim());
             }
         }
         for (name, value) in env {
             if let Some((section, key)) =
                 name.strip_prefix("OS_").and_then(|it| it.split_once("__"))
             {
-                options.insert(
-                    (section.to_lowercase(), key.to_lowercase()),
-                    entry(value, name.clone()),
-                );
+                let section = sections.entry(section.to_lowercase()).or_default();
+                section.insert(key.to_lowercase(), entry(value, name.clone()));
             }
         }
-        Ok(Self { path: path.into(), options })
+        Ok(Self { path: path.into(), sections })
     }
 
     /// Each key of `section`, and the place where it was written.
     pub fn keys<'a>(&'a self, section: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
-        let within = self.options.iter().filter(move |((name, _), _)| name == section);
-        within.map(|((_, key), entry)| (key.as_str(), entry.place.as_str()))
+        let within = self.sections.get(section).into_iter().flatten();
+        within.map(|(key, entry)| (key.as_str(), entry.place.as_str()))
     }
 
     /// An option's value with its references filled in, and the place where it was written.
@@ -104,7 +102,7 @@ impl Ini {
     }
 
     fn entry(&self, section: &str, key: &str) -> Option<&Entry> {
-        self.options.get(&(section.to_lowercase(), key.to_owned()))
+        self.sections.get(&section.to_lowercase())?.get(key)
     }
 
     /// Fills in `$name`, `${name}` and `${section.name}`. `$$` and `\$` are a dollar sign.
@@ -118,11 +116,7 @@ impl Ini {
         let (mut done, mut rest) = (String::new(), text.as_str());
         while let Some((before, after)) = rest.split_once('$') {
             done += before;
-            let (name, tail) =
-                after.strip_prefix('{').and_then(|it| it.split_once('}')).unwrap_or_else(|| {
-                    let end = after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
-                    after.split_at(end.unwrap_or(after.len()))
-                });
+            let (name, tail) = split_name(after);
             if !name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_') {
                 done.push('$');
                 rest = after.strip_prefix('$').unwrap_or(after);
@@ -141,6 +135,18 @@ impl Ini {
         }
         Ok(done + rest)
     }
+}
+
+/// The name that follows a `$`, and the text after it. It looks no further than the next `$`.
+fn split_name(text: &str) -> (&str, &str) {
+    let braced = text.strip_prefix('{').and_then(|inside| {
+        let (name, tail) = inside.split_at(inside.find(['}', '$'])?);
+        Some((name, tail.strip_prefix('}')?))
+    });
+    braced.unwrap_or_else(|| {
+        let end = text.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+        text.split_at(end.unwrap_or(text.len()))
+    })
 }
 
 fn unquote(value: &str) -> &str {
