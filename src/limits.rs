@@ -14,6 +14,11 @@ pub const YAML_BYTES: usize = 4 << 20;
 /// Levels of nesting in a YAML file. A region's own password lies seven deep.
 pub const YAML_DEPTH: usize = 32;
 
+/// Keys and values in a manifest, a config drive or a list of steps, and the bytes of their text,
+/// with aliases written out. That allows 25 and 6 KiB for each of 10,000 nodes.
+pub const INPUT_VALUES: usize = 250_000;
+pub const INPUT_TEXT_BYTES: usize = 64 << 20;
+
 /// `$name` references followed for one value of `ironic.conf`, where they can form a circle.
 pub const INI_REFERENCES: u32 = 16;
 
@@ -45,6 +50,9 @@ pub const PAGES: usize = 2000;
 
 /// Items in one listing: ten times the ports of 10,000 routers.
 pub const LISTED_ITEMS: usize = 300_000;
+
+/// Bytes in all the pages of one listing, so that few items of great size cannot fill the memory.
+pub const LISTING_BYTES: usize = 512 << 20;
 
 /// How long all the pages of one listing may take.
 pub const LISTING_TIME: Duration = Duration::from_secs(600);

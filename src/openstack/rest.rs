@@ -111,7 +111,7 @@ impl Api {
         id: fn(&T) -> &str,
         mut page: impl FnMut(&Reply) -> Result<Page<T>, Fault>,
     ) -> Result<Vec<T>, Fault> {
-        let started = Instant::now();
+        let (started, mut bytes) = (Instant::now(), 0);
         let mut all: Vec<T> = Vec::new();
         for _ in 0..limits::PAGES {
             let marker = all.last().map(|last| query([("marker", id(last))])).unwrap_or_default();
@@ -134,10 +134,12 @@ impl Api {
             let is_last = !has_more || items.is_empty();
             let is_repeat = !is_last && items.last().map(id) == all.last().map(id);
             all.extend(items);
+            bytes += reply.body.len();
             if is_last {
                 return Ok(all);
             } else if is_repeat
                 || all.len() > limits::LISTED_ITEMS
+                || bytes > limits::LISTING_BYTES
                 || started.elapsed() > limits::LISTING_TIME
             {
                 break;
@@ -310,6 +312,34 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::credentials::{Cloud, Env};
+    use crate::http::{NoAnswer, Request, Response, Transport};
+
+    /// Answers everything with so many bytes.
+    struct Filler(usize);
+
+    impl Transport for Filler {
+        fn send(&self, _: Request, _: Duration) -> Result<Response, NoAnswer> {
+            Ok(Response::new(vec![0; self.0]))
+        }
+    }
+
+    #[test]
+    fn everything_has_a_ceiling_a_listing_in_pages_items_and_bytes() {
+        for (items, bytes, last_page) in [(1, 0, 2000), (1000, 0, 301), (1, 16 << 20, 33)] {
+            let (service, mut pages) = (Service::Baremetal, 0);
+            let cloud = Cloud::open(service, "http://ironic.test", &Env::new()).unwrap();
+            let session = Arc::new(Session::over(cloud, Arc::new(Filler(bytes))));
+            let (headers, timeout, meter) = Default::default();
+            let api = Api { session, service, headers, timeout, meter };
+            let listed = api.list("/v1/nodes?", String::as_str, |_| {
+                pages += 1;
+                Ok(Page { items: vec![pages.to_string(); items], has_more: true })
+            });
+            assert!(listed.unwrap_err().to_string().contains("does not end"));
+            assert_eq!(pages, last_page);
+        }
+    }
 
     #[test]
     fn finds_the_message_in_each_kind_of_error_body() {

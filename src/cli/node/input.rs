@@ -5,8 +5,10 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value};
+use serde_saphyr::Error as YamlError;
 
 use crate::api::{Failure, Target};
+use crate::limits::{INPUT_TEXT_BYTES, INPUT_VALUES};
 use crate::node::Verb;
 use crate::node::order::Payload;
 use crate::secret::Secret;
@@ -29,18 +31,28 @@ fn wrong(source: &str, problem: impl std::fmt::Display) -> Failure {
 }
 
 fn parse(text: &str, source: &str) -> Result<Value, Failure> {
-    serde_saphyr::from_str(text).map_err(|error| {
+    let mut budget = serde_saphyr::Budget::default();
+    (budget.max_nodes, budget.max_total_scalar_bytes) = (INPUT_VALUES, INPUT_TEXT_BYTES);
+    // A whole fleet may share one anchor. What counts is the size with the aliases written out.
+    (budget.max_aliases, budget.max_merge_keys) = (INPUT_VALUES, INPUT_VALUES);
+    budget.enforce_alias_anchor_ratio = false;
+    let options = serde_saphyr::options! { budget: Some(budget), with_snippet: false };
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
         let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
-        let is_repeat = error.without_snippet().to_string().contains("duplicate");
-        wrong(
-            &format!("{source}{line}"),
-            if is_repeat {
-                "a key is repeated"
-            } else {
-                "this is neither JSON nor YAML; look for a tab, a stray quote or uneven indentation"
-            },
-        )
+        wrong(&format!("{source}{line}"), reword(&error))
     })
+}
+
+/// The parser's own messages can quote the text.
+fn reword(error: &YamlError) -> &'static str {
+    match error {
+        YamlError::AliasError { error, .. } => reword(error),
+        YamlError::DuplicateMappingKey { .. } => "a key is repeated",
+        YamlError::Budget { .. } | YamlError::AliasReplayLimitExceeded { .. } => {
+            "with its aliases written out, this is too large or nested too deeply; split it up"
+        }
+        _ => "this is neither JSON nor YAML; look for a tab, a stray quote or uneven indentation",
+    }
 }
 
 fn check_keys(fields: &Map<String, Value>, known: &[&str]) -> Result<(), String> {
@@ -261,6 +273,13 @@ mod tests {
             given,
             [("a", payload(json!("usual"))), ("b", payload(json!({"user_data": "#!/bin/sh"})))]
         );
+    }
+
+    #[test]
+    fn a_whole_fleet_may_share_one_anchor() {
+        let others: String = (1..500).map(|n| format!("n{n}: {{<<: *a}}\n")).collect();
+        let targets = load(&format!("n0: &a {{instance_info: {{image_source: x}}}}\n{others}"));
+        assert_eq!(targets.unwrap().len(), 500);
     }
 
     #[test]
