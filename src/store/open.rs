@@ -4,6 +4,7 @@ use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
+use nix::unistd::{AccessFlags, eaccess};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
@@ -29,7 +30,9 @@ impl Store {
     /// Opens the store in `folder` for the one agent that may write to it.
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-        made.map_err(|error| Error::Io(folder.into(), error))?;
+        // SQLite would blame the file for a folder in which it cannot make its log.
+        let usable = made.and_then(|()| Ok(eaccess(folder, AccessFlags::W_OK)?));
+        usable.map_err(|error| Error::Io(folder.into(), error))?;
         let lock = private_file(&folder.join("lock"))?;
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => Error::InUse(folder.into()),
