@@ -15,8 +15,8 @@ use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAdd
 use nix::unistd::{Gid, Uid, User};
 
 use crate::agent::{Asker, Event};
-use crate::api::{Answer, Failure, Request};
-use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES};
+use crate::api::{Answer, Failure, NodeRequest, Request};
+use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_NODES};
 
 /// Removes the socket when it is dropped.
 pub struct Listener {
@@ -96,12 +96,7 @@ fn admit(stream: UnixStream, ticket: Arc<()>, inbox: Sender<Event>) -> io::Resul
 }
 
 fn answer(stream: &UnixStream, inbox: &Sender<Event>) -> Answer {
-    let mut line = Vec::new();
-    let read = BufReader::new(Patient { stream, since: Instant::now() }.take(REQUEST_BYTES + 1))
-        .read_until(b'\n', &mut line);
-    read.map_err(|error| Failure::Usage(format!("the request did not arrive: {error}")))?;
-    let request = parse(&line)?;
-    drop(line);
+    let request = read_request(Patient { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
     let (asker, answer) = Asker::new(
         peer(stream).map_err(|error| Failure::Failed(format!("who is asking? {error}")))?,
     );
@@ -111,19 +106,26 @@ fn answer(stream: &UnixStream, inbox: &Sender<Event>) -> Answer {
 }
 
 /// The error leaves out what serde says, which may quote a secret.
-fn parse(line: &[u8]) -> Result<Request, Failure> {
+pub fn read_request(source: impl Read) -> Result<Request, Failure> {
+    let mut line = Vec::new();
+    let read = BufReader::new(source.take(REQUEST_BYTES + 1)).read_until(b'\n', &mut line);
+    read.map_err(|error| Failure::Usage(format!("the request did not arrive: {error}")))?;
     if line.len() as u64 > REQUEST_BYTES {
         return Err(Failure::Usage(format!(
             "the request is larger than {} MiB",
             REQUEST_BYTES >> 20
         )));
     }
-    serde_json::from_slice(line).map_err(|error| {
-        Failure::Usage(format!(
+    match serde_json::from_slice(&line) {
+        Ok(Request::Node(NodeRequest::Submit(it))) if it.targets.len() > REQUEST_NODES => {
+            Err(Failure::Usage(format!("the request has more than {REQUEST_NODES} nodes")))
+        }
+        Ok(request) => Ok(request),
+        Err(error) => Err(Failure::Usage(format!(
             "the agent cannot read the request (at byte {}); after an upgrade, restart the agent",
             error.column()
-        ))
-    })
+        ))),
+    }
 }
 
 fn peer(stream: &UnixStream) -> nix::Result<String> {
@@ -134,14 +136,42 @@ fn peer(stream: &UnixStream) -> nix::Result<String> {
 /// Reads with one deadline for all reads, which a client that trickles cannot put off.
 struct Patient<'a> {
     stream: &'a UnixStream,
-    since: Instant,
+    until: Instant,
 }
 
 impl Read for Patient<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let left =
-            CONTROL_TIMEOUT.checked_sub(self.since.elapsed()).ok_or(io::ErrorKind::TimedOut)?;
+        let left = self.until.saturating_duration_since(Instant::now());
+        if left.is_zero() {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
         self.stream.set_read_timeout(Some(left))?;
-        self.stream.read(buffer)
+        self.stream.read(buffer).map_err(|error| match error.kind() {
+            io::ErrorKind::WouldBlock => io::ErrorKind::TimedOut.into(),
+            _ => error,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn everything_has_a_ceiling_a_client_may_be_silent_or_trickle_only_so_long() {
+        for drop_of_request in ["", " "] {
+            let (mut client, stream) = UnixStream::pair().unwrap();
+            thread::spawn(move || {
+                (0..2000).try_for_each(|_| {
+                    thread::sleep(Duration::from_millis(5));
+                    client.write_all(drop_of_request.as_bytes())
+                })
+            });
+            let until = Instant::now() + Duration::from_millis(50);
+            let refusal = read_request(Patient { stream: &stream, until }).unwrap_err();
+            assert_eq!(refusal.to_string(), "the request did not arrive: timed out");
+        }
     }
 }
