@@ -51,6 +51,9 @@ mod config;
 mod control;
 mod credentials;
 mod daemon;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gate;
 mod guest;
 mod http;

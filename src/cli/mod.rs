@@ -6,7 +6,7 @@ mod check;
 mod demo;
 #[cfg(feature = "manual")]
 mod manual;
-mod node;
+pub mod node;
 mod output;
 mod report;
 mod router;

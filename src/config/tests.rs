@@ -90,27 +90,6 @@ fn we_never_flood_the_conductor_the_cap_follows_from_ironic_conf() {
     assert_eq!(load("workers_pool_size = 40", "max_in_flight = 30"), (30, 1));
 }
 
-#[test]
-fn a_damaged_file_never_causes_a_panic() {
-    let sample = format!(
-        "{NODES}queue = 4 # é\n[routers]\ncooldown = '5m'\n[[router]]\nname = 'é'\nports = ['a', 'b']\n"
-    );
-    let mut random = fastrand::Rng::with_seed(2);
-    let mut refused = 0;
-    for _ in 0..3000 {
-        let mut text: Vec<char> = sample.chars().collect();
-        for _ in 0..random.usize(1..4) {
-            let at = random.usize(..text.len());
-            text[at] = random.choice("[]='\"\n#9-é`.{".chars().collect::<Vec<_>>()).unwrap();
-        }
-        if let Err(error) = parse(&String::from_iter(text)) {
-            assert!(error.starts_with("p.toml:"), "{error}");
-            refused += 1;
-        }
-    }
-    assert!(refused > 2000);
-}
-
 /// Loads `text` beside the files and clouds that the examples name.
 fn load_example(text: &str) -> Config {
     let folder = tempfile::tempdir().unwrap();

@@ -1,6 +1,6 @@
 //! The Unix socket between the command and the agent: one line of JSON each way, then it closes.
 
-mod server;
+pub mod server;
 
 use std::io::{self, BufReader, Write};
 use std::os::unix::net::UnixStream;

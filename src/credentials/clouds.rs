@@ -28,13 +28,29 @@ pub fn load(name: Option<&str>, clouds_file: Option<&Path>, env: &Env) -> Result
     };
     directories.splice(..0, clouds.path.parent().map(Path::to_owned));
     let secure = File::find(named("OS_CLIENT_SECURE_FILE"), "secure", &directories)?;
+    combine(name, &clouds, secure.as_ref(), &directories, env)
+}
 
-    let name = clouds.choose(name, secure.as_ref())?;
-    let files = [Some(&clouds), secure.as_ref()].into_iter().flatten();
+/// As if `text` had been read from `path`, and there were no other file.
+#[cfg(any(test, fuzzing))]
+pub fn parse(name: &str, path: &Path, text: &str) -> Result<Cloud, Error> {
+    let clouds = File { root: yaml::parse(text, path)?, path: path.into() };
+    combine(Some(name), &clouds, None, &[], &Env::new())
+}
+
+fn combine(
+    name: Option<&str>,
+    clouds: &File,
+    secure: Option<&File>,
+    directories: &[PathBuf],
+    env: &Env,
+) -> Result<Cloud, Error> {
+    let name = clouds.choose(name, secure)?;
+    let files = [Some(clouds), secure].into_iter().flatten();
     let mut layers: Vec<_> = files.filter_map(|file| file.entry("clouds", name)).collect();
     let public;
     if let Some((path, profile)) = last(&layers, "profile") {
-        public = File::find(None, "clouds-public", &directories)?;
+        public = File::find(None, "clouds-public", directories)?;
         let defaults = public.as_ref().and_then(|it| it.entry("public_clouds", profile.text()?));
         let why = "this profile is not in a clouds-public.yaml, and none is built in or fetched; \
             write its settings here instead";

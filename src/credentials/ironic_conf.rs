@@ -47,7 +47,12 @@ pub struct IronicConf {
 
 impl IronicConf {
     pub fn load(path: &Path, env: &Env) -> Result<Self, Error> {
-        let ini = Ini::parse(&read(path)?, path, env)?;
+        Self::parse(path, &read(path)?, env)
+    }
+
+    /// As if `text` had been read from `path`.
+    pub fn parse(path: &Path, text: &str, env: &Env) -> Result<Self, Error> {
+        let ini = Ini::parse(text, path, env)?;
         let [pool, reserved, periodic, power, deploy, clean] = CAPACITY
             .map(|(key, default)| Ok(ini.parsed("conductor", key, number)?.unwrap_or(default)));
         let mut slips = Settings::new("");

@@ -4,7 +4,7 @@
 //! function turns those into a [`Cloud`].
 
 mod auth;
-mod clouds;
+pub mod clouds;
 mod ini;
 mod ironic_conf;
 mod settings;

@@ -3,7 +3,7 @@
 //! Each caller has a thread. The agent only hears that a caller wants a slot, and what became of
 //! it: it sees neither credentials nor bodies.
 
-mod route;
+pub mod route;
 mod spool;
 mod upstream;
 

@@ -1,6 +1,6 @@
 //! Asking a router's guest what it sees, and handing it its configuration.
 
-mod output;
+pub mod output;
 
 use std::net::IpAddr;
 use std::sync::Arc;

@@ -107,17 +107,4 @@ mod tests {
             }]
         );
     }
-
-    #[test]
-    fn any_text_gives_only_well_formed_macs() {
-        let mut random = fastrand::Rng::with_seed(1);
-        let pieces = ["fa", "0", "3e0a", "ABCDEF", ":", ":", "-", ".", " ", "é", "\"", "[", "{"];
-        for _ in 0..20_000 {
-            let text: String =
-                (0..random.usize(..24)).map(|_| pieces[random.usize(..pieces.len())]).collect();
-            for nic in nics(&text) {
-                assert_eq!(mac(&nic.mac).as_ref(), Some(&nic.mac), "{text}");
-            }
-        }
-    }
 }

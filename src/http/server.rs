@@ -3,6 +3,8 @@
 mod body;
 mod connection;
 mod head;
+#[cfg(any(test, fuzzing))]
+pub mod replay;
 mod socket;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ pub mod ironic;
 mod keystone;
 mod neutron;
 mod nova;
-mod rest;
+pub mod rest;
 pub mod routers;
 pub mod session;
 

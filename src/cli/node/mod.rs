@@ -1,7 +1,7 @@
 //! `pointsman node`. Verbs and flags have the names that the `baremetal` command gives them.
 
 mod input;
-mod select;
+pub mod select;
 pub mod submit;
 
 use std::path::PathBuf;

@@ -142,7 +142,7 @@ impl Selection {
 
 /// One node on each line. Further columns are allowed where they are those of
 /// `baremetal node list -f value`; anything else might be a second node, and is not guessed at.
-fn parse_list(text: &str) -> Result<Vec<String>, String> {
+pub fn parse_list(text: &str) -> Result<Vec<String>, String> {
     let mut names = Vec::new();
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         let line = line

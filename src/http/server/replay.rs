@@ -1,0 +1,49 @@
+//! The server's side of a connection whose input is known beforehand.
+
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, LazyLock};
+
+use super::{Body, Head, Limits, Reply, Socket, connection};
+
+/// Only keeps the deadlines. Its other end is gone, so that nothing waits for it.
+static UNUSED: LazyLock<Arc<TcpStream>> = LazyLock::new(|| {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    Arc::new(listener.and_then(|it| TcpStream::connect(it.local_addr()?)).expect("loopback"))
+});
+
+struct Tape<'a> {
+    input: &'a [u8],
+    piece: u64,
+    output: Vec<u8>,
+}
+
+/// What the server writes, if `input` arrives `piece` bytes at a time.
+pub fn replay(
+    input: &[u8],
+    piece: u64,
+    limits: &Limits,
+    handler: impl Fn(Head, &mut Body) -> Reply,
+) -> Vec<u8> {
+    let socket = Socket::new(Arc::clone(&UNUSED), limits.head_time).expect("loopback");
+    let mut tape = Tape { input, piece, output: Vec::new() };
+    let _ = connection::serve(&mut tape, &socket, limits, &AtomicBool::new(false), &handler);
+    tape.output
+}
+
+impl Read for Tape<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        (&mut self.input).take(self.piece).read(buffer)
+    }
+}
+
+impl Write for Tape<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.output.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
