@@ -89,27 +89,6 @@ fn accepted_means_finished_signals_keep_the_queue_and_finish_the_call() {
 }
 
 #[test]
-fn refused_means_unchanged_of_many_racing_clients_one_gets_the_last_slot() {
-    let site = Site::start(Options::default(), 12, "queue = 1");
-    site.agent.run("pause").exits(0);
-    let racers: Vec<_> = site
-        .nodes
-        .iter()
-        .map(|node| site.agent.command(&["node", "deploy", node]).spawn().unwrap())
-        .collect();
-    let mut codes: Vec<_> = racers
-        .into_iter()
-        .map(|racer| racer.wait_with_output().unwrap().status.code().unwrap())
-        .collect();
-    codes.sort_unstable();
-    assert_eq!(codes, [[0].as_slice(), &[75; 11]].concat());
-    assert_eq!(
-        site.agent.json("status")["nodes"]["states"],
-        json!({"available": 11, "deploying": 1})
-    );
-}
-
-#[test]
 fn the_socket_and_the_state_belong_to_one_agent_and_one_user() {
     let mut agent = Agent::start("");
     let mode =
@@ -121,7 +100,6 @@ fn the_socket_and_the_state_belong_to_one_agent_and_one_user() {
     agent.run("run").exits(1).says("another agent is using");
     agent.run("node list").exits(1).says("no [nodes] section");
 
-    let _silent = UnixStream::connect(agent.path("control.sock")).unwrap();
     let mut rude = UnixStream::connect(agent.path("control.sock")).unwrap();
     rude.write_all(b"{\"hunter2\": \n").unwrap();
     let mut answer = String::new();

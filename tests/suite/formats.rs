@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::support::Agent;
 
 /// Whether `now` has all that `then` had. It may have more fields.
-fn keeps(then: &Value, now: &Value) -> bool {
+pub fn keeps(then: &Value, now: &Value) -> bool {
     match (then, now) {
         (Value::Object(then), Value::Object(now)) => {
             then.iter().all(|(key, value)| now.get(key).is_some_and(|now| keeps(value, now)))

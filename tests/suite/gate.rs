@@ -1,7 +1,7 @@
 //! The gate, with plain HTTP on both back ends and with the real clients on the real one.
 
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 use std::sync::Arc;
 use std::thread;
@@ -10,13 +10,10 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::nodes::{Site, config, outcomes};
+use crate::support::http::free_address;
 use crate::support::{Agent, Ironic, Options, Proxy, Ran, http, lab_script, text};
 
 const VERSION: (&str, &str) = ("x-openstack-ironic-api-version", "1.110");
-
-fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
-}
 
 fn provision(gate: SocketAddr, node: &str, body: Value) -> http::Answer {
     http::send("PUT", &format!("http://{gate}/v1/nodes/{node}/states/provision"), &[VERSION], &body)

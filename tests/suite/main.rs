@@ -7,5 +7,6 @@ mod daemon;
 mod formats;
 mod gate;
 mod nodes;
+mod process;
 mod routers;
 mod support;

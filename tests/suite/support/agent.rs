@@ -18,6 +18,8 @@ pub struct Agent {
     folder: TempDir,
     child: Option<Child>,
     env: Vec<(String, String)>,
+    /// A command, such as `prlimit`, that becomes each `pointsman`.
+    pub wrapper: Vec<&'static str>,
 }
 
 /// A command that has ended.
@@ -33,6 +35,12 @@ impl From<Output> for Ran {
         let [out, err] =
             [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Self { code: output.status.code().unwrap_or(-1), out, err }
+    }
+}
+
+impl From<Child> for Ran {
+    fn from(child: Child) -> Self {
+        child.wait_with_output().unwrap().into()
     }
 }
 
@@ -65,7 +73,8 @@ impl Ran {
 impl Agent {
     /// Writes the configuration, after lines for `state_dir` and `socket`, and starts nothing.
     pub fn new(config: &str) -> Self {
-        let agent = Self { folder: tempfile::tempdir().unwrap(), child: None, env: Vec::new() };
+        let (child, env, wrapper) = Default::default();
+        let agent = Self { folder: tempfile::tempdir().unwrap(), child, env, wrapper };
         agent.configure(config);
         agent
     }
@@ -115,9 +124,10 @@ impl Agent {
 
     /// `pointsman` with these words, in the agent's folder and with nothing of our environment.
     pub fn command(&self, words: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_pointsman"));
+        let words = [&self.wrapper[..], &[env!("CARGO_BIN_EXE_pointsman")], words].concat();
+        let mut command = Command::new(words[0]);
         command
-            .args(words)
+            .args(&words[1..])
             .current_dir(&self.folder)
             .env_clear()
             .env("PATH", std::env::var_os("PATH").unwrap());
@@ -143,15 +153,20 @@ impl Agent {
         });
     }
 
+    /// Starts the words of `line`, and leaves the command running.
+    pub fn spawn(&self, line: &str) -> Child {
+        self.command(&line.split_whitespace().collect::<Vec<_>>()).spawn().unwrap()
+    }
+
     /// Runs the words of `line`.
     pub fn run(&self, line: &str) -> Ran {
-        self.feed(&line.split_whitespace().collect::<Vec<_>>(), "")
+        self.spawn(line).into()
     }
 
     pub fn feed(&self, words: &[&str], input: &str) -> Ran {
         let mut child = self.command(words).spawn().unwrap();
         let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-        child.wait_with_output().unwrap().into()
+        child.into()
     }
 
     #[track_caller]

@@ -1,5 +1,6 @@
 //! Plain HTTP to loopback.
 
+use std::net::{SocketAddr, TcpListener};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -18,6 +19,10 @@ impl Answer {
         let value = self.headers.get(name).and_then(|value| value.to_str().ok());
         value.unwrap_or_else(|| panic!("no {name} with {}: {}", self.status, self.body))
     }
+}
+
+pub fn free_address() -> SocketAddr {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
 /// Sends a request on a connection of its own, past any proxy in the environment.

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 pub use agent::{Agent, Ran};
 pub use cloud::{Cloud, Port, Router};
 pub use ironic::{Ironic, Options};
-pub use process::lab_script;
-pub use proxy::{Proxy, Rule};
+pub use process::{Simulator, lab_script, run};
+pub use proxy::{Exchange, Proxy, Rule};
 
 /// Whether the tests run against real services.
 pub fn real() -> bool {

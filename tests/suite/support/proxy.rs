@@ -1,16 +1,16 @@
 //! A loopback proxy that records requests and can spoil them.
 
 use std::io::{self, BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use ureq::http::{Request, Response, Uri};
 
-use super::http;
+use super::{http, wait_for};
 
 /// The longest that a client may stay silent, or be left hanging.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -26,6 +26,9 @@ pub enum Rule {
     DropReply,
     /// Neither forward nor answer, until the client gives up.
     Hang,
+    /// Do not forward. Write this text, then the bytes again and again with the pause between them,
+    /// until the client gives up.
+    Raw(String, &'static [u8], Duration),
 }
 
 #[derive(Clone, Debug)]
@@ -34,6 +37,8 @@ pub struct Exchange {
     /// With its query, and relative to the upstream URL, so the same on both back ends.
     pub path: String,
     pub body: Value,
+    /// The token, or the value of `Authorization`.
+    pub login: Option<String>,
     /// Set once there is an answer, even one that is then dropped.
     pub status: Option<u16>,
 }
@@ -85,6 +90,15 @@ impl Proxy {
         self.shared.record.lock().unwrap().clone()
     }
 
+    /// Waits until every request that has arrived is dealt with, so that none takes effect later.
+    pub fn drain(&self) {
+        // Connections are taken in order, so once this one is closed, the earlier ones have threads.
+        let mut last = TcpStream::connect(self.addr).unwrap();
+        last.shutdown(Shutdown::Write).and_then(|()| last.read(&mut [0])).unwrap();
+        // We and the listener hold the other two.
+        wait_for("an idle proxy", || (Arc::strong_count(&self.shared) == 2).then_some(()));
+    }
+
     /// The rule runs on each request's own thread, so it may block to delay that request.
     pub fn set_rule(&self, rule: impl Fn(&Exchange) -> Rule + Send + Sync + 'static) {
         *self.shared.rule.lock().unwrap() = Arc::new(rule);
@@ -108,10 +122,12 @@ impl Shared {
         stream.set_read_timeout(Some(PATIENCE)).ok()?;
         let request = self.read(stream)?;
         let path = request.uri().path_and_query()?.as_str();
+        let header = |name| Some(request.headers().get(name)?.to_str().ok()?.to_owned());
         let exchange = Exchange {
             method: request.method().to_string(),
             path: path.strip_prefix(self.prefix()).unwrap_or(path).into(),
             body: http::json(request.body()),
+            login: header("x-auth-token").or_else(|| header("authorization")),
             status: None,
         };
         let index = {
@@ -123,6 +139,7 @@ impl Shared {
         let rule = decide(&exchange);
         let response = match &rule {
             Rule::Hang => return io::copy(&mut stream, &mut io::sink()).ok().map(drop),
+            Rule::Raw(text, more, pause) => return pour(stream, text, more, *pause).ok(),
             Rule::Pass | Rule::DropReply => http::exchange(request).ok()?,
             Rule::Answer(status, body) => Response::builder()
                 .status(*status)
@@ -158,6 +175,16 @@ impl Shared {
         reader.read_exact(&mut body).ok()?;
         request.body(body).ok()
     }
+}
+
+fn pour(mut stream: &TcpStream, text: &str, more: &[u8], pause: Duration) -> io::Result<()> {
+    let began = Instant::now();
+    stream.write_all(text.as_bytes())?;
+    while !more.is_empty() && began.elapsed() < PATIENCE {
+        thread::sleep(pause);
+        stream.write_all(more)?;
+    }
+    Ok(())
 }
 
 fn write(mut stream: &TcpStream, response: &Response<Vec<u8>>) -> io::Result<()> {
