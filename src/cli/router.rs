@@ -113,7 +113,13 @@ fn act(
         }
         // Whether a VM can be rebuilt is known only once it has been examined.
         while (wait || is_rebuild) && result.outcome.is_pending() {
-            let router = show(client, &result.router)?;
+            // Whoever took the request for lost might repeat a rebuild.
+            let router = show(client, &result.router).map_err(|failure| match failure {
+                Failure::Unreachable(why) | Failure::Busy(why) => Failure::Unreachable(format!(
+                    "the request was accepted and stands, but cannot be followed: {why}"
+                )),
+                other => other,
+            })?;
             let is_moving = router.working
                 || matches!(
                     router.state,

@@ -14,7 +14,7 @@ use crate::support::{Ran, Rule};
 const NODES: usize = 6;
 
 /// Each round moves every node, swaps one router's port and rebuilds the other, and is cut by two
-/// kills. A command that got no answer must have had its whole effect or none.
+/// kills. A command that got no answer must have had its whole effect or none, and says if it may have.
 #[test]
 fn accepted_means_finished_once_whenever_the_agent_is_killed() {
     let seed = setting("POINTSMAN_SEED", 0);
@@ -74,6 +74,8 @@ fn accepted_means_finished_once_whenever_the_agent_is_killed() {
             [(&moved, count("PUT", "/provision"), NODES), (&rebuilt, count("POST", "/servers"), 1)]
         {
             assert!([(0, whole), (69, whole), (69, 0)].contains(&(ran.code, count)), "{story}");
+            let warns = ["may have acted", "was accepted"].iter().any(|it| ran.err.contains(it));
+            assert!(ran.code == 0 || count == 0 || warns, "{story}");
             unanswered += u64::from(ran.code != 0);
         }
         let is_moved = count("PUT", "/provision") > 0;
