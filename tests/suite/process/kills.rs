@@ -1,6 +1,7 @@
 //! `kill -9` at random moments.
 
 use std::collections::BTreeSet;
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -32,8 +33,11 @@ fn accepted_means_finished_once_whenever_the_agent_is_killed() {
     world.agent.configure(&config(&world, 0));
     world.agent.launch(&[]);
     world.settle();
-    // Most kills should fall where it matters: between a call and its answer.
-    world.proxy.set_rule(|request| {
+    // Moments are counted in requests, so that they lie as far into the work on a busy machine.
+    // Changes are slowed, so that kills also fall between a call and its answer.
+    let (arrival, arrivals) = mpsc::channel();
+    world.proxy.set_rule(move |request| {
+        let _ = arrival.send(());
         thread::sleep(Duration::from_millis(if is_change(request) { 20 } else { 0 }));
         Rule::Pass
     });
@@ -51,7 +55,11 @@ fn accepted_means_finished_once_whenever_the_agent_is_killed() {
         let mut commands = Some(commands.map(|line| world.agent.spawn(&line)));
         let mut answers = None;
         for _ in 0..2 {
-            thread::sleep(Duration::from_micros(random.u64(..200_000)));
+            arrivals.try_iter().for_each(drop);
+            for _ in 0..random.u8(..30) {
+                arrivals.recv_timeout(Duration::from_secs(60)).unwrap();
+            }
+            thread::sleep(Duration::from_micros(random.u64(..10_000)));
             world.agent.signal(Signal::SIGKILL);
             world.agent.ended();
             answers = answers.or(commands.take().map(|it| it.map(Ran::from)));
