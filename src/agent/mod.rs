@@ -257,9 +257,13 @@ impl Agent {
 
     pub fn status(&self) -> Status {
         let Turn { now, dry_run, paused, stopping, .. } = self.turn;
-        let own = [("store", &self.turn.store_error), ("reload", &self.reload_error)]
-            .into_iter()
-            .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));
+        let own = [
+            ("store", &self.turn.store_error),
+            ("admission", &self.turn.admission_error),
+            ("reload", &self.reload_error),
+        ]
+        .into_iter()
+        .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));
         let (attention, would_change) = (own.collect(), Vec::new());
         let (version, pid) = (env!("CARGO_PKG_VERSION").into(), std::process::id());
         let mut status = Status {

@@ -84,6 +84,8 @@ pub struct Turn {
     pub paused: bool,
     pub stopping: bool,
     pub store_error: Option<String>,
+    /// Why the last admission could not be stored. Smaller writes may still succeed.
+    pub admission_error: Option<String>,
     pub wake: Option<Time>,
     /// While the agent holds a lease, the routers whose records etcd has yet to hear of.
     pub unshared: Option<BTreeSet<String>>,
@@ -106,6 +108,7 @@ impl Turn {
             paused,
             stopping,
             store_error,
+            admission_error: None,
             wake,
             unshared: None,
             next_commit: now,

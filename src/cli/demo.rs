@@ -4,7 +4,7 @@
 use std::net::Ipv4Addr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -23,6 +23,7 @@ use crate::http::Method;
 use crate::openstack::session::{Call, Session};
 use crate::router::record::State;
 use crate::sim::{self, Settings, Sim};
+use crate::sync::lock;
 use crate::time::Time;
 
 type Result<T = ()> = std::result::Result<T, Failure>;
@@ -221,7 +222,7 @@ impl Demo<'_> {
 
     /// The changing requests that the cloud has had for paths with `part` in them.
     fn count(&self, part: &str) -> usize {
-        let sim: MutexGuard<'_, Sim> = self.sim.lock().unwrap_or_else(PoisonError::into_inner);
+        let sim = lock(&self.sim);
         sim.log().iter().filter(|change| change.path.contains(part)).count()
     }
 }

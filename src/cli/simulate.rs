@@ -3,11 +3,12 @@
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
 use crate::sim::{self, Settings, Sim};
+use crate::sync::lock;
 use crate::time::{Time, parse_duration};
 
 /// How far the guests' files may lag while no request comes.
@@ -96,7 +97,7 @@ pub fn run(args: &Args) -> io::Result<()> {
             continue;
         };
         thread::sleep(TICK);
-        let mut sim = sim.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sim = lock(&sim);
         sim.advance(Time::now());
         write_guests(&mut sim, dir);
     }

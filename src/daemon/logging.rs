@@ -2,12 +2,13 @@
 
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use crate::limits::LOG_BURST;
+use crate::sync::lock;
 use crate::text::printable;
 
 /// Starts logging at `level`, unless `RUST_LOG` says otherwise.
@@ -54,7 +55,7 @@ impl Logger {
                     .build(),
             )
         };
-        let mut window = self.window.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut window = lock(&self.window);
         if window.0.elapsed() >= period {
             let (_, lines) = std::mem::replace(&mut *window, (Instant::now(), 0));
             if lines > most {

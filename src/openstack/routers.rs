@@ -1,7 +1,7 @@
 //! Nova and Neutron together, as the routers of one credential need them.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use serde_json::json;
@@ -20,6 +20,7 @@ use crate::router::goal::Goal;
 use crate::router::record::Change;
 use crate::router::surgery::{Blueprint, Clearance, Plan};
 use crate::secret::Secret;
+use crate::sync::lock;
 
 pub struct RouterCloud {
     nova: Nova,
@@ -270,7 +271,7 @@ impl RouterCloud {
         let Some(project) = project.filter(|id| own.as_ref().is_some_and(|own| own != id)) else {
             return Ok(Nova(self.nova.0.clone()));
         };
-        let mut sessions = self.rescoped.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sessions = lock(&self.rescoped);
         let session = sessions
             .entry(project.into())
             .or_insert_with(|| Arc::new(self.session().rescoped(project)))

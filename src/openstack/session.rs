@@ -1,7 +1,7 @@
 //! Calls to a cloud's services, with logging in and finding their addresses taken care of.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -16,6 +16,7 @@ use crate::credentials::{self, Auth, Cloud, Login, Owned, Scope, Service};
 use crate::http::client::{Client, USER_AGENT};
 use crate::http::{Method, NoAnswer, Response, Transport};
 use crate::limits::{KEYSTONE_TIMEOUT, LOGIN_PAUSE, REFUSED_LOGIN_PAUSE};
+use crate::sync::lock;
 use crate::text::printable;
 use crate::time::Time;
 
@@ -308,11 +309,6 @@ impl Session {
 
 fn keystone_call(method: Method, path: String, body: Option<Value>) -> Call {
     Call { method, path, headers: Vec::new(), body, timeout: KEYSTONE_TIMEOUT }
-}
-
-/// No change made under these locks can be left half done, so a panic spoils nothing.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]

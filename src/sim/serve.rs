@@ -2,13 +2,14 @@
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use super::Sim;
 use crate::http::Request;
 use crate::http::server::{Limits, Reply, Server};
+use crate::sync::lock;
 use crate::time::Time;
 
 const LIMITS: Limits = Limits {
@@ -37,10 +38,9 @@ pub fn serve_watched(
         if body.read_to_end(&mut bytes).is_err() {
             return Reply::HangUp;
         }
-        let lock = || sim.lock().unwrap_or_else(PoisonError::into_inner);
-        let answer = lock().handle(&Request::from_parts(head, bytes), Time::now());
+        let answer = lock(&sim).handle(&Request::from_parts(head, bytes), Time::now());
         thread::sleep(answer.delay);
-        let mut sim = lock();
+        let mut sim = lock(&sim);
         sim.advance(Time::now());
         watch(&mut sim);
         Reply::Bytes(answer.response)

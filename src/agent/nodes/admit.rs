@@ -250,7 +250,9 @@ impl Nodes {
             .for_each(|batch| turn.store.put(Kind::Batch, &numbered(batch.id), batch));
         turn.store.put(Kind::Agent, "serial", &serial);
         if let Err(error) = turn.store.commit() {
-            log::error!("batch {} was not accepted: {error}", batch.id);
+            let refusal = format!("batch {} was not accepted: {error}", batch.id);
+            log::error!("{refusal}");
+            turn.admission_error = Some(refusal);
             turn.store.discard();
             let last = self.serial.0;
             self.queue_for(batch.order.verb).retain(|id| *id <= last);
@@ -259,7 +261,7 @@ impl Nodes {
             turn.store.put(Kind::Agent, "serial", &self.serial);
             return Err(Failure::Failed(format!("nothing was accepted: {error}")));
         }
-        self.serial = serial;
+        (self.serial, turn.admission_error) = (serial, None);
         self.batches
             .extend(retried.into_iter().chain([batch.clone()]).map(|batch| (batch.id, batch)));
         self.jobs.extend(joined.into_iter().map(|job| (job.id, job)));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
@@ -15,6 +15,7 @@ use crate::config::Config;
 use crate::http::Transport;
 use crate::openstack::session::Session;
 use crate::store::Store;
+use crate::sync::lock;
 use crate::time::Time;
 
 /// The longest that a step waits for its thread, and its event for the agent.
@@ -49,7 +50,7 @@ impl Host {
     }
 
     pub fn world(&self) -> MutexGuard<'_, World> {
-        self.world.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.world)
     }
 
     pub fn agent(&mut self) -> &mut Agent {

@@ -60,7 +60,9 @@ fn refused_means_unchanged_a_request_too_large_for_the_disk_leaves_room_for_othe
         .run("node deploy node-0000 --config-drive drive.json")
         .exits(1)
         .says("nothing was accepted");
+    agent.run("status").says("batch 1 was not accepted");
     agent.run("node deploy node-0001 --wait").exits(0);
+    agent.run("status").says("nothing needs attention");
     world.agent.crash();
     world.settle();
     assert_eq!(world.states(), ["available", "active"]);
