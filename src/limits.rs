@@ -45,6 +45,9 @@ pub const REFUSED_LOGIN_PAUSE: (Duration, Duration) =
 /// Items asked for in one page of a listing, which is also the most that the services give.
 pub const PAGE_ITEMS: usize = 1000;
 
+/// The same for Nova and Neutron, whose items take 2 KiB. A sweep holds one page at a time.
+pub const ROUTER_PAGE_ITEMS: usize = 400;
+
 /// Pages in one listing, so that a server which never stops paging cannot hold a thread.
 pub const PAGES: usize = 2000;
 

@@ -89,7 +89,7 @@ impl Agent {
         }
         match (&mut self.routers, &config.routers) {
             (Some(routers), Some(rules)) => {
-                routers.configure(Arc::clone(rules), links.routers, turn)
+                routers.configure(Arc::clone(rules), links.routers, turn)?
             }
             (routers, rules) => {
                 *routers = rules

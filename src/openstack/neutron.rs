@@ -28,22 +28,34 @@ const PORT_FIELDS: [&str; 14] = [
 
 pub struct Neutron(pub Api);
 
+fn listing(kind: &str, fields: &[&str]) -> String {
+    format!("/v2.0/{kind}?{}", query(fields.iter().map(|field| ("fields", *field))))
+}
+
 fn port_path(id: &str) -> String {
     format!("/v2.0/ports/{}", escape(id))
 }
 
 impl Neutron {
     /// The ports that match `filter`, which is empty or a query.
-    pub fn ports(&self, filter: &str) -> Result<Vec<Port>, Fault> {
-        self.list("ports", &PORT_FIELDS, filter, |port| &port.id)
+    pub fn scan_ports(&self, filter: &str, take: &mut dyn FnMut(Port)) -> Result<(), Fault> {
+        self.0.scan_linked(
+            &(listing("ports", &PORT_FIELDS) + filter),
+            "ports",
+            |port| &port.id,
+            take,
+        )
     }
 
     /// The ports whose `key` has one of `values`. No values means no ports, not all of them.
     pub fn ports_by(&self, key: &str, values: &[&str]) -> Result<Vec<Port>, Fault> {
-        let chunks = values
-            .chunks(limits::FILTER_IDS)
-            .map(|chunk| self.ports(&query(chunk.iter().map(|value| (key, *value)))));
-        Ok(chunks.collect::<Result<Vec<_>, _>>()?.concat())
+        let mut ports = Vec::new();
+        for chunk in values.chunks(limits::FILTER_IDS) {
+            self.scan_ports(&query(chunk.iter().map(|value| (key, *value))), &mut |port| {
+                ports.push(port)
+            })?;
+        }
+        Ok(ports)
     }
 
     /// The ports with these ids. One that a list lacks is gone only if Neutron says so.
@@ -62,19 +74,19 @@ impl Neutron {
     }
 
     pub fn routers(&self) -> Result<Vec<Named>, Fault> {
-        self.list("routers", &["id", "name"], "", |router| &router.id)
+        self.list("routers", &["id", "name"], |router| &router.id)
     }
 
     pub fn networks(&self) -> Result<Vec<Named>, Fault> {
-        self.list("networks", &["id", "name", "mtu", "router:external"], "", |network| &network.id)
+        self.list("networks", &["id", "name", "mtu", "router:external"], |network| &network.id)
     }
 
     pub fn subnets(&self) -> Result<Vec<Subnet>, Fault> {
-        self.list("subnets", &[], "", |subnet| &subnet.id)
+        self.list("subnets", &[], |subnet| &subnet.id)
     }
 
     pub fn floating_ips(&self) -> Result<Vec<FloatingIp>, Fault> {
-        self.list("floatingips", &[], "", |ip| &ip.id)
+        self.list("floatingips", &[], |ip| &ip.id)
     }
 
     pub fn has_network(&self, id: &str) -> Result<bool, Fault> {
@@ -123,10 +135,8 @@ impl Neutron {
         &self,
         kind: &str,
         fields: &[&str],
-        filter: &str,
         id: fn(&T) -> &str,
     ) -> Result<Vec<T>, Fault> {
-        let fields = query(fields.iter().map(|field| ("fields", *field)));
-        self.0.list_linked(&format!("/v2.0/{kind}?{fields}{filter}"), kind, id)
+        self.0.list_linked(&listing(kind, fields), kind, id)
     }
 }

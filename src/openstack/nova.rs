@@ -26,18 +26,19 @@ fn path(server: &str, rest: &str) -> String {
 }
 
 impl Nova {
-    /// The servers of `project`, or of the credentials' own, and with `name` only those so named.
-    pub fn servers(&self, project: Option<&str>, name: Option<&str>) -> Result<Vec<Server>, Fault> {
+    /// The servers of `project`, or of the credentials' own.
+    pub fn scan(&self, project: Option<&str>, take: &mut dyn FnMut(Server)) -> Result<(), Fault> {
+        let scope =
+            query(project.into_iter().flat_map(|id| [("all_tenants", "1"), ("project_id", id)]));
+        self.0.scan_linked(&format!("/servers/detail?{scope}"), "servers", |it| &it.id, take)
+    }
+
+    pub fn named(&self, name: &str) -> Result<Vec<Server>, Fault> {
         // The filter is a regular expression in the database's dialect, so it only narrows the list.
-        let pattern = name.map(|name| name.replace(|c: char| !c.is_ascii_alphanumeric(), "."));
-        let scope = project.into_iter().flat_map(|id| [("all_tenants", "1"), ("project_id", id)]);
-        let filter = query(scope.chain(pattern.as_deref().map(|pattern| ("name", pattern))));
-        let mut servers = self.0.list_linked(
-            &format!("/servers/detail?{filter}"),
-            "servers",
-            |server: &Server| &server.id,
-        )?;
-        servers.retain(|server| name.is_none_or(|name| name == server.name));
+        let pattern = name.replace(|c: char| !c.is_ascii_alphanumeric(), ".");
+        let path = format!("/servers/detail?{}", query([("name", pattern.as_str())]));
+        let mut servers = self.0.list_linked(&path, "servers", |it: &Server| &it.id)?;
+        servers.retain(|server| server.name == name);
         Ok(servers)
     }
 

@@ -88,7 +88,7 @@ impl Api {
     }
 
     /// The error leaves out what serde says, which may quote the answer.
-    pub fn decode<T: DeserializeOwned>(&self, reply: &Reply) -> Result<T, Fault> {
+    pub fn decode<'r, T: serde::Deserialize<'r>>(&self, reply: &'r Reply) -> Result<T, Fault> {
         serde_json::from_slice(&reply.body).map_err(|error| {
             let kind = if error.is_data() {
                 "JSON of an unexpected shape"
@@ -103,42 +103,55 @@ impl Api {
         })
     }
 
-    /// Every item of a listing, or a fault: a part is never passed off as the whole. The services'
-    /// own `next` links are not followed, since they drop filters and may name another host.
+    /// Every item of a listing, or a fault: a part is never passed off as the whole.
     pub fn list<T>(
         &self,
         path: &str,
         id: fn(&T) -> &str,
-        mut page: impl FnMut(&Reply) -> Result<Page<T>, Fault>,
+        page: impl FnMut(&Reply) -> Result<Page<T>, Fault>,
     ) -> Result<Vec<T>, Fault> {
-        let (started, mut bytes) = (Instant::now(), 0);
-        let mut all: Vec<T> = Vec::new();
+        let mut all = Vec::new();
+        self.scan(path, limits::PAGE_ITEMS, id, page, &mut |item| all.push(item)).map(|()| all)
+    }
+
+    /// Hands each item of a listing to `take`, a page at a time. The services' own `next` links are
+    /// not followed, since they drop filters and may name another host.
+    pub fn scan<T>(
+        &self,
+        path: &str,
+        page_items: usize,
+        id: fn(&T) -> &str,
+        mut page: impl FnMut(&Reply) -> Result<Page<T>, Fault>,
+        take: &mut dyn FnMut(T),
+    ) -> Result<(), Fault> {
+        let (started, mut count, mut bytes) = (Instant::now(), 0, 0);
+        // The ids of the last page, the last of which is the marker.
+        let mut markers: Vec<String> = Vec::new();
         for _ in 0..limits::PAGES {
-            let marker = all.last().map(|last| query([("marker", id(last))])).unwrap_or_default();
+            let marker = query(markers.last().map(|last| ("marker", last.as_str())));
             let reply = match self.send(
                 Method::GET,
-                &format!("{path}&limit={}{marker}", limits::PAGE_ITEMS),
+                &format!("{path}&limit={page_items}{marker}"),
                 None,
             ) {
                 // The marker was deleted under us, so the item before it takes its place.
-                Err(fault)
-                    if matches!(fault.status(), Some(400 | 404))
-                        && all.last().is_some_and(|last| fault.says(id(last))) =>
+                Err(fault) if matches!((fault.status(), &markers[..]), (Some(400 | 404), [_, .., last]) if fault.says(last)) =>
                 {
-                    all.pop();
+                    markers.pop();
                     continue;
                 }
                 reply => reply?,
             };
             let Page { items, has_more } = page(&reply)?;
             let is_last = !has_more || items.is_empty();
-            let is_repeat = !is_last && items.last().map(id) == all.last().map(id);
-            all.extend(items);
-            bytes += reply.body.len();
+            let is_repeat = items.last().map(id) == markers.last().map(String::as_str);
+            markers = items.iter().map(|item| id(item).into()).collect();
+            (count, bytes) = (count + items.len(), bytes + reply.body.len());
+            items.into_iter().for_each(&mut *take);
             if is_last {
-                return Ok(all);
+                return Ok(());
             } else if is_repeat
-                || all.len() > limits::LISTED_ITEMS
+                || count > limits::LISTED_ITEMS
                 || bytes > limits::LISTING_BYTES
                 || started.elapsed() > limits::LISTING_TIME
             {
@@ -148,27 +161,35 @@ impl Api {
         Err(Fault::Lost(format!("{}'s listing does not end", self.service)))
     }
 
-    /// A listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.
+    /// Scans a listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.
+    pub fn scan_linked<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        kind: &str,
+        id: fn(&T) -> &str,
+        take: &mut dyn FnMut(T),
+    ) -> Result<(), Fault> {
+        let page = |reply: &Reply| {
+            let parts: BTreeMap<String, &serde_json::value::RawValue> = self.decode(reply)?;
+            let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get());
+            let links: Value =
+                serde_json::from_str(part(&format!("{kind}_links"))).unwrap_or_default();
+            let has_more = links.as_array().into_iter().flatten().any(|link| link["rel"] == "next");
+            let unreadable =
+                |_| Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service));
+            Ok(Page { items: serde_json::from_str(part(kind)).map_err(unreadable)?, has_more })
+        };
+        self.scan(path, limits::ROUTER_PAGE_ITEMS, id, page, take)
+    }
+
     pub fn list_linked<T: DeserializeOwned>(
         &self,
         path: &str,
         kind: &str,
         id: fn(&T) -> &str,
     ) -> Result<Vec<T>, Fault> {
-        self.list(path, id, |reply| {
-            let parts: BTreeMap<String, Box<serde_json::value::RawValue>> = self.decode(reply)?;
-            let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get());
-            let links: Value =
-                serde_json::from_str(part(&format!("{kind}_links"))).unwrap_or_default();
-            let has_more = links.as_array().into_iter().flatten().any(|link| link["rel"] == "next");
-            let items = serde_json::from_str(part(kind));
-            Ok(Page {
-                items: items.map_err(|_| {
-                    Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service))
-                })?,
-                has_more,
-            })
-        })
+        let mut all = Vec::new();
+        self.scan_linked(path, kind, id, &mut |item| all.push(item)).map(|()| all)
     }
 }
 

@@ -14,11 +14,12 @@ use super::session::Session;
 use crate::call::{CallResult, Fault};
 use crate::config::{Router, Source};
 use crate::credentials::Service;
-use crate::router::facts::{Holder, MADE_FOR, Port, Server, Survey, View};
+use crate::router::facts::{Holder, MADE_FOR, Port, Server, View};
 use crate::router::focus::Focus;
 use crate::router::goal::Goal;
 use crate::router::record::Change;
 use crate::router::surgery::{Blueprint, Clearance, Plan};
+use crate::router::survey::Survey;
 use crate::secret::Secret;
 use crate::sync::lock;
 
@@ -79,11 +80,8 @@ impl RouterCloud {
             survey.projects.values().map(|id| Some(id.as_str())).collect();
         projects.extend(scope.own_project.then_some(own.as_deref()));
         for project in &projects {
-            let servers = self
-                .nova
-                .servers(project.filter(|_| *project != own.as_deref()), None)
-                .map_err(blame("Nova"))?;
-            survey.servers.extend(servers.into_iter().map(Arc::new));
+            let other = project.filter(|_| *project != own.as_deref());
+            survey.servers.load(|take| self.nova.scan(other, take)).map_err(blame("Nova"))?;
         }
         // A gateway port belongs to no project, and a subnet's tenants may belong to any.
         let filter = query(
@@ -94,8 +92,7 @@ impl RouterCloud {
                 .map(|id| ("project_id", *id)),
         );
         let neutron = blame("Neutron");
-        survey.ports =
-            self.neutron.ports(&filter).map_err(neutron)?.into_iter().map(Arc::new).collect();
+        survey.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
         if scope.routers {
             survey.routers = self.neutron.routers().map_err(neutron)?;
         }
@@ -166,7 +163,7 @@ impl RouterCloud {
             }
         }
         let Some(name) = &focus.newborn else { return Ok(None) };
-        let mut named = self.nova_in(goal.project.as_deref())?.servers(None, Some(name))?;
+        let mut named = self.nova_in(goal.project.as_deref())?.named(name)?;
         match named.len() {
             0 | 1 => Ok(named.pop()),
             _ => Err(Fault::NotSent(format!("several servers are named {name}"))),
@@ -230,7 +227,7 @@ impl RouterCloud {
         let nova = self.nova_in(blueprint.project.as_deref()).map_err(cannot)?;
         nova.verify(&mut blueprint).map_err(cannot)?;
         // If the answer to the creation is lost, the name is all that finds the new server.
-        let named = nova.servers(None, Some(&blueprint.name)).map_err(cannot)?;
+        let named = nova.named(&blueprint.name).map_err(cannot)?;
         match named.iter().find(|other| other.id != server) {
             Some(other) => Err(format!("server {} has the same name; rename one", other.id)),
             None => Ok(blueprint),

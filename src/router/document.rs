@@ -1,18 +1,17 @@
 //! The configuration that a guest is handed, in the Astara appliance's format.
 
-use std::sync::Arc;
-
 use serde_json::{Map, Value, json};
 
 use super::facts::{Nic, Port, Subnet, View};
-use super::goal::{Goal, Index, Key, Slot};
+use super::goal::{Goal, Slot};
+use super::survey::{Key, Survey};
 use crate::config::Router;
 
 /// The appliance ignores everything to do with routing unless it has one.
 const ASN: u32 = 64512;
 
 /// The part that the cloud decides. Interface names are the guest's, and are filled in last.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Hash)]
 pub struct Document {
     head: Value,
     networks: Vec<(Slot, Value)>,
@@ -20,28 +19,27 @@ pub struct Document {
 
 impl Document {
     /// Fails if the survey is seen to be partial, so that a part is not pushed as the whole.
-    pub fn new(index: &Index<'_>, spec: &Router, goal: &Goal) -> Result<Self, String> {
-        let survey = index.survey;
+    pub fn new(survey: &Survey, spec: &Router, goal: &Goal) -> Result<Self, String> {
         let (mut gateway, mut networks) = (None, Vec::new());
         for slot in &goal.slots {
             // Where a Neutron router is the source, the VM takes that router's addresses.
-            let holders: Vec<&Port> = match (slot, &goal.neutron_router) {
-                (Slot::Network(id), Some(router)) => index
-                    .ports(Key::Device(router))
+            let holders: Vec<Port> = match (slot, &goal.neutron_router) {
+                (Slot::Network(id), Some(router)) => survey
+                    .ports
+                    .find(Key::Device(router))
                     .filter(|port| port.network_id == *id)
-                    .map(AsRef::as_ref)
                     .collect(),
                 (Slot::Port(id) | Slot::Network(id), _) => {
-                    index.ports(Key::NameOrId(id)).map(AsRef::as_ref).collect()
+                    survey.ports.find(Key::NameOrId(id)).collect()
                 }
             };
             let Some(first) = holders.first() else { continue };
             let network = survey.networks.iter().find(|network| network.id == first.network_id);
             let network = network.ok_or(format!("network {} cannot be read", first.network_id))?;
-            let floats = |port: &Arc<Port>| port.device_owner == "network:floatingip";
+            let floats = |port: Port| port.device_owner == "network:floatingip";
             if goal.neutron_router.is_some()
                 && survey.floating_ips.is_empty()
-                && index.ports(Key::Network(&network.id)).any(floats)
+                && survey.ports.find(Key::Network(&network.id)).any(floats)
             {
                 return Err("Neutron lists no floating IPs, though their ports exist".into());
             }
@@ -77,7 +75,7 @@ impl Document {
                 "v4_conf_service": "static", "v6_conf_service": "static",
                 "interface": {"addresses": addresses, "mtu": network.mtu},
                 "subnets": subnets.iter().map(|subnet| describe(subnet)).collect::<Value>(),
-                "allocations": if kind == "internal" { allocations(index, goal, &network.id, &subnets) } else { Vec::new() },
+                "allocations": if kind == "internal" { allocations(survey, goal, &network.id, &subnets) } else { Vec::new() },
             });
             networks.push((slot.clone(), entry));
         }
@@ -144,13 +142,13 @@ fn describe(subnet: &Subnet) -> Value {
     })
 }
 
-fn allocations(index: &Index<'_>, goal: &Goal, network: &str, subnets: &[&Subnet]) -> Vec<Value> {
+fn allocations(survey: &Survey, goal: &Goal, network: &str, subnets: &[&Subnet]) -> Vec<Value> {
     let is_tenant = |port: &Port| {
         !port.device_owner.starts_with("network:") && goal.server.as_ref() != Some(&port.device_id)
     };
     let mut ports: Vec<_> =
-        index.ports(Key::Network(network)).filter(|port| is_tenant(port)).collect();
-    ports.sort_by_key(|port| &port.id);
+        survey.ports.find(Key::Network(network)).filter(|port| is_tenant(port)).collect();
+    ports.sort_by(|a, b| a.id.cmp(&b.id));
     let allocate = |port: &Port| {
         let dhcp =
             |id: &String| subnets.iter().any(|subnet| subnet.id == *id && serves_dhcp(subnet));
@@ -164,5 +162,5 @@ fn allocations(index: &Index<'_>, goal: &Goal, network: &str, subnets: &[&Subnet
             json!({"mac_address": port.mac, "device_id": port.device_id, "hostname": hostname, "ip_addresses": addresses}),
         )
     };
-    ports.into_iter().filter_map(|port| allocate(port)).collect()
+    ports.iter().filter_map(allocate).collect()
 }

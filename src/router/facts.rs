@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Time;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 pub struct Server {
     pub id: String,
     pub name: String,
@@ -41,7 +41,7 @@ impl Server {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
 pub struct Port {
     pub id: String,
     pub name: String,
@@ -65,7 +65,7 @@ pub struct Port {
     pub vif_type: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
 pub struct FixedIp {
     pub subnet_id: String,
     pub ip_address: String,
@@ -142,21 +142,8 @@ pub struct FloatingIp {
     pub fixed_ip_address: Option<String>,
 }
 
-/// One complete reading of everything that a credential's routers need.
-#[derive(Clone, Debug, Default)]
-pub struct Survey {
-    pub servers: Vec<Arc<Server>>,
-    pub ports: Vec<Arc<Port>>,
-    /// The ids of the projects that the configuration names.
-    pub projects: BTreeMap<String, String>,
-    pub routers: Vec<Named>,
-    pub networks: Vec<Named>,
-    pub subnets: Vec<Subnet>,
-    pub floating_ips: Vec<FloatingIp>,
-}
-
 /// What concerns one router, taken from a survey or read for it alone.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct View {
     pub server: Option<Arc<Server>>,
     pub ports: Vec<Arc<Port>>,
@@ -190,7 +177,7 @@ impl View {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Holder {
     Live {
         name: String,
@@ -199,7 +186,7 @@ pub enum Holder {
     Gone,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Hash, Deserialize)]
 pub struct Action {
     pub action: String,
     pub request_id: String,
@@ -225,7 +212,7 @@ impl Action {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Guest {
     #[default]
     NotAsked,
@@ -237,7 +224,7 @@ pub enum Guest {
     },
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Nic {
     pub mac: String,
     pub name: Option<String>,

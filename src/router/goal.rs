@@ -1,13 +1,13 @@
 //! From names and tags to ids: what each router should have, by one survey.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Serialize;
 
 use super::document::Document;
-use super::facts::{Holder, Named, Port, Server, Survey, View};
-use super::record::Record;
+use super::facts::{Holder, Named, Port, Server, View};
+use super::survey::{Key, Survey};
 use crate::config::{Router, Source};
 
 /// Marks the management port of a router that is declared by tags.
@@ -15,14 +15,14 @@ const MANAGEMENT_TAG: &str = "pointsman-management";
 const PAIR_TAG: &str = "pointsman-pair:";
 
 /// One interface that a router should have.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub enum Slot {
     Port(String),
     /// A port of our own making on this network.
     Network(String),
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub struct Goal {
     pub server: Option<String>,
     pub project: Option<String>,
@@ -42,136 +42,102 @@ impl Goal {
     pub fn covers(&self, port: &Port) -> bool {
         self.project.as_ref() == Some(&port.project)
     }
-}
 
-/// A survey, with the look-ups that make resolving a fleet linear in its size.
-pub struct Index<'a> {
-    pub survey: &'a Survey,
-    servers: HashMap<&'a str, Vec<&'a Arc<Server>>>,
-    ports: HashMap<Key<'a>, Vec<&'a Arc<Port>>>,
-}
+    /// What no other router may have too, the server first.
+    pub fn claims(&self) -> impl Iterator<Item = &String> {
+        let ports = self.slots.iter().filter_map(|slot| match slot {
+            Slot::Port(id) => Some(id),
+            Slot::Network(_) => None,
+        });
+        self.server.iter().chain(&self.neutron_router).chain(ports)
+    }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Key<'a> {
-    NameOrId(&'a str),
-    Device(&'a str),
-    Network(&'a str),
-    Tag(&'a str),
-    MadeFor(&'a str),
-}
-
-impl<'a> Index<'a> {
-    pub fn new(survey: &'a Survey) -> Self {
-        let mut index = Self { survey, servers: HashMap::new(), ports: HashMap::new() };
-        for server in &survey.servers {
-            for key in [&server.id, &server.name] {
-                index.servers.entry(key).or_default().push(server);
+    /// Gives up what several routers claim: a port alone, and a server with all its ports.
+    pub fn cede(&mut self, contested: &BTreeMap<String, Vec<String>>) {
+        let lost: Vec<_> = self.claims().filter_map(|id| contested.get_key_value(id)).collect();
+        for (id, claimants) in lost {
+            let names = claimants.join(" and ");
+            if let Some(slot) = self.slots.iter().position(|slot| slot.port() == Some(id)) {
+                self.slots.remove(slot);
+                self.gaps.push(format!("port {id} is claimed by {names}"));
+            } else {
+                self.refusal = Some(format!("{id} is claimed by {names}"));
             }
         }
-        for port in &survey.ports {
-            let keys = [
-                Key::NameOrId(&port.id),
-                Key::NameOrId(&port.name),
-                Key::Device(&port.device_id),
-                Key::Network(&port.network_id),
-            ];
-            let tags = port.tags.iter().map(|tag| Key::Tag(tag));
-            for key in keys.into_iter().chain(tags).chain(port.made_for().map(Key::MadeFor)) {
-                index.ports.entry(key).or_default().push(port);
-            }
-        }
-        index
     }
+}
 
-    pub fn ports<'k>(&'k self, key: Key<'k>) -> impl Iterator<Item = &'k Arc<Port>> {
-        self.ports.get(&key).into_iter().flatten().copied()
-    }
-
-    fn servers(&self, name_or_id: &str) -> impl Iterator<Item = &'a Arc<Server>> {
-        self.servers.get(name_or_id).into_iter().flatten().copied()
-    }
-
-    /// The routers that servers declare by carrying `tag`, each modelled on `template`. Servers
-    /// whose name or id is `taken` by the configuration are left to it.
-    pub fn discover(
-        &self,
-        tag: &str,
-        template: &Router,
-        taken: &BTreeSet<&str>,
-    ) -> impl Iterator<Item = Router> {
-        let is_free = |server: &Server| {
-            !taken.contains(server.name.as_str()) && !taken.contains(server.id.as_str())
-        };
-        let tagged = self
-            .survey
-            .servers
-            .iter()
-            .filter(move |server| server.tags.iter().any(|it| it == tag) && is_free(server));
-        tagged.map(move |server| declared_by(tag, template, &server.name, &server.tags))
+impl Survey {
+    fn server(&self, name_or_id: &str) -> Option<Server> {
+        self.servers.find(Key::NameOrId(name_or_id)).next()
     }
 
     /// Whether the list of servers lacks one that ports still name.
     pub fn misses(&self, server: &str) -> bool {
-        self.servers(server).next().is_none() && self.ports(Key::Device(server)).next().is_some()
+        self.server(server).is_none() && self.ports.find(Key::Device(server)).next().is_some()
     }
 
-    pub fn resolve(&self, spec: &Router, record: &Record) -> (Goal, View) {
+    /// `known` is the id of the server that the router had when it was last read.
+    pub fn resolve(&self, spec: &Router, known: Option<&str>) -> (Goal, View) {
         let mut goal = Goal::default();
-        goal.refusal = self.fill(&mut goal, spec, record).err();
-        let mut view = View {
-            server: goal.server.as_deref().and_then(|id| self.servers(id).next()).cloned(),
-            ..View::default()
-        };
+        goal.refusal = self.fill(&mut goal, spec, known).err();
+        let server = goal.server.as_deref().and_then(|id| self.server(id));
+        let mut view = View { server: server.map(Arc::new), ..View::default() };
         let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
         let devices = goal.server.iter().chain(&goal.neutron_router).map(|id| Key::Device(id));
-        let own = self.ports(Key::MadeFor(&spec.name)).filter(|port| goal.covers(port));
-        for port in listed.chain(devices).flat_map(|key| self.ports(key)).chain(own) {
-            if view.port(&port.id).is_none() {
-                view.ports.push(Arc::clone(port));
-            }
-            if let Some(holder) =
-                self.servers(&port.device_id).next().filter(|_| !view.is_attached(port))
+        let own = self.ports.find(Key::MadeFor(&spec.name)).filter(|port| goal.covers(port));
+        for port in listed.chain(devices).flat_map(|key| self.ports.find(key)).chain(own) {
+            if !view.is_attached(&port)
+                && let Some(holder) = self.server(&port.device_id)
             {
-                view.holders.insert(holder.id.clone(), Holder::Live { name: holder.name.clone() });
+                view.holders.insert(holder.id, Holder::Live { name: holder.name });
+            }
+            if view.port(&port.id).is_none() {
+                view.ports.push(Arc::new(port));
             }
         }
         (goal, view)
     }
 
-    fn fill(&self, goal: &mut Goal, spec: &Router, record: &Record) -> Result<(), String> {
-        let project = spec.project.as_ref().and_then(|name| self.survey.projects.get(name));
+    fn fill(&self, goal: &mut Goal, spec: &Router, known: Option<&str>) -> Result<(), String> {
+        let project = spec.project.as_ref().and_then(|name| self.projects.get(name));
         let matches = self
-            .servers(&spec.server)
+            .servers
+            .find(Key::NameOrId(&spec.server))
             .filter(|server| project.is_none_or(|id| *id == server.project));
         let named = only("server", &spec.server, matches, |server| &server.id)?;
         // A replacement has a new id, and a listing can miss a server that exists.
-        let server = named.or_else(|| self.servers(record.server_id(spec)?).next());
-        goal.server =
-            server.map(|server| server.id.as_str()).or(record.server_id(spec)).map(Into::into);
-        let of_its_ports = || Some(&self.ports(Key::Device(goal.server.as_ref()?)).next()?.project);
-        goal.project = server.map(|it| &it.project).or(project).or_else(of_its_ports).cloned();
+        let server = named.or_else(|| self.server(known?));
+        goal.server = server.as_ref().map(|server| server.id.as_str()).or(known).map(Into::into);
+        let of_its_ports =
+            || Some(self.ports.find(Key::Device(goal.server.as_ref()?)).next()?.project);
+        goal.project = server.map(|it| it.project).or(project.cloned()).or_else(of_its_ports);
 
         let project = goal.project.clone();
-        let in_project = |port: &&Arc<Port>| project.as_ref().is_none_or(|id| *id == port.project);
+        let in_project = |port: &Port| project.as_ref().is_none_or(|id| *id == port.project);
         let mut listed = |name: &String| {
-            let matches =
-                self.ports(Key::NameOrId(name)).filter(|port| port.id == *name || in_project(port));
+            let matches = self
+                .ports
+                .find(Key::NameOrId(name))
+                .filter(|port| port.id == *name || in_project(port));
             let found = only("port", name, matches, |port| &port.id)
                 .and_then(|port| port.ok_or(format!("port {name} is not found")));
-            found.map_err(|gap| goal.gaps.push(gap)).ok().map(|port| port.id.clone())
+            found.map_err(|gap| goal.gaps.push(gap)).ok().map(|port| port.id)
         };
         goal.management = spec.management_port.as_ref().and_then(&mut listed);
         goal.slots = match &spec.source {
             Source::List(names) => names.iter().filter_map(listed).map(Slot::Port).collect(),
             Source::Tag(tag) => self
-                .ports(Key::Tag(tag))
+                .ports
+                .find(Key::Tag(tag))
                 .filter(in_project)
-                .map(|port| Slot::Port(port.id.clone()))
+                .map(|port| Slot::Port(port.id))
                 .collect(),
             Source::NeutronRouter(name) => {
-                let router = &existing("Neutron router", name, &self.survey.routers)?.id;
-                let interfaces =
-                    || self.ports(Key::Device(router)).filter(|port| port.is_router_interface());
+                let router = &existing("Neutron router", name, &self.routers)?.id;
+                let interfaces = || {
+                    self.ports.find(Key::Device(router)).filter(|port| port.is_router_interface())
+                };
                 if let Some(port) = interfaces().find(|port| port.is_bound()) {
                     return Err(format!(
                         "another back end serves Neutron router {name}: its port {} is bound",
@@ -193,7 +159,7 @@ impl<'a> Index<'a> {
             .sort_by_key(|slot| slot.port().is_none() || slot.port() != goal.management.as_deref());
         // A router that has no VM yet lives where its ports do.
         let first = goal.slots.first().and_then(Slot::port).map(Key::NameOrId);
-        goal.project = project.or_else(|| Some(self.ports(first?).next()?.project.clone()));
+        goal.project = project.or_else(|| Some(self.ports.find(first?).next()?.project));
         if spec.policy.pushes() {
             goal.document = Some(Box::new(Document::new(self, spec, goal)?));
         }
@@ -205,7 +171,7 @@ impl<'a> Index<'a> {
             .policy
             .management_network
             .as_ref()
-            .map(|name| existing("network", name, &self.survey.networks));
+            .map(|name| existing("network", name, &self.networks));
         let network = network.transpose()?.map(|network| &network.id);
         let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
         let mut candidates = goal
@@ -214,11 +180,11 @@ impl<'a> Index<'a> {
             .map(Key::Device)
             .into_iter()
             .chain(listed)
-            .flat_map(|key| self.ports(key));
+            .flat_map(|key| self.ports.find(key));
         let found = candidates.find(|port| {
             Some(&port.network_id) == network || port.tags.iter().any(|tag| tag == MANAGEMENT_TAG)
         });
-        Ok(found.map(|port| port.id.clone()))
+        Ok(found.map(|port| port.id))
     }
 }
 
@@ -253,35 +219,6 @@ pub fn declared_by(tag: &str, template: &Router, name: &str, tags: &[String]) ->
         source: Source::Tag(format!("{tag}:{name}")),
         pair: tags.iter().find_map(|tag| tag.strip_prefix(PAIR_TAG)).map(Into::into),
         ..template.clone()
-    }
-}
-
-/// Takes away what two routers both claim: a port from both, and a server with all its ports.
-pub fn settle_claims<'a>(goals: impl Iterator<Item = (&'a str, &'a mut Goal)>) {
-    let mut goals: Vec<_> = goals.collect();
-    let mut claims = BTreeMap::<&str, Vec<usize>>::new();
-    for (index, (_, goal)) in goals.iter().enumerate() {
-        let whole = goal.server.iter().chain(&goal.neutron_router).map(String::as_str);
-        whole
-            .chain(goal.slots.iter().filter_map(Slot::port))
-            .for_each(|id| claims.entry(id).or_default().push(index));
-    }
-    let contested: Vec<_> = claims
-        .into_iter()
-        .filter(|(_, by)| by.len() > 1)
-        .map(|(id, by)| (id.to_owned(), by))
-        .collect();
-    for (id, claimants) in contested {
-        let names = claimants.iter().map(|index| goals[*index].0).collect::<Vec<_>>().join(" and ");
-        for index in claimants {
-            let goal = &mut *goals[index].1;
-            if let Some(slot) = goal.slots.iter().position(|slot| slot.port() == Some(&id)) {
-                goal.slots.remove(slot);
-                goal.gaps.push(format!("port {id} is claimed by {names}"));
-            } else {
-                goal.refusal = Some(format!("{id} is claimed by {names}"));
-            }
-        }
     }
 }
 

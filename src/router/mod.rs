@@ -10,10 +10,12 @@ pub mod facts;
 pub mod focus;
 pub mod goal;
 pub mod machine;
+pub mod packed;
 pub mod ports;
 mod push;
 pub mod record;
 pub mod surgery;
+pub mod survey;
 
 #[cfg(test)]
 mod tests;

@@ -280,6 +280,27 @@ impl Record {
         }
     }
 
+    /// Whether it is healthy, with nothing under way and nothing counted against it.
+    pub fn needs_nothing(&self) -> bool {
+        let Self { since, goal, last_action, born_here, .. } = self;
+        let (server, managed, last_action) =
+            (self.server.clone(), self.managed.clone(), last_action.clone());
+        let (pushed, offered, state) = (self.pushed.clone(), self.offered, State::Configured);
+        *self
+            == Self {
+                state,
+                since: *since,
+                server,
+                goal: *goal,
+                managed,
+                last_action,
+                pushed,
+                offered,
+                born_here: *born_here,
+                ..Self::default()
+            }
+    }
+
     pub fn cooling(&self, now: Time) -> Option<Time> {
         self.replugs.cooling(now).max(self.pushes.cooling(now))
     }

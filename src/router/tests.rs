@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, Survey, View};
+use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
 use super::focus::Focus;
-use super::goal::{Goal, Index, Slot};
+use super::goal::{Goal, Slot};
 use super::machine::{self, Next, Situation};
 use super::record::{Change, Record, Standing, State};
 use super::surgery::{Blueprint, Clearance, Plan};
+use super::survey::Survey;
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Router, Source};
 use crate::time::Time;
@@ -316,9 +317,9 @@ fn no_harm_unasked_only_free_ports_of_our_own_making_are_deleted() {
         .rests(State::Configured, "");
 
     let elsewhere = Port { id: "elsewhere".into(), project: "theirs".into(), ..own.clone() };
-    let ports = [own, elsewhere].map(Arc::new).into();
-    let survey = Survey { servers: vec![Arc::new(server())], ports, ..Survey::default() };
-    let (_, view) = Index::new(&survey).resolve(&Scene::new().spec, &Record::default());
+    let ports = [own, elsewhere].into_iter().collect();
+    let survey = Survey { servers: [server()].into_iter().collect(), ports, ..Survey::default() };
+    let (_, view) = survey.resolve(&Scene::new().spec, None);
     assert_eq!(view.ports.iter().map(|port| &port.id).collect::<Vec<_>>(), ["own"]);
 }
 
@@ -452,8 +453,8 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         json!({"id": "", "router_id": router, "floating_ip_address": outer, "fixed_ip_address": inner})
     };
     let mut survey = Survey {
-        servers: vec![Arc::new(server())],
-        ports: ports.map(Arc::new).into(),
+        servers: [server()].into_iter().collect(),
+        ports: ports.iter().cloned().collect(),
         routers: vec![named("nr")],
         networks: ["lan", "wan", "oob"].map(named).into(),
         subnets: vec![
@@ -473,7 +474,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         addresses: None,
     });
     let document = |survey: &Survey| {
-        let (goal, view) = Index::new(survey).resolve(&spec, &Record::default());
+        let (goal, view) = survey.resolve(&spec, None);
         goal.document.map(|it| it.complete("edge", &view, &nics)).ok_or(goal.refusal)
     };
 
@@ -505,7 +506,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     assert_eq!(management["network_type"], "management");
     assert_eq!(management["subnets"][0]["dhcp_enabled"], false);
 
-    survey.ports.reverse();
+    survey.ports = ports.into_iter().rev().collect();
     assert_eq!(document(&survey), Ok(whole), "the order of a listing is no change");
     assert!(document(&Survey { floating_ips: Vec::new(), ..survey.clone() }).is_err());
     survey.subnets.pop();

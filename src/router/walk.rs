@@ -8,11 +8,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, Survey, View};
-use super::goal::{Goal, Index, Slot};
+use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, View};
+use super::goal::{Goal, Slot};
 use super::machine::{self, Next, Situation};
 use super::record::{Change, Record, State};
 use super::surgery::Blueprint;
+use super::survey::Survey;
 use super::tests::{parse, port, refusal, server};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Policy, Router};
@@ -272,14 +273,14 @@ fn no_endless_loop_whatever_becomes_of_a_port_of_our_own() {
 fn no_endless_loop_whatever_a_guest_does_with_its_configuration() {
     let mut world = World::new(&[], Policy { guest: guest(true), ..Policy::default() });
     let survey = Survey {
-        ports: vec![port("mgmt", "vm").into()],
+        ports: [port("mgmt", "vm")].into_iter().collect(),
         networks: vec![Named::default()],
         subnets: parse(
             json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
         ),
         ..Survey::default()
     };
-    let document = super::document::Document::new(&Index::new(&survey), &world.spec, &world.goal);
+    let document = super::document::Document::new(&survey, &world.spec, &world.goal);
     world.goal.document = Some(document.unwrap().into());
     world.ports = vec![None];
     world.guests =

@@ -7,7 +7,7 @@
 mod history;
 mod open;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
 use std::path::PathBuf;
 
@@ -101,6 +101,21 @@ impl Store {
 
     pub fn all<T: DeserializeOwned>(&self, kind: Kind) -> Result<BTreeMap<String, T>, Error> {
         self.range(kind, "", "\u{10ffff}")
+    }
+
+    /// The keys of one kind, committed or not.
+    pub fn keys(&self, kind: Kind) -> Result<BTreeSet<String>, Error> {
+        let mut statement = self.db.prepare_cached("SELECT key FROM records WHERE kind = ?")?;
+        let mut keys: BTreeSet<String> =
+            statement.query_map([kind.name()], |row| row.get(0))?.collect::<Result<_, _>>()?;
+        for ((_, key), json) in self.pending.iter().filter(|((it, _), _)| *it == kind) {
+            if json.is_some() {
+                keys.insert(key.clone())
+            } else {
+                keys.remove(key)
+            };
+        }
+        Ok(keys)
     }
 
     /// The records whose keys lie in `from..to`, committed or not.

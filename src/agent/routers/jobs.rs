@@ -182,6 +182,7 @@ impl Routers {
         let next = self.decide(name, None, turn);
         self.follow(name, next, turn.now);
         self.units.entry(name.into()).and_modify(|unit| unit.view.guest = last_word);
+        self.let_rest(name);
     }
 
     /// Runs the machine, and stores and logs what it changed.
@@ -201,12 +202,13 @@ impl Routers {
             return Next::Rest;
         };
         let members = spec.pair.iter().filter_map(|pair| self.pairs.get(pair)).flatten();
-        let mut partners =
-            members.filter(|other| *other != name).filter_map(|it| self.units.get(it));
-        let partner = partners.find(|it| it.record.is_disrupted(&it.view));
-        let pair_veto = partner.map(|partner| {
-            format!("its partner {} is down, or has not recovered", partner.spec.name)
-        });
+        let is_down = |other: &&String| match self.units.get(*other) {
+            Some(it) => it.record.is_disrupted(&it.view),
+            None => self.resting.get(*other).is_some_and(|it| it.digest.is_none()),
+        };
+        let partner = members.filter(|other| *other != name).find(is_down);
+        let pair_veto =
+            partner.map(|name| format!("its partner {name} is down, or has not recovered"));
         let halt = turn.halt().or(self.tenure.as_ref().and_then(Tenure::hold));
         let (rules, fleet_veto, pair_veto) = (&self.rules, self.fleet_veto(), pair_veto.as_deref());
         let mut record = Record { dropped: None, ..before.clone() };

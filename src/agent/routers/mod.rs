@@ -1,8 +1,10 @@
 //! The router lane.
 
+mod discovery;
 mod jobs;
 mod report;
 mod requests;
+mod roster;
 mod sweep;
 mod tenure;
 mod waiting;
@@ -15,12 +17,12 @@ use super::turn::{Crew, Turn};
 use crate::budget::Breaker;
 use crate::call::{CallResult, Fault};
 use crate::config::{self, Router};
-use crate::limits;
 use crate::pool::Queue;
-use crate::router::facts::{Survey, View};
+use crate::router::facts::View;
 use crate::router::goal::Goal;
 use crate::router::record::{Change, Record};
 use crate::router::surgery::{Clearance, Plan};
+use crate::router::survey::Survey;
 use crate::store::{self, Kind};
 use crate::time::Time;
 use tenure::Tenure;
@@ -69,7 +71,9 @@ struct Shift {
 pub struct Routers {
     rules: Arc<config::Routers>,
     links: RouterLinks,
+    /// The routers that are awake.
     units: BTreeMap<String, Box<Unit>>,
+    resting: BTreeMap<String, roster::Resting>,
     /// The routers of each `pair`.
     pairs: BTreeMap<String, Vec<String>>,
     /// The records of routers that have left, or have not been discovered again yet.
@@ -90,7 +94,7 @@ impl Routers {
         links: RouterLinks,
         turn: &mut Turn,
     ) -> Result<Self, store::Error> {
-        let (units, pairs, dropped, timers, working, sweeps) = Default::default();
+        let (units, resting, pairs, dropped, timers, working, sweeps) = Default::default();
         let breaker = turn.store.get(Kind::Agent, "router_breaker")?.unwrap_or_default();
         let tenure = links.lease.clone().filter(|_| !turn.dry_run).map(Tenure::new);
         let queue = Queue::new(rules.queue);
@@ -98,6 +102,7 @@ impl Routers {
             rules,
             links,
             units,
+            resting,
             pairs,
             dropped,
             queue,
@@ -108,24 +113,9 @@ impl Routers {
             tenure,
         };
         if routers.is_in_charge() {
-            routers.take_up(turn)?;
-            routers.enlist(turn);
+            routers.enlist(turn)?;
         }
         Ok(routers)
-    }
-
-    /// Reads the stored records.
-    fn take_up(&mut self, turn: &Turn) -> Result<(), store::Error> {
-        self.dropped = turn.store.all(Kind::Router)?;
-        self.dropped.values_mut().for_each(|record| record.resume(&self.rules, turn.now));
-        Ok(())
-    }
-
-    /// Forgets every router, since another agent may change them now.
-    fn lay_down(&mut self, now: Time) {
-        (self.units, self.pairs, self.dropped, self.timers) = Default::default();
-        self.queue = Queue::new(self.rules.queue);
-        self.sweeps.forget(now);
     }
 
     fn is_in_charge(&self) -> bool {
@@ -138,87 +128,18 @@ impl Routers {
         self.rules.lease.as_ref().map(fixed) == lease.map(fixed)
     }
 
-    pub fn configure(&mut self, rules: Arc<config::Routers>, links: RouterLinks, turn: &mut Turn) {
+    pub fn configure(
+        &mut self,
+        rules: Arc<config::Routers>,
+        links: RouterLinks,
+        turn: &mut Turn,
+    ) -> Result<(), store::Error> {
         self.queue.resize(rules.queue);
         if let Some((tenure, lease)) = self.tenure.as_mut().zip(links.lease.clone()) {
             tenure.lease = lease;
         }
         (self.rules, self.links) = (rules, links);
-        if self.is_in_charge() {
-            self.enlist(turn);
-        }
-    }
-
-    /// Makes the units match the configuration.
-    fn enlist(&mut self, turn: &mut Turn) {
-        let rules = Arc::clone(&self.rules);
-        let listed: BTreeSet<&str> = rules.list.iter().map(|spec| spec.name.as_str()).collect();
-        self.retain(turn, |name, unit| {
-            listed.contains(name) || unit.discovered && rules.discovery.is_some()
-        });
-        self.units.values_mut().filter(|unit| unit.discovered).for_each(|unit| unit.goal = None);
-        rules.list.iter().for_each(|spec| self.manage(Arc::clone(spec), false, turn.now));
-        self.dropped.retain(|name, record| {
-            if record.dropped.is_none() {
-                record.dropped = Some(turn.now);
-                turn.save_router(name, Some(record));
-            }
-            let is_kept =
-                record.dropped.is_some_and(|since| turn.now - since < limits::DROPPED_ROUTER_AGE);
-            if !is_kept {
-                turn.save_router(name, None);
-            }
-            is_kept
-        });
-        self.index_pairs();
-        self.sweeps.restart(turn.now);
-    }
-
-    fn index_pairs(&mut self) {
-        self.pairs.clear();
-        for (name, unit) in &self.units {
-            let pair = unit.spec.pair.clone().map(|pair| self.pairs.entry(pair).or_default());
-            pair.into_iter().for_each(|members| members.push(name.clone()));
-        }
-    }
-
-    fn manage(&mut self, spec: Arc<Router>, discovered: bool, now: Time) {
-        let unit = self.units.entry(spec.name.clone()).or_insert_with(|| {
-            let record = self
-                .dropped
-                .remove(&spec.name)
-                .unwrap_or_else(|| Record { since: now, ..Record::default() });
-            Box::new(Unit {
-                spec: Arc::clone(&spec),
-                discovered,
-                record,
-                goal: None,
-                view: View::default(),
-                touched: Time::default(),
-                job: Job::None,
-                error: None,
-            })
-        });
-        if unit.spec != spec {
-            unit.goal = None;
-        }
-        (unit.spec, unit.discovered) = (spec, discovered);
-    }
-
-    /// Stops managing the routers that fail `keep`. Nothing in the cloud is touched.
-    fn retain(&mut self, turn: &mut Turn, keep: impl Fn(&str, &Unit) -> bool) {
-        let leaving: Vec<_> = self.units.extract_if(.., |name, unit| !keep(name, unit)).collect();
-        if !leaving.is_empty() {
-            self.queue.retain(|name| self.units.contains_key(name));
-            self.timers.retain(|(.., name)| self.units.contains_key(name));
-        }
-        for (name, unit) in leaving {
-            log::info!("router {name}: no longer managed; its VM and ports stay as they are");
-            let mut record = Record { dropped: Some(turn.now), ..unit.record };
-            record.stand_down();
-            turn.save_router(&name, Some(&record));
-            self.dropped.insert(name, record);
-        }
+        if self.is_in_charge() { self.enlist(turn) } else { Ok(()) }
     }
 
     pub fn crews(&self) -> Vec<(Crew, usize)> {
@@ -227,10 +148,6 @@ impl Routers {
             .into_iter()
             .chain(lease)
             .collect()
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.rules.list.iter().any(|spec| spec.name == name) || self.units.contains_key(name)
     }
 
     pub fn is_calling(&self) -> bool {

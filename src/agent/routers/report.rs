@@ -26,12 +26,43 @@ impl Unit {
 }
 
 impl Routers {
-    pub(super) fn unit(&self, name: &str) -> Result<&Unit, Failure> {
-        self.units.get(name).map(Box::as_ref).ok_or_else(|| {
-            let meant = text::suggest(name, self.units.keys().map(String::as_str))
-                .map(|meant| format!("; did you mean {meant}?"));
-            Failure::Failed(format!("there is no router {name}{}", meant.unwrap_or_default()))
-        })
+    pub(super) fn unknown(&self, name: &str) -> Failure {
+        let meant = text::suggest(name, self.specs().map(|(spec, _)| spec.name.as_str()));
+        let meant = meant.map(|meant| format!("; did you mean {meant}?"));
+        Failure::Failed(format!("there is no router {name}{}", meant.unwrap_or_default()))
+    }
+
+    /// Looks at one router, and lets it go on resting if it does.
+    fn visit<T>(
+        &self,
+        name: &str,
+        turn: &Turn,
+        look: impl FnOnce(&Unit) -> T,
+    ) -> Result<T, Failure> {
+        match (self.units.get(name), self.resting.get(name)) {
+            (Some(unit), _) => Ok(look(unit)),
+            (None, Some(it)) => Ok(look(self.recall(it, turn)?.as_ref())),
+            (None, None) => Err(self.unknown(name)),
+        }
+    }
+
+    pub(super) fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.specs().map(|(spec, _)| spec.name.clone()).collect();
+        names.sort();
+        names
+    }
+
+    pub(super) fn show(&self, name: &str, turn: &Turn) -> Result<RouterReport, Failure> {
+        let mut report = self.visit(name, turn, |unit| self.describe(unit, turn.now))?;
+        if let Some(it) = self.resting.get(name) {
+            [report.macs_expected, report.macs_attached, report.unmanaged_ports] = it.summary();
+            report.macs_found.clone_from(&report.macs_expected);
+        }
+        Ok(report)
+    }
+
+    pub(super) fn explain(&self, name: &str, turn: &Turn) -> Result<Explanation, Failure> {
+        self.visit(name, turn, |unit| self.explanation(unit, turn))?
     }
 
     pub(super) fn describe(&self, unit: &Unit, now: Time) -> RouterReport {
@@ -81,7 +112,7 @@ impl Routers {
         }
     }
 
-    pub(super) fn explain(&self, unit: &Unit, turn: &Turn) -> Result<Explanation, Failure> {
+    fn explanation(&self, unit: &Unit, turn: &Turn) -> Result<Explanation, Failure> {
         let (Unit { spec, record, .. }, rules) = (unit, &self.rules);
         let mut budget =
             vec![format!("replugs: {}", record.replugs.summary(rules.max_replugs, turn.now))];
@@ -118,8 +149,7 @@ impl Routers {
         let finding = Finding::new;
         let unreachable = self
             .sweeps
-            .error
-            .clone()
+            .error()
             .map(|error| finding("unreachable", "Nova or Neutron", error, self.sweeps.last));
         let breaker = self.breaker.is_open().then(|| {
             finding(
@@ -135,6 +165,7 @@ impl Routers {
             .and_then(|it| Some(finding("unreachable", "etcd", it.error.clone()?, None)));
         status.attention.extend(unreachable.into_iter().chain(cut_off).chain(breaker));
         let mut states = BTreeMap::new();
+        self.resting.values().for_each(|it| *states.entry(it.state).or_default() += 1);
         for (name, record) in self.units.iter().map(|(name, unit)| (name, &unit.record)) {
             *states.entry(record.state).or_default() += 1;
             let state = record.state;
@@ -171,7 +202,7 @@ impl Routers {
             oldest_job: self.units.values().map(Box::as_ref).filter_map(began).min(),
             breaker_open: self.breaker.is_open(),
             last_sweep: self.sweeps.last,
-            error: self.sweeps.error.clone(),
+            error: self.sweeps.error(),
         };
         status.routers = Some(RoutersStatus { lane, states, lease });
     }

@@ -15,15 +15,14 @@ impl Routers {
             return asker.answer(Err(refusal));
         }
         let answer = match request {
-            RouterRequest::List => Ok(Reply::Routers(
-                self.units.values().map(|unit| self.describe(unit, turn.now)).collect(),
-            )),
+            RouterRequest::List => {
+                let reports = self.names().into_iter().map(|name| self.show(&name, turn));
+                reports.collect::<Result<_, _>>().map(Reply::Routers)
+            }
             RouterRequest::Show { name } => {
-                self.unit(&name).map(|unit| Reply::Routers(vec![self.describe(unit, turn.now)]))
+                self.show(&name, turn).map(|it| Reply::Routers(vec![it]))
             }
-            RouterRequest::Explain { name } => {
-                self.unit(&name).and_then(|unit| self.explain(unit, turn)).map(Reply::Explanation)
-            }
+            RouterRequest::Explain { name } => self.explain(&name, turn).map(Reply::Explanation),
             RouterRequest::Act { .. } if turn.stopping => {
                 Err(Failure::Unreachable("the agent is stopping, and nothing was changed".into()))
             }
@@ -33,16 +32,12 @@ impl Routers {
                 Err(Failure::Failed(turn.store_error.clone().unwrap_or_default()))
             }
             RouterRequest::Act { names, action } => {
-                let is_meant = |unit: &super::Unit| {
-                    action != RouterAction::Approve || !self.unapproved(unit).is_empty()
+                let is_meant = |name: &String| {
+                    action != RouterAction::Approve
+                        || self.units.get(name).is_some_and(|it| !self.unapproved(it).is_empty())
                 };
-                let names = names.unwrap_or_else(|| {
-                    self.units
-                        .iter()
-                        .filter(|(_, unit)| is_meant(unit))
-                        .map(|(name, _)| name.clone())
-                        .collect()
-                });
+                let names =
+                    names.unwrap_or_else(|| self.names().into_iter().filter(is_meant).collect());
                 let results = names.into_iter().map(|router| {
                     let Verdict { outcome, reason } = self.act(&router, &action, turn);
                     let verb = format!("{action:?}").to_lowercase();
@@ -66,9 +61,14 @@ impl Routers {
 
     /// The router's record changes only once the queue has taken the request.
     fn act(&mut self, name: &str, action: &RouterAction, turn: &mut Turn) -> Verdict {
-        let unit = match self.unit(name) {
-            Ok(unit) => unit,
-            Err(failure) => return Outcome::Refused.because(failure.to_string()),
+        match self.wake(name, turn) {
+            // Only a sweep gives it a goal again.
+            Ok(true) => self.sweep_now(turn.now),
+            Ok(false) => {}
+            Err(error) => return Outcome::Refused.because(error.to_string()),
+        }
+        let Some(unit) = self.units.get(name) else {
+            return Outcome::Refused.because(self.unknown(name).to_string());
         };
         let mut record = unit.record.clone();
         let done = match action {

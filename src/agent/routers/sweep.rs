@@ -3,18 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::roster::Resting;
 use super::{Done, Job, Routers, Surveys, Unit};
 use crate::agent::Event;
 use crate::agent::turn::{Crew, Turn};
 use crate::call::Fault;
-use crate::config::Router;
 use crate::limits;
 use crate::openstack::routers::Scope;
-use crate::router::facts::{Survey, View};
-use crate::router::goal::{self, Goal, Index};
+use crate::router::facts::View;
+use crate::router::goal::Goal;
 use crate::router::machine::Next;
 use crate::router::ports;
+use crate::router::record::State;
+use crate::router::survey::{Survey, digest};
 use crate::time::Time;
+
+/// What a sweep says of the routers that are awake.
+type Resolved = BTreeMap<String, (Goal, View)>;
 
 #[derive(Default)]
 pub struct Sweeps {
@@ -25,7 +30,8 @@ pub struct Sweeps {
     /// An operator, or a new configuration, has asked for a sweep that has not ended.
     pub awaited_since: Option<Time>,
     pub last: Option<Time>,
-    pub error: Option<String>,
+    /// Why each cloud could not be read.
+    pub errors: BTreeMap<Option<String>, String>,
     /// When the current run of good sweeps began.
     good_since: Option<Time>,
 }
@@ -33,6 +39,14 @@ pub struct Sweeps {
 impl Sweeps {
     pub fn restart(&mut self, now: Time) {
         (self.next, self.valid_from, self.awaited_since) = (now, now, Some(now));
+    }
+
+    pub fn error(&self) -> Option<String> {
+        let said = self.errors.iter().map(|(cloud, error)| match cloud {
+            Some(cloud) => format!("cloud {cloud}: {error}"),
+            None => error.clone(),
+        });
+        said.reduce(|all, next| format!("{all}; {next}"))
     }
 
     pub fn hasten(&mut self, now: Time) {
@@ -88,107 +102,162 @@ impl Routers {
             return;
         }
         self.sweeps.awaited_since.take_if(|since| *since <= asked);
-        let mut errors: Vec<String> =
-            surveys.as_ref().err().map(Fault::to_string).into_iter().collect();
-        let mut resolved = BTreeMap::new();
-        for (cloud, survey) in surveys.unwrap_or_default() {
-            let error = survey
+        let all_failed = |fault: Fault| {
+            self.links.clouds.keys().map(|it| (it.clone(), Err(fault.clone()))).collect()
+        };
+        let (mut read, mut errors) = (BTreeMap::new(), BTreeMap::new());
+        for (cloud, survey) in surveys.unwrap_or_else(all_failed) {
+            match survey
                 .map_err(|fault| fault.to_string())
-                .and_then(|it| self.resolve(&cloud, &it, &mut resolved, turn))
-                .err();
-            for unit in self.units.values_mut().filter(|unit| unit.spec.cloud == cloud) {
-                unit.error.clone_from(&error);
-                unit.record.healthy_since.0.take_if(|_| error.is_some());
+                .and_then(|it| self.accept(&cloud, it, turn))
+            {
+                Ok(survey) => drop(read.insert(cloud, survey)),
+                Err(error) => drop(errors.insert(cloud, error)),
             }
-            errors.extend(error.map(|error| {
-                cloud.map_or(error.clone(), |cloud| format!("cloud {cloud}: {error}"))
-            }));
         }
         self.note_health(errors, turn.now);
 
-        // A router whose cloud was not read keeps its claims.
-        let unread = self.units.iter().filter(|(name, _)| !resolved.contains_key(*name));
-        let mut unread: Vec<(&String, Goal)> =
-            unread.filter_map(|(name, unit)| Some((name, unit.goal.as_deref()?.clone()))).collect();
-        let claims = resolved.iter_mut().map(|(name, (goal, _))| (name.as_str(), goal));
-        goal::settle_claims(
-            claims.chain(unread.iter_mut().map(|(name, goal)| (name.as_str(), goal))),
-        );
-        self.approve_few(&resolved, turn);
-        let mut current = Vec::new();
-        for (name, (goal, view)) in resolved {
-            let Some(unit) = self.units.get_mut(&name) else { continue };
-            unit.goal = Some(Arc::new(goal));
-            if unit.touched < asked && !matches!(unit.job, Job::Working { .. }) {
-                // What the guest said last is shown until it is asked again.
-                unit.view = View { guest: std::mem::take(&mut unit.view.guest), ..view };
-                current.push(name);
-            } else if unit.job == Job::None {
-                self.schedule(&name, turn.now, Next::Look);
+        let mut resolved = BTreeMap::new();
+        for (name, unit) in &self.units {
+            let found = read
+                .get(&unit.spec.cloud)
+                .map(|it| it.resolve(&unit.spec, unit.record.server_id(&unit.spec)));
+            resolved.extend(found.map(|found| (name.clone(), found)));
+        }
+        for it in self.resting.values_mut() {
+            if let Some(survey) = read.get(&it.spec.cloud) {
+                let (goal, view) =
+                    survey.resolve(&it.spec, it.claims().first().map(String::as_str));
+                it.compare(&goal, &view);
             }
         }
+        let contested = self.contested(&resolved);
+        resolved.values_mut().for_each(|(goal, _)| goal.cede(&contested));
+        self.rouse(&read, &contested, &mut resolved, turn);
+        drop(read);
+
+        self.approve_few(&resolved, turn);
+        let current: Vec<_> = resolved
+            .into_iter()
+            .filter_map(|(name, found)| self.update(&name, found, asked, turn.now).then_some(name))
+            .collect();
         self.review_breaker(turn);
         current.iter().for_each(|name| self.judge(name, turn));
     }
 
-    fn resolve(
+    /// The survey, if it can be believed.
+    fn accept(
         &mut self,
         cloud: &Option<String>,
-        survey: &Survey,
-        resolved: &mut BTreeMap<String, (Goal, View)>,
+        survey: Survey,
         turn: &mut Turn,
-    ) -> Result<(), String> {
-        let had_ports = |unit: &Unit| unit.spec.cloud == *cloud && !unit.record.managed.is_empty();
-        if survey.ports.is_empty() && self.units.values().any(|unit| had_ports(unit)) {
+    ) -> Result<Survey, String> {
+        let awake =
+            self.units.values().filter(|it| !it.record.managed.is_empty()).map(|it| &it.spec);
+        let resting =
+            self.resting.values().filter(|it| it.state == State::Configured).map(|it| &it.spec);
+        if survey.ports.is_empty() && awake.chain(resting).any(|spec| spec.cloud == *cloud) {
             return Err("Neutron's list of ports is suddenly empty".into());
         }
-        let index = Index::new(survey);
         if cloud == self.rules.default_cloud() {
-            self.discover(&index, turn);
+            self.discover(&survey, turn).map_err(|error| error.to_string())?;
         }
-        for (name, unit) in self.units.iter().filter(|(_, unit)| unit.spec.cloud == *cloud) {
-            resolved.insert(name.clone(), index.resolve(&unit.spec, &unit.record));
-        }
-        Ok(())
+        Ok(survey)
     }
 
-    /// Manages the routers that tags declare, and lets go of those whose tag or server has gone.
-    fn discover(&mut self, index: &Index<'_>, turn: &mut Turn) {
-        let rules = Arc::clone(&self.rules);
-        let Some((tag, model)) = &rules.discovery else { return };
-        let listed = self.units.values().filter(|unit| !unit.discovered);
-        let taken: BTreeSet<&str> = listed
-            .flat_map(|unit| {
-                [&unit.spec.name, &unit.spec.server]
-                    .map(String::as_str)
-                    .into_iter()
-                    .chain(unit.record.server_id(&unit.spec))
-            })
-            .collect();
-        let mut found: BTreeMap<_, _> =
-            index.discover(tag, model, &taken).map(|spec| (spec.name.clone(), spec)).collect();
-        let known = self.units.iter().filter(|(_, unit)| unit.discovered);
-        for (name, unit) in known.clone() {
-            if unit.record.server_id(&unit.spec).is_some_and(|id| index.misses(id)) {
-                found.entry(name.clone()).or_insert_with(|| Router::clone(&unit.spec));
-            }
+    /// The ids that several routers claim, with their names. A router whose cloud was not read keeps
+    /// its claims.
+    fn contested(&self, resolved: &Resolved) -> BTreeMap<String, Vec<String>> {
+        let claims = || {
+            let awake = self.units.iter().filter_map(|(name, unit)| {
+                let goal = resolved.get(name).map(|(goal, _)| goal).or(unit.goal.as_deref())?;
+                Some((name, goal.claims().cloned().collect()))
+            });
+            let all = awake.chain(self.resting.iter().map(|(name, it)| (name, it.claims())));
+            all.flat_map(|(name, ids): (_, Vec<_>)| ids.into_iter().map(move |id| (id, name)))
+        };
+        // Digests spare holding every id of the fleet at once.
+        let mut digests: Vec<u64> = claims().map(|(id, _)| digest(&id)).collect();
+        digests.sort_unstable();
+        let twice: BTreeSet<u64> =
+            digests.windows(2).filter(|it| it[0] == it[1]).map(|it| it[0]).collect();
+        let mut contested = BTreeMap::<_, Vec<_>>::new();
+        for (id, name) in
+            claims().take_while(|_| !twice.is_empty()).filter(|(id, _)| twice.contains(&digest(id)))
+        {
+            contested.entry(id).or_default().push(name.clone());
         }
-        // While its VM is being replaced, a router has no server to carry the tag.
-        for (name, record) in known.map(|(name, unit)| (name, &unit.record)).chain(&self.dropped) {
-            if let Some(blueprint) = record.blueprint.as_ref().filter(|it| it.tags.contains(tag)) {
-                let declared = || goal::declared_by(tag, model, name, &blueprint.tags);
-                found.entry(name.clone()).or_insert_with(declared);
-            }
-        }
-        self.retain(turn, |name, unit| !unit.discovered || found.contains_key(name));
-        found.into_values().for_each(|spec| self.manage(Arc::new(spec), true, turn.now));
-        self.index_pairs();
+        contested.values_mut().for_each(|names| names.sort());
+        contested.retain(|_, names| names.len() > 1);
+        contested
     }
 
-    fn note_health(&mut self, errors: Vec<String>, now: Time) {
+    /// Wakes the resting routers that have changed. They are judged one by one, so that a restart
+    /// never has the whole fleet in memory, unless they have to wait for the count of detaches.
+    fn rouse(
+        &mut self,
+        read: &BTreeMap<Option<String>, Survey>,
+        contested: &BTreeMap<String, Vec<String>>,
+        resolved: &mut Resolved,
+        turn: &mut Turn,
+    ) {
+        let is_stirred = |it: &Resting| {
+            it.digest.is_none()
+                || !contested.is_empty() && it.claims().iter().any(|id| contested.contains_key(id))
+        };
+        let stirred =
+            self.resting.values().filter(|it| is_stirred(it)).map(|it| Arc::clone(&it.spec));
+        for (count, spec) in (1..).zip(stirred.collect::<Vec<_>>()) {
+            let Some(survey) = read.get(&spec.cloud) else { continue };
+            if let Err(error) = self.wake(&spec.name, turn) {
+                log::error!("router {}: {error}", spec.name);
+                continue;
+            }
+            let record = &self.units[&spec.name].record;
+            let (mut goal, view) = survey.resolve(&spec, record.server_id(&spec));
+            goal.cede(contested);
+            if ports::diagnose(&spec, &goal, &view, record, self.rules.max_nics)
+                .unapproved
+                .is_empty()
+            {
+                self.update(&spec.name, (goal, view), turn.now, turn.now);
+                self.judge(&spec.name, turn);
+            } else {
+                resolved.insert(spec.name.clone(), (goal, view));
+            }
+            if count % limits::ROUTER_PAGE_ITEMS == 0
+                && turn.store.is_dirty()
+                && turn.store_error.is_none()
+            {
+                let _ = turn.commit();
+            }
+        }
+    }
+
+    /// Gives the router its goal, and the view unless it has a newer one. Returns whether it took that.
+    fn update(&mut self, name: &str, (goal, view): (Goal, View), asked: Time, now: Time) -> bool {
+        let Some(unit) = self.units.get_mut(name) else { return false };
+        unit.goal = Some(Arc::new(goal));
+        let is_current = unit.touched < asked && !matches!(unit.job, Job::Working { .. });
+        if is_current {
+            // What the guest said last is shown until it is asked again.
+            unit.view = View { guest: std::mem::take(&mut unit.view.guest), ..view };
+        } else if unit.job == Job::None {
+            self.schedule(name, now, Next::Look);
+        }
+        is_current
+    }
+
+    fn note_health(&mut self, errors: BTreeMap<Option<String>, String>, now: Time) {
+        for unit in self.units.values_mut() {
+            unit.error = errors.get(&unit.spec.cloud).cloned();
+            unit.record.healthy_since.0.take_if(|_| unit.error.is_some());
+        }
         let sweeps = &mut self.sweeps;
-        let error = (!errors.is_empty()).then(|| errors.join("; "));
-        match (&error, &sweeps.error) {
+        let before = sweeps.error();
+        sweeps.errors = errors;
+        let error = sweeps.error();
+        match (&error, before) {
             (Some(error), None) => {
                 log::warn!("routers cannot be read, and will be tried again: {error}")
             }
@@ -200,12 +269,11 @@ impl Routers {
         } else {
             (sweeps.good_since, sweeps.last) = (sweeps.good_since.or(Some(now)), Some(now));
         }
-        sweeps.error = error;
     }
 
     /// Lets detaches through, unless they are so many that the change looks like a mistake. Those
     /// stay withheld, however few of them are left, until they are approved or no longer wanted.
-    fn approve_few(&mut self, resolved: &BTreeMap<String, (Goal, View)>, turn: &mut Turn) {
+    fn approve_few(&mut self, resolved: &Resolved, turn: &mut Turn) {
         let mut wanted = Vec::new();
         for (name, unit) in &mut self.units {
             let Unit { spec, record, .. } = &mut **unit;
@@ -254,7 +322,7 @@ impl Routers {
             .count();
         let next = self.breaker.next(
             failing,
-            self.units.len(),
+            self.units.len() + self.resting.len(),
             self.rules.breaker,
             self.rules.healthy_after,
             turn.now,

@@ -238,11 +238,10 @@ impl Routers {
             }
             turn.store.put(Kind::Router, name, &record);
         }
-        self.take_up(turn).map_err(|error| fault(error.to_string()))?;
-        turn.unshared = Some(
-            self.dropped.keys().filter(|name| !records.contains_key(*name)).cloned().collect(),
-        );
-        self.enlist(turn);
+        let mut ours = turn.store.keys(Kind::Router).map_err(|error| fault(error.to_string()))?;
+        ours.retain(|name| !records.contains_key(name));
+        turn.unshared = Some(ours);
+        self.enlist(turn).map_err(|error| fault(error.to_string()))?;
 
         let Some(tenure) = &mut self.tenure else { return Ok(()) };
         let rules = &tenure.lease.rules;
