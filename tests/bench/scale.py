@@ -1,0 +1,185 @@
+#!/usr/bin/env python3
+"""What a fleet costs, against the simulator in a process of its own: scale.py [BINARY]
+
+It builds the release binary unless it is given one, and prints the tables of docs/cost.md.
+"""
+
+import contextlib
+import http.server
+import signal
+import statistics
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+from simulated import Simulated, order
+from support import binary, memory, wait_for
+
+BINARY = binary()
+SIZES = (1000, 10000)
+
+
+def cpu(process):
+    """Seconds, over the threads that are alive."""
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")) / 1e9
+
+
+def timed(action):
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def row(measure, *figures):
+    print("|", measure, "|", " | ".join(map(str, figures)), "|", flush=True)
+
+
+def idle():
+    with Simulated(BINARY, nodes=100, routers=100) as it:
+        it.configure(ports=2)
+        with it.agent():
+            it.settle(100)
+        with it.agent() as agent:
+            it.sweep()
+            before = cpu(agent)
+            time.sleep(60)
+            row("Stripped binary", f"{BINARY.stat().st_size / 1e6:.2f} MB")
+            row("Idle memory, 100 of each", f"{memory(agent, 'VmRSS'):.1f} MiB")
+            row("Idle CPU, over a minute", f"{(cpu(agent) - before) / 60:.3%}")
+
+
+def fleet(size):
+    """Plugs two ports into each router, restarts, and watches the healthy fleet."""
+    found = {}
+    with Simulated(BINARY, nodes=size, routers=size) as it:
+        it.configure(ports=2, routers="sweep_interval = 5\nhealthy_after = 1")
+        with it.agent() as agent:
+            found["Plugging two ports into every router"] = f"{timed(lambda: it.settle(size)):.0f} s"
+            found["Peak memory while doing so"] = f"{memory(agent, 'VmHWM'):.1f} MiB"
+            it.sweep(2)
+            it.ask("pause")
+            names = [f"node-{number:04}" for number in range(1000)]
+            reading = timed(lambda: it.ask(order(names, dry_run=True)))
+            admission = timed(lambda: it.ask(order(names)))
+            assert it.status()["nodes"]["queued"] == 1000
+            found["Durable admission of 1,000"] = f"{admission * 1000:.0f} ms"
+            found["Reading those nodes first"] = f"{reading * 1000:.0f} ms"
+        began = time.perf_counter()
+        with it.agent() as agent:
+            found["Restart to ready, 1,000 jobs stored"] = f"{time.perf_counter() - began:.2f} s"
+            it.sweep(2)
+            before = it.requests("compute", "network"), it.written(), cpu(agent)
+            it.sweep(3)
+            found["Requests in a sweep, for 100 routers"] = f"{(it.requests('compute', 'network') - before[0]) / 3 / size * 100:.1f}"
+            found["State files written in a sweep"] = len(it.written() - before[1])
+            found["CPU time of a sweep"] = f"{(cpu(agent) - before[2]) / 3 * 1000:.0f} ms"
+            found["Memory with the fleet healthy"] = f"{memory(agent, 'VmRSS'):.1f} MiB"
+            found["Its peak, from the restart"] = f"{memory(agent, 'VmHWM'):.1f} MiB"
+    return found
+
+
+@contextlib.contextmanager
+def relay(upstream):
+    """Passes requests on and counts the bytes of the answers. With `blocks`, it sits on changes."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
+            if body and server.blocks:
+                return ended.wait()
+            request = urllib.request.Request(upstream + self.path, body, dict(self.headers), method=self.command)
+            with urllib.request.urlopen(request) as reply:
+                body = reply.read()
+            server.bytes += len(body)
+            self.send_response(reply.status)
+            self.end_headers()
+            self.wfile.write(body)
+
+        do_GET = do_PUT = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.blocks, server.bytes, ended = False, 0, threading.Event()
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            ended.set()
+            server.shutdown()
+
+
+def nodes(size):
+    """Polls ten deploys, and then refuses requests with every worker blocked."""
+    with Simulated(BINARY, nodes=size, deploy_time="1h") as it, relay(it.url) as wire:
+        it.configure(nodes="queue = 10\nsweep_interval = '1h'", ironic=f"http://127.0.0.1:{wire.server_port}")
+        with it.agent() as agent:
+            names = (f"node-{number:04}" for number in range(size))
+            it.ask(order([next(names) for _ in range(10)]))
+            wait_for("the deploys", lambda: it.requests("baremetal") > size // 1000 + 16)
+            before = it.requests("baremetal"), wire.bytes, cpu(agent)
+            time.sleep(10)
+            polls = it.requests("baremetal") - before[0]
+            cost = f"{polls / 10:.1f} requests, {(wire.bytes - before[1]) / 10240:.0f} KiB, {(cpu(agent) - before[2]) * 100:.1f} ms"
+
+            wire.blocks = True
+            while (lane := it.status()["nodes"])["queued"] < 10 or lane["busy_workers"] < lane["workers"]:
+                it.ask(order([next(names)]))
+                time.sleep(0.05)
+            surplus = order([next(names)])
+            assert it.ask(surplus)["results"]["results"][0]["outcome"] == "busy"
+            refusal = statistics.quantiles([timed(lambda: it.ask(surplus)) for _ in range(5000)], n=100)[98]
+    return {"Polling 10 operations, each second": cost, "A refusal, 99th percentile": f"{refusal * 1000:.2f} ms"}
+
+
+def neighbours(fault):
+    """Times the plugging of one router, before and while the attaches of 1,000 others meet `fault`."""
+    with Simulated(BINARY, routers=1001) as it:
+        healthy, *others = it.routers
+        rules = "request_timeout = 5\ncooldown = 1\nmax_cooldown = 1\nretry_delay = '100ms'\nhealthy_after = '10ms'"
+        it.configure(ports=1, routers=rules)
+
+        def plug():
+            port = healthy["ports"][0]["id"]
+            it.call("DELETE", f"/compute/v2.1/servers/{healthy['server_id']}/os-interface/{port}")
+            wait_for("the detach", lambda: not it.has(healthy, port))
+            time.sleep(1)
+            began = time.perf_counter()
+            it.ask({"router": {"act": {"names": [healthy["name"]], "action": "update"}}})
+            while not it.has(healthy, port):
+                assert time.perf_counter() - began < 60
+                time.sleep(0.002)
+            took = time.perf_counter() - began
+            time.sleep(0.5)
+            it.ask({"router": {"act": {"names": [healthy["name"]], "action": "reset"}}})
+            return took
+
+        with it.agent() as agent:
+            it.settle(1001)
+            alone = statistics.median(plug() for _ in range(5))
+            for router in others:
+                it.call("POST", f"/compute/v2.1/servers/{router['server_id']}/metadata", {"metadata": {"lab:attach": fault}})
+            it.configure(ports=2, routers=rules)
+            agent.send_signal(signal.SIGHUP)
+            wait_for("the second port", lambda: it.status()["routers"]["busy_workers"] >= 3)
+            wait_for("the healthy router", lambda: it.has(healthy, healthy["ports"][1]["id"]) or fault != "fail")
+            beside = [plug() for _ in range(5)]
+    return f"{statistics.median(beside):.3f} s, at most {max(beside):.3f}; alone {alone:.3f}"
+
+
+def table(measure, sizes):
+    columns = [measure(size) for size in sizes]
+    print()
+    row("Fleet", *(f"{size:,}" for size in sizes))
+    for name in columns[0]:
+        row(name, *(column[name] for column in columns))
+
+
+if __name__ == "__main__":
+    idle()
+    table(fleet, SIZES)
+    table(nodes, (100, *SIZES))
+    row("Plugging a router while 1,000 others fail", neighbours("fail"))
+    row("The same while their calls hang for 5 s", neighbours("3600"))
