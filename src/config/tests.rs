@@ -139,7 +139,9 @@ fn the_packaged_file_does_nothing_and_shows_the_true_defaults() {
         )
     };
     let is_example = |line: &&str| {
-        ["ironic_conf", "max_in_flight", "cert", "key "].iter().any(|key| line.starts_with(key))
+        ["ironic_conf", "max_in_flight", "cacert", "cert", "key "]
+            .iter()
+            .any(|key| line.starts_with(key))
     };
     let all: Vec<&str> = settings.into_iter().filter(|line| !is_example(line)).collect();
     let is_default = |line: &&str| {
@@ -184,4 +186,30 @@ fn secrets_stay_put_a_basic_login_in_the_environment_goes_only_to_its_own_ironic
             != crate::credentials::Auth::None
     };
     assert_eq!(["http://127.0.0.1:6385/", "http://127.0.0.2:6385"].map(has_login), [true, false]);
+}
+
+#[test]
+fn a_lease_has_to_outlast_the_longest_call() {
+    let env = [("OS_AUTH_TYPE", "none"), ("OS_ENDPOINT", "http://cloud")]
+        .map(|(a, b)| (a.into(), b.into()))
+        .into();
+    let lease = |keys: &str| {
+        let text = format!(
+            "[routers]\nguest = {{ driver = 'astara', push = true, timeout = 90 }}\n[routers.lease]\n{keys}"
+        );
+        let config =
+            Config::parse(Path::new("pointsman.toml"), text, &env).map_err(|it| it.to_string())?;
+        Ok::<_, String>(config.routers.unwrap().lease.clone().unwrap().ttl.as_secs())
+    };
+    let sound = "group = 'edge'\nendpoints = ['http://etcd:2379']\n";
+    assert_eq!([lease(sound), lease(&format!("{sound}ttl = 93"))], [Ok(180), Ok(93)]);
+    for (keys, words) in [
+        (format!("{sound}ttl = 92"), "make it 1m33s or more"),
+        (format!("{sound}key = 'k'"), "no `cert`"),
+        (sound.replace("edge", "a/b"), "letters, digits"),
+        (sound.replace("http://", ""), "like [\"https://"),
+        (sound.replace("'http://etcd:2379'", ""), "like [\"https://"),
+    ] {
+        assert!(lease(&keys).is_err_and(|error| error.contains(words)), "{keys}");
+    }
 }

@@ -1,5 +1,7 @@
 //! The decisions that the end-to-end suite cannot stage.
 
+mod endings;
+
 use std::time::Duration;
 
 use super::job::{Job, Next, Phase, Prepare, Seen};

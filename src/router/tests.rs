@@ -1,3 +1,5 @@
+mod replacing;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +26,7 @@ struct Scene {
     view: View,
     record: Record,
     fleet_veto: Option<&'static str>,
+    paused: bool,
     now: Time,
 }
 
@@ -82,6 +85,7 @@ impl Scene {
             view,
             record: Record::default(),
             fleet_veto: None,
+            paused: false,
             now: Time::default(),
         }
         .expecting(port("mgmt", "vm"))
@@ -149,7 +153,7 @@ impl Scene {
     }
 
     fn decide(&mut self, examined: Option<&(Plan, Clearance)>) -> Next {
-        let Self { spec, rules, goal, view, record, fleet_veto, now } = self;
+        let Self { spec, rules, goal, view, record, fleet_veto, paused, now } = self;
         let (halt, pair_veto, fleet_veto, now) = (None, None, *fleet_veto, *now);
         let at = Situation {
             spec,
@@ -157,7 +161,7 @@ impl Scene {
             goal,
             view,
             halt,
-            paused: false,
+            paused: *paused,
             fleet_veto,
             pair_veto,
             examined,
