@@ -94,16 +94,16 @@ impl RouterCloud {
         let neutron = blame("Neutron");
         survey.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
         if scope.routers {
-            survey.routers = self.neutron.routers().map_err(neutron)?;
+            survey.routers = self.neutron.routers().map_err(neutron)?.into_iter().collect();
         }
         if scope.networks {
-            survey.networks = self.neutron.networks().map_err(neutron)?;
+            survey.networks = self.neutron.networks().map_err(neutron)?.into_iter().collect();
         }
         if scope.documents {
-            survey.subnets = self.neutron.subnets().map_err(neutron)?;
+            survey.add_subnets(self.neutron.subnets().map_err(neutron)?);
         }
         if scope.documents && scope.routers {
-            survey.floating_ips = self.neutron.floating_ips().map_err(neutron)?;
+            survey.add_floating_ips(self.neutron.floating_ips().map_err(neutron)?);
         }
         Ok(survey)
     }

@@ -34,12 +34,15 @@ impl Document {
                 }
             };
             let Some(first) = holders.first() else { continue };
-            let network = survey.networks.iter().find(|network| network.id == first.network_id);
+            let network = survey
+                .networks
+                .find(Key::NameOrId(&first.network_id))
+                .find(|it| it.id == first.network_id);
             let network = network.ok_or(format!("network {} cannot be read", first.network_id))?;
-            let floats = |port: Port| port.device_owner == "network:floatingip";
+
             if goal.neutron_router.is_some()
                 && survey.floating_ips.is_empty()
-                && survey.ports.find(Key::Network(&network.id)).any(floats)
+                && survey.ports.find(Key::Floating(&network.id)).next().is_some()
             {
                 return Err("Neutron lists no floating IPs, though their ports exist".into());
             }
@@ -52,10 +55,8 @@ impl Document {
             };
             let (mut addresses, mut subnets) = (Vec::new(), Vec::new());
             for ip in holders.iter().flat_map(|port| &port.fixed_ips) {
-                let subnet = survey
-                    .subnets
-                    .iter()
-                    .find(|subnet| subnet.id == ip.subnet_id && subnet.network_id == network.id);
+                let subnet =
+                    survey.subnets.get(&ip.subnet_id).filter(|it| it.network_id == network.id);
                 let subnet = subnet.ok_or(format!("subnet {} cannot be read", ip.subnet_id))?;
                 addresses.push(format!(
                     "{}/{}",
@@ -83,8 +84,10 @@ impl Document {
         networks.sort_by_key(|(slot, entry)| (entry["network_type"] != "management", slot.clone()));
         let ours = survey
             .floating_ips
-            .iter()
-            .filter(|ip| ip.router_id.is_some() && ip.router_id == goal.neutron_router);
+            .get(&goal.neutron_router)
+            .filter(|_| goal.neutron_router.is_some())
+            .into_iter()
+            .flatten();
         let mut floating: Vec<_> = ours
             .filter_map(|ip| Some((&ip.floating_ip_address, ip.fixed_ip_address.as_ref()?)))
             .collect();

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::document::Document;
 use super::facts::{Holder, Named, Port, Server, View};
-use super::survey::{Key, Survey};
+use super::survey::{Key, Survey, Table};
 use crate::config::{Router, Source};
 
 /// Marks the management port of a router that is declared by tags.
@@ -83,16 +83,16 @@ impl Survey {
         goal.refusal = self.fill(&mut goal, spec, known).err();
         let server = goal.server.as_deref().and_then(|id| self.server(id));
         let mut view = View { server: server.map(Arc::new), ..View::default() };
-        let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
         let devices = goal.server.iter().chain(&goal.neutron_router).map(|id| Key::Device(id));
+        view.ports.extend(devices.flat_map(|key| self.ports.find(key)).map(Arc::new));
+        let loose = goal.slots.iter().filter_map(Slot::port).filter(|id| view.port(id).is_none());
+        let loose: Vec<_> = loose.flat_map(|id| self.ports.find(Key::NameOrId(id))).collect();
         let own = self.ports.find(Key::MadeFor(&spec.name)).filter(|port| goal.covers(port));
-        for port in listed.chain(devices).flat_map(|key| self.ports.find(key)).chain(own) {
-            if !view.is_attached(&port)
-                && let Some(holder) = self.server(&port.device_id)
-            {
-                view.holders.insert(holder.id, Holder::Live { name: holder.name });
-            }
+        for port in loose.into_iter().chain(own) {
             if view.port(&port.id).is_none() {
+                let holder =
+                    self.server(&port.device_id).map(|it| (it.id, Holder::Live { name: it.name }));
+                view.holders.extend(holder);
                 view.ports.push(Arc::new(port));
             }
         }
@@ -172,7 +172,10 @@ impl Survey {
             .management_network
             .as_ref()
             .map(|name| existing("network", name, &self.networks));
-        let network = network.transpose()?.map(|network| &network.id);
+        let network = network.transpose()?.map(|network| network.id);
+        if network.is_none() && self.ports.find(Key::Tag(MANAGEMENT_TAG)).next().is_none() {
+            return Ok(None);
+        }
         let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
         let mut candidates = goal
             .server
@@ -182,7 +185,8 @@ impl Survey {
             .chain(listed)
             .flat_map(|key| self.ports.find(key));
         let found = candidates.find(|port| {
-            Some(&port.network_id) == network || port.tags.iter().any(|tag| tag == MANAGEMENT_TAG)
+            Some(&port.network_id) == network.as_ref()
+                || port.tags.iter().any(|tag| tag == MANAGEMENT_TAG)
         });
         Ok(found.map(|port| port.id))
     }
@@ -238,7 +242,7 @@ fn only<T>(
     Ok(matches.pop())
 }
 
-fn existing<'a>(kind: &str, name: &str, all: &'a [Named]) -> Result<&'a Named, String> {
-    let matches = all.iter().filter(|it| it.id == name || it.name == name);
-    only(kind, name, matches, |it| &it.id)?.ok_or(format!("{kind} {name} is not found"))
+fn existing(kind: &str, name: &str, all: &Table<Named>) -> Result<Named, String> {
+    only(kind, name, all.find(Key::NameOrId(name)), |it| &it.id)?
+        .ok_or(format!("{kind} {name} is not found"))
 }

@@ -12,14 +12,19 @@ pub struct Packer(pub Vec<u8>);
 impl Packer {
     pub fn word(&mut self, word: &str) -> &mut Self {
         match (squeeze(word), u8::try_from(word.len())) {
-            (Some((mark, bits)), _) => self.0.extend([mark].into_iter().chain(bits.to_be_bytes())),
-            (None, Ok(length @ ..LONG)) => self.0.extend([length].into_iter().chain(word.bytes())),
+            (Some((mark, bits)), _) => self.marked(mark, &bits.to_be_bytes()),
+            (None, Ok(length @ ..LONG)) => self.marked(length, word.as_bytes()),
             (None, _) => {
                 self.0.push(LONG);
-                self.number(word.len() as u64).0.extend(word.bytes());
+                self.number(word.len() as u64).0.extend_from_slice(word.as_bytes());
             }
         }
         self
+    }
+
+    fn marked(&mut self, mark: u8, bytes: &[u8]) {
+        self.0.push(mark);
+        self.0.extend_from_slice(bytes);
     }
 
     pub fn words<'a>(&mut self, words: impl IntoIterator<Item = &'a String>) -> &mut Self {
@@ -42,7 +47,7 @@ impl Packer {
 fn squeeze(word: &str) -> Option<(u8, u128)> {
     let mark = [(36, UUID), (32, HEX)].into_iter().find(|(length, _)| *length == word.len())?.1;
     let bits = word.bytes().enumerate().try_fold(0, |bits: u128, (at, byte)| match byte {
-        _ if mark == UUID && DASHES.contains(&at) => (byte == b'-').then_some(bits),
+        _ if mark == UUID && is_dash(at) => (byte == b'-').then_some(bits),
         b'0'..=b'9' => Some(bits << 4 | u128::from(byte - b'0')),
         b'a'..=b'f' => Some(bits << 4 | u128::from(byte - b'a' + 10)),
         _ => None,
@@ -50,7 +55,21 @@ fn squeeze(word: &str) -> Option<(u8, u128)> {
     Some((mark, bits?))
 }
 
-const DASHES: [usize; 4] = [8, 13, 18, 23];
+fn spell(mark: u8, bytes: &[u8]) -> String {
+    const DIGITS: &[u8; 16] = b"0123456789abcdef";
+    let (mut word, mut end) = ([b'-'; 36], 0);
+    for byte in bytes {
+        end += usize::from(mark == UUID && is_dash(end));
+        (word[end], word[end + 1]) =
+            (DIGITS[usize::from(byte >> 4)], DIGITS[usize::from(byte & 15)]);
+        end += 2;
+    }
+    str::from_utf8(&word[..end]).unwrap_or_default().into()
+}
+
+fn is_dash(at: usize) -> bool {
+    matches!(at, 8 | 13 | 18 | 23)
+}
 
 /// Reads what a [`Packer`] wrote, in the same order. Past the end, everything is empty.
 pub struct Unpacker<'a>(pub &'a [u8]);
@@ -62,18 +81,11 @@ impl Unpacker<'_> {
 
     pub fn word(&mut self) -> String {
         let length = match self.take(1).first().copied().unwrap_or(0) {
-            mark @ (UUID | HEX) => {
-                let mut word = String::with_capacity(36);
-                for digit in self.take(16).iter().flat_map(|byte| [byte >> 4, byte & 15]) {
-                    word.extend((mark == UUID && DASHES.contains(&word.len())).then_some('-'));
-                    word.extend(char::from_digit(digit.into(), 16));
-                }
-                return word;
-            }
+            mark @ (UUID | HEX) => return spell(mark, self.take(16)),
             LONG => self.number().try_into().unwrap_or(0),
             length => length.into(),
         };
-        String::from_utf8_lossy(self.take(length)).into()
+        str::from_utf8(self.take(length)).unwrap_or_default().into()
     }
 
     pub fn words(&mut self) -> Vec<String> {

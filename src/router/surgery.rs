@@ -164,6 +164,13 @@ impl Machine<'_, '_> {
     /// Carries out the operator's `router rebuild`, or drops it with the reason.
     pub fn rebuild(&mut self, server: &Server) -> Option<Next> {
         let image = self.record.rebuild.as_ref()?.image.clone();
+        if let Some(halt) = self.at.halt {
+            return Some(self.enter(
+                self.record.state,
+                format!("{halt}; would replace the server"),
+                Next::Rest,
+            ));
+        }
         let plan = Plan { draft: true, image, ..Plan::default() };
         let begun = self.veto(server, true).and_then(|()| self.begin(server, plan, true));
         if !matches!(begun, Ok(Next::Examine(_))) {

@@ -15,10 +15,24 @@ pub struct Survey {
     pub ports: Table<Port>,
     /// The ids of the projects that the configuration names.
     pub projects: BTreeMap<String, String>,
-    pub routers: Vec<Named>,
-    pub networks: Vec<Named>,
-    pub subnets: Vec<Subnet>,
-    pub floating_ips: Vec<FloatingIp>,
+    pub routers: Table<Named>,
+    pub networks: Table<Named>,
+    /// By id.
+    pub subnets: BTreeMap<String, Subnet>,
+    /// By the id of their Neutron router, if they have one.
+    pub floating_ips: BTreeMap<Option<String>, Vec<FloatingIp>>,
+}
+
+impl Survey {
+    pub fn add_subnets(&mut self, subnets: Vec<Subnet>) {
+        self.subnets.extend(subnets.into_iter().map(|subnet| (subnet.id.clone(), subnet)));
+    }
+
+    pub fn add_floating_ips(&mut self, ips: Vec<FloatingIp>) {
+        for ip in ips {
+            self.floating_ips.entry(ip.router_id.clone()).or_default().push(ip);
+        }
+    }
 }
 
 /// A way to find rows.
@@ -27,6 +41,8 @@ pub enum Key<'a> {
     NameOrId(&'a str),
     Device(&'a str),
     Network(&'a str),
+    /// The ports of the floating IPs on this network.
+    Floating(&'a str),
     Tag(&'a str),
     MadeFor(&'a str),
 }
@@ -57,10 +73,7 @@ fn short(key: Key<'_>) -> u32 {
 
 impl<T: Row> Table<T> {
     /// Takes in the rows that `fill` offers.
-    pub fn load<E>(
-        &mut self,
-        fill: impl FnOnce(&mut dyn FnMut(T)) -> Result<(), E>,
-    ) -> Result<(), E> {
+    pub fn load<R>(&mut self, fill: impl FnOnce(&mut dyn FnMut(T)) -> R) -> R {
         let filled = fill(&mut |row| {
             let place = self.rows.0.len().try_into().unwrap_or(u32::MAX);
             self.index.extend(row.keys().into_iter().map(|key| (short(key), place)));
@@ -87,14 +100,10 @@ impl<T: Row> Table<T> {
     }
 }
 
-#[cfg(test)]
 impl<T: Row + Default> FromIterator<T> for Table<T> {
     fn from_iter<I: IntoIterator<Item = T>>(rows: I) -> Self {
         let mut table = Self::default();
-        let Ok(()) = table.load::<std::convert::Infallible>(|take| {
-            rows.into_iter().for_each(take);
-            Ok(())
-        });
+        table.load(|take| rows.into_iter().for_each(take));
         table
     }
 }
@@ -106,6 +115,24 @@ fn pack_time(time: Option<Time>, to: &mut Packer) {
 
 fn unpack_time(from: &mut Unpacker<'_>) -> Option<Time> {
     from.number().checked_sub(1).map(|micros| Time::default() + Duration::from_micros(micros))
+}
+
+impl Row for Named {
+    fn keys(&self) -> Vec<Key<'_>> {
+        vec![Key::NameOrId(&self.id), Key::NameOrId(&self.name)]
+    }
+
+    fn pack(&self, to: &mut Packer) {
+        to.word(&self.id)
+            .word(&self.name)
+            .number(self.mtu.unwrap_or(0).into())
+            .number(self.external.into());
+    }
+
+    fn unpack(from: &mut Unpacker<'_>) -> Self {
+        let (id, name, mtu) = (from.word(), from.word(), from.number().try_into().ok());
+        Self { id, name, mtu: mtu.filter(|mtu| *mtu > 0), external: from.number() > 0 }
+    }
 }
 
 impl Row for Server {
@@ -137,7 +164,10 @@ impl Row for Port {
             Key::NameOrId(&self.id),
             Key::NameOrId(&self.name),
             Key::Device(&self.device_id),
-            Key::Network(&self.network_id),
+            match self.device_owner.as_str() {
+                "network:floatingip" => Key::Floating(&self.network_id),
+                _ => Key::Network(&self.network_id),
+            },
         ];
         let tags = self.tags.iter().map(|tag| Key::Tag(tag));
         own.into_iter().chain(tags).chain(self.made_for().map(Key::MadeFor)).collect()

@@ -27,6 +27,7 @@ struct Scene {
     record: Record,
     fleet_veto: Option<&'static str>,
     paused: bool,
+    halt: Option<&'static str>,
     now: Time,
 }
 
@@ -86,6 +87,7 @@ impl Scene {
             record: Record::default(),
             fleet_veto: None,
             paused: false,
+            halt: None,
             now: Time::default(),
         }
         .expecting(port("mgmt", "vm"))
@@ -153,8 +155,8 @@ impl Scene {
     }
 
     fn decide(&mut self, examined: Option<&(Plan, Clearance)>) -> Next {
-        let Self { spec, rules, goal, view, record, fleet_veto, paused, now } = self;
-        let (halt, pair_veto, fleet_veto, now) = (None, None, *fleet_veto, *now);
+        let Self { spec, rules, goal, view, record, fleet_veto, paused, halt, now } = self;
+        let (halt, pair_veto, fleet_veto, now) = (*halt, None, *fleet_veto, *now);
         let at = Situation {
             spec,
             rules,
@@ -459,16 +461,16 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     let mut survey = Survey {
         servers: [server()].into_iter().collect(),
         ports: ports.iter().cloned().collect(),
-        routers: vec![named("nr")],
-        networks: ["lan", "wan", "oob"].map(named).into(),
-        subnets: vec![
-            subnet("lan", "10.0.0.0/24", Some("10.0.0.1"), None),
-            subnet("wan", "192.0.2.0/24", Some("192.0.2.1"), None),
-            subnet("oob", "fd00::/64", None, Some("slaac")),
-        ],
-        floating_ips: parse(json!([floating("nr"), floating("another")])),
+        routers: [named("nr")].into_iter().collect(),
+        networks: ["lan", "wan", "oob"].into_iter().map(named).collect(),
         ..Survey::default()
     };
+    survey.add_subnets(vec![
+        subnet("lan", "10.0.0.0/24", Some("10.0.0.1"), None),
+        subnet("wan", "192.0.2.0/24", Some("192.0.2.1"), None),
+        subnet("oob", "fd00::/64", None, Some("slaac")),
+    ]);
+    survey.add_floating_ips(parse(json!([floating("nr"), floating("another")])));
     let mut spec = Scene::new().guest_sees(&[]).spec;
     (spec.source, spec.management_port) = (Source::NeutronRouter("nr".into()), Some("mgmt".into()));
     Arc::make_mut(&mut spec.policy).guest.as_mut().unwrap().push = true;
@@ -512,7 +514,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
 
     survey.ports = ports.into_iter().rev().collect();
     assert_eq!(document(&survey), Ok(whole), "the order of a listing is no change");
-    assert!(document(&Survey { floating_ips: Vec::new(), ..survey.clone() }).is_err());
-    survey.subnets.pop();
+    assert!(document(&Survey { floating_ips: Default::default(), ..survey.clone() }).is_err());
+    survey.subnets.remove("oob");
     assert_eq!(document(&survey), Err(Some("subnet oob cannot be read".into())));
 }

@@ -272,14 +272,14 @@ fn no_endless_loop_whatever_becomes_of_a_port_of_our_own() {
 #[test]
 fn no_endless_loop_whatever_a_guest_does_with_its_configuration() {
     let mut world = World::new(&[], Policy { guest: guest(true), ..Policy::default() });
-    let survey = Survey {
+    let mut survey = Survey {
         ports: [port("mgmt", "vm")].into_iter().collect(),
-        networks: vec![Named::default()],
-        subnets: parse(
-            json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
-        ),
+        networks: [Named::default()].into_iter().collect(),
         ..Survey::default()
     };
+    survey.add_subnets(parse(
+        json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
+    ));
     let document = super::document::Document::new(&survey, &world.spec, &world.goal);
     world.goal.document = Some(document.unwrap().into());
     world.ports = vec![None];

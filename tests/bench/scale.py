@@ -53,11 +53,14 @@ def fleet(size):
     """Plugs two ports into each router, restarts, and watches the healthy fleet."""
     found = {}
     with Simulated(BINARY, nodes=size, routers=size) as it:
-        it.configure(ports=2, routers="sweep_interval = 5\nhealthy_after = 1")
+        it.configure(ports=2, routers="healthy_after = 1")
         with it.agent() as agent:
             found["Plugging two ports into every router"] = f"{timed(lambda: it.settle(size)):.0f} s"
             found["Peak memory while doing so"] = f"{memory(agent, 'VmHWM'):.1f} MiB"
-            it.sweep(2)
+            for _ in range(2):
+                time.sleep(1)
+                agent.send_signal(signal.SIGUSR2)
+                it.sweep()
             it.ask("pause")
             names = [f"node-{number:04}" for number in range(1000)]
             reading = timed(lambda: it.ask(order(names, dry_run=True)))
@@ -65,6 +68,7 @@ def fleet(size):
             assert it.status()["nodes"]["queued"] == 1000
             found["Durable admission of 1,000"] = f"{admission * 1000:.0f} ms"
             found["Reading those nodes first"] = f"{reading * 1000:.0f} ms"
+        it.configure(ports=2, routers="sweep_interval = 5")
         began = time.perf_counter()
         with it.agent() as agent:
             found["Restart to ready, 1,000 jobs stored"] = f"{time.perf_counter() - began:.2f} s"

@@ -180,8 +180,11 @@ impl Routers {
         let Some(unit) = self.units.get_mut(name) else { return };
         let last_word = std::mem::take(&mut unit.view.guest);
         let next = self.decide(name, None, turn);
+        if let Some(unit) = self.units.get_mut(name) {
+            unit.view.guest = last_word;
+            unit.error.take_if(|_| next == Next::Rest);
+        }
         self.follow(name, next, turn.now);
-        self.units.entry(name.into()).and_modify(|unit| unit.view.guest = last_word);
         self.let_rest(name);
     }
 
@@ -203,7 +206,7 @@ impl Routers {
         };
         let members = spec.pair.iter().filter_map(|pair| self.pairs.get(pair)).flatten();
         let is_down = |other: &&String| match self.units.get(*other) {
-            Some(it) => it.record.is_disrupted(&it.view),
+            Some(it) => !it.was_well && it.record.is_disrupted(&it.view),
             None => self.resting.get(*other).is_some_and(|it| it.digest.is_none()),
         };
         let partner = members.filter(|other| *other != name).find(is_down);

@@ -50,8 +50,10 @@ struct Unit {
     /// When the view was last changed by a step of the router's own. Older surveys are ignored.
     touched: Time,
     job: Job,
-    /// Why its last reading failed.
+    /// Why its last look failed. A good sweep does not show that another would succeed.
     error: Option<String>,
+    /// It was woken from a healthy rest, and no sweep has given it a view since.
+    was_well: bool,
 }
 
 impl Unit {

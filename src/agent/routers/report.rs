@@ -12,20 +12,15 @@ use crate::router::record::State;
 use crate::text;
 use crate::time::Time;
 
-impl Unit {
-    /// A failed reading leaves the state as it was, and says so.
-    fn reason(&self) -> String {
-        let unread = self.error.as_ref().map(|error| format!("the last reading failed: {error}"));
-        let reasons: Vec<_> =
-            [Some(self.record.reason.clone()).filter(|it| !it.is_empty()), unread]
-                .into_iter()
-                .flatten()
-                .collect();
-        reasons.join("; ")
-    }
-}
-
 impl Routers {
+    /// A failed reading leaves the state as it was, and says so.
+    fn reason(&self, unit: &Unit) -> String {
+        let error = unit.error.as_ref().or(self.sweeps.errors.get(&unit.spec.cloud));
+        let unread = error.map(|error| format!("the last reading failed: {error}"));
+        let own = Some(unit.record.reason.clone()).filter(|it| !it.is_empty());
+        own.into_iter().chain(unread).collect::<Vec<_>>().join("; ")
+    }
+
     pub(super) fn unknown(&self, name: &str) -> Failure {
         let meant = text::suggest(name, self.specs().map(|(spec, _)| spec.name.as_str()));
         let meant = meant.map(|meant| format!("; did you mean {meant}?"));
@@ -82,7 +77,7 @@ impl Routers {
         RouterReport {
             name: spec.name.clone(),
             state: record.state,
-            reason: unit.reason(),
+            reason: self.reason(unit),
             since: record.since,
             server_id: record.server_id(spec).map(Into::into),
             replugs: record.replugs.spent(),
@@ -137,7 +132,7 @@ impl Routers {
             kind: "router".into(),
             name: spec.name.clone(),
             state: record.state.to_string(),
-            problem: Some(unit.reason()).filter(|reason| !reason.is_empty()),
+            problem: Some(self.reason(unit)).filter(|reason| !reason.is_empty()),
             since: Some(record.since),
             budget: budget.join("; "),
             tried: turn.store.history(Some(&spec.name), 10)?,

@@ -53,7 +53,10 @@ impl Routers {
                     RouterResult { router, outcome, reason }
                 });
                 let reply = Reply::RouterResults(results.collect());
-                return turn.answer_once_stored(asker, reply);
+                return match &mut self.tenure {
+                    Some(tenure) => tenure.defer_reply(asker, reply),
+                    None => turn.answer_once_stored(asker, reply),
+                };
             }
         };
         asker.answer(answer);

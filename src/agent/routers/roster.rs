@@ -59,7 +59,17 @@ impl Resting {
 impl Unit {
     fn new(spec: Arc<Router>, discovered: bool, record: Record) -> Box<Self> {
         let (goal, view, touched, error) = Default::default();
-        Box::new(Self { spec, discovered, record, goal, view, touched, job: Job::None, error })
+        Box::new(Self {
+            spec,
+            discovered,
+            record,
+            goal,
+            view,
+            touched,
+            job: Job::None,
+            error,
+            was_well: false,
+        })
     }
 }
 
@@ -142,8 +152,8 @@ impl Routers {
     pub(super) fn recall(&self, it: &Resting, turn: &Turn) -> Result<Box<Unit>, store::Error> {
         let record = self.stored(&it.spec.name, turn)?;
         let record = record.unwrap_or_else(|| Record { since: turn.now, ..Record::default() });
-        let error = self.sweeps.errors.get(&it.spec.cloud).cloned();
-        Ok(Box::new(Unit { error, ..*Unit::new(Arc::clone(&it.spec), it.discovered, record) }))
+        let was_well = it.digest.is_some();
+        Ok(Box::new(Unit { was_well, ..*Unit::new(Arc::clone(&it.spec), it.discovered, record) }))
     }
 
     /// Returns whether the router was resting.
@@ -237,9 +247,10 @@ impl Routers {
     }
 
     /// Forgets every router, since another agent may change them now.
-    pub(super) fn lay_down(&mut self, now: Time) {
+    pub(super) fn lay_down(&mut self, turn: &mut Turn) {
+        turn.unshared = None;
         (self.units, self.resting, self.pairs, self.dropped, self.timers) = Default::default();
         self.queue.retain(|_| false);
-        self.sweeps.forget(now);
+        self.sweeps.forget(turn.now);
     }
 }

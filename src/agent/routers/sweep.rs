@@ -18,8 +18,8 @@ use crate::router::record::State;
 use crate::router::survey::{Survey, digest};
 use crate::time::Time;
 
-/// What a sweep says of the routers that are awake.
-type Resolved = BTreeMap<String, (Goal, View)>;
+/// The ids that several routers claim, with their names.
+type Contested = BTreeMap<String, Vec<String>>;
 
 #[derive(Default)]
 pub struct Sweeps {
@@ -117,12 +117,13 @@ impl Routers {
         }
         self.note_health(errors, turn.now);
 
-        let mut resolved = BTreeMap::new();
-        for (name, unit) in &self.units {
-            let found = read
-                .get(&unit.spec.cloud)
-                .map(|it| it.resolve(&unit.spec, unit.record.server_id(&unit.spec)));
-            resolved.extend(found.map(|found| (name.clone(), found)));
+        let mut current = Vec::new();
+        for name in self.units.keys().cloned().collect::<Vec<_>>() {
+            let Unit { spec, record, .. } = &*self.units[&name];
+            let found = read.get(&spec.cloud).map(|it| it.resolve(spec, record.server_id(spec)));
+            if found.is_some_and(|found| self.update(&name, found, asked, turn.now)) {
+                current.push(name);
+            }
         }
         for it in self.resting.values_mut() {
             if let Some(survey) = read.get(&it.spec.cloud) {
@@ -131,16 +132,16 @@ impl Routers {
                 it.compare(&goal, &view);
             }
         }
-        let contested = self.contested(&resolved);
-        resolved.values_mut().for_each(|(goal, _)| goal.cede(&contested));
-        self.rouse(&read, &contested, &mut resolved, turn);
+        let contested = self.contested();
+        let goals = self
+            .units
+            .values_mut()
+            .filter(|_| !contested.is_empty())
+            .flat_map(|unit| &mut unit.goal);
+        goals.for_each(|goal| Arc::make_mut(goal).cede(&contested));
+        current.extend(self.rouse(&read, &contested, turn));
         drop(read);
-
-        self.approve_few(&resolved, turn);
-        let current: Vec<_> = resolved
-            .into_iter()
-            .filter_map(|(name, found)| self.update(&name, found, asked, turn.now).then_some(name))
-            .collect();
+        self.approve_few(turn);
         self.review_breaker(turn);
         current.iter().for_each(|name| self.judge(name, turn));
     }
@@ -165,13 +166,11 @@ impl Routers {
         Ok(survey)
     }
 
-    /// The ids that several routers claim, with their names. A router whose cloud was not read keeps
-    /// its claims.
-    fn contested(&self, resolved: &Resolved) -> BTreeMap<String, Vec<String>> {
+    /// A router whose cloud was not read keeps its claims.
+    fn contested(&self) -> Contested {
         let claims = || {
             let awake = self.units.iter().filter_map(|(name, unit)| {
-                let goal = resolved.get(name).map(|(goal, _)| goal).or(unit.goal.as_deref())?;
-                Some((name, goal.claims().cloned().collect()))
+                Some((name, unit.goal.as_ref()?.claims().cloned().collect()))
             });
             let all = awake.chain(self.resting.iter().map(|(name, it)| (name, it.claims())));
             all.flat_map(|(name, ids): (_, Vec<_>)| ids.into_iter().map(move |id| (id, name)))
@@ -193,14 +192,14 @@ impl Routers {
     }
 
     /// Wakes the resting routers that have changed. They are judged one by one, so that a restart
-    /// never has the whole fleet in memory, unless they have to wait for the count of detaches.
+    /// never has the whole fleet in memory, save those returned: they wait for the count of detaches.
     fn rouse(
         &mut self,
         read: &BTreeMap<Option<String>, Survey>,
-        contested: &BTreeMap<String, Vec<String>>,
-        resolved: &mut Resolved,
+        contested: &Contested,
         turn: &mut Turn,
-    ) {
+    ) -> Vec<String> {
+        let mut unjudged = Vec::new();
         let is_stirred = |it: &Resting| {
             it.digest.is_none()
                 || !contested.is_empty() && it.claims().iter().any(|id| contested.contains_key(id))
@@ -216,14 +215,11 @@ impl Routers {
             let record = &self.units[&spec.name].record;
             let (mut goal, view) = survey.resolve(&spec, record.server_id(&spec));
             goal.cede(contested);
-            if ports::diagnose(&spec, &goal, &view, record, self.rules.max_nics)
-                .unapproved
-                .is_empty()
-            {
-                self.update(&spec.name, (goal, view), turn.now, turn.now);
+            self.update(&spec.name, (goal, view), turn.now, turn.now);
+            if self.unapproved(&self.units[&spec.name]).is_empty() {
                 self.judge(&spec.name, turn);
             } else {
-                resolved.insert(spec.name.clone(), (goal, view));
+                unjudged.push(spec.name.clone());
             }
             if count % limits::ROUTER_PAGE_ITEMS == 0
                 && turn.store.is_dirty()
@@ -232,12 +228,13 @@ impl Routers {
                 let _ = turn.commit();
             }
         }
+        unjudged
     }
 
     /// Gives the router its goal, and the view unless it has a newer one. Returns whether it took that.
     fn update(&mut self, name: &str, (goal, view): (Goal, View), asked: Time, now: Time) -> bool {
         let Some(unit) = self.units.get_mut(name) else { return false };
-        unit.goal = Some(Arc::new(goal));
+        (unit.goal, unit.was_well) = (Some(Arc::new(goal)), false);
         let is_current = unit.touched < asked && !matches!(unit.job, Job::Working { .. });
         if is_current {
             // What the guest said last is shown until it is asked again.
@@ -250,8 +247,7 @@ impl Routers {
 
     fn note_health(&mut self, errors: BTreeMap<Option<String>, String>, now: Time) {
         for unit in self.units.values_mut() {
-            unit.error = errors.get(&unit.spec.cloud).cloned();
-            unit.record.healthy_since.0.take_if(|_| unit.error.is_some());
+            unit.record.healthy_since.0.take_if(|_| errors.contains_key(&unit.spec.cloud));
         }
         let sweeps = &mut self.sweeps;
         let before = sweeps.error();
@@ -273,11 +269,13 @@ impl Routers {
 
     /// Lets detaches through, unless they are so many that the change looks like a mistake. Those
     /// stay withheld, however few of them are left, until they are approved or no longer wanted.
-    fn approve_few(&mut self, resolved: &Resolved, turn: &mut Turn) {
+    fn approve_few(&mut self, turn: &mut Turn) {
         let mut wanted = Vec::new();
         for (name, unit) in &mut self.units {
-            let Unit { spec, record, .. } = &mut **unit;
-            let Some((goal, view)) = resolved.get(name) else { continue };
+            let Unit { spec, record, goal: Some(goal), view, .. } = &mut **unit else { continue };
+            if self.sweeps.errors.contains_key(&spec.cloud) {
+                continue;
+            }
             let diagnosis = ports::diagnose(spec, goal, view, record, self.rules.max_nics);
             if !diagnosis.unapproved.is_empty() && goal.refusal.is_none() && !record.hands_off {
                 wanted.push((name, record, diagnosis.unapproved));

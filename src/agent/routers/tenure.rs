@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::jobs::Call;
 use super::{Done, Routers};
 use crate::agent::Event;
-use crate::agent::turn::{Crew, Turn};
-use crate::api::{Failure, LeaseStatus};
+use crate::agent::turn::{Asker, Crew, Turn};
+use crate::api::{Failure, LeaseStatus, Reply};
 use crate::budget::Breaker;
 use crate::call::Fault;
 use crate::lease::{Bid, Changes, Lease, Term};
@@ -22,7 +22,13 @@ pub const BREAKER: &str = "";
 
 pub enum News {
     Bid(Result<Bid, Fault>),
-    Renewed { asked: Time, names: Vec<String>, calls: usize, is_ours: Result<bool, Fault> },
+    Renewed {
+        asked: Time,
+        names: Vec<String>,
+        calls: usize,
+        replies: usize,
+        is_ours: Result<bool, Fault>,
+    },
     Resigned,
 }
 
@@ -48,6 +54,8 @@ enum Role {
         ends: Time,
         /// Calls whose charge has yet to reach etcd. Each keeps its worker.
         calls: Vec<Call>,
+        /// Answers to requests whose effect has yet to reach it.
+        replies: Vec<(Asker, Reply)>,
     },
 }
 
@@ -82,7 +90,7 @@ impl Tenure {
         match (&self.role, &self.error) {
             (role, Some(error)) if changes || matches!(role, Role::Standby { .. }) => {
                 Some(Failure::Unreachable(format!(
-                    "etcd cannot be reached, and nothing was changed: {error}"
+                    "the lease cannot be used, and nothing was changed: {error}"
                 )))
             }
             (Role::Standby { holder }, _) => {
@@ -111,12 +119,28 @@ impl Tenure {
         }
     }
 
+    pub fn defer_reply(&mut self, asker: Asker, reply: Reply) {
+        if let Role::Holder { replies, .. } = &mut self.role {
+            replies.push((asker, reply));
+        }
+    }
+
+    /// Gives up on what waits for etcd, and returns the calls.
+    fn let_down(&mut self) -> Vec<Call> {
+        let Role::Holder { calls, replies, .. } = &mut self.role else { return Vec::new() };
+        for (asker, _) in replies.drain(..) {
+            let why = "done here, but etcd has not heard of it, so a take-over would undo it";
+            asker.answer(Err(Failure::Unreachable(why.into())));
+        }
+        std::mem::take(calls)
+    }
+
     fn note(&mut self, fault: Option<&Fault>) {
         match (fault, &self.error) {
             (Some(fault), None) => {
-                log::warn!("etcd cannot be reached, so no router is changed: {fault}")
+                log::warn!("the lease cannot be used, so no router is changed: {fault}")
             }
-            (None, Some(_)) => log::info!("etcd answers again"),
+            (None, Some(_)) => log::info!("the lease can be used again"),
             _ => {}
         }
         self.error = fault.map(Fault::to_string);
@@ -145,28 +169,31 @@ impl Routers {
         let tell = |news| Event::Routers(Done::Lease(news));
         let has_news =
             tenure.error.is_none() && turn.unshared.as_ref().is_some_and(|it| !it.is_empty());
+        // An agent that cannot write its state is of no use to the group.
+        let is_leaving = (turn.stopping || turn.store_error.is_some()) && !is_calling;
         match &tenure.role {
-            Role::Standby { .. } if !turn.stopping && turn.is_due(tenure.next) => {
+            Role::Standby { .. } if !is_leaving && !turn.stopping && turn.is_due(tenure.next) => {
                 turn.read(Crew::Lease, move || lease.bid(), move |bid| tell(News::Bid(bid)));
             }
-            &Role::Holder { term, ref calls, .. }
-                if has_news || !calls.is_empty() || turn.is_due(tenure.next) =>
+            &Role::Holder { term, ref calls, ref replies, .. }
+                if has_news
+                    || calls.len() + replies.len() > 0
+                    || !is_leaving && turn.is_due(tenure.next) =>
             {
                 let unshared = turn.unshared.get_or_insert_default();
                 let oldest = std::iter::from_fn(|| unshared.pop_first()).take(limits::PAGE_ITEMS);
                 let names: Vec<_> =
                     oldest.chain(calls.iter().map(|call| call.router.clone())).collect();
-                let (calls, changes, number) =
-                    (calls.len(), shared(&names, &self.breaker, turn), tenure.asks);
+                let (calls, replies) =
+                    (calls.len(), if unshared.is_empty() { replies.len() } else { 0 });
+                let (changes, number) = (shared(&names, &self.breaker, turn), tenure.asks);
                 let renew = move || lease.renew(term, number, &changes?);
                 turn.read(Crew::Lease, renew, move |is_ours| {
-                    tell(News::Renewed { asked, names, calls, is_ours })
+                    tell(News::Renewed { asked, names, calls, replies, is_ours })
                 });
             }
-            &Role::Holder { term, .. }
-                if turn.stopping && !is_calling && tenure.error.is_none() =>
-            {
-                turn.read(Crew::Lease, move || lease.resign(term), move |_| tell(News::Resigned));
+            &Role::Holder { term, .. } if is_leaving && tenure.error.is_none() => {
+                resign(lease, term, turn)
             }
             _ => return,
         }
@@ -180,7 +207,15 @@ impl Routers {
         match (news, &mut tenure.role) {
             (News::Bid(Ok(Bid::Won(term, records))), _) => {
                 let taken = self.take_over(term, &records, turn);
-                self.tenure.iter_mut().for_each(|it| it.note(taken.as_ref().err()));
+                if taken.is_err() {
+                    self.lay_down(turn);
+                }
+                let Some(tenure) = &mut self.tenure else { return };
+                tenure.note(taken.as_ref().err());
+                if taken.is_err() {
+                    tenure.is_asking = true;
+                    resign(Arc::clone(&tenure.lease), term, turn);
+                }
             }
             (News::Bid(Ok(Bid::HeldBy(name))), Role::Standby { holder }) => {
                 if holder.replace(name.clone()).as_ref() != Some(&name) {
@@ -190,24 +225,30 @@ impl Routers {
             }
             (News::Bid(bid), _) => tenure.note(bid.as_ref().err()),
             (
-                News::Renewed { asked, calls: count, is_ours: Ok(true), .. },
-                Role::Holder { ends, calls, .. },
+                News::Renewed { asked, calls: count, replies: answered, is_ours: Ok(true), .. },
+                Role::Holder { ends, calls, replies, .. },
             ) => {
                 *ends = asked + tenure.lease.rules.ttl;
                 calls.drain(..count).for_each(|call| call.start(turn));
+                replies
+                    .drain(..answered)
+                    .for_each(|(asker, reply)| turn.answer_once_stored(asker, reply));
                 if tenure.error.is_some() {
                     self.sweeps.hasten(turn.now);
                 }
                 tenure.note(None);
             }
-            (News::Renewed { names, is_ours: Err(fault), .. }, Role::Holder { calls, .. }) => {
+            (News::Renewed { names, is_ours: Err(fault), .. }, _) => {
                 turn.unshared.get_or_insert_default().extend(names);
-                let calls = std::mem::take(calls);
+                let calls = tenure.let_down();
                 tenure.note(Some(&fault));
                 self.withhold(calls, "its charge did not reach etcd", turn);
             }
             (News::Renewed { .. }, _) => self.stand_by("etcd has ended it", turn),
-            (News::Resigned, _) => self.stand_by("the agent is stopping", turn),
+            (News::Resigned, Role::Holder { .. }) => {
+                self.stand_by(turn.halt().unwrap_or("handed back"), turn)
+            }
+            (News::Resigned, Role::Standby { .. }) => {}
         }
     }
 
@@ -249,7 +290,13 @@ impl Routers {
         let line = format!("took the lease of group {}; changes wait until {until}", rules.group);
         log::info!("{line}");
         turn.note("agent", None, "agent", "lease", &line, None);
-        tenure.role = Role::Holder { term, waits_until: Some(until), ends, calls: Vec::new() };
+        tenure.role = Role::Holder {
+            term,
+            waits_until: Some(until),
+            ends,
+            calls: Vec::new(),
+            replies: Vec::new(),
+        };
         tenure.next = turn.now;
         Ok(())
     }
@@ -259,14 +306,19 @@ impl Routers {
         let line = format!("the lease of group {} is over: {why}", tenure.lease.rules.group);
         log::log!(if turn.stopping { log::Level::Info } else { log::Level::Warn }, "{line}");
         turn.note("agent", None, "agent", "lease", &line, None);
-        if let Role::Holder { calls, .. } =
-            std::mem::replace(&mut tenure.role, Role::Standby { holder: None })
-        {
-            self.withhold(calls, "the lease is over", turn);
-        }
-        turn.unshared = None;
-        self.lay_down(turn.now);
+        let calls = tenure.let_down();
+        tenure.role = Role::Standby { holder: None };
+        self.withhold(calls, "the lease is over", turn);
+        self.lay_down(turn);
     }
+}
+
+fn resign(lease: Arc<Lease>, term: Term, turn: &mut Turn) {
+    turn.read(
+        Crew::Lease,
+        move || lease.resign(term),
+        |_| Event::Routers(Done::Lease(News::Resigned)),
+    );
 }
 
 /// These records as the group may see them. User data stays here, and the next holder has it from

@@ -386,6 +386,10 @@ fn parse_drop_in(file: &File) -> Result<Vec<(std::ops::Range<usize>, Declared)>,
         #[serde(default)]
         router: Vec<Spanned<Declared>>,
     }
+    // A large fleet is mostly such files, so they are parsed only once.
+    if let Ok(one @ Declared { ports: Some(_), .. }) = file.parse() {
+        return Ok(vec![(0..0, one)]);
+    }
     let keys: toml::Table = file.parse()?;
     if keys.is_empty() || keys.contains_key("router") {
         return Ok(file

@@ -110,3 +110,12 @@ fn an_attach_with_no_answer_is_believed_only_once_it_could_have_failed() {
     it.log("attach_interface", true);
     it.rests(State::Configured, "the guest may lack it");
 }
+
+#[test]
+fn accepted_means_finished_a_rebuild_outlasts_a_take_over() {
+    let mut it = Scene { halt: Some("taking over"), ..Scene::new() };
+    it.record.rebuild = Some(Default::default());
+    it.rests(State::Unknown, "taking over; would replace");
+    it.halt = None;
+    assert_eq!(it.examine(), Next::Call(Change::Stop));
+}

@@ -137,7 +137,7 @@ fn no_endless_loop_a_take_over_from_a_killed_holder_grants_no_fresh_budget() {
     stands_by(&first, &second);
     second.signal(Signal::SIGTERM);
     takes_over(&first);
-    assert!(second.log().contains("is over: the agent is stopping"), "{}", second.log());
+    assert!(second.log().contains("is over: stopping"), "{}", second.log());
     assert_eq!(first.reaches(&router, "cooldown")["cooldown_until"], cooling["cooldown_until"]);
     assert_eq!(rig.sent("POST", &router.server_id), 3);
 }
@@ -147,18 +147,18 @@ fn no_endless_loop_a_take_over_from_a_killed_holder_grants_no_fresh_budget() {
 fn a_holder_that_is_frozen_or_cut_off_starts_no_change() {
     let (etcd, (rig, [router])) = (Etcd::start(), Rig::new());
     let cable = Proxy::to(&etcd.plain);
-    let first =
+    let mut first =
         Agent::start(&config(&rig, &router, "edge", &format!("endpoints = ['{}']", cable.url())));
     takes_over(&first);
     first.settles(&router, 2);
     let second = Agent::start(&config(&rig, &router, "edge", &etcd.with_tls()));
     stands_by(&second, &first);
-    let calls = |agent: &Agent| agent.log().matches(": attach ").count();
+    let calls = |agent: &Agent| agent.run("history").out.matches(": accepted\n").count();
 
     cable.set_rule(|_| Rule::Hang);
-    lease_when(&first, |it| it["error"].is_string());
     unplug(&rig, &router);
-    first.run(&format!("router reset {}", router.name)).exits(69).says("etcd cannot be reached");
+    first.run(&format!("router update {}", router.name)).exits(69);
+    first.run(&format!("router reset {}", router.name)).exits(69).says("nothing was changed");
     takes_over(&second);
     second.settles(&router, 2);
     assert_eq!((calls(&first), calls(&second), rig.changes().len()), (1, 1, 2));
@@ -176,4 +176,12 @@ fn a_holder_that_is_frozen_or_cut_off_starts_no_change() {
     first.run("resume").exits(0);
     first.settles(&router, 2);
     assert_eq!(rig.changes().len(), 3);
+
+    // Cut off, it still stops, and what it was told stays with the group.
+    first.run(&format!("router debug {}", router.name)).exits(0);
+    cable.set_rule(|_| Rule::Hang);
+    first.signal(Signal::SIGTERM);
+    assert_eq!(first.ended(), Some(0));
+    takes_over(&second);
+    second.reaches(&router, "debug");
 }
