@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::rig::{Rig, Watch, declare};
-use crate::support::{Agent, Proxy, Router, Rule, wait_for};
+use crate::support::{Agent, Proxy, Router, Rule, text, wait_for};
 
 /// It listens in the clear, and with TLS for clients that have a certificate.
 struct Etcd {
@@ -153,7 +153,9 @@ fn a_holder_that_is_frozen_or_cut_off_starts_no_change() {
     first.settles(&router, 2);
     let second = Agent::start(&config(&rig, &router, "edge", &etcd.with_tls()));
     stands_by(&second, &first);
-    let calls = |agent: &Agent| agent.run("history").out.matches(": accepted\n").count();
+    let is_call = |it: &&Value| it["event"] == "call" && text(&it["detail"]).ends_with("accepted");
+    let calls =
+        |agent: &Agent| agent.json("history").as_array().unwrap().iter().filter(is_call).count();
 
     cable.set_rule(|_| Rule::Hang);
     unplug(&rig, &router);
