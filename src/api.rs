@@ -269,13 +269,26 @@ pub struct NodesStatus {
     pub lane: Lane,
     pub api_version: Option<String>,
     pub max_in_flight: usize,
-    /// `max_in_flight`, or less after a 503.
+    /// `max_in_flight`, or less after a 503: the lowest of the live conductors'.
     pub current_cap: usize,
     pub others_in_flight: usize,
     pub stuck: usize,
     pub jammed: bool,
     pub states: BTreeMap<String, usize>,
     pub gate: Option<GateStatus>,
+    /// The share of the fleet, in words, unless it is all of it.
+    pub scope: Option<String>,
+    #[serde(default)]
+    pub conductors: Vec<ConductorStatus>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ConductorStatus {
+    pub name: String,
+    pub dead: bool,
+    pub in_flight: usize,
+    pub others_in_flight: usize,
+    pub current_cap: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -54,7 +54,7 @@ pub const FILTER_IDS: usize = 100;
 
 /// The fewest nodes that a poll lists. It shows other clients' work, and in a small fleet it spares
 /// every other read.
-pub const POLL_NODES: usize = 128;
+pub const POLL_NODES: usize = 100;
 
 /// Characters that are kept of an error from the cloud or a command.
 pub const MESSAGE_CHARS: usize = 400;

@@ -2,7 +2,8 @@
 
 use super::output::{Colour, Output, or_blank, table, tally};
 use crate::api::{
-    Explanation, Failure, Finding, Lane, NodeReport, NodeResult, RouterReport, Status,
+    ConductorStatus, Explanation, Failure, Finding, Lane, NodeReport, NodeResult, RouterReport,
+    Status,
 };
 use crate::node::order::Outcome;
 use crate::store::Entry;
@@ -64,14 +65,24 @@ pub fn status(out: &Output, status: &Status) {
             .then(|| format!(" (slowed from {})", nodes.max_in_flight));
         let others = (nodes.others_in_flight > 0)
             .then(|| format!(" and {} of other clients", nodes.others_in_flight));
+        let is_shared = nodes.conductors.len() > 1;
+        let cap = (!is_shared).then(|| format!("/{}", nodes.current_cap));
         let in_flight = format!(
-            "{}/{} in flight{}{}",
+            "{}{} in flight{}{}",
             nodes.lane.in_flight,
-            nodes.current_cap,
+            or_blank(cap),
             or_blank(slowed),
             or_blank(others)
         );
         lane("Nodes", tally(&nodes.states), in_flight, &nodes.lane);
+        nodes.scope.iter().for_each(|scope| out.line(format_args!("  scope  {scope}")));
+        let working = |it: &&ConductorStatus| it.dead || it.in_flight + it.others_in_flight > 0;
+        for it in nodes.conductors.iter().filter(|_| is_shared).filter(working).take(FINDINGS_SHOWN)
+        {
+            let (taken, dead) =
+                (it.in_flight + it.others_in_flight, if it.dead { ", dead" } else { "" });
+            out.line(format_args!("  at     {}: {taken}/{}{dead}", it.name, it.current_cap));
+        }
         if let Some(gate) = &nodes.gate {
             out.line(format_args!(
                 "  gate   {} in flight, {}/{} waiting",

@@ -9,6 +9,7 @@ use super::values::{command, count, duration, some_count};
 use super::{File, Logins};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, IronicConf, Service};
+use crate::node::ring::Scope;
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -16,6 +17,7 @@ pub struct Nodes {
     cloud: Option<String>,
     endpoint: Option<String>,
     pub ironic_conf: Option<PathBuf>,
+    pub scope: Scope,
     #[serde(deserialize_with = "count::<_, _, 1, 256>")]
     pub workers: usize,
     #[serde(deserialize_with = "count::<_, _, 1, 100_000>")]
@@ -43,6 +45,7 @@ impl Default for Nodes {
             cloud: None,
             endpoint: None,
             ironic_conf: None,
+            scope: Scope::All,
             workers: 4,
             queue: 1024,
             max_in_flight: None,
@@ -123,7 +126,7 @@ impl Watchdog {
 }
 
 impl Nodes {
-    /// The most operations at the conductor. The default suits the smallest pool that Ironic starts
+    /// The most operations at each conductor. The default suits the smallest pool that Ironic starts
     /// with, which is 40.
     pub fn cap(&self) -> usize {
         self.max_in_flight.unwrap_or(16)
@@ -154,6 +157,7 @@ impl Nodes {
             self.watchdog.conductor = self.watchdog.conductor.take().or(conf.host.clone());
             warnings.extend(conf.warnings.iter().cloned());
         }
+        self.resolve_scope()?;
         // Other variables are likely the routers', but only Ironic takes HTTP basic.
         let variable = |name: &str| logins.env.get(name).map(|value| value.trim_end_matches('/'));
         let address = self.endpoint.clone().or_else(|| conf.as_ref()?.api_url());
@@ -174,6 +178,25 @@ impl Nodes {
         match self.endpoint.clone().or_else(|| conf.filter(|_| !has_address)?.api_url()) {
             Some(endpoint) => cloud.with_endpoint(Service::Baremetal, &endpoint).map_err(say),
             None => Ok(cloud),
+        }
+    }
+
+    fn resolve_scope(&mut self) -> Result<(), &'static str> {
+        match &self.scope {
+            Scope::Local => {
+                let unnamed = "scope = \"local\" needs `host` in ironic_conf, or `conductor` in [nodes.watchdog]";
+                self.scope = Scope::Conductor(self.watchdog.conductor.clone().ok_or(unnamed)?);
+                Ok(())
+            }
+            Scope::Conductor(name) | Scope::Shard(name)
+                if name.is_empty() || name.contains(',') =>
+            {
+                Err("scope takes one name")
+            }
+            Scope::Shard(_) if self.watchdog.restart_command.is_some() => Err(
+                "restart_command cannot go with a shard as scope: the conductor's work for other shards is not seen",
+            ),
+            _ => Ok(()),
         }
     }
 }

@@ -3,11 +3,15 @@
 pub mod admission;
 pub mod advice;
 pub mod job;
+pub mod load;
 pub mod order;
 pub mod pace;
+pub mod ring;
 mod state;
 mod verb;
 pub mod watchdog;
+
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -20,34 +24,40 @@ pub use verb::Verb;
 pub const NO_WORKERS: &str = "No free conductor workers available";
 
 /// A node as Ironic lists it. Fields that the server is too old to know keep their defaults.
+///
+/// A whole fleet of these is kept, so texts that many nodes have in common are shared.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Node {
     pub uuid: String,
-    pub name: Option<String>,
+    pub name: Option<Box<str>>,
     pub provision_state: State,
     pub target_provision_state: Option<State>,
     pub provision_updated_at: Option<Time>,
-    pub power_state: Option<String>,
-    pub target_power_state: Option<String>,
+    pub power_state: Option<Arc<str>>,
+    pub target_power_state: Option<Arc<str>>,
     /// The conductor that holds the node's lock.
-    pub reservation: Option<String>,
-    pub last_error: Option<String>,
+    pub reservation: Option<Arc<str>>,
+    pub last_error: Option<Box<str>>,
     pub maintenance: bool,
     /// Set when Ironic, and not a person, put the node in maintenance.
-    pub fault: Option<String>,
+    pub fault: Option<Arc<str>>,
     #[serde(default)]
     pub protected: bool,
     #[serde(default)]
     pub retired: bool,
     pub automated_clean: Option<bool>,
     /// An allocation puts its own UUID here. Asking a list for `allocation_uuid` gets a 500.
-    pub instance_uuid: Option<String>,
-    pub resource_class: Option<String>,
-    pub conductor_group: Option<String>,
-    pub shard: Option<String>,
+    pub instance_uuid: Option<Box<str>>,
+    pub resource_class: Option<Arc<str>>,
+    pub conductor_group: Option<Arc<str>>,
+    pub shard: Option<Arc<str>>,
+    /// The hash ring's choice. No list has it, so it is asked for apart, and then `is_placed` is set.
+    pub conductor: Option<Arc<str>>,
+    #[serde(skip)]
+    pub is_placed: bool,
     /// Read only where a manifest has to be compared with it.
     #[serde(default, skip_serializing)]
-    pub instance_info: Option<Image>,
+    pub instance_info: Option<Box<Image>>,
 }
 
 /// What a node boots. Anyone may write anything to `instance_info`, so the values have no type.
@@ -74,6 +84,13 @@ impl Image {
 impl Node {
     pub fn label(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.uuid)
+    }
+
+    /// Keeps the conductor of an `earlier` reading, if this one does not say and it can still hold.
+    pub fn inherit_place(&mut self, earlier: &Self) {
+        if !self.is_placed && self.conductor_group == earlier.conductor_group {
+            (self.conductor, self.is_placed) = (earlier.conductor.clone(), earlier.is_placed);
+        }
     }
 
     /// What has claimed the node, in words.

@@ -1,5 +1,6 @@
 //! Recognising stuck nodes and a jammed conductor, and choosing a repair.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ pub enum Trouble {
     #[error("no conductor holds it, so nothing will ever move it")]
     Orphan,
     #[error("it is locked by {0}, which is dead")]
-    DeadLock(String),
+    DeadLock(Arc<str>),
     #[error("it has made no progress for over {}", brief(*.0))]
     NoProgress(Duration),
     #[error("its tear-down failed")]
@@ -159,10 +160,4 @@ impl Restarts {
         self.orphans = Some(conductor.orphans).filter(|orphans| *orphans > 0);
         Ok(())
     }
-}
-
-/// Whether `conductor` is the one that goes by `host`. With JSON-RPC on a port of its own, a
-/// conductor registers as `host:port` and locks nodes as `host`.
-pub fn is_named(conductor: &str, host: &str) -> bool {
-    conductor == host || conductor.rsplit_once(':').is_some_and(|(name, _)| name == host)
 }

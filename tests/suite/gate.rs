@@ -14,7 +14,7 @@ use crate::support::{Agent, Ironic, Options, Proxy, Ran, http, lab_script, text}
 
 const VERSION: (&str, &str) = ("x-openstack-ironic-api-version", "1.110");
 
-fn free_address() -> SocketAddr {
+pub fn free_address() -> SocketAddr {
     TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
 }
 
@@ -23,7 +23,7 @@ fn provision(gate: SocketAddr, node: &str, body: Value) -> http::Answer {
 }
 
 /// Sends a deploy, and leaves its answer to be read.
-fn call(gate: SocketAddr, node: &str) -> TcpStream {
+pub fn call(gate: SocketAddr, node: &str) -> TcpStream {
     let body = r#"{"target": "active"}"#;
     let mut stream = TcpStream::connect(gate).unwrap();
     let head = format!(
@@ -39,13 +39,13 @@ fn call(gate: SocketAddr, node: &str) -> TcpStream {
     stream
 }
 
-fn status_line(mut stream: impl Read) -> String {
+pub fn status_line(mut stream: impl Read) -> String {
     let mut line = [0; 12];
     stream.read_exact(&mut line).unwrap();
     String::from_utf8_lossy(&line).into()
 }
 
-fn await_line(agent: &Agent, waiting: usize) {
+pub fn await_line(agent: &Agent, waiting: usize) {
     agent.until("status", |status| status["nodes"]["gate"]["waiting"] == waiting);
 }
 

@@ -12,7 +12,7 @@ use crate::node::job::{Job, Phase, Prepare};
 use crate::node::order::{Order, Outcome, Payload, Verdict};
 use crate::node::watchdog::Repair;
 use crate::node::{Node, Verb, admission};
-use crate::pool::{Full, Queue};
+use crate::pool::Full;
 use crate::store::{Kind, numbered};
 use crate::time::Time;
 
@@ -38,10 +38,6 @@ struct Ask<'a> {
 }
 
 impl Nodes {
-    fn queue_for(&mut self, verb: Verb) -> &mut Queue<u64> {
-        if verb == Verb::Abort { &mut self.aborts } else { &mut self.queue }
-    }
-
     pub(super) fn is_full_for(&self, submission: &Submission) -> bool {
         let verb = match &submission.work {
             Work::New(order) => Some(order.verb),
@@ -64,9 +60,12 @@ impl Nodes {
                 "the agent is stopping, and nothing was accepted".into(),
             ));
         }
-        // With nothing else pending, a failed commit below can discard all that is.
-        if !dry_run && turn.store.is_dirty() {
-            turn.commit()?;
+        // With nothing else pending, a failed commit below can discard all that is. A refusal waits
+        // for no disk.
+        let flush = |turn: &mut Turn| if turn.store.is_dirty() { turn.commit() } else { Ok(()) };
+        let is_full = self.is_full_for(submission);
+        if !dry_run && !is_full {
+            flush(turn)?;
         }
         let mut batch = self.batch_for(submission, user, turn.now)?;
         let mut draft = Draft::default();
@@ -74,6 +73,9 @@ impl Nodes {
         let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
         let is_kept = !dry_run && (has_work || self.batches.contains_key(&batch.id));
         if is_kept {
+            if is_full && has_work {
+                flush(turn)?;
+            }
             batch.secrets.extend(secret_flags(submission));
             for ended in results.iter().filter(|result| !result.outcome.is_pending()) {
                 batch.record(ended, turn);
@@ -85,7 +87,13 @@ impl Nodes {
             if let Some(earlier) = &mut retried {
                 earlier.retried_as = Some(batch.id);
             }
-            self.commit(&batch, retried, draft, turn)?;
+            if has_work {
+                self.commit(&batch, retried, draft, turn)?;
+            } else {
+                turn.store.put(Kind::Batch, &numbered(batch.id), &batch);
+                self.batches.insert(batch.id, batch.clone());
+            }
+            self.prune_batches(turn);
         }
         let results = Results { batch: is_kept.then_some(batch.id), results };
         if !dry_run {
@@ -109,7 +117,7 @@ impl Nodes {
         let (mut asked, mut results) = (BTreeSet::new(), Vec::new());
         for target in &submission.targets {
             let known = self.fleet.find(&target.node).map(|known| &known.node);
-            let node = known.map_or(target.node.as_str(), Node::label).to_owned();
+            let node = known.map_or(target.node.as_str(), |node| node.label()).to_owned();
             let uuid = known.map(|node| node.uuid.clone());
             if asked.insert(uuid.clone().unwrap_or(node.clone())) {
                 let own = target.payload.as_ref().map(|own| (own, identify(own)));
@@ -177,7 +185,7 @@ impl Nodes {
         }
         let node = known.map(|known| known.node.clone());
         // Only "busy" may be said without a fresh reading, and then the queue is about to say it.
-        let is_full = self.queue_for(verb).room() == 0 && !ask.dry_run;
+        let is_full = self.queue(verb == Verb::Abort).room() == 0 && !ask.dry_run;
         if is_fresh || !is_full {
             let Some(node) = node.as_ref().filter(|_| is_fresh) else {
                 return if verb == Verb::Delete { Outcome::Already } else { Outcome::Refused }
@@ -195,7 +203,7 @@ impl Nodes {
         let node = node.unwrap_or_default();
         let id = self.serial.0 + 1 + draft.jobs.len() as u64;
         let displaced = self.marks.insert(node.uuid.clone(), id);
-        if let Err(Full(_)) = self.queue_for(verb).offer(id) {
+        if let Err(Full(_)) = self.queue(verb == Verb::Abort).offer(id) {
             self.unmark(&node.uuid, displaced);
             return Outcome::Busy.because(
                 "the pool is full; the node is unchanged, and the request can be repeated",
@@ -210,6 +218,9 @@ impl Nodes {
     }
 
     fn check(&self, ask: &Ask<'_>, node: &Node) -> Result<(), Verdict> {
+        if let Some(why) = self.fleet.scope.excludes(node) {
+            return Err(Outcome::Refused.because(why));
+        }
         // A repair has rules of its own, which are stricter.
         let checked = if ask.repair.is_some() {
             Ok(())
@@ -253,7 +264,7 @@ impl Nodes {
             log::error!("batch {} was not accepted: {error}", batch.id);
             turn.store.discard();
             let last = self.serial.0;
-            self.queue_for(batch.order.verb).retain(|id| *id <= last);
+            self.queue(batch.order.verb == Verb::Abort).retain(|id| *id <= last);
             draft.jobs.iter().for_each(|(job, displaced)| self.unmark(&job.node, *displaced));
             // The next commit tells whether the disk is full, or only too full for this.
             turn.store.put(Kind::Agent, "serial", &self.serial);
@@ -267,12 +278,11 @@ impl Nodes {
             self.next_expiry =
                 Some(self.next_expiry.map_or(job.expires, |time| time.min(job.expires)));
             let why = format!("broken off by {} in batch {}", job.verb, batch.id);
-            self.jobs.insert(job.id, job);
+            self.hold(job);
             displaced
                 .into_iter()
                 .for_each(|older| self.finish(older, Outcome::Cancelled.because(&why), turn));
         }
-        self.prune_batches(turn);
         Ok(())
     }
 }

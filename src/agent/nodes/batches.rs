@@ -1,6 +1,6 @@
 //! Batches: the nodes of one command, and how each of them ended.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -123,11 +123,12 @@ impl Nodes {
         user: &str,
         turn: &mut Turn,
     ) -> Results {
+        // Until the first sweep after a start, only the jobs know their nodes' names.
+        let named: BTreeMap<String, u64> =
+            self.jobs.values().map(|job| (job.name.clone(), job.id)).collect();
         let mut cancel = |name: &String| {
             let known = self.fleet.find(name).and_then(|known| self.job_of(&known.node.uuid));
-            match known
-                .or_else(|| self.jobs.values().find(|job| job.name == *name || job.node == *name))
-            {
+            match known.or_else(|| self.job_of(name)).or_else(|| self.jobs.get(named.get(name)?)) {
                 Some(job) if job.can_cancel() => {
                     let result = result_of(
                         job,
@@ -232,9 +233,14 @@ impl Nodes {
     /// Forgets the oldest finished batches, down to the limits.
     pub(super) fn prune_batches(&mut self, turn: &mut Turn) {
         let mut results: u64 = self.batches.values().map(|batch| batch.results).sum();
-        while self.batches.len() > limits::BATCHES || results > limits::BATCH_RESULTS {
-            let live: BTreeSet<&u64> =
-                self.jobs.values().flat_map(|job| &job.batches).chain([&self.serial.1]).collect();
+        let is_over =
+            |batches, results| batches > limits::BATCHES || results > limits::BATCH_RESULTS;
+        if !is_over(self.batches.len(), results) {
+            return;
+        }
+        let live: BTreeSet<&u64> =
+            self.jobs.values().flat_map(|job| &job.batches).chain([&self.serial.1]).collect();
+        while is_over(self.batches.len(), results) {
             let oldest = self.batches.keys().find(|id| !live.contains(id)).copied();
             let Some(batch) = oldest.and_then(|id| self.batches.remove(&id)) else { return };
             (0..batch.results)

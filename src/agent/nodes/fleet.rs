@@ -1,20 +1,23 @@
 //! The last reading of each node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::index::{By, NAME, UUID};
 use crate::config;
 use crate::node::Node;
 use crate::node::job::Seen;
+use crate::node::ring::{Desk, Ring, Scope};
 use crate::node::watchdog::{self, Trouble};
 use crate::time::Time;
 
 pub struct Known {
-    pub node: Node,
+    pub node: Arc<Node>,
     pub age: Age,
     /// The first of an unbroken run of readings that showed it unlocked and unmoved.
     orphaned_since: Option<Time>,
-    pub trouble: Option<Trouble>,
+    pub trouble: Option<Box<Trouble>>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,8 +36,11 @@ impl Known {
 
 #[derive(Default)]
 pub struct Fleet {
-    nodes: BTreeMap<String, Known>,
-    names: BTreeMap<String, String>,
+    /// Beside those in `scope`, the ones that a job, a caller or the count of load has needed.
+    nodes: BTreeMap<By<UUID>, Known>,
+    names: BTreeSet<By<NAME>>,
+    pub scope: Scope,
+    pub ring: Ring,
     /// What the last poll asked for and Ironic does not know.
     gone: BTreeMap<String, Age>,
     /// The nodes that take a conductor's worker, those that are stuck for good aside.
@@ -48,10 +54,31 @@ pub struct Fleet {
 }
 
 impl Fleet {
+    pub fn new(scope: Scope) -> Self {
+        Self { scope, ..Self::default() }
+    }
+
     pub fn find(&self, name_or_uuid: &str) -> Option<&Known> {
-        let uuid =
-            self.names.get(name_or_uuid).map_or_else(|| name_or_uuid.to_lowercase(), String::clone);
-        self.nodes.get(&uuid)
+        (self.nodes.get(name_or_uuid))
+            .or_else(|| self.nodes.get(self.names.get(name_or_uuid)?.0.uuid.as_str()))
+            .or_else(|| self.nodes.get(name_or_uuid.to_lowercase().as_str()))
+    }
+
+    pub fn desk(&self, uuid: &str) -> Desk {
+        self.ring.desk(&self.nodes.get(uuid)?.node)
+    }
+
+    /// Whether its conductor has to be asked for. A node is called another conductor's only on
+    /// Ironic's fresh word.
+    pub fn is_unplaced(&self, name_or_uuid: &str) -> bool {
+        let node = self.find(name_or_uuid).map(|known| &known.node);
+        match self.scope {
+            Scope::Conductor(_) => !node.is_some_and(|node| self.scope.holds(node)),
+            _ => {
+                self.ring.is_shared()
+                    && node.is_none_or(|node| self.ring.desk(node).is_none() && !node.is_placed)
+            }
+        }
     }
 
     pub fn fresh(&self, name_or_uuid: &str, now: Time) -> Option<&Known> {
@@ -63,7 +90,7 @@ impl Fleet {
             (Some(known), _) => Some(Seen {
                 node: Some(&known.node),
                 asked: known.age.asked,
-                trouble: known.trouble.as_ref(),
+                trouble: known.trouble.as_deref(),
             }),
             (None, age) => age.filter(|age| now <= age.fresh_until).map(|age| Seen {
                 node: None,
@@ -73,19 +100,25 @@ impl Fleet {
         }
     }
 
-    pub fn all(&self) -> impl ExactSizeIterator<Item = &Known> {
+    /// Every node that is kept, in scope or not, by UUID.
+    pub fn kept(&self) -> impl ExactSizeIterator<Item = &Known> {
         self.nodes.values()
     }
 
+    /// The agent's share.
+    pub fn all(&self) -> impl Iterator<Item = &Known> {
+        self.kept().filter(|known| self.scope.holds(&known.node))
+    }
+
     pub fn busy(&self) -> impl Iterator<Item = &Node> {
-        self.busy.iter().map(|uuid| &self.nodes[uuid].node)
+        self.busy.iter().map(|uuid| &*self.nodes[uuid.as_str()].node)
     }
 
     pub fn ironic_time(&self, now: Time) -> Time {
         self.clocks.map_or(now, |(theirs, ours)| theirs + (now - ours))
     }
 
-    pub fn note_dead(&mut self, nodes: &[Node], dead: &BTreeSet<String>) {
+    pub fn note_dead(&mut self, nodes: &[Arc<Node>], dead: &BTreeSet<Arc<str>>) {
         let locked = nodes
             .iter()
             .filter(|node| node.reservation.as_ref().is_some_and(|holder| dead.contains(holder)));
@@ -94,15 +127,33 @@ impl Fleet {
     }
 
     /// Takes in one node, unless a newer reading has come first. Returns what it replaced.
-    pub fn update(&mut self, node: Node, age: Age, rules: &config::Watchdog) -> Option<Known> {
+    pub fn update(
+        &mut self,
+        mut node: Arc<Node>,
+        age: Age,
+        rules: &config::Watchdog,
+    ) -> Option<Known> {
         if let Some(newer) =
-            self.nodes.get_mut(&node.uuid).filter(|known| known.age.asked > age.asked)
+            self.nodes.get_mut(node.uuid.as_str()).filter(|known| known.age.asked > age.asked)
         {
             newer.age.fresh_until = newer.age.fresh_until.max(age.fresh_until);
-            newer.node.instance_info = node.instance_info;
+            // A long sweep is overtaken by polls, which have neither the image nor the conductor.
+            if node.is_placed || node.instance_info.is_some() {
+                let mut merged =
+                    Node { instance_info: node.instance_info.clone(), ..Node::clone(&newer.node) };
+                merged.is_placed &= !node.is_placed;
+                merged.inherit_place(&node);
+                let known =
+                    Known { node: Arc::new(merged), trouble: newer.trouble.take(), ..*newer };
+                self.remove(&node.uuid);
+                self.insert(known);
+            }
             return None;
         }
         let old = self.remove(&node.uuid);
+        if let Some(old) = old.as_ref().filter(|old| old.node.is_placed && !node.is_placed) {
+            Arc::make_mut(&mut node).inherit_place(&old.node);
+        }
         let unmoved =
             old.as_ref().filter(|old| old.node.provision_updated_at == node.provision_updated_at);
         let orphaned_since = watchdog::looks_orphaned(&node)
@@ -115,24 +166,29 @@ impl Fleet {
         }
         let trouble =
             watchdog::diagnose(&node, orphaned_for, is_dead, self.ironic_time(age.asked), rules);
-        if node.takes_worker() && !trouble.as_ref().is_some_and(Trouble::is_stuck) {
+        self.insert(Known { node, age, orphaned_since, trouble: trouble.map(Box::new) });
+        old
+    }
+
+    fn insert(&mut self, known: Known) {
+        let Known { node, trouble, .. } = &known;
+        if node.takes_worker()
+            && self.scope.feels(node)
+            && !trouble.as_deref().is_some_and(Trouble::is_stuck)
+        {
             self.busy.insert(node.uuid.clone());
         }
-        self.names.extend(node.name.clone().map(|name| (name, node.uuid.clone())));
-        self.nodes.insert(node.uuid.clone(), Known { node, age, orphaned_since, trouble });
-        old
+        if node.name.is_some() {
+            self.names.replace(By(Arc::clone(node)));
+        }
+        self.nodes.insert(By(Arc::clone(node)), known);
     }
 
     pub fn remove(&mut self, uuid: &str) -> Option<Known> {
         let known = self.nodes.remove(uuid)?;
         self.busy.remove(uuid);
-        if let Some(name) = known
-            .node
-            .name
-            .as_ref()
-            .filter(|name| self.names.get(*name).is_some_and(|it| it == uuid))
-        {
-            self.names.remove(name);
+        if self.names.get(known.node.label()).is_some_and(|it| it.0.uuid == uuid) {
+            self.names.remove(known.node.label());
         }
         Some(known)
     }
@@ -154,8 +210,8 @@ impl Fleet {
     /// Forgets the nodes that a complete listing, asked for at `asked`, did not have.
     pub fn drop_unlisted(&mut self, asked: Time, keep: impl Fn(&str) -> bool) {
         let unlisted =
-            self.nodes.iter().filter(|(uuid, known)| known.age.asked < asked && !keep(uuid));
-        for uuid in unlisted.map(|(uuid, _)| uuid.clone()).collect::<Vec<_>>() {
+            self.kept().filter(|known| known.age.asked < asked && !keep(&known.node.uuid));
+        for uuid in unlisted.map(|known| known.node.uuid.clone()).collect::<Vec<_>>() {
             self.remove(&uuid);
         }
     }

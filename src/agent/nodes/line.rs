@@ -1,7 +1,7 @@
 //! The gate's callers: their line, and the slots that they hold. None of it is stored, since a
 //! caller does not outlive the agent.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crossbeam_channel::Sender;
 
@@ -11,6 +11,8 @@ use crate::agent::turn::Turn;
 use crate::api::GateStatus;
 use crate::call::{CallResult, Fault};
 use crate::node::job::Job;
+use crate::node::load::Load;
+use crate::node::ring::Desk;
 use crate::node::watchdog::Trouble;
 use crate::pool::{Full, Queue};
 use crate::time::Time;
@@ -84,10 +86,30 @@ impl Line {
         })
     }
 
-    /// Gives the oldest caller a slot.
-    pub fn grant(&mut self) {
-        self.waiting.take().into_iter().for_each(|caller| self.seat(caller));
-        self.goes_first = false;
+    pub fn count(&self, fleet: &Fleet, load: &mut Load) {
+        for Slot { caller, sent } in self.slots.values() {
+            let tally = load.at(&caller.desk(fleet));
+            tally.gated += 1;
+            tally.gate_calls += usize::from(sent.is_none());
+        }
+    }
+
+    /// Shows each caller that waits, oldest first.
+    pub fn visit(&mut self, mut look: impl FnMut(&Caller)) {
+        self.waiting.retain(|caller| {
+            look(caller);
+            true
+        });
+    }
+
+    /// Gives these callers a slot. The others keep their order.
+    pub fn grant(&mut self, tickets: &BTreeSet<u64>) {
+        if !tickets.is_empty() {
+            let callers = std::iter::from_fn(|| self.waiting.take());
+            let (granted, rest): (Vec<_>, _) = callers.partition(|it| tickets.contains(&it.ticket));
+            self.waiting = Queue::holding(self.size, rest);
+            granted.into_iter().for_each(|caller| self.seat(caller));
+        }
     }
 
     fn seat(&mut self, caller: Caller) {
@@ -97,6 +119,10 @@ impl Line {
 }
 
 impl Caller {
+    pub(super) fn desk(&self, fleet: &Fleet) -> Desk {
+        fleet.desk(&self.node.as_ref()?.0)
+    }
+
     fn note(&self, result: &CallResult, outcome: &str, turn: &mut Turn) {
         let (id, name) =
             self.node.as_ref().map_or((None, "gate"), |(uuid, name)| (Some(uuid.as_str()), name));

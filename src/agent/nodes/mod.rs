@@ -4,9 +4,12 @@ mod admit;
 mod batches;
 mod dispatch;
 mod fleet;
+mod index;
+mod jobs;
 mod line;
 mod reads;
 mod report;
+mod ring;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,6 +22,7 @@ use crate::node::Verb;
 use crate::node::job::{Job, Phase};
 use crate::node::order::Outcome;
 use crate::node::pace::Pace;
+use crate::node::ring::Desk;
 use crate::openstack::ironic::{Ironic, Reading};
 use crate::pool::Queue;
 use crate::store::{self, Kind};
@@ -29,6 +33,7 @@ use fleet::Fleet;
 use line::Line;
 pub use line::{Caller, GateEvent};
 use reads::Reads;
+use ring::Placing;
 use watch::Watch;
 
 /// One each for the sweep, the poll, an abort and the conductor's restart.
@@ -64,12 +69,15 @@ pub struct Nodes {
     aborts: Queue<u64>,
     /// The jobs that have left their queue.
     started: BTreeSet<u64>,
+    /// How many jobs need each stored payload.
+    payloads: BTreeMap<String, usize>,
     next_expiry: Option<Time>,
     batches: BTreeMap<u64, Batch>,
     /// The last numbers given to a job and to a batch.
     serial: (u64, u64),
     line: Line,
-    pace: Pace,
+    paces: BTreeMap<Desk, Pace>,
+    placing: Placing,
     reads: Reads,
     watch: Watch,
 }
@@ -91,7 +99,7 @@ impl Nodes {
         };
         let mut nodes = Self {
             ironic,
-            fleet: Fleet::default(),
+            fleet: Fleet::new(rules.scope.clone()),
             marks: BTreeMap::new(),
             queue: Queue::holding(rules.queue, queued(false)),
             aborts: Queue::holding(limits::ABORTS_QUEUED, queued(true)),
@@ -109,12 +117,15 @@ impl Nodes {
                 .collect(),
             serial: turn.store.get(Kind::Agent, "serial")?.unwrap_or_default(),
             line: Line::new(0),
-            pace: Pace::default(),
+            paces: BTreeMap::new(),
+            placing: Placing::default(),
+            payloads: BTreeMap::new(),
             reads: Reads::default(),
             watch: Watch::load(&rules.watchdog, turn)?,
-            jobs,
+            jobs: BTreeMap::new(),
             rules,
         };
+        jobs.into_values().for_each(|job| nodes.hold(job));
         for (node, id) in
             nodes.jobs.values().map(|job| (job.node.clone(), job.id)).collect::<Vec<_>>()
         {
@@ -134,6 +145,7 @@ impl Nodes {
 
     pub fn configure(&mut self, rules: Arc<config::Nodes>, ironic: Arc<Ironic>, now: Time) {
         self.queue.resize(rules.queue);
+        self.fleet.scope = rules.scope.clone();
         (self.rules, self.ironic) = (rules, ironic);
         self.reads.sweep_by(now);
     }
@@ -174,6 +186,10 @@ impl Nodes {
             "accepted means finished"
         );
         &self.jobs
+    }
+
+    fn queue(&mut self, aborts: bool) -> &mut Queue<u64> {
+        if aborts { &mut self.aborts } else { &mut self.queue }
     }
 
     fn started(&self) -> impl Iterator<Item = &Job> {

@@ -13,6 +13,7 @@ use crate::call::Fault;
 use crate::limits;
 use crate::node::Verb;
 use crate::node::job::Job;
+use crate::node::ring::Scope;
 use crate::openstack::ironic::{Reading, Wanted};
 use crate::time::Time;
 
@@ -130,7 +131,9 @@ impl Nodes {
             NodeRequest::List { .. } => false,
             _ => {
                 !wants_image(&request)
-                    && names(&request).into_iter().all(|name| self.fleet.fresh(name, now).is_some())
+                    && names(&request).into_iter().all(|name| {
+                        self.fleet.fresh(name, now).is_some() && !self.fleet.is_unplaced(name)
+                    })
             }
         };
         if from_memory || turn.stopping {
@@ -179,11 +182,11 @@ impl Nodes {
         self.reads.sweeping = true;
         self.reads.next_sweep = turn.now + self.rules.sweep_interval;
         let (ironic, asked) = (Arc::clone(&self.ironic), turn.now);
-        let witness = self.fleet.all().next().map(|known| known.node.uuid.clone());
+        let (rules, memory) = (Arc::clone(&self.rules), self.memory(true, turn.now));
         let refused = self.watch.refused_node().map(String::from);
         turn.read(
             Crew::NodeWatch,
-            move || ironic.sweep(witness, refused.as_deref()),
+            move || ironic.sweep(&rules.scope, &memory, refused.as_deref()),
             move |reading| Event::Nodes(Done::Swept { asked, reading }),
         );
     }
@@ -191,7 +194,7 @@ impl Nodes {
     fn poll(&mut self, has_work: bool, turn: &mut Turn) {
         (self.reads.polling, self.reads.last_poll) = (true, turn.now);
         let requests = || self.reads.waiters.iter().map(|waiter| &waiter.request);
-        let ours = self.started().map(|job| &job.node).chain(self.line.nodes());
+        let ours: Vec<_> = self.started().map(|job| &job.node).chain(self.line.nodes()).collect();
         // A power action does not show in the order of the listing, and may be what holds us up.
         let powering = self
             .fleet
@@ -200,25 +203,23 @@ impl Nodes {
             .map(|node| &node.uuid);
         let saw_load =
             has_work || requests().any(|request| matches!(request, NodeRequest::Submit(_)));
+        let asked_for = || ours.iter().copied().chain(requests().flat_map(names));
+        let load = ours.len() + self.others().count();
         let wanted = Wanted {
-            nodes: ours
-                .chain(powering.take(self.rules.cap()))
-                .chain(requests().flat_map(names))
-                .cloned()
-                .collect(),
-            latest: if saw_load {
-                limits::POLL_NODES
-                    .max(2 * (self.started.len() + self.line.in_flight() + self.others_in_flight()))
-            } else {
-                0
-            },
+            nodes: asked_for().chain(powering.take(self.rules.cap())).cloned().collect(),
+            unplaced: asked_for().filter(|name| self.fleet.is_unplaced(name)).cloned().collect(),
+            latest: if saw_load { limits::POLL_NODES.max(2 * load) } else { 0 },
             with_image: requests().any(wants_image),
-            fleet: self.fleet.all().len(),
+            with_ring: saw_load && self.wants_ring(turn.now),
+            // One node costs the server about as much as fifty in a list.
+            singly: 4 + self.fleet.kept().len() / 50,
         };
-        let (ironic, asked, names) = (Arc::clone(&self.ironic), turn.now, wanted.nodes.clone());
+        let memory = self.memory(wanted.nodes.len() > wanted.singly, turn.now);
+        let (ironic, rules) = (Arc::clone(&self.ironic), Arc::clone(&self.rules));
+        let (asked, names) = (turn.now, wanted.nodes.clone());
         let done =
             move |reading| Event::Nodes(Done::Polled { asked, wanted: names, saw_load, reading });
-        turn.read(Crew::NodeWatch, move || ironic.poll(&wanted), done);
+        turn.read(Crew::NodeWatch, move || ironic.poll(&rules.scope, &memory, &wanted), done);
     }
 
     pub(super) fn polled(
@@ -234,6 +235,11 @@ impl Nodes {
         if let Ok(mut reading) = reading {
             let fresh_until = turn.now + self.rules.poll_interval;
             self.fleet.set_gone(std::mem::take(&mut reading.missing), Age { asked, fresh_until });
+            reading
+                .ring
+                .take()
+                .into_iter()
+                .for_each(|ring| self.note_ring(ring, asked, false, turn));
             self.absorb(reading, asked, wanted, turn);
             self.reads.load_fresh_until =
                 saw_load.then_some(fresh_until).or(self.reads.load_fresh_until);
@@ -246,9 +252,20 @@ impl Nodes {
         self.reads.note(true, reading.as_ref().err(), turn.now);
         if let Ok(mut reading) = reading {
             let conductors = std::mem::take(&mut reading.conductors);
+            reading
+                .ring
+                .take()
+                .into_iter()
+                .for_each(|ring| self.note_ring(ring, asked, true, turn));
             self.fleet.note_dead(&reading.nodes, &conductors.dead);
             self.absorb(reading, asked, &BTreeSet::new(), turn);
-            self.fleet.drop_unlisted(asked, |uuid| self.marks.contains_key(uuid));
+            let gated: BTreeSet<&str> = self.line.nodes().map(String::as_str).collect();
+            self.fleet
+                .drop_unlisted(asked, |uuid| self.marks.contains_key(uuid) || gated.contains(uuid));
+            if matches!(self.fleet.scope, Scope::Shard(_)) {
+                // The other shards' work has just been forgotten.
+                self.reads.distrust_load();
+            }
             self.reads.last_sweep = Some(turn.now);
             self.review(&conductors, turn);
         } else {
@@ -266,7 +283,7 @@ impl Nodes {
     ) {
         self.fleet.version = reading.version;
         self.fleet.clocks = reading.date.map(|date| (date, turn.now)).or(self.fleet.clocks);
-        self.note_refusals(&reading.nodes, turn.now);
+        let refused = self.find_refusals(&reading.nodes, turn.now);
         for node in reading.nodes {
             let is_wanted = [&node.uuid, node.label(), &node.uuid.to_uppercase()]
                 .into_iter()
@@ -277,8 +294,9 @@ impl Nodes {
             };
             let uuid = node.uuid.clone();
             let old = self.fleet.update(node, age, &self.rules.watchdog);
-            self.note_trouble(&uuid, asked, old.and_then(|old| old.trouble), turn);
+            self.note_trouble(&uuid, asked, old.and_then(|old| Some(*old.trouble?)), turn);
         }
+        refused.into_iter().for_each(|uuid| self.note_refusal(uuid, turn.now));
     }
 
     /// Answers those who were waiting when the reading was asked for.

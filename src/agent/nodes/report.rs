@@ -1,15 +1,18 @@
 //! What the node lane tells an operator.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::Nodes;
 use super::fleet::Known;
 use crate::agent::turn::Turn;
 use crate::api::{
-    Explanation, Failure, Filter, Finding, JobReport, Lane, NodeReport, NodesStatus, Status,
+    ConductorStatus, Explanation, Failure, Filter, Finding, JobReport, Lane, NodeReport,
+    NodesStatus, Status,
 };
 use crate::budget::Budget;
 use crate::node::job::{Job, Phase};
+use crate::node::ring::Scope;
 use crate::node::{Node, State, advice};
 use crate::time::Time;
 
@@ -22,7 +25,7 @@ impl Nodes {
     }
 
     fn describe(&self, known: &Known) -> NodeReport {
-        let mut node = known.node.clone();
+        let mut node = Node::clone(&known.node);
         if let Some((state, target)) = self.mark(known) {
             (node.provision_state, node.target_provision_state) = (state, Some(target));
         }
@@ -42,8 +45,9 @@ impl Nodes {
     }
 
     pub(super) fn list(&self, filter: &Filter) -> Vec<NodeReport> {
-        let allows =
-            |wanted: &Option<String>, value: &Option<String>| wanted.is_none() || wanted == value;
+        let allows = |wanted: &Option<String>, value: &Option<Arc<str>>| {
+            wanted.is_none() || wanted.as_deref() == value.as_deref()
+        };
         let group = filter.conductor_group.as_ref().map(|group| group.to_lowercase());
         let matches =
             |Node { provision_state, resource_class, conductor_group, shard, .. }: &Node| {
@@ -63,7 +67,20 @@ impl Nodes {
     }
 
     fn known(&self, name: &str) -> Result<&Known, Failure> {
-        self.fleet.find(name).ok_or_else(|| Failure::Failed(format!("Ironic knows no node {name}")))
+        let known = self
+            .fleet
+            .find(name)
+            .ok_or_else(|| Failure::Failed(format!("Ironic knows no node {name}")))?;
+        // A job that was accepted before the node moved away is still ours.
+        match self
+            .fleet
+            .scope
+            .excludes(&known.node)
+            .filter(|_| self.job_of(&known.node.uuid).is_none())
+        {
+            Some(why) => Err(Failure::Failed(format!("{name}: {why}"))),
+            None => Ok(known),
+        }
     }
 
     pub(super) fn show(&self, name: &str) -> Result<NodeReport, Failure> {
@@ -77,7 +94,7 @@ impl Nodes {
         let problems = [
             trouble.as_ref().map(ToString::to_string),
             known.is_suspect().then(|| "no conductor holds it; if that lasts, it is stuck".into()),
-            node.last_error.clone().filter(|_| node.provision_state.is_failed()),
+            node.last_error.as_deref().map(Into::into).filter(|_| node.provision_state.is_failed()),
             self.job_of(&node.uuid).map(|job| {
                 let hitch =
                     job.hitch.as_ref().map(|hitch| format!(" ({hitch})")).unwrap_or_default();
@@ -111,7 +128,7 @@ impl Nodes {
             since: node.provision_updated_at,
             budget: budget.join("; "),
             tried: turn.store.history(Some(&node.uuid), 10)?,
-            advice: advice::advise(node, trouble.as_ref(), jammed),
+            advice: advice::advise(node, trouble.as_deref(), jammed),
         })
     }
 
@@ -185,12 +202,28 @@ impl Nodes {
             last_sweep: reads.last_sweep,
             error: reads.error().cloned(),
         };
+        let load = self.load_of(false, status.now);
+        let conductors = load
+            .desks()
+            .filter(|(desk, _)| self.fleet.ring.serves(desk, &rules.scope))
+            .filter_map(|(desk, it)| {
+                Some(ConductorStatus {
+                    name: desk.as_deref()?.into(),
+                    dead: it.is_dead,
+                    in_flight: it.out + it.gated,
+                    others_in_flight: it.others,
+                    current_cap: it.cap,
+                })
+            });
+        let caps = load.desks().filter(|(_, it)| !it.is_dead).map(|(_, it)| it.cap);
         status.nodes = Some(NodesStatus {
             lane,
             api_version: (self.fleet.version > 0).then(|| format!("1.{}", self.fleet.version)),
             max_in_flight: rules.cap(),
-            current_cap: self.cap(status.now),
-            others_in_flight: self.others_in_flight(),
+            current_cap: caps.min().unwrap_or_default(),
+            others_in_flight: load.total(|it| it.others),
+            scope: (rules.scope != Scope::All).then(|| rules.scope.to_string()),
+            conductors: conductors.collect(),
             stuck: stuck.len(),
             jammed: watch.jammed_since.is_some(),
             gate: self.line.status(),

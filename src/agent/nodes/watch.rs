@@ -1,8 +1,10 @@
 //! The watchdog at work: noting what is stuck, and making the repairs that are allowed.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::fleet::{Fleet, Known};
 use super::{Done, Nodes};
 use crate::agent::Event;
 use crate::agent::turn::{Crew, Turn};
@@ -12,6 +14,7 @@ use crate::call::{CallResult, Receipt};
 use crate::node::Node;
 use crate::node::job::{Job, Phase};
 use crate::node::order::{Order, Outcome, Payload};
+use crate::node::ring::is_named;
 use crate::node::watchdog::{self, Conductor, Repair, Repairs, Restarts, Trouble};
 use crate::openstack::ironic::Conductors;
 use crate::store::{self, Kind};
@@ -65,7 +68,13 @@ impl Watch {
         self.refusal.as_ref().map(|(uuid, _)| uuid.as_str())
     }
 
-    pub fn accepted(&mut self) {
+    /// Work on `node` was accepted, which clears its own conductor and no other.
+    pub fn accepted(&mut self, fleet: &Fleet, node: &str) {
+        let desks =
+            self.refused_node().and_then(|refused| fleet.desk(refused).zip(fleet.desk(node)));
+        if desks.is_some_and(|(refuser, accepter)| refuser != accepter) {
+            return;
+        }
         if self.jammed_since.take().is_some() {
             log::info!("the conductor accepts work again");
         }
@@ -75,12 +84,15 @@ impl Watch {
 
 impl Nodes {
     pub(super) fn note_refusal(&mut self, uuid: String, now: Time) {
-        self.watch.refusal.get_or_insert((uuid, now));
-        self.reads.sweep_by(now + self.rules.watchdog.confirm_after);
+        if self.fleet.find(&uuid).is_some_and(|known| self.fleet.scope.holds(&known.node)) {
+            self.watch.refusal.get_or_insert((uuid, now));
+            self.reads.sweep_by(now + self.rules.watchdog.confirm_after);
+        }
     }
 
     /// Finds in a reading the traces that Ironic's refusals and acceptances leave, whoever asked.
-    pub(super) fn note_refusals(&mut self, nodes: &[Node], now: Time) {
+    /// Returns the nodes that were refused.
+    pub(super) fn find_refusals(&mut self, nodes: &[Arc<Node>], now: Time) -> Vec<String> {
         let newest = nodes
             .iter()
             .filter(|node| !node.was_refused())
@@ -89,7 +101,7 @@ impl Nodes {
             .unwrap_or_default();
         let (ironic_now, void_until) =
             (self.fleet.ironic_time(now), self.watch.restarts.refusals_void_until);
-        let mut refused = None;
+        let mut refused = Vec::new();
         for node in nodes {
             let Some(moved_at) = node.provision_updated_at else { continue };
             let old = self.fleet.find(&node.uuid).map(|known| (&known.node, known.age.asked));
@@ -100,15 +112,15 @@ impl Nodes {
             if node.was_refused()
                 && old.map_or(is_recent, |(old, _)| old.provision_state == node.provision_state)
             {
-                refused = refused.or(Some(&node.uuid).filter(|_| Some(moved_at) > void_until));
+                refused.extend((Some(moved_at) > void_until).then(|| node.uuid.clone()));
             } else if let (Some((old, read)), Some((_, noted))) = (old, &self.watch.refusal)
                 && read >= *noted
                 && !old.provision_state.is_working()
             {
-                self.watch.accepted();
+                self.watch.accepted(&self.fleet, &node.uuid);
             }
         }
-        refused.into_iter().for_each(|uuid| self.note_refusal(uuid.clone(), now));
+        refused
     }
 
     /// After a restart of the conductor, ours or the operator's, earlier refusals say nothing.
@@ -127,11 +139,15 @@ impl Nodes {
         before: Option<Trouble>,
         turn: &mut Turn,
     ) {
-        let Some(known) = self.fleet.find(uuid).filter(|known| known.age.asked == asked) else {
+        let Some(known) = self
+            .fleet
+            .find(uuid)
+            .filter(|known| known.age.asked == asked && self.fleet.scope.holds(&known.node))
+        else {
             return;
         };
-        let Node { provision_state: state, .. } = &known.node;
-        if let Some(trouble) = known.trouble.as_ref().filter(|now| before.as_ref() != Some(now)) {
+        let state = &known.node.provision_state;
+        if let Some(trouble) = known.trouble.as_deref().filter(|now| before.as_ref() != Some(now)) {
             log::warn!("node {} is stuck in {state}: {trouble}", known.node.label());
             turn.note(
                 known.node.label(),
@@ -142,7 +158,9 @@ impl Nodes {
                 None,
             );
         }
-        if known.is_suspect() || known.trouble == Some(Trouble::Orphan) && before.is_none() {
+        if known.is_suspect()
+            || known.trouble.as_deref() == Some(&Trouble::Orphan) && before.is_none()
+        {
             self.reads.sweep_by(
                 turn.now
                     + if known.is_suspect() {
@@ -161,15 +179,15 @@ impl Nodes {
         self.clear_repairs(turn);
         let rules = &self.rules.watchdog;
         let ailing =
-            self.fleet.all().filter_map(|known| Some((&known.node, known.trouble.as_ref()?)));
-        let repairable: Vec<(Node, Repair)> = ailing
+            self.fleet.all().filter_map(|known| Some((&known.node, known.trouble.as_deref()?)));
+        let repairable: Vec<(Arc<Node>, Repair)> = ailing
             .filter_map(|(node, trouble)| {
                 Some((node.clone(), watchdog::repair(node, trouble, self.fleet.version, rules)?))
             })
             .collect();
         let breaker = self.watch.breaker.next(
             repairable.len(),
-            self.fleet.all().len(),
+            self.fleet.all().count(),
             rules.breaker,
             rules.healthy_after,
             turn.now,
@@ -232,12 +250,12 @@ impl Nodes {
 
     fn review_conductor(&mut self, conductors: &Conductors, turn: &mut Turn) {
         let rules = &self.rules.watchdog;
-        let holds_lock = |name: Option<&String>, node: &Node| {
+        let holds_lock = |name: Option<&Arc<str>>, node: &Node| {
             let live =
                 node.reservation.as_ref().filter(|holder| !conductors.dead.contains(*holder));
-            live.is_some_and(|holder| name.is_none_or(|name| watchdog::is_named(name, holder)))
+            live.is_some_and(|holder| name.is_none_or(|name| is_named(name, holder)))
         };
-        let locks = |name| self.fleet.all().filter(|known| holds_lock(name, &known.node)).count();
+        let locks = |name| self.fleet.kept().filter(|known| holds_lock(name, &known.node)).count();
         let refuser = self.watch.refused_node().and_then(|uuid| conductors.owners.get(uuid));
         if let Some((_, noted)) =
             self.watch.refusal.as_ref().filter(|_| self.watch.jammed_since.is_none())
@@ -260,16 +278,12 @@ impl Nodes {
             }
         }
 
-        let local = match (&rules.conductor, &conductors.names[..]) {
-            (Some(host), names) => names.iter().find(|name| watchdog::is_named(name, host)),
-            (None, [only]) => Some(only),
-            (None, _) => None,
-        };
+        let local = self.fleet.ring.local(rules.conductor.as_deref()).map(|it| &it.hostname);
         // A restart does not release a node that is in maintenance.
         let orphans = || {
-            self.fleet
-                .all()
-                .filter(|known| known.trouble == Some(Trouble::Orphan) && !known.node.maintenance)
+            self.fleet.all().filter(|known| {
+                known.trouble.as_deref() == Some(&Trouble::Orphan) && !known.node.maintenance
+            })
         };
         let is_unseen = |job: &&Job| match job.phase {
             Phase::Running { at } => {
@@ -286,8 +300,7 @@ impl Nodes {
                 .count(),
             live_work: locks(local) + calls,
         };
-        let is_unsettled =
-            self.watch.restarting || self.fleet.all().any(super::fleet::Known::is_suspect);
+        let is_unsettled = self.watch.restarting || self.fleet.all().any(Known::is_suspect);
         if conductor.jammed || conductor.orphans > 0 {
             self.watch.healthy_since = None;
             if !is_unsettled {
@@ -346,7 +359,7 @@ impl Nodes {
             Ok(_) => self.resume(turn),
             Err(fault) => log::error!("the conductor's restart failed: {fault}"),
         }
-        self.pace = Default::default();
+        self.paces.clear();
         self.fleet.doubt_orphans();
     }
 

@@ -2,6 +2,7 @@
 
 mod admission;
 mod batches;
+mod conductors;
 mod once;
 mod verbs;
 mod watchdog;

@@ -179,6 +179,12 @@ impl Ironic {
         self.call("PUT", &format!("/v1/nodes/{name}/states/provision"), json!({"target": target}))
     }
 
+    /// The name of one of several real conductors, counted from 1.
+    pub fn conductor_name(&self, number: u16) -> String {
+        let port: u16 = self.url.rsplit(':').next().unwrap().parse().unwrap();
+        format!("127.0.0.1:{}", port + number)
+    }
+
     /// Kills the first conductor. A real one that is alone takes the API down with it; the
     /// simulator's API goes on answering.
     pub fn kill(&self) {

@@ -1,0 +1,118 @@
+#!/usr/bin/env python3
+"""100 deploys on real Ironic, by openstacksdk and by pointsman: sdk.py [BINARY]
+
+Each gets a new Ironic of its own, whose log counts the requests. The agent's figures cover its whole
+life, start included. It builds the release binary unless it is given one.
+"""
+
+import contextlib
+import math
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import support
+from support import ROOT, Pointsman, free_port, memory, running
+
+LAB = ROOT / "tests/lab"
+NODES = [f"node-{number:04}" for number in range(100)]
+CONCURRENCY, WORKERS, DELAY = 25, 40, 3
+# A deploy sleeps twice.
+LIMIT = math.ceil(len(NODES) / CONCURRENCY) * 2 * DELAY
+REQUEST = re.compile(r" - (?:GET|PUT|POST|PATCH|DELETE) /")
+
+
+@dataclass
+class Cost:
+    wall: float
+    memory: float
+    cpu: float
+    requests: int = 0
+
+
+@contextlib.contextmanager
+def ironic():
+    """Yields its address, and a function that counts the requests since then."""
+    with tempfile.TemporaryDirectory() as folder:
+        port = free_port()
+        settings = {"LAB_DIR": folder, "LAB_PORT": port, "LAB_WORKERS": WORKERS, "LAB_DEPLOY_DELAY": DELAY}
+        env = {name: value for name, value in os.environ.items() if name == "LAB_CACHE" or not name.startswith("LAB_")}
+        env |= {name: str(value) for name, value in settings.items()}
+
+        def lab(*words):
+            subprocess.run([LAB / "ironic", *words], env=env, check=True)
+
+        def logged():
+            return len(REQUEST.findall(Path(folder, "conductor-1.log").read_text()))
+
+        try:
+            lab("up")
+            lab("seed", str(len(NODES)))
+            before = logged()
+            yield f"http://127.0.0.1:{port}", lambda: logged() - before
+        finally:
+            lab("down")
+
+
+def finish(process):
+    """Waits for its end. The peak is sampled, since that of wait4 includes the memory of this script."""
+    began, peak = time.monotonic(), 0
+    while True:
+        peak = max(peak, memory(process, "VmHWM"))
+        ended, status, usage = os.wait4(process.pid, os.WNOHANG)
+        if ended and status:
+            sys.exit(f"{process.args[0]} failed")
+        if ended:
+            return Cost(time.monotonic() - began, peak, usage.ru_utime + usage.ru_stime)
+        time.sleep(0.05)
+
+
+def run(*command):
+    with running(*command, stdout=subprocess.DEVNULL) as process:
+        return finish(process)
+
+
+def by_sdk():
+    # Installing and compiling it is no part of its cost.
+    run(LAB / "clients", "python", "-c", "import openstack")
+    with ironic() as (url, requests):
+        cost = run(LAB / "clients", "python", LAB / "sdk_deploy.py", url, str(CONCURRENCY), *NODES)
+        cost.requests = requests()
+        return cost
+
+
+def by_pointsman(binary):
+    """The cost of the agent, and of the command that waits."""
+    with ironic() as (url, requests), tempfile.TemporaryDirectory() as folder:
+        pointsman = Pointsman(binary, folder, f"[nodes]\nendpoint = '{url}'\nmax_in_flight = {CONCURRENCY}\n")
+        with pointsman.agent() as agent:
+            command = run(*pointsman.command, "node", "deploy", *NODES, "--wait")
+            peak = memory(agent, "VmHWM")
+            agent.terminate()
+            return Cost(command.wall, peak, finish(agent).cpu, requests()), command
+
+
+def main():
+    binary = support.binary()
+    sdk, (agent, command) = by_sdk(), by_pointsman(binary)
+    print("| Measure | openstacksdk | The agent | Target | Result | `--wait` besides |\n|---|---|---|---|---|---|")
+    for name, field, form, most, rule in [
+        ("Wall time", "wall", "{:.1f} s", sdk.wall, "the SDK's"),
+        ("Wall time", "wall", "{:.1f} s", 1.25 * LIMIT, f"1.25 times the limit of {LIMIT} s"),
+        ("Requests to Ironic", "requests", "{:.0f}", sdk.requests // 4, "a quarter"),
+        ("Peak memory", "memory", "{:.1f} MiB", sdk.memory / 5, "a fifth"),
+        ("CPU time", "cpu", "{:.2f} s", sdk.cpu / 20, "a twentieth"),
+    ]:
+        theirs, ours, extra = (form.format(getattr(cost, field)) for cost in (sdk, agent, command))
+        result = "met" if getattr(agent, field) <= most else "**missed**"
+        extra = "" if field == "wall" else extra
+        print(f"| {name} | {theirs} | {ours} | {form.format(most)}: {rule} | {result} | {extra} |")
+
+
+if __name__ == "__main__":
+    main()
