@@ -51,9 +51,13 @@ mod config;
 mod control;
 mod credentials;
 mod daemon;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod fuzz;
 mod gate;
 mod guest;
 mod http;
+mod lease;
 mod limits;
 mod node;
 mod openstack;
@@ -63,6 +67,7 @@ mod router;
 mod secret;
 mod sim;
 mod store;
+mod sync;
 mod text;
 mod time;
 #[cfg(test)]

@@ -2,8 +2,8 @@
 
 use super::output::{Colour, Output, or_blank, table, tally};
 use crate::api::{
-    ConductorStatus, Explanation, Failure, Finding, Lane, NodeReport, NodeResult, RouterReport,
-    Status,
+    ConductorStatus, Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult,
+    RouterReport, Status,
 };
 use crate::node::order::Outcome;
 use crate::store::Entry;
@@ -97,6 +97,18 @@ pub fn status(out: &Output, status: &Status) {
             format!("{} in flight", routers.lane.in_flight),
             &routers.lane,
         );
+        if let Some(LeaseStatus { group, held, holder, waits_until, .. }) = &routers.lease {
+            let role = match (held, waits_until) {
+                (true, None) => "held here".into(),
+                (true, Some(until)) => {
+                    format!("held here; changes wait for {}", brief(*until - status.now))
+                }
+                (false, _) => {
+                    format!("standing by for {}", holder.as_deref().unwrap_or("a holder"))
+                }
+            };
+            out.line(format_args!("  lease  group {group}, {role}"));
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Asking a router's guest what it sees, and handing it its configuration.
 
-mod output;
+pub mod output;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -31,6 +31,10 @@ impl Contact {
             spec.address.clone().or_else(|| Some(port?.fixed_ips.first()?.ip_address.clone()));
         let values = [Some(spec.name.clone()), Some(server.id.clone()), address];
         Some(Self { driver: spec.policy.guest.clone()?, http: Arc::clone(http), values })
+    }
+
+    pub fn timeout(&self) -> std::time::Duration {
+        self.driver.timeout
     }
 
     pub fn observe(&self) -> Guest {
