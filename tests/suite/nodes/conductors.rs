@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 
 use super::{Site, config, outcomes};
 use crate::gate::{await_line, call, status_line};
-use crate::support::{Agent, Options, free_address, text, wait_for};
+use crate::support::http::free_address;
+use crate::support::{Agent, Options, text, wait_for};
 
 fn names(list: &Value) -> Vec<&str> {
     list.as_array().unwrap().iter().map(|node| text(&node["name"])).collect()
