@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod advice;
+pub mod cadence;
 pub mod job;
 pub mod load;
 pub mod order;

@@ -188,6 +188,9 @@ impl Nodes {
     ) {
         let Some(job) = self.jobs.remove(&id) else { return };
         self.started.remove(&id);
+        if outcome == Outcome::Succeeded {
+            self.reads.cadence.succeeded(&job, turn.now);
+        }
         if job.is_prepared && !matches!(job.phase, Phase::Running { .. }) {
             reason += "; its instance_info already names the new image";
         }

@@ -12,6 +12,7 @@ use crate::api::{Failure, NodeRequest};
 use crate::call::Fault;
 use crate::limits;
 use crate::node::Verb;
+use crate::node::cadence::Cadence;
 use crate::node::job::Job;
 use crate::node::ring::Scope;
 use crate::openstack::ironic::{Reading, Wanted};
@@ -20,7 +21,7 @@ use crate::time::Time;
 #[derive(Default)]
 pub struct Reads {
     polling: bool,
-    last_poll: Time,
+    pub cadence: Cadence,
     /// Until when the count of other clients' work can be trusted.
     load_fresh_until: Option<Time>,
     sweeping: bool,
@@ -166,13 +167,19 @@ impl Nodes {
             || self.line.in_flight() > 0
             || !self.jobs.is_empty() && turn.hold().is_none()
             || self.line.is_waiting() && !turn.paused;
-        let pause =
-            self.rules.poll_interval.max(self.reads.polls.backoff(self.rules.poll_interval));
+        // Only our own jobs' ends can be foreseen.
+        let is_ours =
+            self.line.in_flight() == 0 && !self.line.is_waiting() && self.others().next().is_none();
+        let (cadence, interval) = (&self.reads.cadence, self.rules.poll_interval);
+        let first_end = cadence.first_end(self.started()).filter(|_| is_ours);
+        let due = cadence
+            .next(first_end, interval)
+            .max(cadence.last + self.reads.polls.backoff(interval));
         let is_awaited = self.reads.waiters.iter().any(|waiter| !waiter.wants_fleet());
         if !self.reads.polling
             && (is_awaited
                 || urgent && self.reads.polls.error.is_none()
-                || has_work && turn.is_due(self.reads.last_poll + pause))
+                || has_work && turn.is_due(due))
         {
             self.poll(has_work, turn);
         }
@@ -192,7 +199,8 @@ impl Nodes {
     }
 
     fn poll(&mut self, has_work: bool, turn: &mut Turn) {
-        (self.reads.polling, self.reads.last_poll) = (true, turn.now);
+        self.reads.polling = true;
+        self.reads.cadence.polled(self.rules.poll_interval, turn.now);
         let requests = || self.reads.waiters.iter().map(|waiter| &waiter.request);
         let ours: Vec<_> = self.started().map(|job| &job.node).chain(self.line.nodes()).collect();
         // A power action does not show in the order of the listing, and may be what holds us up.

@@ -14,7 +14,7 @@ use crate::time::Time;
 const RING_LAG: Duration = Duration::from_secs(20);
 /// A node also changes its conductor with its driver, which no reading shows.
 const PLACE_AGE: Duration = Duration::from_mins(15);
-/// While there is work for several conductors, every so many polls read them too.
+/// While there is work for several conductors, polls read them too, once in so many intervals.
 const RING_POLLS: u32 = 3;
 
 #[derive(Default)]
