@@ -10,6 +10,7 @@ mod line;
 mod reads;
 mod report;
 mod ring;
+mod waiters;
 mod watch;
 
 use std::collections::{BTreeMap, BTreeSet};

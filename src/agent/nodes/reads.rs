@@ -1,14 +1,15 @@
-//! When Ironic is read, and the requests that wait for a reading.
+//! When Ironic is read, and what a reading changes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::fleet::Age;
+use super::waiters::{Waiter, names, wants_image};
 use super::{Done, Nodes};
 use crate::agent::Event;
-use crate::agent::turn::{Asker, Crew, Turn};
-use crate::api::{Failure, NodeRequest};
+use crate::agent::turn::{Crew, Turn};
+use crate::api::NodeRequest;
 use crate::call::Fault;
 use crate::limits;
 use crate::node::Verb;
@@ -31,24 +32,7 @@ pub struct Reads {
     polls: Health,
     sweeps: Health,
     /// One at most for each client of the control socket.
-    waiters: Vec<Waiter>,
-}
-
-struct Waiter {
-    request: NodeRequest,
-    asker: Asker,
-    since: Time,
-}
-
-impl Waiter {
-    fn wants_fleet(&self) -> bool {
-        matches!(self.request, NodeRequest::List { .. })
-    }
-
-    /// Whether an old answer is better than none.
-    fn takes_memory(&self) -> bool {
-        !matches!(self.request, NodeRequest::Submit(_) | NodeRequest::List { fresh: true, .. })
-    }
+    pub waiters: Vec<Waiter>,
 }
 
 impl Reads {
@@ -103,56 +87,10 @@ impl Health {
     }
 }
 
-fn names(request: &NodeRequest) -> Vec<&String> {
-    match request {
-        NodeRequest::Show { name } | NodeRequest::Explain { name } => vec![name],
-        NodeRequest::Submit(submission) => {
-            submission.targets.iter().map(|target| &target.node).collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
-/// A manifest has to be compared with the image of a node that is already active.
-fn wants_image(request: &NodeRequest) -> bool {
-    let NodeRequest::Submit(submission) = request else { return false };
-    submission
-        .targets
-        .iter()
-        .filter_map(|target| target.payload.as_ref())
-        .any(|payload| payload.image().is_some())
-}
-
 impl Nodes {
-    pub fn request(&mut self, request: NodeRequest, asker: Asker, turn: &mut Turn) {
-        let now = turn.now;
-        let from_memory = match &request {
-            // The queue would refuse, and that needs no reading.
-            NodeRequest::Submit(submission) if self.is_full_for(submission) => true,
-            NodeRequest::List { .. } => false,
-            _ => {
-                !wants_image(&request)
-                    && names(&request).into_iter().all(|name| {
-                        self.fleet.fresh(name, now).is_some() && !self.fleet.is_unplaced(name)
-                    })
-            }
-        };
-        if from_memory || turn.stopping {
-            self.serve(request, asker, turn);
-        } else {
-            self.reads.waiters.push(Waiter { request, asker, since: now });
-        }
-    }
-
     /// Starts the readings that are due. `urgent`: a job could go on, were its reading fresh.
     pub(super) fn read(&mut self, urgent: bool, turn: &mut Turn) {
-        let impatient = |waiter: &mut Waiter| {
-            turn.stopping
-                || waiter.takes_memory() && turn.is_due(waiter.since + limits::FRESH_ANSWER_WAIT)
-        };
-        for waiter in self.reads.waiters.extract_if(.., impatient).collect::<Vec<_>>() {
-            self.serve_stale(waiter, "it is slow to answer", turn);
-        }
+        self.release_impatient(turn);
         if turn.stopping {
             return;
         }
@@ -252,7 +190,7 @@ impl Nodes {
             self.reads.load_fresh_until =
                 saw_load.then_some(fresh_until).or(self.reads.load_fresh_until);
         }
-        self.release_waiters(asked, false, turn);
+        self.release_waiters(asked, false, self.reads.polls.error.clone(), turn);
     }
 
     pub(super) fn swept(&mut self, asked: Time, reading: Result<Reading, Fault>, turn: &mut Turn) {
@@ -279,7 +217,7 @@ impl Nodes {
         } else {
             self.reads.sweep_by(turn.now + self.reads.sweeps.backoff(self.rules.poll_interval));
         }
-        self.release_waiters(asked, true, turn);
+        self.release_waiters(asked, true, self.reads.sweeps.error.clone(), turn);
     }
 
     fn absorb(
@@ -305,29 +243,5 @@ impl Nodes {
             self.note_trouble(&uuid, asked, old.and_then(|old| Some(*old.trouble?)), turn);
         }
         refused.into_iter().for_each(|uuid| self.note_refusal(uuid, turn.now));
-    }
-
-    /// Answers those who were waiting when the reading was asked for.
-    fn release_waiters(&mut self, asked: Time, fleet: bool, turn: &mut Turn) {
-        let covered = |waiter: &mut Waiter| waiter.wants_fleet() == fleet && waiter.since <= asked;
-        for waiter in self.reads.waiters.extract_if(.., covered).collect::<Vec<_>>() {
-            match if fleet { &self.reads.sweeps } else { &self.reads.polls }.error.clone() {
-                None => self.serve(waiter.request, waiter.asker, turn),
-                Some(error) => self.serve_stale(waiter, &error, turn),
-            }
-        }
-    }
-
-    fn serve_stale(&mut self, waiter: Waiter, why: &str, turn: &mut Turn) {
-        let remembers = self.reads.last_sweep.is_some()
-            && names(&waiter.request).into_iter().all(|name| self.fleet.find(name).is_some());
-        if waiter.takes_memory() && remembers {
-            self.serve(waiter.request, waiter.asker, turn);
-        } else {
-            let why = if turn.stopping { "the agent is stopping" } else { why };
-            waiter.asker.answer(Err(Failure::Unreachable(format!(
-                "Ironic cannot be read, and nothing was changed: {why}"
-            ))));
-        }
     }
 }

@@ -134,6 +134,7 @@ fn retries_double_with_jitter_up_to_their_ceiling() {
 
 #[test]
 fn a_conductor_goes_by_its_host_with_or_without_a_port() {
-    let named = ["a", "a:8090", "ab", "b:a"].map(|conductor| watchdog::is_named(conductor, "a"));
+    let named =
+        ["a", "a:8090", "ab", "b:a"].map(|conductor| crate::node::ring::is_named(conductor, "a"));
     assert_eq!(named, [true, true, false, false]);
 }
