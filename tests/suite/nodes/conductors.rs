@@ -38,7 +38,7 @@ fn no_harm_unasked_an_agent_keeps_to_its_shard_or_group() {
 #[test]
 #[ignore = "needs the real lab"]
 fn the_sick_do_not_starve_the_healthy_a_full_or_dead_conductor_holds_up_only_its_own() {
-    let lab_env = vec![("LAB_HEARTBEAT_TIMEOUT", "8".into()), ("LAB_INSPECT_DELAY", "900".into())];
+    let lab_env = vec![("LAB_HEARTBEAT_TIMEOUT", "10".into()), ("LAB_INSPECT_DELAY", "900".into())];
     let options = Options { conductors: 2, max_limit: 3, lab_env, ..Options::default() };
     let gate = free_address();
     let settings = format!(
