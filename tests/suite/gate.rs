@@ -20,7 +20,7 @@ fn provision(gate: SocketAddr, node: &str, body: Value) -> http::Answer {
 }
 
 /// Sends a deploy, and leaves its answer to be read.
-fn call(gate: SocketAddr, node: &str) -> TcpStream {
+pub fn call(gate: SocketAddr, node: &str) -> TcpStream {
     let body = r#"{"target": "active"}"#;
     let mut stream = TcpStream::connect(gate).unwrap();
     let head = format!(
@@ -36,13 +36,13 @@ fn call(gate: SocketAddr, node: &str) -> TcpStream {
     stream
 }
 
-fn status_line(mut stream: impl Read) -> String {
+pub fn status_line(mut stream: impl Read) -> String {
     let mut line = [0; 12];
     stream.read_exact(&mut line).unwrap();
     String::from_utf8_lossy(&line).into()
 }
 
-fn await_line(agent: &Agent, waiting: usize) {
+pub fn await_line(agent: &Agent, waiting: usize) {
     agent.until("status", |status| status["nodes"]["gate"]["waiting"] == waiting);
 }
 

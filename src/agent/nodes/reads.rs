@@ -1,25 +1,28 @@
-//! When Ironic is read, and the requests that wait for a reading.
+//! When Ironic is read, and what a reading changes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::fleet::Age;
+use super::waiters::{Waiter, names, wants_image};
 use super::{Done, Nodes};
 use crate::agent::Event;
-use crate::agent::turn::{Asker, Crew, Turn};
-use crate::api::{Failure, NodeRequest};
+use crate::agent::turn::{Crew, Turn};
+use crate::api::NodeRequest;
 use crate::call::Fault;
 use crate::limits;
 use crate::node::Verb;
+use crate::node::cadence::Cadence;
 use crate::node::job::Job;
+use crate::node::ring::Scope;
 use crate::openstack::ironic::{Reading, Wanted};
 use crate::time::Time;
 
 #[derive(Default)]
 pub struct Reads {
     polling: bool,
-    last_poll: Time,
+    pub cadence: Cadence,
     /// Until when the count of other clients' work can be trusted.
     load_fresh_until: Option<Time>,
     sweeping: bool,
@@ -29,24 +32,7 @@ pub struct Reads {
     polls: Health,
     sweeps: Health,
     /// One at most for each client of the control socket.
-    waiters: Vec<Waiter>,
-}
-
-struct Waiter {
-    request: NodeRequest,
-    asker: Asker,
-    since: Time,
-}
-
-impl Waiter {
-    fn wants_fleet(&self) -> bool {
-        matches!(self.request, NodeRequest::List { .. })
-    }
-
-    /// Whether an old answer is better than none.
-    fn takes_memory(&self) -> bool {
-        !matches!(self.request, NodeRequest::Submit(_) | NodeRequest::List { fresh: true, .. })
-    }
+    pub waiters: Vec<Waiter>,
 }
 
 impl Reads {
@@ -101,54 +87,10 @@ impl Health {
     }
 }
 
-fn names(request: &NodeRequest) -> Vec<&String> {
-    match request {
-        NodeRequest::Show { name } | NodeRequest::Explain { name } => vec![name],
-        NodeRequest::Submit(submission) => {
-            submission.targets.iter().map(|target| &target.node).collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
-/// A manifest has to be compared with the image of a node that is already active.
-fn wants_image(request: &NodeRequest) -> bool {
-    let NodeRequest::Submit(submission) = request else { return false };
-    submission
-        .targets
-        .iter()
-        .filter_map(|target| target.payload.as_ref())
-        .any(|payload| payload.image().is_some())
-}
-
 impl Nodes {
-    pub fn request(&mut self, request: NodeRequest, asker: Asker, turn: &mut Turn) {
-        let now = turn.now;
-        let from_memory = match &request {
-            // The queue would refuse, and that needs no reading.
-            NodeRequest::Submit(submission) if self.is_full_for(submission) => true,
-            NodeRequest::List { .. } => false,
-            _ => {
-                !wants_image(&request)
-                    && names(&request).into_iter().all(|name| self.fleet.fresh(name, now).is_some())
-            }
-        };
-        if from_memory || turn.stopping {
-            self.serve(request, asker, turn);
-        } else {
-            self.reads.waiters.push(Waiter { request, asker, since: now });
-        }
-    }
-
     /// Starts the readings that are due. `urgent`: a job could go on, were its reading fresh.
     pub(super) fn read(&mut self, urgent: bool, turn: &mut Turn) {
-        let impatient = |waiter: &mut Waiter| {
-            turn.stopping
-                || waiter.takes_memory() && turn.is_due(waiter.since + limits::FRESH_ANSWER_WAIT)
-        };
-        for waiter in self.reads.waiters.extract_if(.., impatient).collect::<Vec<_>>() {
-            self.serve_stale(waiter, "it is slow to answer", turn);
-        }
+        self.release_impatient(turn);
         if turn.stopping {
             return;
         }
@@ -163,13 +105,19 @@ impl Nodes {
             || self.line.in_flight() > 0
             || !self.jobs.is_empty() && turn.hold().is_none()
             || self.line.is_waiting() && !turn.paused;
-        let pause =
-            self.rules.poll_interval.max(self.reads.polls.backoff(self.rules.poll_interval));
+        // Only our own jobs' ends can be foreseen.
+        let is_ours =
+            self.line.in_flight() == 0 && !self.line.is_waiting() && self.others().next().is_none();
+        let (cadence, interval) = (&self.reads.cadence, self.rules.poll_interval);
+        let first_end = cadence.first_end(self.started()).filter(|_| is_ours);
+        let due = cadence
+            .next(first_end, interval)
+            .max(cadence.last + self.reads.polls.backoff(interval));
         let is_awaited = self.reads.waiters.iter().any(|waiter| !waiter.wants_fleet());
         if !self.reads.polling
             && (is_awaited
                 || urgent && self.reads.polls.error.is_none()
-                || has_work && turn.is_due(self.reads.last_poll + pause))
+                || has_work && turn.is_due(due))
         {
             self.poll(has_work, turn);
         }
@@ -179,19 +127,20 @@ impl Nodes {
         self.reads.sweeping = true;
         self.reads.next_sweep = turn.now + self.rules.sweep_interval;
         let (ironic, asked) = (Arc::clone(&self.ironic), turn.now);
-        let witness = self.fleet.all().next().map(|known| known.node.uuid.clone());
+        let (rules, memory) = (Arc::clone(&self.rules), self.memory(true, turn.now));
         let refused = self.watch.refused_node().map(String::from);
         turn.read(
             Crew::NodeWatch,
-            move || ironic.sweep(witness, refused.as_deref()),
+            move || ironic.sweep(&rules.scope, &memory, refused.as_deref()),
             move |reading| Event::Nodes(Done::Swept { asked, reading }),
         );
     }
 
     fn poll(&mut self, has_work: bool, turn: &mut Turn) {
-        (self.reads.polling, self.reads.last_poll) = (true, turn.now);
+        self.reads.polling = true;
+        self.reads.cadence.polled(self.rules.poll_interval, turn.now);
         let requests = || self.reads.waiters.iter().map(|waiter| &waiter.request);
-        let ours = self.started().map(|job| &job.node).chain(self.line.nodes());
+        let ours: Vec<_> = self.started().map(|job| &job.node).chain(self.line.nodes()).collect();
         // A power action does not show in the order of the listing, and may be what holds us up.
         let powering = self
             .fleet
@@ -200,25 +149,23 @@ impl Nodes {
             .map(|node| &node.uuid);
         let saw_load =
             has_work || requests().any(|request| matches!(request, NodeRequest::Submit(_)));
+        let asked_for = || ours.iter().copied().chain(requests().flat_map(names));
+        let load = ours.len() + self.others().count();
         let wanted = Wanted {
-            nodes: ours
-                .chain(powering.take(self.rules.cap()))
-                .chain(requests().flat_map(names))
-                .cloned()
-                .collect(),
-            latest: if saw_load {
-                limits::POLL_NODES
-                    .max(2 * (self.started.len() + self.line.in_flight() + self.others_in_flight()))
-            } else {
-                0
-            },
+            nodes: asked_for().chain(powering.take(self.rules.cap())).cloned().collect(),
+            unplaced: asked_for().filter(|name| self.fleet.is_unplaced(name)).cloned().collect(),
+            latest: if saw_load { limits::POLL_NODES.max(2 * load) } else { 0 },
             with_image: requests().any(wants_image),
-            fleet: self.fleet.all().len(),
+            with_ring: saw_load && self.wants_ring(turn.now),
+            // One node costs the server about as much as fifty in a list.
+            singly: 4 + self.fleet.kept().len() / 50,
         };
-        let (ironic, asked, names) = (Arc::clone(&self.ironic), turn.now, wanted.nodes.clone());
+        let memory = self.memory(wanted.nodes.len() > wanted.singly, turn.now);
+        let (ironic, rules) = (Arc::clone(&self.ironic), Arc::clone(&self.rules));
+        let (asked, names) = (turn.now, wanted.nodes.clone());
         let done =
             move |reading| Event::Nodes(Done::Polled { asked, wanted: names, saw_load, reading });
-        turn.read(Crew::NodeWatch, move || ironic.poll(&wanted), done);
+        turn.read(Crew::NodeWatch, move || ironic.poll(&rules.scope, &memory, &wanted), done);
     }
 
     pub(super) fn polled(
@@ -234,11 +181,16 @@ impl Nodes {
         if let Ok(mut reading) = reading {
             let fresh_until = turn.now + self.rules.poll_interval;
             self.fleet.set_gone(std::mem::take(&mut reading.missing), Age { asked, fresh_until });
+            reading
+                .ring
+                .take()
+                .into_iter()
+                .for_each(|ring| self.note_ring(ring, asked, false, turn));
             self.absorb(reading, asked, wanted, turn);
             self.reads.load_fresh_until =
                 saw_load.then_some(fresh_until).or(self.reads.load_fresh_until);
         }
-        self.release_waiters(asked, false, turn);
+        self.release_waiters(asked, false, self.reads.polls.error.clone(), turn);
     }
 
     pub(super) fn swept(&mut self, asked: Time, reading: Result<Reading, Fault>, turn: &mut Turn) {
@@ -246,15 +198,26 @@ impl Nodes {
         self.reads.note(true, reading.as_ref().err(), turn.now);
         if let Ok(mut reading) = reading {
             let conductors = std::mem::take(&mut reading.conductors);
+            reading
+                .ring
+                .take()
+                .into_iter()
+                .for_each(|ring| self.note_ring(ring, asked, true, turn));
             self.fleet.note_dead(&reading.nodes, &conductors.dead);
             self.absorb(reading, asked, &BTreeSet::new(), turn);
-            self.fleet.drop_unlisted(asked, |uuid| self.marks.contains_key(uuid));
+            let gated: BTreeSet<&str> = self.line.nodes().map(String::as_str).collect();
+            self.fleet
+                .drop_unlisted(asked, |uuid| self.marks.contains_key(uuid) || gated.contains(uuid));
+            if matches!(self.fleet.scope, Scope::Shard(_)) {
+                // The other shards' work has just been forgotten.
+                self.reads.distrust_load();
+            }
             self.reads.last_sweep = Some(turn.now);
             self.review(&conductors, turn);
         } else {
             self.reads.sweep_by(turn.now + self.reads.sweeps.backoff(self.rules.poll_interval));
         }
-        self.release_waiters(asked, true, turn);
+        self.release_waiters(asked, true, self.reads.sweeps.error.clone(), turn);
     }
 
     fn absorb(
@@ -266,7 +229,7 @@ impl Nodes {
     ) {
         self.fleet.version = reading.version;
         self.fleet.clocks = reading.date.map(|date| (date, turn.now)).or(self.fleet.clocks);
-        self.note_refusals(&reading.nodes, turn.now);
+        let refused = self.find_refusals(&reading.nodes, turn.now);
         for node in reading.nodes {
             let is_wanted = [&node.uuid, node.label(), &node.uuid.to_uppercase()]
                 .into_iter()
@@ -277,31 +240,8 @@ impl Nodes {
             };
             let uuid = node.uuid.clone();
             let old = self.fleet.update(node, age, &self.rules.watchdog);
-            self.note_trouble(&uuid, asked, old.and_then(|old| old.trouble), turn);
+            self.note_trouble(&uuid, asked, old.and_then(|old| Some(*old.trouble?)), turn);
         }
-    }
-
-    /// Answers those who were waiting when the reading was asked for.
-    fn release_waiters(&mut self, asked: Time, fleet: bool, turn: &mut Turn) {
-        let covered = |waiter: &mut Waiter| waiter.wants_fleet() == fleet && waiter.since <= asked;
-        for waiter in self.reads.waiters.extract_if(.., covered).collect::<Vec<_>>() {
-            match if fleet { &self.reads.sweeps } else { &self.reads.polls }.error.clone() {
-                None => self.serve(waiter.request, waiter.asker, turn),
-                Some(error) => self.serve_stale(waiter, &error, turn),
-            }
-        }
-    }
-
-    fn serve_stale(&mut self, waiter: Waiter, why: &str, turn: &mut Turn) {
-        let remembers = self.reads.last_sweep.is_some()
-            && names(&waiter.request).into_iter().all(|name| self.fleet.find(name).is_some());
-        if waiter.takes_memory() && remembers {
-            self.serve(waiter.request, waiter.asker, turn);
-        } else {
-            let why = if turn.stopping { "the agent is stopping" } else { why };
-            waiter.asker.answer(Err(Failure::Unreachable(format!(
-                "Ironic cannot be read, and nothing was changed: {why}"
-            ))));
-        }
+        refused.into_iter().for_each(|uuid| self.note_refusal(uuid, turn.now));
     }
 }
