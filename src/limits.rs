@@ -137,9 +137,28 @@ pub const ANSWER_WAIT: Duration = Duration::from_secs(LISTING_TIME.as_secs() + 6
 /// How long `--wait` puts up with an agent that is away, as during a restart.
 pub const AGENT_ABSENCE: Duration = Duration::from_secs(90);
 
+/// What one server lets its clients cost. Each limit names the status that refuses.
+#[derive(Clone, Copy, Debug)]
+pub struct Server {
+    /// Connections open at once, and so threads (503).
+    pub connections: usize,
+    /// Stack of each connection's thread, on which the handler runs.
+    pub stack_bytes: usize,
+    /// The request line and headers together (431).
+    pub head_bytes: usize,
+    /// One request's body (413).
+    pub body_bytes: u64,
+    /// Silence before a request. The connection is then closed without a word.
+    pub idle_time: Duration,
+    /// From the first byte of a head to its last (408).
+    pub head_time: Duration,
+    /// For the whole of a request's body (408), and again for the client to take the answer.
+    pub body_time: Duration,
+}
+
 /// What the gate's clients may cost. Its line adds to `connections`, and a body may be as large as
 /// the 64 MiB config drive that Ironic documents, in base64.
-pub const GATE: crate::http::server::Limits = crate::http::server::Limits {
+pub const GATE: Server = Server {
     connections: 256,
     stack_bytes: 512 << 10,
     head_bytes: 32 << 10,

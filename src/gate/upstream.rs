@@ -1,6 +1,6 @@
 //! The way from the gate to Ironic, and back.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
@@ -13,6 +13,7 @@ use crate::http::client::Client;
 use crate::http::{Method, NoAnswer, Response, Transport, tls};
 use crate::limits::GATE_UPSTREAM_TIMEOUT;
 use crate::openstack::session::Session;
+use crate::sync::lock;
 
 /// Headers that concern one connection, or that the next hop sets for itself.
 const HOP_BY_HOP: [&str; 12] = [
@@ -151,7 +152,7 @@ impl Upstream {
     }
 
     fn public_root(&self, connection: &Permit<'_>) -> Option<String> {
-        let known = self.public_root.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let known = lock(&self.public_root).clone();
         if known.as_ref().is_some_and(|(_, since)| since.elapsed() < NAME_AGE) {
             return known.map(|(root, _)| root);
         }
@@ -163,8 +164,7 @@ impl Upstream {
             .as_str()?
             .trim_end_matches('/')
             .strip_suffix("/v1")?;
-        *self.public_root.lock().unwrap_or_else(PoisonError::into_inner) =
-            Some((root.into(), Instant::now()));
+        *lock(&self.public_root) = Some((root.into(), Instant::now()));
         Some(root.into())
     }
 }

@@ -20,6 +20,7 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use ureq::http::{self, StatusCode};
 
+pub use crate::limits::Server as Limits;
 pub use body::Body;
 pub use socket::Socket;
 
@@ -27,25 +28,6 @@ use super::Response;
 
 /// The method, target, version and headers of a request.
 pub type Head = http::request::Parts;
-
-/// What one server lets its clients cost. Each limit names the status that refuses.
-#[derive(Clone, Copy, Debug)]
-pub struct Limits {
-    /// Connections open at once, and so threads (503).
-    pub connections: usize,
-    /// Stack of each connection's thread, on which the handler runs.
-    pub stack_bytes: usize,
-    /// The request line and headers together (431).
-    pub head_bytes: usize,
-    /// One request's body (413).
-    pub body_bytes: u64,
-    /// Silence before a request. The connection is then closed without a word.
-    pub idle_time: Duration,
-    /// From the first byte of a head to its last (408).
-    pub head_time: Duration,
-    /// For the whole of a request's body (408), and again for the client to take the answer.
-    pub body_time: Duration,
-}
 
 /// A handler's answer. The server writes `Content-Length`, `Transfer-Encoding` and `Connection`.
 pub enum Reply {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -13,6 +13,7 @@ use super::session::{Call, Reply, Session};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Service;
 use crate::http::Method;
+use crate::sync::lock;
 use crate::{limits, text};
 
 /// One service at one microversion.
@@ -311,7 +312,7 @@ impl Meter {
     pub const BUCKETS: [f64; 6] = [0.05, 0.25, 1.0, 5.0, 15.0, 60.0];
 
     fn record(&self, service: Service, took: Duration, fault: Option<&Fault>) {
-        let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.0);
         let calls = all.entry(service).or_default();
         calls.count += 1;
         calls.errors += u64::from(
@@ -324,7 +325,7 @@ impl Meter {
     }
 
     pub fn read(&self) -> BTreeMap<Service, Calls> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.0).clone()
     }
 }
 

@@ -269,7 +269,8 @@ impl Run<'_> {
             } else if !patience.is_zero() && began.elapsed() >= patience {
                 break Err(Failure::Failed(leave(format!("not ended after {}", brief(patience)))));
             }
-            sleep(TICK);
+            // The longer it has taken, the less a moment matters.
+            sleep((began.elapsed() / 20).clamp(TICK, 5 * TICK));
             match self.catch_up(&refused, progress, was_away, &mut news) {
                 Ok(()) => (last_heard, was_away) = (Instant::now(), false),
                 // Without a batch to look in, a request whose answer was lost cannot be repeated.
