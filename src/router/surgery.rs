@@ -61,7 +61,7 @@ pub struct Surgery {
     pub since: Time,
     /// The operator asked for it.
     pub asked: bool,
-    /// Calls made in this stage.
+    /// Calls made in this stage, or late looks that did not find the new server.
     pub tries: u32,
     /// The last of them provably had no effect.
     pub refused: bool,
@@ -379,7 +379,9 @@ impl Machine<'_, '_> {
             ))
         };
         let Some(server) = &view.server else {
-            if stage == Stage::Creating && !refused && !late {
+            // With its id unheard, only a list can show the new server, and one list proves little.
+            if stage == Stage::Creating && !refused && !(late && tries > limits::UNCLEAR_CALLS) {
+                self.record.surgery.iter_mut().for_each(|it| it.tries += u32::from(late));
                 return wait(self, State::Replacing, "appear");
             }
             self.record.surgery = None;

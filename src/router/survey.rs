@@ -71,10 +71,20 @@ fn short(key: Key<'_>) -> u32 {
     u32::try_from(digest(&key) >> 32).unwrap_or_default()
 }
 
+/// A list that grew by doubling would leave its old copies in the heap. Past 32 MiB, glibc maps it
+/// apart instead: only the pages in use count, and they go back to the system with the survey.
+fn make_room<T>(list: &mut Vec<T>) {
+    if size_of_val(list.as_slice()) > 64 << 10 && list.capacity() * size_of::<T>() < 32 << 20 {
+        let _ = list.try_reserve((32 << 20) / size_of::<T>());
+    }
+}
+
 impl<T: Row> Table<T> {
     /// Takes in the rows that `fill` offers.
     pub fn load<R>(&mut self, fill: impl FnOnce(&mut dyn FnMut(T)) -> R) -> R {
         let filled = fill(&mut |row| {
+            make_room(&mut self.rows.0);
+            make_room(&mut self.index);
             let place = self.rows.0.len().try_into().unwrap_or(u32::MAX);
             self.index.extend(row.keys().into_iter().map(|key| (short(key), place)));
             row.pack(&mut self.rows);

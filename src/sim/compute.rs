@@ -73,7 +73,7 @@ pub struct Server {
     /// Nova's cache of ports, and for each whether it knows that the user made it. It deletes the
     /// others when it is done with them.
     pub ports: BTreeMap<String, bool>,
-    /// Attaches to one server take turns; this is when the last one ends.
+    /// When the last attach ends, which other attaches and detaches wait for.
     pub attaching_until: Time,
     pub actions: VecDeque<Action>,
     pub guest: Option<Guest>,
@@ -236,8 +236,10 @@ impl Compute {
         let step = if matches!(work, Work::Attach(None)) { "" } else { work.names().2 };
         let slowness = Duration::from_secs(server.lab(step).parse().unwrap_or(0));
         let mut done = now + self.step_time + slowness;
-        if matches!(work, Work::Attach(_)) {
+        if matches!(work, Work::Attach(_) | Work::Detach(_)) {
             done = done + (server.attaching_until - now);
+        }
+        if matches!(work, Work::Attach(_)) {
             server.attaching_until = done;
         }
         let job = self.open(id, user, request, work, now);

@@ -119,3 +119,13 @@ fn accepted_means_finished_a_rebuild_outlasts_a_take_over() {
     it.halt = None;
     assert_eq!(it.examine(), Next::Call(Change::Stop));
 }
+
+#[test]
+fn unknown_is_not_missing_one_empty_list_does_not_bring_a_second_vm() {
+    let mut it = Scene::condemned().reborn();
+    it.now = it.now + it.rules.boot_timeout;
+    for _ in 0..crate::limits::UNCLEAR_CALLS {
+        it.rests(State::Replacing, "waiting for the server to appear");
+    }
+    assert!(matches!(it.step(), Next::Call(Change::CreateServer { .. })));
+}
