@@ -6,6 +6,7 @@ It builds the release binary unless it is given one, and prints the tables of do
 
 import contextlib
 import http.server
+import random
 import signal
 import statistics
 import threading
@@ -142,34 +143,38 @@ def neighbours(fault):
     """Times the plugging of one router, before and while the attaches of 1,000 others meet `fault`."""
     with Simulated(BINARY, routers=1001) as it:
         healthy, *others = it.routers
-        rules = "request_timeout = 5\ncooldown = 1\nmax_cooldown = 1\nretry_delay = '100ms'\nhealthy_after = '10ms'"
+        rules = "request_timeout = 5\ncooldown = 1\nmax_cooldown = 1\nretry_delay = '100ms'"
         it.configure(ports=1, routers=rules)
 
+        def act(action):
+            it.ask({"router": {"act": {"names": [healthy["name"]], "action": action}}})
+
         def plug():
+            """Takes the port off while the agent is not looking, and times its return."""
             port = healthy["ports"][0]["id"]
+            act("debug")
             it.call("DELETE", f"/compute/v2.1/servers/{healthy['server_id']}/os-interface/{port}")
             wait_for("the detach", lambda: not it.has(healthy, port))
-            time.sleep(1)
+            act("reset")
+            time.sleep(random.uniform(1, 2))
             began = time.perf_counter()
-            it.ask({"router": {"act": {"names": [healthy["name"]], "action": "update"}}})
+            act("manage")
             while not it.has(healthy, port):
                 assert time.perf_counter() - began < 60
                 time.sleep(0.002)
-            took = time.perf_counter() - began
-            time.sleep(0.5)
-            it.ask({"router": {"act": {"names": [healthy["name"]], "action": "reset"}}})
-            return took
+            return time.perf_counter() - began
 
         with it.agent() as agent:
             it.settle(1001)
-            alone = statistics.median(plug() for _ in range(5))
+            alone = statistics.median(plug() for _ in range(9))
             for router in others:
                 it.call("POST", f"/compute/v2.1/servers/{router['server_id']}/metadata", {"metadata": {"lab:attach": fault}})
-            it.configure(ports=2, routers=rules)
-            agent.send_signal(signal.SIGHUP)
-            wait_for("the second port", lambda: it.status()["routers"]["busy_workers"] >= 3)
-            wait_for("the healthy router", lambda: it.has(healthy, healthy["ports"][1]["id"]) or fault != "fail")
-            beside = [plug() for _ in range(5)]
+            for router in others:
+                it.call("DELETE", f"/compute/v2.1/servers/{router['server_id']}/os-interface/{router['ports'][0]['id']}")
+            time.sleep(1)
+            agent.send_signal(signal.SIGUSR2)
+            wait_for("the failures", lambda: it.status()["routers"]["queued"] > 100)
+            beside = [plug() for _ in range(9)]
     return f"{statistics.median(beside):.3f} s, at most {max(beside):.3f}; alone {alone:.3f}"
 
 

@@ -186,7 +186,7 @@ impl Nodes {
         let node = known.map(|known| known.node.clone());
         // Only "busy" may be said without a fresh reading, and then the queue is about to say it.
         let is_full = self.queue(verb == Verb::Abort).room() == 0 && !ask.dry_run;
-        if is_fresh || !is_full {
+        if !is_full || is_fresh && !self.fleet.is_unplaced(&ask.target.node) {
             let Some(node) = node.as_ref().filter(|_| is_fresh) else {
                 return if verb == Verb::Delete { Outcome::Already } else { Outcome::Refused }
                     .because("Ironic knows no such node");

@@ -131,7 +131,7 @@ impl Nodes {
                 waiting.entry(it.desk(&self.fleet)).or_default().callers.push_back(it.ticket)
             });
         }
-        let (mut urgent, mut granted) = (false, BTreeSet::new());
+        let (mut urgent, mut has_started, mut granted) = (false, false, BTreeSet::new());
         for (desk, Waiting { mut jobs, mut callers }) in waiting {
             while load.may_start(&desk) {
                 // The next slot goes to the side that holds fewer.
@@ -149,11 +149,18 @@ impl Nodes {
                     let Some(id) = jobs.pop_front().filter(|_| load.may_call(&desk)) else { break };
                     self.line.goes_first |= !aborts;
                     urgent |= self.start(id, &desk, load, turn);
+                    has_started = true;
                 }
+            }
+            // A caller who needs room everywhere would never find it if each slot were refilled.
+            if desk.is_none() && !callers.is_empty() {
+                load.at(&desk).gated += 1;
             }
         }
         self.line.grant(&granted);
-        self.purge_queues();
+        if has_started {
+            self.purge_queues();
+        }
         urgent
     }
 

@@ -41,6 +41,8 @@ pub struct Fleet {
     names: BTreeSet<By<NAME>>,
     pub scope: Scope,
     pub ring: Ring,
+    /// A conductor has come or gone, and Ironic may not have dealt the nodes out anew yet.
+    pub is_shifting: bool,
     /// What the last poll asked for and Ironic does not know.
     gone: BTreeMap<String, Age>,
     /// The nodes that take a conductor's worker, those that are stuck for good aside.
@@ -65,7 +67,10 @@ impl Fleet {
     }
 
     pub fn desk(&self, uuid: &str) -> Desk {
-        self.ring.desk(&self.nodes.get(uuid)?.node)
+        let node = &self.nodes.get(uuid)?.node;
+        let may_move =
+            self.is_shifting && node.reservation.is_none() && self.ring.candidates(node).len() > 1;
+        self.ring.desk(node).filter(|_| !may_move)
     }
 
     /// Whether its conductor has to be asked for. A node is called another conductor's only on

@@ -120,7 +120,8 @@ impl Line {
 
 impl Caller {
     pub(super) fn desk(&self, fleet: &Fleet) -> Desk {
-        fleet.desk(&self.node.as_ref()?.0)
+        let only = || fleet.ring.local(None).filter(|it| it.alive).map(|it| it.hostname.clone());
+        self.node.as_ref().and_then(|(uuid, _)| fleet.desk(uuid)).or_else(only)
     }
 
     fn note(&self, result: &CallResult, outcome: &str, turn: &mut Turn) {

@@ -70,7 +70,7 @@ impl Nodes {
             }
             self.paces
                 .retain(|desk, _| desk.as_ref().is_none_or(|name| ring.named(name).is_some()));
-            self.placing.changed = asked;
+            (self.placing.changed, self.fleet.is_shifting) = (asked, !old.0.is_empty());
             if !is_sweep {
                 self.reads.sweep_by(turn.now);
             }
@@ -79,6 +79,7 @@ impl Nodes {
         if is_sweep && !self.placing.holds(asked) {
             self.placing.placed = asked;
         }
+        self.fleet.is_shifting &= !self.placing.is_settled();
         if self.fleet.ring.is_shared() && !self.placing.is_settled() {
             self.reads.sweep_by(self.placing.changed + RING_LAG);
         }

@@ -14,7 +14,7 @@ use crate::call::{CallResult, Receipt};
 use crate::node::Node;
 use crate::node::job::{Job, Phase};
 use crate::node::order::{Order, Outcome, Payload};
-use crate::node::ring::is_named;
+use crate::node::ring::{Desk, Scope, is_named};
 use crate::node::watchdog::{self, Conductor, Repair, Repairs, Restarts, Trouble};
 use crate::openstack::ironic::Conductors;
 use crate::store::{self, Kind};
@@ -70,9 +70,8 @@ impl Watch {
 
     /// Work on `node` was accepted, which clears its own conductor and no other.
     pub fn accepted(&mut self, fleet: &Fleet, node: &str) {
-        let desks =
-            self.refused_node().and_then(|refused| fleet.desk(refused).zip(fleet.desk(node)));
-        if desks.is_some_and(|(refuser, accepter)| refuser != accepter) {
+        let refuser = self.refused_node().and_then(|refused| fleet.desk(refused));
+        if fleet.ring.is_shared() && refuser.is_some() && refuser != fleet.desk(node) {
             return;
         }
         if self.jammed_since.take().is_some() {
@@ -85,7 +84,15 @@ impl Watch {
 impl Nodes {
     pub(super) fn note_refusal(&mut self, uuid: String, now: Time) {
         if self.fleet.find(&uuid).is_some_and(|known| self.fleet.scope.holds(&known.node)) {
-            self.watch.refusal.get_or_insert((uuid, now));
+            // Only the local conductor can be restarted, so another's jam must not hide its own.
+            let local = self.fleet.ring.local(self.rules.watchdog.conductor.as_deref());
+            let is_local = |uuid: &str| {
+                local.is_some_and(|it| self.fleet.desk(uuid).as_ref() == Some(&it.hostname))
+            };
+            if self.watch.refused_node().is_none_or(|earlier| is_local(&uuid) && !is_local(earlier))
+            {
+                (self.watch.refusal, self.watch.jammed_since) = (Some((uuid, now)), None);
+            }
             self.reads.sweep_by(now + self.rules.watchdog.confirm_after);
         }
     }
@@ -193,8 +200,14 @@ impl Nodes {
             turn.now,
         );
         turn.switch_breaker("node", &mut self.watch.breaker, breaker, repairable.len());
-        if !self.watch.breaker.is_open() && self.watch.jammed_since.is_none() {
-            repairable.into_iter().for_each(|(node, repair)| self.repair(&node, repair, turn));
+        let jammed =
+            self.watch.jammed_since.and(self.watch.refused_node()).map(|it| self.fleet.desk(it));
+        for (node, repair) in repairable {
+            let desk = self.fleet.desk(&node.uuid);
+            let is_spared = |jammed: &Desk| jammed.is_some() && desk.is_some() && *jammed != desk;
+            if !self.watch.breaker.is_open() && jammed.as_ref().is_none_or(is_spared) {
+                self.repair(&node, repair, turn);
+            }
         }
     }
 
@@ -238,9 +251,11 @@ impl Nodes {
                 !state.is_failed() && !state.is_working() && !state.is_waiting()
             });
             repairs.healthy_since = is_sound.then(|| repairs.healthy_since.unwrap_or(turn.now));
-            let is_kept = repairs
-                .healthy_since
-                .is_none_or(|since| turn.now - since < self.rules.watchdog.healthy_after);
+            // A node that has only left the share may come back as sick as it was.
+            let rules = &self.rules.watchdog;
+            let is_away = state.is_none() && self.fleet.scope != Scope::All;
+            let patience = if is_away { rules.repairs().max_cooldown } else { rules.healthy_after };
+            let is_kept = repairs.healthy_since.is_none_or(|since| turn.now - since < patience);
             if !is_kept {
                 turn.store.remove(Kind::Repair, uuid);
             }

@@ -138,7 +138,7 @@ impl<'a> Reader<'a> {
         }
         // A few absences are confirmed one by one. A long list of mistyped names is not.
         if self.complete
-            && *self.scope == Scope::All
+            && self.filter(true).is_empty()
             && !self.reading.nodes.is_empty()
             && lacking.len() > limits::POLL_NODES
         {
@@ -205,8 +205,10 @@ impl<'a> Reader<'a> {
                 let is_sought = sought
                     .as_mut()
                     .is_some_and(|it| it.remove(&node.uuid) | it.remove(node.label()));
+                // The agent has to hear that a node has left its share.
+                let was_ours = memory.find(&node.uuid).is_some_and(|old| scope.holds(old));
                 // The next page begins after the last.
-                scope.feels(node) || is_sought || node.uuid == last
+                scope.feels(node) || is_sought || was_ours || node.uuid == last
             });
             self.complete = !has_more;
             let has_more = has_more && sought.as_ref().is_none_or(|it| !it.is_empty());
