@@ -31,6 +31,13 @@ groups:
         annotations:
           summary: "The agent has been paused for hours."
 
+      - alert: PointsmanLeaseUnheld
+        expr: max by (group) (pointsman_lease_held) == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No agent keeps the routers of group {{ $labels.group }}."
+
       - alert: PointsmanCloudUnreachable
         expr: pointsman_cloud_reachable == 0
         for: 5m

@@ -151,3 +151,15 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "Routers that are blocked or cooling down: 1."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_lease_held{group="edge",instance="a"}', values: "1x9 0x10"}
+      - {series: 'pointsman_lease_held{group="edge",instance="b"}', values: "0x20"}
+    alert_rule_test:
+      - {alertname: PointsmanLeaseUnheld, eval_time: 14m}
+      - alertname: PointsmanLeaseUnheld
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical, group: edge}
+            exp_annotations: {summary: "No agent keeps the routers of group edge."}
