@@ -423,6 +423,8 @@ impl Job {
         // Ironic clears `last_error` when a power change begins, and a failed reboot may leave it on.
         let power_failed = self.verb == Verb::Reboot && node.last_error.is_some();
         let verdict = match seen.trouble {
+            // A wait that is overdue does not keep the power from changing.
+            Some(Trouble::NoProgress(_)) if under_way && self.verb.is_power() => return Next::Wait,
             Some(trouble) if under_way && trouble.is_stuck() => {
                 Outcome::Failed.because(format!("stuck in {state}: {trouble}"))
             }

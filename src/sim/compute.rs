@@ -307,6 +307,8 @@ impl Host<'_> {
             Work::Spawn(ports) => return self.spawn(ports),
             Work::Attach(None) => return false,
             Work::Attach(Some(port)) if self.fault == "fail" => {
+                // A reboot meanwhile has given the guest the NIC.
+                self.server.guest.iter_mut().for_each(|guest| drop(guest.nics.remove(&port)));
                 self.give_up(&port);
                 return false;
             }

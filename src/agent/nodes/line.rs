@@ -10,7 +10,7 @@ use super::fleet::Fleet;
 use crate::agent::turn::Turn;
 use crate::api::GateStatus;
 use crate::call::{CallResult, Fault};
-use crate::node::job::Job;
+use crate::node::Verb;
 use crate::node::load::Load;
 use crate::node::ring::Desk;
 use crate::node::watchdog::Trouble;
@@ -175,7 +175,9 @@ impl Nodes {
     fn breaks_off_a_wait(&self, caller: &Caller) -> bool {
         caller.node.as_ref().filter(|_| caller.kind == "provision").is_some_and(|(uuid, _)| {
             let slots = self.line.nodes().filter(|it| *it == uuid).count()
-                + usize::from(self.job_of(uuid).is_some_and(Job::is_out));
+                + usize::from(
+                    self.job_of(uuid).is_some_and(|job| job.is_out() && job.verb != Verb::Abort),
+                );
             slots == 1
                 && self
                     .fleet

@@ -69,6 +69,15 @@ fn only_trouble_that_is_for_good_ends_a_running_job() {
 }
 
 #[test]
+fn a_power_change_is_followed_to_its_end_on_a_node_whose_wait_is_overdue() {
+    let (mut job, _) = sent(PowerOn, &node(DeployWait), Ok(Receipt::default()));
+    let changing = Node { target_power_state: Some("power on".into()), ..node(DeployWait) };
+    let trouble = Some(&Trouble::NoProgress(Duration::ZERO));
+    let seen = Seen { node: Some(&changing), asked: second(20), trouble };
+    assert_eq!(job.step(Some(seen), &Default::default(), second(20)), Next::Wait);
+}
+
+#[test]
 fn no_harm_unasked_a_node_that_changed_in_the_queue_is_skipped() {
     let before = node(Available);
     let refused = Node { last_error: Some(NO_WORKERS.into()), ..moved(Available) };

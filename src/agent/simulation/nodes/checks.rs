@@ -72,7 +72,9 @@ impl Nodes {
         let is_repeat = |earlier: &Call| earlier.granted.is_some() && earlier.body == call.body;
         let runs_twice =
             call.granted.is_some() && life.calls.iter().any(|it| is_repeat(&world.calls[*it]));
-        assert!(!runs_twice, "accepted means finished, once: {call:?}");
+        // A power change that a restart of the conductor undid is read back as not done.
+        let is_harmless = matches!(stored.verb, Verb::PowerOn | Verb::PowerOff);
+        assert!(!runs_twice || is_harmless, "accepted means finished, once: {call:?}");
         life.calls.push(call.number);
 
         if self.sees_all && stored.verb != Verb::Abort {
@@ -89,11 +91,14 @@ impl Nodes {
     pub(super) fn check_load(&self, host: &Host) {
         let now = host.now();
         let is_in_flight = |node: &&String| {
-            let latest = self.jobs.values().rev().find(|life| life.node == **node);
-            let job = latest.and_then(|life| life.grants(&host.world()).max());
+            let lives = self.jobs.values().filter(|life| life.node == **node);
+            let granted: Vec<_> = lives.map(|life| life.grants(&host.world()).max()).collect();
             let is_ours = match self.nodes[*node].other {
-                Some((at, gated)) if Some(at) >= job => gated && at > host.started,
-                _ => job.is_some(),
+                Some((at, gated)) if granted.iter().all(|it| *it <= Some(at)) => {
+                    gated && at > host.started
+                }
+                // A job that is broken off gives up its slot.
+                _ => granted.last().is_some_and(Option::is_some),
             };
             let is_busy = |it: &mut crate::sim::Node| {
                 let is_young = it.moved.is_some_and(|moved| now - moved < WAIT_TIMEOUT);

@@ -218,6 +218,7 @@ impl Scene for Routers {
             server.id.clone(),
             server.guest.as_ref().is_some_and(|it| it.nics.contains_key(&port)),
         );
+        let is_quiet = server.actions.iter().all(|action| action.ended.is_some());
         let mut spoil = |step: &str, faults: &[&str]| {
             let fault = *random.choice(faults).unwrap();
             log::debug!("lab:{step} of {} is {fault:?}", router.it.name);
@@ -236,7 +237,7 @@ impl Scene for Routers {
             17 => drop(world.silent.insert(address)),
             18 => world.silent.clear(),
             19..27 if self.bindings_fail => set_binding(world, &port, random.u8(..3) > 0),
-            19..22 if has_port => operate(world, &id, Work::Detach(port)),
+            19..22 if has_port && is_quiet => operate(world, &id, Work::Detach(port)),
             22 | 23 if is_free => {
                 world.sim.compute.neutron.claim(&port, &self.bystander, now);
                 world
@@ -297,6 +298,8 @@ impl Scene for Routers {
             if is_dead_end || self.bindings_fail && (is_in_doubt || is_blind) {
                 Self::help_out(router, host);
             }
+            let guest = router.server(&mut host.world()).map(|it| (it.vm_state, it.guest.clone()));
+            log::debug!("{} is really {guest:?}", report.name);
             unsettled.push(report);
         }
         match (&unsettled[..], self.is_one_sick) {
