@@ -51,18 +51,10 @@ impl<T> Queue<T> {
         job
     }
 
-    /// The newest job that `may_start`. The others keep their order.
-    pub(crate) fn take_last(&mut self, may_start: impl FnMut(&T) -> bool) -> Option<T> {
+    /// The newest job that `is_wanted`. The others keep their order.
+    pub(crate) fn take_last(&mut self, is_wanted: impl FnMut(&T) -> bool) -> Option<T> {
         let mut jobs: Vec<T> = self.receiver.try_iter().collect();
-        let job = jobs.iter().rposition(may_start).map(|index| jobs.remove(index));
-        jobs.into_iter().for_each(|job| drop(self.offer(job)));
-        job.inspect(|_| self.resize(self.size))
-    }
-
-    /// The oldest job that `may_start`. The others keep their order.
-    pub(crate) fn take_first(&mut self, may_start: impl FnMut(&T) -> bool) -> Option<T> {
-        let mut jobs: Vec<T> = self.receiver.try_iter().collect();
-        let job = jobs.iter().position(may_start).map(|index| jobs.remove(index));
+        let job = jobs.iter().rposition(is_wanted).map(|index| jobs.remove(index));
         *self = Self::holding(self.size, jobs);
         job
     }

@@ -518,3 +518,39 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     survey.subnets.remove("oob");
     assert_eq!(document(&survey), Err(Some("subnet oob cannot be read".into())));
 }
+
+#[test]
+fn no_harm_unasked_our_port_stays_while_its_neutron_router_shows_on_that_network() {
+    let own = Port { description: Some(format!("{MADE_FOR}edge")), ..port("own", "") };
+    let interface =
+        Port { device_owner: "network:router_interface".into(), ..port("leg", "router") };
+    Scene::new().with(own).with(interface).rests(State::Configured, "");
+}
+
+#[test]
+fn no_endless_loop_a_new_goal_is_a_fresh_round_only_for_a_router_that_has_never_failed() {
+    for (result, spent) in [(Ok(Receipt::default()), 1), (refusal(409, "no"), 2)] {
+        let mut it = Scene::new().expecting(port("wan", ""));
+        it.call(result);
+        let mut it = it.with(port("wan", "vm"));
+        it.rests(State::Configured, "");
+        let mut it = it.expecting(port("lan", ""));
+        assert_eq!((it.step(), it.record.replugs.spent()), (attach("lan"), spent));
+    }
+}
+
+#[test]
+fn no_harm_unasked_only_a_failed_detach_in_the_log_blames_the_hypervisor() {
+    let detaching = Scene::new().dropping(port("wan", "vm"), Standing::Sound);
+    for (mut it, action, is_blamed) in [
+        (detaching.clone(), "detach_interface", true),
+        (detaching, "", false),
+        (Scene::new().expecting(port("wan", "")), "attach_interface", false),
+    ] {
+        it.call(Err(Fault::Lost("lost".into())));
+        it.log(action, true);
+        it.now = it.now + it.rules.hotplug_timeout;
+        it.step();
+        assert_eq!(it.record.hypervisor_refused, is_blamed, "{action}");
+    }
+}

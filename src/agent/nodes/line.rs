@@ -163,7 +163,7 @@ impl Nodes {
             GateEvent::Ended { ticket, result } => match self.line.slots.remove(&ticket) {
                 Some(slot) => self.gated_call_ended(slot.caller, &result, turn),
                 None => {
-                    let left = self.line.waiting.take_first(|caller| caller.ticket == ticket);
+                    let left = self.line.waiting.take_last(|caller| caller.ticket == ticket);
                     left.inspect(|caller| caller.note(&result, "left", turn));
                 }
             },

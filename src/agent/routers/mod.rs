@@ -1,6 +1,7 @@
 //! The router lane.
 
 mod discovery;
+mod fleet;
 mod jobs;
 mod report;
 mod requests;

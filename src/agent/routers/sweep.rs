@@ -1,8 +1,9 @@
 //! The sweep: one survey for each credential, from which every router's goal follows.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::fleet::Contested;
 use super::roster::Resting;
 use super::{Done, Job, Routers, Surveys, Unit};
 use crate::agent::Event;
@@ -13,13 +14,9 @@ use crate::openstack::routers::Scope;
 use crate::router::facts::View;
 use crate::router::goal::Goal;
 use crate::router::machine::Next;
-use crate::router::ports;
 use crate::router::record::State;
-use crate::router::survey::{Survey, digest};
+use crate::router::survey::Survey;
 use crate::time::Time;
-
-/// The ids that several routers claim, with their names.
-type Contested = BTreeMap<String, Vec<String>>;
 
 #[derive(Default)]
 pub struct Sweeps {
@@ -47,6 +44,11 @@ impl Sweeps {
             None => error.clone(),
         });
         said.reduce(|all, next| format!("{all}; {next}"))
+    }
+
+    /// Whether two sweeps in a row have succeeded.
+    pub fn has_watched(&self) -> bool {
+        self.last.zip(self.good_since).is_some_and(|(last, first)| last > first)
     }
 
     pub fn hasten(&mut self, now: Time) {
@@ -166,31 +168,6 @@ impl Routers {
         Ok(survey)
     }
 
-    /// A router whose cloud was not read keeps its claims.
-    fn contested(&self) -> Contested {
-        let claims = || {
-            let awake = self.units.iter().filter_map(|(name, unit)| {
-                Some((name, unit.goal.as_ref()?.claims().cloned().collect()))
-            });
-            let all = awake.chain(self.resting.iter().map(|(name, it)| (name, it.claims())));
-            all.flat_map(|(name, ids): (_, Vec<_>)| ids.into_iter().map(move |id| (id, name)))
-        };
-        // Digests spare holding every id of the fleet at once.
-        let mut digests: Vec<u64> = claims().map(|(id, _)| digest(&id)).collect();
-        digests.sort_unstable();
-        let twice: BTreeSet<u64> =
-            digests.windows(2).filter(|it| it[0] == it[1]).map(|it| it[0]).collect();
-        let mut contested = BTreeMap::<_, Vec<_>>::new();
-        for (id, name) in
-            claims().take_while(|_| !twice.is_empty()).filter(|(id, _)| twice.contains(&digest(id)))
-        {
-            contested.entry(id).or_default().push(name.clone());
-        }
-        contested.values_mut().for_each(|names| names.sort());
-        contested.retain(|_, names| names.len() > 1);
-        contested
-    }
-
     /// Wakes the resting routers that have changed. They are judged one by one, so that a restart
     /// never has the whole fleet in memory, save those returned: they wait for the count of detaches.
     fn rouse(
@@ -264,81 +241,6 @@ impl Routers {
             (sweeps.good_since, sweeps.next) = (None, sweeps.next.min(now + limits::RETRY_DELAY));
         } else {
             (sweeps.good_since, sweeps.last) = (sweeps.good_since.or(Some(now)), Some(now));
-        }
-    }
-
-    /// Lets detaches through, unless they are so many that the change looks like a mistake. Those
-    /// stay withheld, however few of them are left, until they are approved or no longer wanted.
-    fn approve_few(&mut self, turn: &mut Turn) {
-        let mut wanted = Vec::new();
-        for (name, unit) in &mut self.units {
-            let Unit { spec, record, goal: Some(goal), view, .. } = &mut **unit else { continue };
-            if self.sweeps.errors.contains_key(&spec.cloud) {
-                continue;
-            }
-            let diagnosis = ports::diagnose(spec, goal, view, record, self.rules.max_nics);
-            if !diagnosis.unapproved.is_empty() && goal.refusal.is_none() && !record.hands_off {
-                wanted.push((name, record, diagnosis.unapproved));
-            } else if record.withheld && diagnosis.obstacles.is_empty() {
-                record.withheld = false;
-                turn.save_router(name, Some(record));
-            }
-        }
-        wanted.retain(|(_, record, _)| !record.withheld);
-        let is_mass = wanted.len() > self.rules.max_detach_routers;
-        for (name, record, ports) in wanted {
-            match is_mass {
-                true => record.withheld = true,
-                false => record.approved.extend(ports.iter().map(|port| port.id.clone())),
-            }
-            turn.save_router(name, Some(record));
-        }
-    }
-
-    pub(super) fn diagnose<'u>(&self, unit: &'u Unit) -> ports::Diagnosis<'u> {
-        let goal = unit.goal.as_deref().filter(|goal| goal.refusal.is_none());
-        goal.map(|goal| {
-            ports::diagnose(&unit.spec, goal, &unit.view, &unit.record, self.rules.max_nics)
-        })
-        .unwrap_or_default()
-    }
-
-    pub(super) fn unapproved(&self, unit: &Unit) -> Vec<String> {
-        self.diagnose(unit)
-            .unapproved
-            .iter()
-            .filter(|_| !unit.record.hands_off)
-            .map(|port| port.id.clone())
-            .collect()
-    }
-
-    pub(super) fn review_breaker(&mut self, turn: &mut Turn) {
-        let failing = self
-            .units
-            .values()
-            .filter(|unit| unit.record.is_failing(&unit.view, self.rules.hotplug_timeout, turn.now))
-            .count();
-        let next = self.breaker.next(
-            failing,
-            self.units.len() + self.resting.len(),
-            self.rules.breaker,
-            self.rules.healthy_after,
-            turn.now,
-        );
-        if next != self.breaker {
-            turn.share(super::tenure::BREAKER);
-        }
-        turn.switch_breaker("router", &mut self.breaker, next, failing);
-    }
-
-    /// Why no router may be disrupted unasked.
-    pub(super) fn fleet_veto(&self) -> Option<&'static str> {
-        let watched =
-            self.sweeps.last.zip(self.sweeps.good_since).is_some_and(|(last, first)| last > first);
-        match (self.breaker.is_open(), watched) {
-            (true, _) => Some("the fleet breaker is open"),
-            (false, false) => Some("the fleet has not been watched for a full sweep"),
-            (false, true) => None,
         }
     }
 }

@@ -147,3 +147,9 @@ fn a_conductor_goes_by_its_host_with_or_without_a_port() {
         ["a", "a:8090", "ab", "b:a"].map(|conductor| crate::node::ring::is_named(conductor, "a"));
     assert_eq!(named, [true, true, false, false]);
 }
+
+#[test]
+fn unknown_is_not_missing_a_reading_from_before_the_answer_ends_no_running_job() {
+    let (mut job, _) = sent(PowerOn, &node(Active), Ok(Receipt::default()));
+    assert_eq!(sees(&mut job, &powered("power off", None), 10), Next::Wait);
+}
