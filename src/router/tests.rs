@@ -554,3 +554,26 @@ fn no_harm_unasked_only_a_failed_detach_in_the_log_blames_the_hypervisor() {
         assert_eq!(it.record.hypervisor_refused, is_blamed, "{action}");
     }
 }
+
+#[test]
+fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
+    let mut it = Scene::new().expecting(port("wan", ""));
+    it.call(Ok(Receipt::default()));
+    it.log("attach_interface", false);
+    let mut it = it.with(port("wan", "vm"));
+    (it.record.born_here, it.record.offered) = (true, Some(1));
+    it.record.pushed = Some(Default::default());
+    for needs_nothing in [false, true] {
+        assert_eq!((it.step(), it.record.reason.as_str()), (Next::Rest, ""));
+        assert_eq!(it.record.needs_nothing(), needs_nothing, "{:?}", it.record);
+        it.now = it.now + it.rules.healthy_after;
+    }
+}
+
+#[test]
+fn tags_give_a_router_its_name_its_ports_and_its_pair() {
+    let it =
+        super::goal::declared_by("t", &Router::default(), "edge", &["pointsman-pair:p".into()]);
+    let found = (it.name.as_str(), it.server.as_str(), it.source, it.pair.as_deref());
+    assert_eq!(found, ("edge", "edge", Source::Tag("t:edge".into()), Some("p")));
+}

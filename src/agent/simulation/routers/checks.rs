@@ -74,8 +74,12 @@ impl Routers {
         self.check_consent(host, index, deed, port, call);
         let router = &mut self.routers[index];
 
-        let record: Record =
-            host.agent().store().get(Kind::Router, &router.it.name).unwrap().unwrap();
+        let record: Record = host
+            .agent()
+            .store()
+            .get(Kind::Router, &router.it.name)
+            .unwrap()
+            .expect("no endless loop: no record is stored");
         let (charges, most, span) = match deed {
             Deed::Attach | Deed::Detach | Deed::Release => {
                 (record.replugs.spent(), MAX_REPLUGS, COOLDOWN)
