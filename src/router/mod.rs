@@ -6,6 +6,7 @@
 
 pub mod advice;
 pub mod document;
+mod escalation;
 pub mod facts;
 pub mod focus;
 pub mod goal;

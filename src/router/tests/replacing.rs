@@ -1,4 +1,4 @@
-//! A replacement, from its charge to the new VM's boot.
+//! Escalation, from the decision to the new VM's boot.
 
 use super::*;
 
@@ -128,4 +128,68 @@ fn unknown_is_not_missing_one_empty_list_does_not_bring_a_second_vm() {
         it.rests(State::Replacing, "waiting for the server to appear");
     }
     assert!(matches!(it.step(), Next::Call(Change::CreateServer { .. })));
+}
+
+#[test]
+fn no_harm_unasked_there_is_no_escalation_that_would_harm_or_could_not_help() {
+    let ready = || Scene::new().overdue(Escalate::Replace);
+    assert_eq!(ready().examine(), Next::Call(Change::Reboot));
+    Scene::new().overdue(Escalate::Never).rests(State::Cooldown, "does not see it");
+    ready().with(down("stray")).rests(State::Cooldown, "would not come back");
+    ready().with(down("wan")).rests(State::Cooldown, "neither a reboot nor a new VM");
+    Scene { fleet_veto: Some("breaker"), ..ready() }.rests(State::Cooldown, "escalated: breaker");
+    for (server, state, words) in [
+        (Server { locked: true, ..server() }, State::Cooldown, "locked"),
+        (Server { task: Some("migrating".into()), ..server() }, State::Blocked, "busy"),
+        (Server { status: "SHUTOFF".into(), ..server() }, State::Blocked, "SHUTOFF"),
+        (Server { host_status: Some("UNKNOWN".into()), ..server() }, State::Blocked, "host"),
+    ] {
+        let mut scene = ready();
+        scene.view.server = Some(Arc::new(server));
+        scene.rests(state, words);
+    }
+
+    // A port that is younger than its server may be one that Nova made.
+    let young = Port { created_at: Some(ready().now), ..port("young", "vm") };
+    let mut scene = ready().with(young);
+    scene.rules.max_reboots = 0;
+    scene.rests(State::Cooldown, "Nova may delete port young");
+}
+
+#[test]
+fn no_harm_unasked_an_examination_counts_only_for_its_own_plan() {
+    let mut scene = Scene::new().overdue(Escalate::Reboot);
+    let unprobed = (Plan::default(), Ok(None));
+    assert!(matches!(scene.decide(Some(&unprobed)), Next::Examine(plan) if plan.probe_host));
+}
+
+#[test]
+fn no_harm_unasked_a_vm_is_deleted_only_once_its_host_has_stopped_it() {
+    let mut scene = Scene::new().overdue(Escalate::Replace);
+    scene.rules.max_reboots = 0;
+    assert_eq!(scene.examine(), Next::Call(Change::Stop));
+    scene.rests(State::Replacing, "to stop");
+
+    let mut hung = scene.clone();
+    hung.now = hung.now + hung.rules.boot_timeout;
+    hung.step();
+    assert!(hung.record.surgery.is_none() && hung.record.not_escalated.is_some());
+
+    scene.view.server = Some(Arc::new(Server { status: "SHUTOFF".into(), ..server() }));
+    let mut blinded = scene.clone();
+    blinded.view.ports.clear();
+    blinded.rests(State::Replacing, "suddenly");
+    let mut handed_over = scene.clone();
+    handed_over.record.stand_down();
+    handed_over.rests(State::Blocked, "SHUTOFF");
+    assert_eq!(scene.call(Ok(Receipt::default())), Change::DeleteServer);
+    scene.goal.server = Some("namesake".into());
+    let focus = Focus::new(&scene.spec, &scene.goal, &scene.record, &scene.view);
+    assert_eq!((focus.servers, focus.newborn), (vec!["vm".to_owned()], None));
+
+    scene.view.server = None;
+    scene.rests(State::Replacing, "still held by vm");
+    let mut scene = scene.with(port("mgmt", "")).with(port("wan", ""));
+    let Change::CreateServer { ports, .. } = scene.call(Ok(Receipt::default())) else { panic!() };
+    assert_eq!((ports, scene.record.boots), (vec!["mgmt".to_owned(), "wan".to_owned()], 1));
 }

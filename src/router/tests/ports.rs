@@ -1,0 +1,209 @@
+//! What is done about each port, and what that costs.
+
+use super::*;
+
+#[test]
+fn a_port_in_use_by_a_live_server_is_waited_for_and_never_taken() {
+    let mut scene = Scene::new().releasing().held_by(Holder::Live { name: "web".into() });
+    scene.rests(State::Blocked, "held by server web (other)");
+    assert_eq!(scene.record.replugs.spent(), 0);
+    assert_eq!(scene.with(port("wan", "")).step(), attach("wan"));
+}
+
+#[test]
+fn a_port_in_use_by_this_very_server_is_done() {
+    for result in [refusal(409, "Port wan is still in use."), Err(Fault::Lost("timeout".into()))] {
+        let mut scene = Scene::new().expecting(port("wan", ""));
+        scene.call(result);
+        scene.with(port("wan", "vm")).rests(State::Configured, "");
+    }
+}
+
+#[test]
+fn a_port_in_use_by_a_neutron_router_is_never_taken() {
+    let interface = Port { device_owner: "network:router_interface".into(), ..port("wan", "lan") };
+    let mut scene = Scene::new().releasing().expecting(interface);
+    scene.view.holders.insert("lan".into(), Holder::Gone);
+    scene.rests(State::Blocked, "held by Neutron router lan");
+}
+
+#[test]
+fn a_port_in_use_by_no_server_is_released_only_with_proof_and_leave() {
+    Scene::new().held_by(Holder::Gone).rests(State::Blocked, "which is gone");
+    Scene::new().releasing().expecting(port("wan", "other")).rests(State::Blocked, "prove gone");
+    assert_eq!(Scene::new().releasing().held_by(Holder::Gone).step(), release("wan"));
+}
+
+#[test]
+fn a_port_in_use_after_a_failed_binding_is_released_only_with_proof_and_leave() {
+    Scene::new().unbound().rests(State::Cooldown, "the binding of port wan failed");
+    assert_eq!(Scene::new().releasing().unbound().step(), release("wan"));
+    let shown = || Port { vif_type: Some("binding_failed".into()), ..down("wan") };
+    assert_eq!(Scene::new().releasing().expecting(shown()).step(), release("wan"));
+
+    // Nova really attached a port that has worked, whatever becomes of its binding.
+    let mut scene = Scene::new().releasing().expecting(port("wan", "vm"));
+    scene.rests(State::Configured, "");
+    scene.with(shown()).rests(State::ConfigureVm, "attached, but DOWN");
+}
+
+#[test]
+fn a_port_set_by_hand_to_name_this_server_is_reported_since_down_proves_nothing() {
+    let mut scene = Scene::new().releasing().expecting(down("wan"));
+    scene.rests(State::ConfigureVm, "attached, but DOWN");
+    scene.now = scene.now + scene.rules.hotplug_timeout;
+    scene.rests(State::Cooldown, "attached, but DOWN");
+    scene.dropping(down("wan"), Standing::Listed).rests(State::Blocked, "may have failed");
+}
+
+#[test]
+fn no_harm_unasked_a_port_that_a_reboot_gave_the_guest_is_neither_released_nor_lost() {
+    let mut scene = Scene::new().unbound().with(port("wan", "vm")).releasing();
+    scene.log("reboot", false);
+    scene.rests(State::Configured, "");
+    let standing = scene.record.managed["wan"];
+    scene.record.rebuild = Some(Default::default());
+    scene.rests(State::Configured, "");
+    assert_eq!(
+        scene.record.not_escalated.as_deref(),
+        Some("Nova may delete port wan with the server")
+    );
+    scene.dropping(port("wan", "vm"), standing).rests(State::Blocked, "Nova would delete it");
+}
+
+#[test]
+fn no_harm_unasked_the_last_working_port_and_the_way_to_the_guest_stay() {
+    let last = || Scene::new().dropping(port("mgmt", "vm"), Standing::Sound);
+    last().rests(State::Blocked, "the server's last");
+    last().expecting(down("wan")).rests(State::ConfigureVm, "the server's last");
+    assert_eq!(last().expecting(port("wan", "")).step(), attach("wan"));
+
+    let mut scene = last().expecting(port("wan", "vm"));
+    assert_eq!(scene.clone().step(), detach("mgmt"));
+    scene.spec.address = Some("10.0.0.5".into());
+    scene.rests(State::Configured, "");
+}
+
+#[test]
+fn everything_has_a_ceiling_only_a_finished_detach_makes_room_for_a_nic() {
+    let mut scene =
+        Scene::new().expecting(port("wan", "")).dropping(port("old", "vm"), Standing::Sound);
+    scene.rules.max_nics = 2;
+    assert_eq!(Next::Call(scene.call(refusal(500, "No."))), detach("old"));
+    assert_eq!(Next::Call(scene.call(Ok(Receipt::default()))), detach("old"));
+    scene.rests(State::ReplugVm, "waiting for the detach");
+    let mut scene = scene.with(port("old", "")).expecting(port("lan", ""));
+    scene.call(Ok(Receipt::default()));
+    scene.with(port("wan", "vm")).rests(State::Blocked, "at most 2 NICs");
+}
+
+#[test]
+fn unknown_is_not_missing_no_call_rests_on_a_survey_or_a_goal_with_gaps() {
+    let dropped = || Scene::new().dropping(port("old", "vm"), Standing::Sound);
+    for mut scene in [dropped(), Scene::new().expecting(port("wan", ""))] {
+        scene.view.actions = None;
+        assert_eq!((scene.step(), scene.record.replugs.spent()), (Next::Look, 0));
+    }
+    let mut scene = dropped();
+    scene.goal.gaps.push("port wan is not found".into());
+    scene.rests(State::Blocked, "not found");
+    scene.view.ports.clear();
+    scene.rests(State::Unknown, "suddenly");
+}
+
+#[test]
+fn no_harm_unasked_only_free_ports_of_our_own_making_are_deleted() {
+    let own = Port { description: Some(format!("{MADE_FOR}edge")), ..port("own", "") };
+    let delete = Next::Call(Change::DeletePort { port: "own".into(), revision: 7 });
+    assert_eq!(Scene::new().with(own.clone()).step(), delete);
+    Scene::new().with(port("foreign", "")).rests(State::Configured, "");
+    Scene::new()
+        .with(Port { device_id: "other".into(), ..own.clone() })
+        .rests(State::Configured, "");
+
+    let elsewhere = Port { id: "elsewhere".into(), project: "theirs".into(), ..own.clone() };
+    let ports = [own, elsewhere].into_iter().collect();
+    let survey = Survey { servers: [server()].into_iter().collect(), ports, ..Survey::default() };
+    let (_, view) = survey.resolve(&Scene::new().spec, None);
+    assert_eq!(view.ports.iter().map(|port| &port.id).collect::<Vec<_>>(), ["own"]);
+}
+
+#[test]
+fn no_endless_loop_whatever_the_calls_answer_a_round_is_bounded() {
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..300 {
+        let mut scene = Scene::new()
+            .releasing()
+            .held_by(Holder::Gone)
+            .expecting(port("lan", ""))
+            .dropping(port("old", "vm"), Standing::Sound);
+        let (mut calls, mut subjects) = (0, BTreeSet::new());
+        for _ in 0..2000 {
+            match scene.step() {
+                _ if scene.record.state == State::Cooldown => break,
+                Next::Call(change) => {
+                    let lost = Err(Fault::Lost("timeout".into()));
+                    let results = [Ok(Receipt::default()), refusal(409, "In use."), lost];
+                    let result = &results[random.usize(..results.len())];
+                    scene.record.called(&scene.spec, &change, result, scene.now);
+                    subjects.insert((scene.record.replugs.spent(), change.subject().cloned()));
+                    calls += 1;
+                }
+                Next::Until(time) => scene.now = time,
+                other => panic!("{other:?}"),
+            }
+        }
+        assert_eq!((scene.record.state, calls, subjects.len()), (State::Cooldown, 9, 9));
+    }
+}
+
+#[test]
+fn no_harm_unasked_our_port_stays_while_its_neutron_router_shows_on_that_network() {
+    let own = Port { description: Some(format!("{MADE_FOR}edge")), ..port("own", "") };
+    let interface =
+        Port { device_owner: "network:router_interface".into(), ..port("leg", "router") };
+    Scene::new().with(own).with(interface).rests(State::Configured, "");
+}
+
+#[test]
+fn no_endless_loop_a_new_goal_is_a_fresh_round_only_for_a_router_that_has_never_failed() {
+    for (result, spent) in [(Ok(Receipt::default()), 1), (refusal(409, "no"), 2)] {
+        let mut it = Scene::new().expecting(port("wan", ""));
+        it.call(result);
+        let mut it = it.with(port("wan", "vm"));
+        it.rests(State::Configured, "");
+        let mut it = it.expecting(port("lan", ""));
+        assert_eq!((it.step(), it.record.replugs.spent()), (attach("lan"), spent));
+    }
+}
+
+#[test]
+fn no_harm_unasked_only_a_failed_detach_in_the_log_blames_the_hypervisor() {
+    let detaching = Scene::new().dropping(port("wan", "vm"), Standing::Sound);
+    for (mut it, action, is_blamed) in [
+        (detaching.clone(), "detach_interface", true),
+        (detaching, "", false),
+        (Scene::new().expecting(port("wan", "")), "attach_interface", false),
+    ] {
+        it.call(Err(Fault::Lost("lost".into())));
+        it.log(action, true);
+        it.now = it.now + it.rules.hotplug_timeout;
+        it.step();
+        assert_eq!(it.record.hypervisor_refused, is_blamed, "{action}");
+    }
+}
+
+#[test]
+fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
+    let mut it = Scene::new().expecting(port("wan", ""));
+    it.call(Ok(Receipt::default()));
+    it.log("attach_interface", false);
+    let mut it = it.with(port("wan", "vm"));
+    (it.record.born_here, it.record.offered) = (true, Some(1));
+    it.record.pushed = Some(Default::default());
+    for needs_nothing in [false, true] {
+        assert_eq!((it.step(), it.record.reason.as_str()), (Next::Rest, ""));
+        assert_eq!(it.record.needs_nothing(), needs_nothing, "{:?}", it.record);
+        it.now = it.now + it.rules.healthy_after;
+    }
+}
