@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
-use crate::sim::{self, Settings, Sim};
+use crate::sim::{self, RamdiskTimes, Settings, Sim};
 use crate::sync::lock;
 use crate::time::{Time, parse_duration};
 
@@ -18,7 +18,8 @@ const TICK: Duration = Duration::from_millis(20);
 ///
 /// Ironic is at /baremetal, Keystone at /identity/v3, Nova at /compute/v2.1 and Neutron at
 /// /network. The users are routers, other and admin; each has a project of the same name and the
-/// password NAME-password.
+/// password NAME-password. For --ironic-keystone there are also ironic, in the project service, and
+/// tenant-admin and tenant-member, in the project tenant; admin may ask for system scope.
 #[derive(clap::Args)]
 pub struct Args {
     /// Port to listen on; 0 picks a free one
@@ -57,6 +58,39 @@ pub struct Args {
     /// Answer "still in use" with 400, as Nova once did
     #[arg(long)]
     in_use_is_400: bool,
+    /// Put Ironic behind Keystone, with the default policies
+    #[arg(long, conflicts_with = "http_basic")]
+    ironic_keystone: bool,
+    /// Let the service login see every node, as rbac_service_role_elevated_access does
+    #[arg(long, requires = "ironic_keystone")]
+    elevated_service: bool,
+    /// Deploy and clean with a ramdisk; a deploy then holds a worker for --deploy-time at its end
+    #[arg(long)]
+    ramdisk: bool,
+    /// How long a ramdisk takes to boot
+    #[arg(long, default_value = "200ms", value_parser = parse_duration, requires = "ramdisk")]
+    boot_time: Duration,
+    /// How long a ramdisk takes to write an image
+    #[arg(long, default_value = "400ms", value_parser = parse_duration, requires = "ramdisk")]
+    write_time: Duration,
+    /// How long a ramdisk takes over a clean step
+    #[arg(long, default_value = "200ms", value_parser = parse_duration, requires = "ramdisk")]
+    clean_time: Duration,
+    /// Time between a ramdisk's heartbeats
+    #[arg(long, default_value = "200ms", value_parser = parse_interval, requires = "ramdisk")]
+    heartbeat_interval: Duration,
+    /// How long a killed conductor is still listed as alive
+    #[arg(long, default_value = "60s", value_parser = parse_duration)]
+    heartbeat_timeout: Duration,
+    /// Refuse a deploy while this many are under way
+    #[arg(long, value_name = "N")]
+    max_concurrent_deploy: Option<usize>,
+    /// Refuse a manual cleaning or a tear-down while this many nodes are being cleaned
+    #[arg(long, value_name = "N")]
+    max_concurrent_clean: Option<usize>,
+    /// Erase a node's last_error after this long, as power sync does
+    #[arg(long, value_parser = parse_interval)]
+    power_sync_interval: Option<Duration>,
     /// Source of every id
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -65,7 +99,22 @@ pub struct Args {
     guests: Option<PathBuf>,
 }
 
+/// The time between events that repeat. With none between them, the simulated clock would stop.
+fn parse_interval(text: &str) -> Result<Duration, String> {
+    let interval = parse_duration(text).map_err(|error| error.to_string())?;
+    if interval < Duration::from_millis(1) {
+        return Err("the interval must be 1ms or more".into());
+    }
+    Ok(interval)
+}
+
 pub fn run(args: &Args) -> io::Result<()> {
+    let ramdisk = RamdiskTimes {
+        boot: args.boot_time,
+        write: args.write_time,
+        clean: args.clean_time,
+        heartbeat: args.heartbeat_interval,
+    };
     let mut sim = Sim::new(Settings {
         seed: args.seed,
         workers: args.workers,
@@ -77,6 +126,13 @@ pub fn run(args: &Args) -> io::Result<()> {
         token_lifetime: args.token_lifetime,
         http_basic: args.http_basic.clone(),
         in_use_is_400: args.in_use_is_400,
+        ironic_keystone: args.ironic_keystone,
+        elevated_service: args.elevated_service,
+        ramdisk: args.ramdisk.then_some(ramdisk),
+        heartbeat_timeout: args.heartbeat_timeout,
+        max_concurrent_deploy: args.max_concurrent_deploy,
+        max_concurrent_clean: args.max_concurrent_clean,
+        power_sync_interval: args.power_sync_interval,
     });
     sim.seed_nodes(args.nodes.into());
     sim.seed_routers("routers", args.routers.into(), Time::now())

@@ -1,6 +1,6 @@
 //! Ironic's conductor: the provision state machine, the locks, and a worker pool that can jam.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::Settings;
 use super::agenda::Agenda;
 use super::call::{Ids, text};
+use super::ramdisk::{MachineFault, Run};
 use crate::time::Time;
 
 pub const HOST: &str = "lab-conductor";
@@ -15,7 +16,16 @@ pub const HOST: &str = "lab-conductor";
 const HEALED_PER_STATE: usize = 8;
 /// Between looks at a wait that is overdue but cannot be ended.
 const CHECK_INTERVAL: Duration = Duration::from_secs(60);
-const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Entries that a node's history keeps: `node_history_max_entries`.
+const HISTORY_ENTRIES: usize = 300;
+
+/// An error in a node's history.
+pub struct HistoryEntry {
+    pub uuid: String,
+    pub time: Time,
+    pub state: &'static str,
+    pub event: String,
+}
 
 #[derive(Default)]
 pub struct Node {
@@ -29,6 +39,13 @@ pub struct Node {
     pub target_power: Option<&'static str>,
     /// Those fields that a client may write, as far as they are set. Always an object.
     pub fields: Value,
+    /// Oldest first.
+    pub history: VecDeque<HistoryEntry>,
+    pub machine_fault: MachineFault,
+    /// The steps of the manual cleaning that was last asked for.
+    pub manual_steps: Vec<Value>,
+    pub run: Option<Run>,
+    pub last_heartbeat: Option<Time>,
 }
 
 impl Node {
@@ -89,6 +106,11 @@ enum Event {
     PowerDone,
     /// The wait that began at this time has lasted too long.
     Overdue(Time),
+    /// The ramdisk of the run with this id calls.
+    Heartbeat(u64),
+    /// The worker that took a heartbeat found nothing to do.
+    HeartbeatDone,
+    PowerSync,
 }
 
 /// The pool had no room.
@@ -103,6 +125,8 @@ pub struct Conductor {
     pub by_move: BTreeSet<(Option<Time>, u64)>,
     pub killed: Option<Time>,
     created: u64,
+    runs: u64,
+    errors: u64,
     threads: usize,
     busy: usize,
     agenda: Agenda<(u64, Event)>,
@@ -118,6 +142,8 @@ impl Conductor {
             by_move: BTreeSet::new(),
             killed: None,
             created: 0,
+            runs: 0,
+            errors: 0,
             threads: 0,
             busy: 0,
             agenda: Agenda::new(),
@@ -168,7 +194,7 @@ impl Conductor {
     }
 
     pub fn alive(&self, now: Time) -> bool {
-        self.killed.is_none_or(|killed| now - killed < HEARTBEAT_TIMEOUT)
+        self.killed.is_none_or(|killed| now - killed < self.settings.heartbeat_timeout)
     }
 
     /// Admission counts idle threads too, and only an admitted job can retire one.
@@ -177,20 +203,60 @@ impl Conductor {
         self.threads >= if workers < 40 { workers } else { workers - workers / 20 }
     }
 
-    fn take_worker(&mut self, number: u64) -> Result<(), NoFreeWorker> {
-        let jammed = self.jammed();
-        let error = jammed.then(|| "No free conductor workers available".into());
-        self.edit(number, |node| node.last_error = error);
-        if jammed {
+    pub fn jam(&mut self) {
+        self.threads = self.settings.workers;
+    }
+
+    /// The name of the work, if `verb` would pass `max_concurrent_deploy` or `max_concurrent_clean`.
+    pub fn limit_reached(&self, verb: &str) -> Option<&'static str> {
+        let deploying: &[&str] = &["deploying", "wait call-back"];
+        let cleaning: &[&str] = &["deleting", "cleaning", "clean wait"];
+        let (work, states, limit) = match verb {
+            "active" | "rebuild" => {
+                ("provisioning", deploying, self.settings.max_concurrent_deploy?)
+            }
+            "deleted" => ("unprovisioning", cleaning, self.settings.max_concurrent_clean?),
+            "clean" => ("cleaning", cleaning, self.settings.max_concurrent_clean?),
+            _ => return None,
+        };
+        let count = self.nodes.values().filter(|node| states.contains(&node.state)).count();
+        (count >= limit).then_some(work)
+    }
+
+    /// Sets `last_error`, and adds it to the history, where it outlasts power sync.
+    fn record_error(&mut self, number: u64, error: String, now: Time) {
+        let Some(node) = self.nodes.get_mut(&number) else { return };
+        if node.history.len() == HISTORY_ENTRIES {
+            node.history.pop_front();
+        }
+        self.errors += 1;
+        let uuid = format!("00000000-0000-4000-8000-{:012x}", self.errors);
+        let entry = HistoryEntry { uuid, time: now, state: node.state, event: error.clone() };
+        node.history.push_back(entry);
+        node.last_error = Some(error);
+        if let Some(interval) = self.settings.power_sync_interval {
+            self.agenda.add(now + interval, (number, Event::PowerSync));
+        }
+    }
+
+    /// Takes a worker for a client's request.
+    fn take_worker(&mut self, number: u64, now: Time) -> Result<(), NoFreeWorker> {
+        if self.jammed() {
+            self.record_error(number, "No free conductor workers available".into(), now);
             return Err(NoFreeWorker);
         }
+        self.edit(number, |node| node.last_error = None);
+        self.occupy_thread();
+        Ok(())
+    }
+
+    fn occupy_thread(&mut self) {
         if self.busy * 5 >= self.threads * 4 {
             self.threads += 1;
         } else if self.busy * 2 + 2 < self.threads {
             self.threads -= 1;
         }
         self.busy += 1;
-        Ok(())
     }
 
     /// Takes the step that [`transition`] gave.
@@ -203,18 +269,20 @@ impl Conductor {
         if working(state) {
             // A refusal is rolled back, but the time of the attempt stays.
             self.edit(number, |node| node.moved = Some(now));
-            self.take_worker(number)?;
+            self.take_worker(number, now)?;
         }
-        self.edit(number, |node| match state.strip_suffix(" failed") {
-            Some(work) => node.last_error = Some(format!("By request, the {work} was aborted.")),
-            None => node.target = Some(target),
-        });
+        match state.strip_suffix(" failed") {
+            Some(work) => {
+                self.record_error(number, format!("By request, the {work} was aborted."), now);
+            }
+            None => self.edit(number, |node| (node.target, node.run) = (Some(target), None)),
+        }
         self.enter(number, state, now);
         Ok(())
     }
 
     pub fn power(&mut self, number: u64, to: &'static str, now: Time) -> Result<(), NoFreeWorker> {
-        self.take_worker(number)?;
+        self.take_worker(number, now)?;
         self.edit(number, |node| (node.locked, node.target_power) = (true, Some(to)));
         self.agenda.add(now + self.settings.step_time, (number, Event::PowerDone));
         Ok(())
@@ -227,19 +295,90 @@ impl Conductor {
                 node.target = None;
             }
         });
+        self.start_run(number);
+        let run = self.nodes.get(&number).and_then(|node| node.run.as_ref());
+        let hold = run.map(|run| run.current.hold);
         let Settings { deploy_time, step_time, callback_timeout, .. } = self.settings;
         let (time, event) = match state {
-            "deploying" | "deleting" => (deploy_time, Event::StepDone),
-            _ if working(state) => (step_time, Event::StepDone),
+            "deploying" | "deleting" => (hold.unwrap_or(deploy_time), Event::StepDone),
+            _ if working(state) => (hold.unwrap_or(step_time), Event::StepDone),
             _ if state.contains("wait") => (callback_timeout, Event::Overdue(now)),
             _ => return,
         };
         self.agenda.add(now + time, (number, event));
     }
 
-    fn fail(&mut self, number: u64, error: String, now: Time) {
+    /// Plans the parts of a deploy or a cleaning that has just begun, if ramdisks are simulated.
+    fn start_run(&mut self, number: u64) {
+        let Some(times) = self.settings.ramdisk else { return };
+        let Some(node) = self.nodes.get_mut(&number).filter(|node| node.run.is_none()) else {
+            return;
+        };
+        self.runs += 1;
+        let manual_steps =
+            if node.target == Some("manageable") { &node.manual_steps[..] } else { &[] };
+        node.run = match node.state {
+            "deploying" => Some(Run::deploy(self.runs, times, &self.settings)),
+            "cleaning" => Some(Run::clean(self.runs, times, &self.settings, manual_steps)),
+            _ => None,
+        };
+    }
+
+    /// Takes a heartbeat. A conductor that is jammed or dead refuses it, which leaves no trace.
+    fn heartbeat(&mut self, number: u64, run_id: u64, now: Time) {
+        let is_refused = self.jammed() || self.killed.is_some();
+        let Some(times) = self.settings.ramdisk else { return };
         let Some(node) = self.nodes.get_mut(&number) else { return };
-        node.last_error = Some(error);
+        let is_in_maintenance = node.is("maintenance");
+        let Some(run) = node.run.as_mut().filter(|run| run.id == run_id) else { return };
+        let (resumed, step_fault) = match node.state {
+            "wait call-back" | "deploying" => ("deploying", MachineFault::WriteFail),
+            "clean wait" | "cleaning" => ("cleaning", MachineFault::CleanFail),
+            _ => return,
+        };
+        self.agenda.add(now + times.heartbeat, (number, Event::Heartbeat(run_id)));
+        if is_refused || node.locked || node.machine_fault == MachineFault::NoBoot {
+            return;
+        }
+        node.last_heartbeat = Some(now);
+        if is_in_maintenance || working(node.state) {
+            return;
+        }
+        let is_stalled = run.booted && node.machine_fault == MachineFault::Stall;
+        if is_stalled || run.ready > Some(now) {
+            self.edit(number, |node| (node.moved, node.locked) = (Some(now), true));
+            self.agenda.add(now + self.settings.step_time, (number, Event::HeartbeatDone));
+            self.occupy_thread();
+        } else if run.booted && node.machine_fault == step_fault {
+            let step = text(&run.current.step["step"]);
+            let error =
+                format!("Step deploy.{step} failed on node {}. input/output error", node.uuid);
+            self.fail(number, error, now);
+        } else if let Some(part) = run.rest.pop_front() {
+            run.current = part;
+            run.booted = true;
+            self.occupy_thread();
+            self.enter(number, resumed, now);
+        }
+    }
+
+    /// Erases `last_error`, or tries again later if power sync would pass over the node.
+    fn sync_power(&mut self, number: u64, now: Time) {
+        let is_stalled = self.jammed() || self.killed.is_some();
+        let Some(interval) = self.settings.power_sync_interval else { return };
+        let Some(node) = self.nodes.get_mut(&number) else { return };
+        let is_excluded =
+            matches!(node.state, "wait call-back" | "clean wait" | "enroll" | "adopt failed");
+        if !(is_stalled || is_excluded || node.locked || node.is("maintenance")) {
+            node.last_error = None;
+        } else if node.last_error.is_some() {
+            self.agenda.add(now + interval, (number, Event::PowerSync));
+        }
+    }
+
+    fn fail(&mut self, number: u64, error: String, now: Time) {
+        self.record_error(number, error, now);
+        let Some(node) = self.nodes.get_mut(&number) else { return };
         let state = failed(node.state);
         self.enter(number, state, now);
     }
@@ -254,6 +393,12 @@ impl Conductor {
                     (node.locked, node.power) = (false, node.target_power.take());
                     self.busy -= 1;
                 }
+                Event::Heartbeat(run_id) => self.heartbeat(number, run_id, time),
+                Event::HeartbeatDone => {
+                    node.locked = false;
+                    self.busy -= 1;
+                }
+                Event::PowerSync => self.sync_power(number, time),
                 Event::Overdue(_) if !node.state.contains("wait") => {}
                 Event::Overdue(since) if node.moved > Some(since) => {
                     let moved = node.moved.unwrap_or(since);
@@ -290,15 +435,35 @@ impl Conductor {
             ("wait", Some(waiting)) => self.enter(number, waiting, now),
             // The same worker goes on to clean.
             _ if tearing_down => return self.enter(number, "cleaning", now),
+            (_, Some(waiting)) => self.finish_part(number, waiting, target, now),
             _ => self.enter(number, target, now),
         }
         self.busy -= 1;
     }
 
+    /// Leaves the node to wait for its ramdisk or, if nothing is left to do, at its target.
+    fn finish_part(&mut self, number: u64, waiting: &'static str, target: &'static str, now: Time) {
+        let Some(node) = self.nodes.get_mut(&number) else { return };
+        if let Some(run) = &mut node.run
+            && let Some(wait) = run.current.wait
+        {
+            if !run.booted {
+                self.agenda.add(now + wait, (number, Event::Heartbeat(run.id)));
+            }
+            run.ready = Some(now + wait);
+            self.enter(number, waiting, now);
+        } else {
+            node.run = None;
+            self.enter(number, target, now);
+        }
+    }
+
     pub fn kill(&mut self, now: Time) {
         self.killed.get_or_insert(now);
         (self.threads, self.busy) = (0, 0);
-        self.agenda.retain(|(_, event)| matches!(event, Event::Overdue(_)));
+        self.agenda.retain(|(_, event)| {
+            matches!(event, Event::Overdue(_) | Event::Heartbeat(_) | Event::PowerSync)
+        });
     }
 
     /// Clears every lock, but fails only the first few nodes of each interrupted state.

@@ -7,8 +7,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::Settings;
+use super::access::{Access, Action};
 use super::call::{Call, Outcome, Reply, text};
 use super::conductor::{Conductor, HOST, NoFreeWorker, Node, transition, working};
+use super::keystone::User;
 use crate::time::Time;
 
 const NEWEST: u32 = 115;
@@ -16,7 +18,8 @@ const NEWEST: u32 = 115;
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 const SUMMARY: &str = "uuid,name,instance_uuid,maintenance,power_state,provision_state";
 const READ_ONLY: &str = "uuid,provision_state,target_provision_state,provision_updated_at,\
-    reservation,last_error,power_state,target_power_state,fault,conductor,deploy_step,clean_step";
+    reservation,last_error,power_state,target_power_state,fault,conductor,deploy_step,clean_step,\
+    driver_internal_info";
 const WRITABLE: &str = "name,driver,driver_info,instance_info,instance_uuid,extra,properties,\
     maintenance,maintenance_reason,protected,retired,conductor_group,shard,resource_class,owner,\
     lessee,description";
@@ -39,7 +42,13 @@ impl From<NoFreeWorker> for Reply {
     }
 }
 
-pub fn handle(ironic: &mut Conductor, settings: &Settings, call: &Call, path: &[&str]) -> Outcome {
+pub fn handle(
+    ironic: &mut Conductor,
+    settings: &Settings,
+    call: &Call,
+    caller: Result<User, Reply>,
+    path: &[&str],
+) -> Outcome {
     let version = json!({
         "id": "v1", "status": "CURRENT", "min_version": "1.1", "version": format!("1.{NEWEST}"),
         "links": [{"href": call.url("/baremetal/v1/"), "rel": "self"}],
@@ -51,6 +60,11 @@ pub fn handle(ironic: &mut Conductor, settings: &Settings, call: &Call, path: &[
         let challenge = "Basic realm=\"Baremetal API\"";
         return Err(Reply::new(401, body).header("www-authenticate", challenge));
     }
+    let access = if settings.ironic_keystone && path.len() > 1 {
+        Access::of(caller?, settings)
+    } else {
+        Access::Everything
+    };
     let asked = call.version("baremetal").or(call.header("x-openstack-ironic-api-version"));
     let minor = match asked.unwrap_or("1.1") {
         "latest" => Some(NEWEST),
@@ -61,7 +75,7 @@ pub fn handle(ironic: &mut Conductor, settings: &Settings, call: &Call, path: &[
         (_, Some(minor @ 1..=NEWEST)) => {
             let outcome = match path {
                 ["v1"] => Reply::ok(json!({"id": "v1", "version": version})),
-                _ => Api { ironic, call, minor, max_limit: settings.max_limit }.route(path),
+                _ => Api { ironic, call, access, minor, max_limit: settings.max_limit }.route(path),
             };
             let reply = outcome.unwrap_or_else(|refusal| refusal);
             reply.header("x-openstack-ironic-api-version", format!("1.{minor}"))
@@ -81,6 +95,7 @@ pub fn handle(ironic: &mut Conductor, settings: &Settings, call: &Call, path: &[
 struct Api<'a> {
     ironic: &'a mut Conductor,
     call: &'a Call<'a>,
+    access: Access,
     minor: u32,
     max_limit: usize,
 }
@@ -89,6 +104,9 @@ impl Api<'_> {
     fn route(&mut self, path: &[&str]) -> Outcome {
         match (self.call.method, path) {
             ("GET", ["v1", "conductors"]) => {
+                if matches!(self.access, Access::Project(_)) {
+                    return Err(forbidden("baremetal:conductor:get"));
+                }
                 self.needs(49)?;
                 Reply::ok(json!({"conductors": [{
                     "hostname": HOST, "conductor_group": "", "drivers": ["fake-hardware"],
@@ -103,6 +121,7 @@ impl Api<'_> {
                 let number = self.find(name)?;
                 match (method, rest) {
                     ("GET", []) => Reply::ok(self.show(number, self.call.param("fields"))?),
+                    ("GET", ["history"]) => self.history(number),
                     ("PATCH", []) => self.patch(number),
                     ("DELETE", []) => self.delete(number),
                     ("PUT" | "DELETE", ["maintenance"]) => self.maintain(number, method == "PUT"),
@@ -121,7 +140,47 @@ impl Api<'_> {
 
     fn find(&self, name: &str) -> Result<u64, Reply> {
         let number = self.ironic.numbers.get(name).copied();
+        let number = number.filter(|number| self.access.sees(&self.ironic.nodes[number]));
         number.ok_or_else(|| error(404, format!("Node {name} could not be found.")))
+    }
+
+    fn authorize(&self, action: Action, number: u64) -> Result<(), Reply> {
+        if self.access.allows(action, &self.ironic.nodes[&number]) {
+            Ok(())
+        } else {
+            Err(forbidden(action.policy()))
+        }
+    }
+
+    fn history(&self, number: u64) -> Outcome {
+        self.needs(78)?;
+        self.authorize(Action::ReadHistory, number)?;
+        let mut entries: Vec<_> = self.ironic.nodes[&number].history.iter().collect();
+        if self.call.param("sort_dir") == Some("desc") {
+            entries.reverse();
+        }
+        let is_detailed = self.call.param("detail").is_some_and(truth);
+        let mut history = Vec::new();
+        for entry in entries.into_iter().take(self.limit()?) {
+            let mut shown = json!({
+                "uuid": entry.uuid, "created_at": stamp(entry.time), "severity": "ERROR",
+                "event": entry.event,
+            });
+            if is_detailed {
+                shown["event_type"] = json!(entry.state);
+                shown["conductor"] = json!(HOST);
+            }
+            history.push(shown);
+        }
+        Reply::ok(json!({"history": history}))
+    }
+
+    fn limit(&self) -> Result<usize, Reply> {
+        match self.call.param("limit").map(str::parse) {
+            None => Ok(self.max_limit),
+            Some(Ok(limit @ 1..)) => Ok(self.max_limit.min(limit)),
+            Some(_) => Err(error(400, "Limit must be positive")),
+        }
     }
 
     fn field(&self, node: &Node, name: &str) -> Option<Value> {
@@ -137,7 +196,15 @@ impl Api<'_> {
             "target_power_state" => json!(node.target_power),
             "conductor" => json!(self.ironic.alive(self.call.now).then_some(HOST)),
             "fault" => Value::Null,
-            "deploy_step" | "clean_step" => json!({}),
+            "deploy_step" => current_step(node, &["deploying", "wait call-back", "deploy failed"]),
+            "clean_step" => current_step(node, &["cleaning", "clean wait"]),
+            "driver_internal_info" => match node.last_heartbeat {
+                // Unlike Ironic's other times, this one names no zone.
+                Some(time) => {
+                    json!({"agent_last_heartbeat": super::call::stamp(time, "%Y-%m-%dT%H:%M:%S.%6f")})
+                }
+                None => json!({}),
+            },
             _ => {
                 let unset = unset(name)?;
                 node.fields.get(name).cloned().unwrap_or(unset)
@@ -153,7 +220,8 @@ impl Api<'_> {
         let lists = fields.map_or([READ_ONLY, WRITABLE], |fields| [fields, ""]);
         for name in lists.iter().flat_map(|list| list.split_terminator(',')) {
             let unknown = || error(400, format!("Field(s) \"{name}\" are not valid"));
-            shown[name] = self.field(node, name).ok_or_else(unknown)?;
+            let value = self.field(node, name).ok_or_else(unknown)?;
+            shown[name] = self.access.redacted(node, name).unwrap_or(value);
         }
         Ok(shown)
     }
@@ -168,11 +236,7 @@ impl Api<'_> {
                 return Err(error(500, format!("type object 'Node' has no attribute '{name}'")));
             }
         }
-        let limit = match call.param("limit").map(str::parse) {
-            None => self.max_limit,
-            Some(Ok(limit @ 1..)) => self.max_limit.min(limit),
-            Some(_) => return Err(error(400, "Limit must be positive")),
-        };
+        let limit = self.limit()?;
         let marker = call.param("marker").map(|uuid| self.find(uuid)).transpose()?;
         let key = call.param("sort_key").unwrap_or("id");
         let direction = call.param("sort_dir").unwrap_or("asc");
@@ -198,7 +262,11 @@ impl Api<'_> {
             })
         };
         let fields = fields.or((!detail).then_some(SUMMARY));
-        let page: Vec<u64> = ordered.filter(passes).take(limit).collect();
+        let page: Vec<u64> = ordered
+            .filter(|number| self.access.sees(&nodes[number]))
+            .filter(passes)
+            .take(limit)
+            .collect();
         let mut body = json!({});
         body["nodes"] =
             page.iter().map(|&node| self.show(node, fields)).collect::<Result<_, _>>()?;
@@ -220,13 +288,19 @@ impl Api<'_> {
     }
 
     fn create(&mut self) -> Outcome {
-        let fields = &self.call.body;
+        let mut fields = self.call.body.clone();
         if !fields["driver"].is_string() {
             return Err(error(400, "Schema error for node: 'driver' is a required property"));
         }
+        if let Access::Project(user) | Access::Service(user) = self.access {
+            if !user.has_role("admin") {
+                return Err(forbidden("baremetal:node:create"));
+            }
+            fields["owner"] = json!(user.project);
+        }
         self.unused(&fields["name"]).and(self.unused(&fields["uuid"]))?;
         let state = if self.minor < 11 { "available" } else { "enroll" };
-        let number = self.ironic.create(fields.clone(), state);
+        let number = self.ironic.create(fields, state);
         Ok(Reply::new(201, self.show(number, None)?))
     }
 
@@ -280,6 +354,7 @@ impl Api<'_> {
     }
 
     fn delete(&mut self, number: u64) -> Outcome {
+        self.authorize(Action::Delete, number)?;
         let node @ Node { uuid, state, .. } = self.lock(number)?;
         let instance = node.fields["instance_uuid"].as_str().filter(|_| !node.is("maintenance"));
         if let Some(instance) = instance {
@@ -296,6 +371,7 @@ impl Api<'_> {
     }
 
     fn maintain(&mut self, number: u64, on: bool) -> Outcome {
+        self.authorize(Action::SetMaintenance, number)?;
         self.lock(number)?;
         self.ironic.edit(number, |node| {
             node.fields["maintenance"] = on.into();
@@ -305,6 +381,7 @@ impl Api<'_> {
     }
 
     fn provision(&mut self, number: u64) -> Outcome {
+        self.authorize(Action::SetProvisionState, number)?;
         let (node, body) = (&self.ironic.nodes[&number], &self.call.body);
         let (verb, since) = match text(&body["target"]) {
             "deploy" => ("active", 73),
@@ -323,6 +400,14 @@ impl Api<'_> {
             let why = format!("is required when setting target provision state to {verb}");
             return Err(error(400, format!("\"{verb}_steps\" {why}")));
         }
+        self.reach_conductor()?;
+        if let Some(work) = self.ironic.limit_reached(verb) {
+            let why = format!(
+                "Unable to process request at this time. The concurrent action limit for {work} \
+                 has been reached. Please contact your administrator and try again later."
+            );
+            return Err(error(503, why));
+        }
         self.lock(number)?;
         if node.is("maintenance") && matches!(verb, "active" | "rebuild" | "clean" | "rescue") {
             let work = if step.0 == "deploying" { "provisioning" } else { step.0 };
@@ -331,6 +416,9 @@ impl Api<'_> {
         }
         if matches!(verb, "deleted" | "rebuild") {
             unprotected(node)?;
+        }
+        if let Some(steps) = body["clean_steps"].as_array() {
+            self.ironic.edit(number, |node| node.manual_steps.clone_from(steps));
         }
         self.ironic.provision(number, step, self.call.now)?;
         Ok(Reply::empty(202))
@@ -361,6 +449,18 @@ fn unset(name: &str) -> Option<Value> {
         "conductor_group" => Some(json!("")),
         _ => WRITABLE.split(',').any(|field| field == name).then_some(Value::Null),
     }
+}
+
+/// The step under way, if the node is in one of `states`.
+fn current_step(node: &Node, states: &[&str]) -> Value {
+    match &node.run {
+        Some(run) if states.contains(&node.state) => run.current.step.clone(),
+        _ => json!({}),
+    }
+}
+
+fn forbidden(policy: &str) -> Reply {
+    error(403, format!("\"{policy}\" is disallowed by policy"))
 }
 
 fn stamp(time: Time) -> String {

@@ -1,4 +1,4 @@
-//! Keystone: three users, their tokens and the catalogue.
+//! Keystone: a few users, their tokens and the catalogue.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,23 +9,54 @@ use super::Settings;
 use super::agenda::Agenda;
 use super::call::{Call, Ids, Outcome, Reply, text};
 
-/// A user, and the project of the same name.
+const TENANT_PROJECT: &str = "b4000000000000000000000000000004";
+const SERVICE_PROJECT: &str = "b6000000000000000000000000000006";
+
+const MEMBER: &[&str] = &["member", "reader"];
+const ADMIN: &[&str] = &["admin", "manager", "member", "reader"];
+const SERVICE: &[&str] = &["admin", "manager", "member", "reader", "service"];
+
+/// A user, and the scope of their token.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct User {
     pub name: &'static str,
     pub id: &'static str,
     pub project: &'static str,
+    project_name: &'static str,
+    roles: &'static [&'static str],
+    /// The token is for the system, and not for the project.
+    pub has_system_scope: bool,
 }
 
+/// The users whose projects have networks.
 pub const USERS: [User; 3] = [
     User::new("routers", "a1000000000000000000000000000001", "b1000000000000000000000000000001"),
     User::new("other", "a2000000000000000000000000000002", "b2000000000000000000000000000002"),
-    User::new("admin", "a3000000000000000000000000000003", "b3000000000000000000000000000003"),
+    User::new("admin", "a3000000000000000000000000000003", "b3000000000000000000000000000003")
+        .member_of("admin", ADMIN),
+];
+
+const BARE_METAL_USERS: [User; 3] = [
+    User::new("tenant-admin", "a4000000000000000000000000000004", TENANT_PROJECT)
+        .member_of("tenant", ADMIN),
+    User::new("tenant-member", "a5000000000000000000000000000005", TENANT_PROJECT)
+        .member_of("tenant", MEMBER),
+    User::new("ironic", "a6000000000000000000000000000006", SERVICE_PROJECT)
+        .member_of("service", SERVICE),
 ];
 
 impl User {
+    /// A member of the project of the same name.
     const fn new(name: &'static str, id: &'static str, project: &'static str) -> Self {
-        Self { name, id, project }
+        Self { name, id, project, project_name: name, roles: MEMBER, has_system_scope: false }
+    }
+
+    const fn member_of(self, project_name: &'static str, roles: &'static [&'static str]) -> Self {
+        Self { project_name, roles, ..self }
+    }
+
+    pub fn has_role(self, role: &str) -> bool {
+        self.roles.contains(&role)
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -63,8 +94,12 @@ fn unauthorized() -> Reply {
     error(401, "Unauthorized", "The request you have made requires authentication.")
 }
 
+fn all_users() -> impl Iterator<Item = User> {
+    USERS.into_iter().chain(BARE_METAL_USERS)
+}
+
 fn find_user(named: &Value) -> Option<User> {
-    USERS.into_iter().find(|user| named["name"] == user.name || named["id"] == user.id)
+    all_users().find(|user| named["name"] == user.name || named["id"] == user.id)
 }
 
 impl Keystone {
@@ -103,8 +138,9 @@ impl Keystone {
             ("GET", ["v3"]) => Reply::ok(json!({"version": version})),
             ("POST", ["v3", "auth", "tokens"]) => self.issue(call),
             ("GET", ["v3", "projects"]) if self.caller(call)?.is_admin() => {
-                let named = call.param("name").and_then(User::named);
-                let projects = named.map(|it| json!({"id": it.project, "name": it.name}));
+                let named = all_users().find(|user| call.param("name") == Some(user.project_name));
+                let projects =
+                    named.map(|user| json!({"id": user.project, "name": user.project_name}));
                 Reply::ok(json!({"projects": projects.as_slice()}))
             }
             ("POST", ["v3", "users", _, "application_credentials"]) => {
@@ -133,9 +169,15 @@ impl Keystone {
             return Err(error(400, "Bad Request", "Expecting to find domain in project."));
         } else {
             let given = &identity["password"]["user"];
-            find_user(given)
+            let user = find_user(given)
                 .filter(|user| given["password"] == format!("{}-password", user.name))
-                .filter(|user| project["name"] == user.name || project["id"] == user.project)
+                .ok_or_else(unauthorized)?;
+            if auth["scope"]["system"]["all"] == true {
+                user.is_admin().then_some(User { has_system_scope: true, ..user })
+            } else {
+                let is_own = project["name"] == user.project_name || project["id"] == user.project;
+                is_own.then_some(user)
+            }
         };
         user.ok_or_else(unauthorized)
     }
@@ -161,12 +203,18 @@ impl Keystone {
             json!({"id": name, "type": kind, "name": name, "endpoints": endpoints})
         });
         let domain = json!({"id": "default", "name": "Default"});
-        let body = json!({"token": {
+        let roles: Vec<Value> = user.roles.iter().map(|role| json!({"name": role})).collect();
+        let mut body = json!({"token": {
             "issued_at": call.now, "expires_at": expires, "catalog": catalog,
             "user": {"id": user.id, "name": user.name, "domain": domain},
-            "project": {"id": user.project, "name": user.name, "domain": domain},
-            "roles": [{"name": if user.is_admin() { "admin" } else { "member" }}],
+            "roles": roles,
         }});
+        if user.has_system_scope {
+            body["token"]["system"] = json!({"all": true});
+        } else {
+            body["token"]["project"] =
+                json!({"id": user.project, "name": user.project_name, "domain": domain});
+        }
         Ok(Reply::new(201, body).header("x-subject-token", token))
     }
 }

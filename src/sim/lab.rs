@@ -24,6 +24,11 @@ pub fn handle(sim: &mut Sim, call: &Call, path: &[&str]) -> Outcome {
             return Reply::ok(json!(routers.ok_or(Reply::empty(400))?));
         }
         ("POST", ["conductor", "kill"]) => sim.kill_conductor(call.now),
+        ("POST", ["conductor", "jam"]) => sim.jam_conductor(call.now),
+        ("POST", ["nodes", node, "fault", kind]) => {
+            let fault = serde_json::from_value(json!(kind)).map_err(|_| Reply::empty(400))?;
+            sim.set_machine_fault(node, fault, call.now).ok_or(Reply::empty(404))?;
+        }
         ("POST", ["conductor", "start"]) => sim.start_conductor(call.now),
         ("POST", ["conductor", "restart"]) => {
             sim.kill_conductor(call.now);

@@ -4,6 +4,7 @@
 //! answers. It takes faults as the lab in `tests/lab` does, and `tests/suite/contract.rs` holds the
 //! two to the same behaviour.
 
+mod access;
 mod agenda;
 mod call;
 mod compute;
@@ -13,6 +14,7 @@ mod keystone;
 mod lab;
 mod neutron;
 mod nova;
+mod ramdisk;
 mod serve;
 #[cfg(test)]
 mod tests;
@@ -23,6 +25,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 pub use compute::{Guest, Router};
+pub use ramdisk::{MachineFault, RamdiskTimes};
 pub use serve::{serve, serve_watched};
 #[cfg(test)]
 pub use {compute::Server, compute::Work, conductor::Node};
@@ -42,7 +45,7 @@ pub struct Settings {
     pub workers: usize,
     /// The largest page of nodes or servers.
     pub max_limit: usize,
-    /// How long a deploy or a tear-down holds a worker.
+    /// How long a deploy or a tear-down holds a worker. With `ramdisk`, a deploy does so at its end.
     pub deploy_time: Duration,
     /// How long anything else takes: cleaning, a power change, an attach, a boot.
     pub step_time: Duration,
@@ -55,6 +58,24 @@ pub struct Settings {
     pub http_basic: Option<String>,
     /// Answer "still in use" with 400, as Nova once did, and not 409.
     pub in_use_is_400: bool,
+    /// Put Ironic behind Keystone, with the default policies. `admin` may ask for system scope.
+    /// `ironic` is the usual service login, in the project `service`. `tenant-admin` and
+    /// `tenant-member` are in the project `tenant`.
+    pub ironic_keystone: bool,
+    /// Ironic's `rbac_service_role_elevated_access`: the service login sees every node.
+    pub elevated_service: bool,
+    /// Deploy and clean in parts, as with a real ramdisk: a worker, waits with heartbeats, and a
+    /// worker again. Without it, each holds one worker from start to end.
+    pub ramdisk: Option<RamdiskTimes>,
+    /// How long a killed conductor is still listed as alive.
+    pub heartbeat_timeout: Duration,
+    /// Refuse a deploy while this many nodes are in `deploying` or `wait call-back`.
+    pub max_concurrent_deploy: Option<usize>,
+    /// Refuse a manual cleaning or a tear-down while this many nodes are in `deleting`, `cleaning`
+    /// or `clean wait`.
+    pub max_concurrent_clean: Option<usize>,
+    /// Power sync erases `last_error` after this long, unless the node is in maintenance.
+    pub power_sync_interval: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -70,6 +91,13 @@ impl Default for Settings {
             token_lifetime: Duration::from_secs(3600),
             http_basic: None,
             in_use_is_400: false,
+            ironic_keystone: false,
+            elevated_service: false,
+            ramdisk: None,
+            heartbeat_timeout: Duration::from_secs(60),
+            max_concurrent_deploy: None,
+            max_concurrent_clean: None,
+            power_sync_interval: None,
         }
     }
 }
@@ -130,7 +158,7 @@ impl Sim {
         let caller = self.keystone.caller(&call);
         let outcome = match path[..] {
             ["baremetal", ref path @ ..] => {
-                ironic::handle(&mut self.conductor, &self.settings, &call, path)
+                ironic::handle(&mut self.conductor, &self.settings, &call, caller, path)
             }
             ["identity", ref path @ ..] => self.keystone.handle(&call, path),
             ["compute", ref path @ ..] => {
@@ -207,6 +235,21 @@ impl Sim {
     /// Whether the conductor's pool is full for good.
     pub fn jammed(&self) -> bool {
         self.conductor.jammed()
+    }
+
+    /// Fills the conductor's pool for good, as another client's burst would. A restart empties it.
+    pub fn jam_conductor(&mut self, now: Time) {
+        self.advance(now);
+        self.conductor.jam();
+    }
+
+    /// Gives a node's machine a fault, which shows with [`Settings::ramdisk`]. `None` if there is
+    /// no such node.
+    pub fn set_machine_fault(&mut self, node: &str, fault: MachineFault, now: Time) -> Option<()> {
+        self.advance(now);
+        let number = *self.conductor.numbers.get(node)?;
+        self.conductor.edit(number, |node| node.machine_fault = fault);
+        Some(())
     }
 
     pub fn stop_compute(&mut self, now: Time) {

@@ -28,6 +28,8 @@ pub struct Options {
     pub conductors: u16,
     /// Further `LAB_*` settings for the real service.
     pub lab_env: Vec<(&'static str, String)>,
+    /// Further flags of `pointsman simulate`, such as `--ramdisk` or `--max-concurrent-clean=2`.
+    pub simulator_flags: Vec<&'static str>,
 }
 
 impl Default for Options {
@@ -40,6 +42,7 @@ impl Default for Options {
             http_basic: false,
             conductors: 1,
             lab_env: Vec::new(),
+            simulator_flags: Vec::new(),
         }
     }
 }
@@ -92,6 +95,7 @@ impl Ironic {
             format!("--deploy-time={}ms", (deploy_delay * 2000).max(100)),
             format!("--callback-timeout={callback_timeout}s"),
         ];
+        args.extend(options.simulator_flags.iter().map(|&flag| flag.to_owned()));
         if options.http_basic {
             args.push(format!("--http-basic={}:{}", Self::USER, Self::PASSWORD));
         }
@@ -236,12 +240,12 @@ impl Drop for Ironic {
     }
 }
 
-/// The first of five free ports. They lie below the range that the kernel hands out, so that they
+/// The first of ten free ports. They lie below the range that the kernel hands out, so that they
 /// stay free while a conductor is down, and no two calls in one process give the same.
-fn free_ports() -> usize {
+pub fn free_ports() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
     let start = std::process::id() as usize * 97;
-    let block = |_| 22_000 + (start + NEXT.fetch_add(1, Ordering::Relaxed)) % 2000 * 5;
+    let block = |_| 22_000 + (start + NEXT.fetch_add(1, Ordering::Relaxed)) % 1000 * 10;
     let free = |port| TcpListener::bind(format!("127.0.0.1:{port}")).is_ok();
-    (0..100).map(block).find(|&first| (first..first + 5).all(free)).expect("five free ports")
+    (0..100).map(block).find(|&first| (first..first + 10).all(free)).expect("ten free ports")
 }

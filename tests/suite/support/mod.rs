@@ -5,6 +5,7 @@ mod agent;
 mod cloud;
 pub mod http;
 mod ironic;
+mod metal;
 mod process;
 mod proxy;
 
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use agent::{Agent, Ran};
 pub use cloud::{Cloud, Port, Router};
 pub use ironic::{Ironic, Options};
+pub use metal::{Login, Metal, MetalOptions, Tenancy};
 pub use process::{Simulator, lab_script, run};
 pub use proxy::{Exchange, Proxy, Rule};
 
