@@ -1,11 +1,11 @@
 //! Holds the simulator to what Ironic does behind Keystone and with real deploy steps.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use crate::support::http::success;
-use crate::support::{Login, Metal, MetalOptions, Tenancy, real, text, wait_for};
+use crate::support::{Login, Metal, MetalOptions, Tenancy, text, wait_for};
 
 #[test]
 fn the_simulator_and_the_real_service_agree() {
@@ -29,7 +29,10 @@ fn the_simulator_and_the_real_service_agree() {
     a_wait_counts_towards_the_limit(&metal, &leased, "active", "provisioning");
     the_history_keeps_what_power_sync_erases(&metal, &owned);
     a_cleaning_waits_for_its_steps(&metal, &owned);
-    a_jammed_conductor_refuses_heartbeats(&metal, &owned, &leased);
+    success(provision(&metal, Login::ProjectAdmin, &leased, "manage"));
+    metal.wait_state(&leased, "manageable");
+    a_wait_counts_towards_the_limit(&metal, &leased, "clean", "cleaning");
+    a_jammed_conductor_refuses_heartbeats(&metal, &owned);
     a_dead_conductor_is_noticed_late(&metal, &leased);
 
     metal.fault(&owned, "none");
@@ -82,8 +85,13 @@ fn last_heartbeat(node: &Value) -> &Value {
 
 /// Sends a verb again while power sync or a heartbeat has the node locked.
 fn provision(metal: &Metal, login: Login, name: &str, target: &str) -> (u16, Value) {
+    let path = format!("/v1/nodes/{name}/states/provision");
+    let mut body = json!({"target": target});
+    if target == "clean" {
+        body["clean_steps"] = json!([{"interface": "deploy", "step": "erase_devices"}]);
+    }
     wait_for("the node's lock", || {
-        Some(metal.provision(login, name, target)).filter(|answer| answer.0 != 409)
+        Some(metal.call(login, "PUT", &path, body.clone())).filter(|answer| answer.0 != 409)
     })
 }
 
@@ -136,24 +144,14 @@ fn a_cleaning_waits_for_its_steps(metal: &Metal, name: &str) {
     });
 }
 
-fn a_jammed_conductor_refuses_heartbeats(metal: &Metal, waiting: &str, idle: &str) {
+fn a_jammed_conductor_refuses_heartbeats(metal: &Metal, waiting: &str) {
     metal.jam();
-    // The silence must outlast several heartbeats. One that was already admitted may still land.
-    let silence = Duration::from_secs(if real() { 15 } else { 1 });
-    let mut latest = metal.node(waiting);
-    let mut since = Instant::now();
-    wait_for("the heartbeats to stop", || {
-        let node = metal.node(waiting);
-        if node["provision_updated_at"] != latest["provision_updated_at"] {
-            since = Instant::now();
-        }
-        latest = node;
-        (since.elapsed() > silence).then_some(())
-    });
+    metal
+        .wait_for_silence(&[waiting.to_owned()], Duration::from_secs(2 * Metal::ramdisk_timeout()));
+    let latest = metal.node(waiting);
     assert_eq!(latest["provision_state"], "clean wait");
     assert_eq!(latest["last_error"], Value::Null);
     assert_eq!(metal.get("/v1/conductors")["conductors"][0]["alive"], true);
-    assert_eq!(metal.node(idle)["provision_state"], "available");
 }
 
 fn a_dead_conductor_is_noticed_late(metal: &Metal, name: &str) {

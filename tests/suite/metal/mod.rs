@@ -3,4 +3,27 @@
 //! A real lab takes a minute to start, so a test goes through several scenes on one, and
 //! `tests/lab/run` runs these tests one at a time.
 
+mod conductors;
 mod contract;
+mod load;
+mod logins;
+
+use serde_json::Value;
+
+use crate::support::{Agent, Metal, text};
+
+/// A running agent with `ironic_conf`, and then the lines of `more` under `[nodes]`.
+fn start_agent(metal: &Metal, more: &str) -> Agent {
+    let mut agent = metal.agent(more);
+    agent.launch(&[]);
+    agent.until("status", |status| {
+        !status["nodes"]["last_sweep"].is_null() || !finding_kinds(status).is_empty()
+    });
+    agent
+}
+
+/// The kind of each thing in `status` that needs attention.
+fn finding_kinds(status: &Value) -> Vec<&str> {
+    let findings = status["attention"].as_array().unwrap();
+    findings.iter().map(|finding| text(&finding["kind"])).collect()
+}

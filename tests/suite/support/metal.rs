@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -102,6 +103,11 @@ pub struct Metal {
 }
 
 impl Metal {
+    /// `ramdisk_heartbeat_timeout`, in seconds. A ramdisk calls well within it.
+    pub fn ramdisk_timeout() -> u64 {
+        if real() { 10 } else { 1 }
+    }
+
     pub fn start(options: MetalOptions) -> Self {
         let mut metal = Self {
             simulator: None,
@@ -123,13 +129,16 @@ impl Metal {
         let port = free_ports();
         let extra_conf = self.dir.path().join("extra.conf");
         let extra = format!(
-            "[conductor]\nheartbeat_interval = 3\nheartbeat_timeout = {}\n{}\n",
-            options.heartbeat_timeout, options.conductor_conf
+            "[conductor]\nheartbeat_interval = {}\nheartbeat_timeout = {}\n{}\n",
+            options.heartbeat_timeout / 6,
+            options.heartbeat_timeout,
+            options.conductor_conf
         );
         fs::write(&extra_conf, extra).unwrap();
         let mut up = self.lab("up");
         up.env("LAB_EXTRA_CONF", extra_conf).envs([
             ("LAB_PORT", port.to_string()),
+            ("LAB_RAMDISK_TIMEOUT", Self::ramdisk_timeout().to_string()),
             ("LAB_WORKERS", options.workers.to_string()),
             ("LAB_TOKEN_TTL", options.token_lifetime.to_string()),
             ("LAB_ELEVATED_SERVICE", options.elevated_service.to_string()),
@@ -138,7 +147,6 @@ impl Metal {
             ("LAB_BOOT_TIME", "2"),
             ("LAB_WRITE_TIME", "2"),
             ("LAB_CLEAN_TIME", "1"),
-            ("LAB_RAMDISK_TIMEOUT", "10"),
             ("LAB_CACHE_HASHES", "true"),
         ]);
         run(up.envs(options.lab_env.iter().copied()));
@@ -170,10 +178,11 @@ impl Metal {
              password = ironic-password\nuser_domain_id = default\nproject_name = service\n\
              project_domain_id = default\nregion_name = RegionOne\n"
         );
+        let ramdisk_timeout = Self::ramdisk_timeout();
         let conf = format!(
             "[DEFAULT]\nhost = lab-conductor\nauth_strategy = keystone\n\
              rbac_service_role_elevated_access = {elevated_service}\n\n\
-             [api]\nramdisk_heartbeat_timeout = 1\n\n\
+             [api]\nramdisk_heartbeat_timeout = {ramdisk_timeout}\n\n\
              [keystone_authtoken]\n{login}\n\
              [service_catalog]\n{login}endpoint_override = {url}\n\n\
              [conductor]\nworkers_pool_size = {workers}\n\
@@ -302,6 +311,22 @@ impl Metal {
         self.wait_node(name, state, |node| {
             node["provision_state"] == state && node["reservation"].is_null()
         })
+    }
+
+    /// Waits until none of the nodes has had a heartbeat for `silence`.
+    #[track_caller]
+    pub fn wait_for_silence(&self, names: &[String], silence: Duration) {
+        let mut latest = Vec::new();
+        let mut since = Instant::now();
+        wait_for("the heartbeats to stop", || {
+            let stamps: Vec<Value> =
+                names.iter().map(|name| self.node(name)["provision_updated_at"].clone()).collect();
+            if stamps != latest {
+                latest = stamps;
+                since = Instant::now();
+            }
+            (since.elapsed() > silence).then_some(())
+        });
     }
 
     /// Adds available nodes with an image set, and returns their names.
