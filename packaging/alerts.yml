@@ -80,6 +80,20 @@ groups:
         annotations:
           summary: "The conductor is idle and refuses all work."
 
+      - alert: PointsmanConductorDown
+        expr: pointsman_conductors_down > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A conductor is dead or not registered."
+
+      - alert: PointsmanReadingStale
+        expr: pointsman_reading_stale > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The cloud's answer is overdue, so the other metrics are out of date."
+
       - alert: PointsmanNodesStuck
         expr: pointsman_nodes_stuck > 0
         for: 15m

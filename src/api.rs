@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits;
 use crate::node::order::{Order, Outcome, Payload};
 use crate::node::{self, Node, Verb};
 use crate::router::record::State as RouterState;
@@ -263,6 +264,21 @@ pub struct Lane {
     pub error: Option<String>,
 }
 
+impl Lane {
+    /// A finding if the last sweep is too old to vouch for the fleet, and no error says so already.
+    pub fn staleness(&self, subject: &str, sweep_interval: Duration, now: Time) -> Option<Finding> {
+        let message = match self.last_sweep {
+            _ if self.error.is_some() => return None,
+            None => "it has not been read yet, so nothing is known; ask again in a moment",
+            Some(swept) if now - swept > 2 * sweep_interval + limits::FRESH_ANSWER_WAIT => {
+                "its answer is overdue, so what is shown here may be out of date; see whether it hangs"
+            }
+            Some(_) => return None,
+        };
+        Some(Finding::new("stale", subject, message.into(), self.last_sweep))
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodesStatus {
     #[serde(flatten)]
@@ -274,6 +290,8 @@ pub struct NodesStatus {
     pub others_in_flight: usize,
     pub stuck: usize,
     pub jammed: bool,
+    /// What an operator should know, though nothing is wrong.
+    pub notes: Vec<String>,
     pub states: BTreeMap<String, usize>,
     pub gate: Option<GateStatus>,
     /// The share of the fleet, in words, unless it is all of it.

@@ -54,6 +54,7 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
     );
     page.gauge("paused", "1 while an operator has paused the agent.", [one(status.paused.into())]);
     page.gauge("store_failing", "1 while the state file cannot be written.", [one(found("store"))]);
+    page.gauge("reading_stale", "Lanes whose last sweep is overdue.", [one(found("stale"))]);
     page.gauge("reload_failed", "1 if the last reload was refused.", [one(found("reload"))]);
 
     let age = |since: Option<_>| {
@@ -117,6 +118,12 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             "conductor_jammed",
             "1 while an idle conductor refuses work.",
             [one(nodes.jammed.into())],
+        );
+        page.gauge(
+            "conductors_down",
+            "Conductors that are dead or not registered, and conductor groups that have none.",
+            ["dead_conductor", "no_conductor"]
+                .map(|kind| (format!("kind=\"{kind}\""), found(kind))),
         );
         page.gauge(
             "cap",

@@ -149,20 +149,20 @@ impl Turn {
         self.halt().or(self.paused.then_some("paused"))
     }
 
-    pub fn read<T>(
+    pub fn read<T, E: From<Fault>>(
         &mut self,
         crew: Crew,
-        work: impl FnOnce() -> Result<T, Fault> + Send + 'static,
-        done: impl FnOnce(Result<T, Fault>) -> Event + Send + 'static,
+        work: impl FnOnce() -> Result<T, E> + Send + 'static,
+        done: impl FnOnce(Result<T, E>) -> Event + Send + 'static,
     ) {
         let run = || {
             catch_unwind(AssertUnwindSafe(work))
-                .unwrap_or(Err(Fault::Lost("an internal error; see the log".into())))
+                .unwrap_or(Err(Fault::Lost("an internal error; see the log".into()).into()))
         };
         self.steps.push(Step {
             crew,
             changes: false,
-            work: Box::new(|fault| done(fault.map_or_else(run, Err))),
+            work: Box::new(|fault| done(fault.map_or_else(run, |fault| Err(fault.into())))),
         });
     }
 

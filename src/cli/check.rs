@@ -63,14 +63,26 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         (&config.nodes, ironic, &status.nodes)
     {
         let mut facts = describe(cloud, ironic.session(), &[Service::Baremetal]);
-        facts.extend(
-            rules.ironic_conf.iter().map(|path| ("ironic_conf", path.display().to_string())),
-        );
+        let files: Vec<_> =
+            rules.ironic_conf.iter().map(|path| path.display().to_string()).collect();
+        if !files.is_empty() {
+            facts.push(("ironic_conf", files.join(", ")));
+        }
         facts.extend(nodes.api_version.clone().map(|version| ("API version", version)));
         facts.extend([
             ("max_in_flight", nodes.max_in_flight.to_string()),
+            ("pool", rules.explain_cap()),
             ("nodes", tally(&nodes.states)),
         ]);
+        if let Some(conductor) = &rules.conductor {
+            let limits = format!(
+                "Ironic runs at most {} deploys and {} cleanings at once; further ones wait",
+                conductor.max_concurrent_deploy, conductor.max_concurrent_clean
+            );
+            facts.push(("limits", limits));
+        }
+        facts.extend(rules.cure_for_cap(nodes.states.values().sum()).map(|cure| ("speed", cure)));
+        report.warnings.extend(nodes.notes.iter().cloned());
         report.sections.push(Section { name: "nodes".into(), facts });
         if nodes.lane.error.is_none() {
             report.warnings.extend(ironic.missing_rights(
@@ -117,11 +129,14 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         report.routers = routers;
     }
     report.would_change = status.would_change;
-    let unreachable = status.attention.iter().filter(|finding| finding.kind == "unreachable");
-    report
-        .errors
-        .extend(unreachable.map(|finding| format!("{}: {}", finding.subject, finding.message)));
-    let is_reachable = report.errors.is_empty();
+    let is_unreadable = |finding: &Finding| ["unreachable", "blind"].contains(&&*finding.kind);
+    let is_reachable = report.errors.is_empty() && !status.attention.iter().any(is_unreadable);
+    for finding in &status.attention {
+        let line = format!("{}: {}", finding.subject, finding.message);
+        if is_unreadable(finding) || ["dead_conductor", "no_conductor"].contains(&&*finding.kind) {
+            report.errors.push(line);
+        }
+    }
     report.errors.extend(
         report
             .routers
@@ -133,7 +148,7 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
     match report.errors.len() {
         0 => Ok(()),
         _ if !is_reachable => Err(Failure::Unreachable("the cloud cannot be read".into())),
-        count => Err(Failure::Failed(format!("{count} names do not resolve"))),
+        count => Err(Failure::Failed(format!("the check has failed; errors: {count}"))),
     }
 }
 

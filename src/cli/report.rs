@@ -7,12 +7,10 @@ use crate::api::{
 };
 use crate::node::order::Outcome;
 use crate::store::Entry;
-use crate::text;
 use crate::time::{Time, brief};
 
-/// Findings that `status` lists, and the characters of each, so that it fits one screen.
+/// Findings that `status` lists, so that it fits one screen.
 const FINDINGS_SHOWN: usize = 6;
-const FINDING_CHARS: usize = 120;
 
 pub fn status(out: &Output, status: &Status) {
     let colour = match () {
@@ -83,6 +81,9 @@ pub fn status(out: &Output, status: &Status) {
                 (it.in_flight + it.others_in_flight, if it.dead { ", dead" } else { "" });
             out.line(format_args!("  at     {}: {taken}/{}{dead}", it.name, it.current_cap));
         }
+        for note in &nodes.notes {
+            out.line(format_args!("  note   {note}"));
+        }
         if let Some(gate) = &nodes.gate {
             out.line(format_args!(
                 "  gate   {} in flight, {}/{} waiting",
@@ -116,9 +117,9 @@ fn findings(out: &Output, all: &[Finding], now: Time) {
     let age = |it: &Finding| or_blank(it.since.map(|since| brief(now - since)));
     out.table(
         None,
-        all.iter().take(FINDINGS_SHOWN).map(|it| {
-            [String::new(), it.subject.clone(), age(it), text::cut(&it.message, FINDING_CHARS)]
-        }),
+        all.iter()
+            .take(FINDINGS_SHOWN)
+            .map(|it| [String::new(), it.subject.clone(), age(it), it.message.clone()]),
     );
     if all.len() > FINDINGS_SHOWN {
         out.line(format_args!("  and {} more, which --json lists", all.len() - FINDINGS_SHOWN));
@@ -219,7 +220,9 @@ pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeRepor
                 .collect::<Vec<_>>()
                 .join(", "),
         ),
-        ("owner", or_blank(node.owner())),
+        ("claimed by", or_blank(node.claim())),
+        ("owner", or_blank(node.owner.as_ref())),
+        ("lessee", or_blank(node.lessee.as_ref())),
         ("reservation", or_blank(node.reservation.as_ref())),
         ("last_error", or_blank(node.last_error.as_ref())),
         ("job", or_blank(job)),

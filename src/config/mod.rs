@@ -2,6 +2,7 @@
 
 mod gate;
 mod nodes;
+mod pool;
 mod routers;
 mod source;
 mod values;

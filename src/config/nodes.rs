@@ -5,18 +5,52 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::values::{command, count, duration, some_count};
+use super::pool::WorkerPool;
+use super::values::{command, count, duration, paths, some_count};
 use super::{File, Logins};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, IronicConf, Service};
 use crate::node::ring::Scope;
+
+/// The cap where the conductor's pool is not known.
+const DEFAULT_CAP: usize = 16;
+
+/// Ironic's default `ramdisk_heartbeat_timeout`.
+const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_mins(5);
+
+/// The settings of the conductor that `ironic_conf` belongs to.
+#[derive(Clone, Debug)]
+pub struct ConductorSettings {
+    pool: WorkerPool,
+    pub max_concurrent_deploy: usize,
+    pub max_concurrent_clean: usize,
+    automated_clean: bool,
+    ramdisk_heartbeat_timeout: Duration,
+}
+
+impl From<&IronicConf> for ConductorSettings {
+    fn from(conf: &IronicConf) -> Self {
+        Self {
+            pool: conf.into(),
+            max_concurrent_deploy: conf.max_concurrent_deploy as usize,
+            max_concurrent_clean: conf.max_concurrent_clean as usize,
+            automated_clean: conf.automated_clean,
+            ramdisk_heartbeat_timeout: conf.ramdisk_heartbeat_timeout,
+        }
+    }
+}
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Nodes {
     cloud: Option<String>,
     endpoint: Option<String>,
-    pub ironic_conf: Option<PathBuf>,
+    /// Once loaded, every file that was read.
+    #[serde(deserialize_with = "paths")]
+    pub ironic_conf: Vec<PathBuf>,
+    /// What `ironic_conf` says, if it is set.
+    #[serde(skip)]
+    pub conductor: Option<ConductorSettings>,
     pub scope: Scope,
     #[serde(deserialize_with = "count::<_, _, 1, 256>")]
     pub workers: usize,
@@ -44,7 +78,8 @@ impl Default for Nodes {
         Self {
             cloud: None,
             endpoint: None,
-            ironic_conf: None,
+            ironic_conf: Vec::new(),
+            conductor: None,
             scope: Scope::All,
             workers: 4,
             queue: 1024,
@@ -126,10 +161,57 @@ impl Watchdog {
 }
 
 impl Nodes {
-    /// The most operations at each conductor. The default suits the smallest pool that Ironic starts
-    /// with, which is 40.
+    /// The most operations at each conductor.
     pub fn cap(&self) -> usize {
-        self.max_in_flight.unwrap_or(16)
+        let derived = self
+            .conductor
+            .as_ref()
+            .map(|conductor| conductor.pool.safe_cap().min(conductor.max_concurrent_deploy.max(1)));
+        self.max_in_flight.or(derived).unwrap_or(DEFAULT_CAP)
+    }
+
+    /// Where the cap comes from, in words.
+    pub fn explain_cap(&self) -> String {
+        match &self.conductor {
+            Some(conductor) => conductor.pool.to_string(),
+            None => format!(
+                "the conductor's pool is not known; a cap of {} assumes a workers_pool_size of {} or \
+                 more. Set ironic_conf to derive it",
+                self.cap(),
+                WorkerPool::needed_for(self.cap()).size
+            ),
+        }
+    }
+
+    /// What would let `wanted` operations run at once, if the cap does not.
+    pub fn cure_for_cap(&self, wanted: usize) -> Option<String> {
+        let cap = self.cap();
+        if wanted <= cap {
+            return None;
+        }
+        let needed = WorkerPool::needed_for(wanted).size;
+        Some(match &self.conductor {
+            Some(conductor) if cap >= conductor.pool.safe_cap() => format!(
+                "the conductor's pool allows only {cap} operations at once; for all {wanted}, raise \
+                 its workers_pool_size from {} to {needed}, restart it and reload the agent",
+                conductor.pool.size
+            ),
+            _ => format!(
+                "max_in_flight allows only {cap} operations at once; all {wanted} would need a \
+                 workers_pool_size of {needed}"
+            ),
+        })
+    }
+
+    /// The conductor's `automated_clean`, if it is known.
+    pub fn automated_clean(&self) -> Option<bool> {
+        self.conductor.as_ref().map(|conductor| conductor.automated_clean)
+    }
+
+    /// A ramdisk that is silent for longer than this has missed a heartbeat.
+    pub fn heartbeat_timeout(&self) -> Duration {
+        let known = self.conductor.as_ref().map(|conductor| conductor.ramdisk_heartbeat_timeout);
+        known.unwrap_or(DEFAULT_HEARTBEAT_TIMEOUT)
     }
 
     /// Takes in `ironic_conf`, and finds the way to the API.
@@ -140,18 +222,23 @@ impl Nodes {
         warnings: &mut Vec<String>,
     ) -> Result<Cloud, String> {
         let say = |error: crate::credentials::Error| error.to_string();
-        self.ironic_conf = self.ironic_conf.as_ref().map(|path| file.beside(path));
-        let conf = self
-            .ironic_conf
-            .as_ref()
-            .map(|path| IronicConf::load(path, logins.env))
-            .transpose()
-            .map_err(say)?;
+        let paths: Vec<_> = self.ironic_conf.iter().map(|path| file.beside(path)).collect();
+        let conf = (!paths.is_empty()).then(|| IronicConf::load(&paths, logins.env));
+        let conf = conf.transpose().map_err(say)?;
         if let Some(conf) = &conf {
-            let safe = safe_cap(conf);
-            if *self.max_in_flight.get_or_insert(safe) > safe {
+            let pool = WorkerPool::from(conf);
+            self.ironic_conf = conf.files().to_vec();
+            self.conductor = Some(conf.into());
+            if pool.is_too_small() {
                 warnings.push(format!(
-                    "max_in_flight is above {safe}, the most that is safe for this conductor's pool"
+                    "Ironic's own tasks can jam a pool of {}; raise workers_pool_size",
+                    pool.size
+                ));
+            }
+            if self.cap() > pool.safe_cap() {
+                warnings.push(format!(
+                    "max_in_flight is above {}, the most that is safe for this conductor's pool",
+                    pool.safe_cap()
                 ));
             }
             self.watchdog.conductor = self.watchdog.conductor.take().or(conf.host.clone());
@@ -199,19 +286,4 @@ impl Nodes {
             _ => Ok(()),
         }
     }
-}
-
-/// The most operations that the conductor can run without growing its pool to the size at which it
-/// refuses everything for good.
-///
-/// The pool adds a thread whenever work arrives while 80% of its threads are busy, so the line is at
-/// 80% of the unreserved workers. Ironic's periodic tasks share those workers; a fifth of the line,
-/// and at least its power-sync workers, is left to them and to other clients.
-fn safe_cap(conf: &IronicConf) -> usize {
-    let pool = u64::from(conf.workers_pool_size);
-    let reserved = pool * u64::from(conf.reserved_workers_pool_percentage.min(100)) / 100;
-    let line = (pool - reserved) * 4 / 5;
-    let margin = (line / 5).max(conf.sync_power_state_workers.into());
-    let cap = line.saturating_sub(margin).min(conf.max_concurrent_deploy.into());
-    cap.max(1).try_into().unwrap_or(usize::MAX)
 }

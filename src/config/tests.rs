@@ -82,12 +82,42 @@ fn we_never_flood_the_conductor_the_cap_follows_from_ironic_conf() {
         .unwrap();
         (config.nodes.unwrap().0.cap(), config.warnings.len())
     };
-    // With 40 workers, 25 deploys at once were safe and 32 jammed the conductor.
-    assert_eq!(load("workers_pool_size = 40", ""), (22, 0));
-    assert_eq!(load("", ""), (183, 0));
+    // With real deploy steps on a busy host, 15 at once jammed a pool of 40, and 11 did not.
+    assert_eq!(load("workers_pool_size = 40", ""), (11, 0));
+    assert_eq!(load("", ""), (209, 0));
+    assert_eq!(load("workers_pool_size = 40\nsync_power_state_workers = 2", ""), (17, 0));
     assert_eq!(load("max_concurrent_deploy = 10", ""), (10, 0));
-    assert_eq!(load("workers_pool_size = 3", ""), (1, 0));
-    assert_eq!(load("workers_pool_size = 40", "max_in_flight = 30"), (30, 1));
+    assert_eq!(load("workers_pool_size = 3", ""), (1, 1));
+    assert_eq!(load("workers_pool_size = 40", "max_in_flight = 15"), (15, 1));
+    assert!(Nodes::default().explain_cap().contains("16 assumes a workers_pool_size of 46"));
+}
+
+#[test]
+fn the_conductors_files_are_read_in_oslos_order() {
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name: &str, pool: u32| {
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        let text =
+            format!("[DEFAULT]\nauth_strategy = noauth\n[conductor]\nworkers_pool_size = {pool}");
+        std::fs::write(path, text).unwrap();
+    };
+    let has_pool = |setting: &str, pool: u32| {
+        let text = format!("[nodes]\nironic_conf = {setting}");
+        let config = Config::parse(&folder.path().join("p.toml"), text, &Env::new()).unwrap();
+        let sum = config.nodes.unwrap().0.explain_cap();
+        assert!(sum.starts_with(&format!("workers_pool_size {pool},")), "{setting}: {sum}");
+    };
+    write("ironic.conf", 100);
+    write("ironic-conductor.conf", 90);
+    has_pool("'ironic.conf'", 90);
+    write("ironic.conf.d/10-late.conf", 70);
+    write("ironic.conf.d/02-early.conf", 80);
+    write("ironic.conf.d/99-old.conf.bak", 41);
+    has_pool("'ironic.conf'", 70);
+    write("site.conf", 60);
+    has_pool("['ironic.conf', 'site.conf']", 60);
+    has_pool("['site.conf', 'ironic.conf.d']", 70);
 }
 
 /// Loads `text` beside the files and clouds that the examples name.

@@ -1,6 +1,7 @@
 //! Values that are checked as they are read, so that an error has their line.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::de::Error;
@@ -59,4 +60,13 @@ pub fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>
         )
     };
     words.map(Some).ok_or_else(wrong)
+}
+
+/// One path, or a list of them.
+pub fn paths<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error> {
+    let paths = match Value::deserialize(from)? {
+        Value::String(path) => Some(vec![path.into()]),
+        other => Vec::deserialize(other).ok().filter(|paths| !paths.is_empty()),
+    };
+    paths.ok_or_else(|| D::Error::custom("write a path, or a list of paths, in quotes"))
 }

@@ -7,9 +7,10 @@ use super::{Env, Error, line_of};
 use crate::limits::INI_REFERENCES;
 use crate::secret::Secret;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ini {
-    pub path: PathBuf,
+    /// In the order in which they were read.
+    pub files: Vec<PathBuf>,
     /// By their names in lower case.
     sections: BTreeMap<String, Section>,
 }
@@ -23,15 +24,17 @@ struct Entry {
     continued: bool,
 }
 
+impl Entry {
+    fn new(value: &str, place: String) -> Self {
+        Self { value: Secret::new(value.into()), place, continued: false }
+    }
+}
+
 impl Ini {
-    /// Parses `text`, and lays variables of the form `OS_SECTION__OPTION` over it.
-    pub fn parse(text: &str, path: &Path, env: &Env) -> Result<Self, Error> {
-        let entry = |value: &str, place| Entry {
-            value: Secret::new(value.into()),
-            place,
-            continued: false,
-        };
-        let mut sections = BTreeMap::<String, Section>::new();
+    /// Lays the options in `text` over those that were read before.
+    pub fn add_file(&mut self, text: &str, path: &Path) -> Result<(), Error> {
+        self.files.push(path.into());
+        let sections = &mut self.sections;
         let (mut section, mut previous) = (None::<&mut Section>, None);
         let lines = text.lines().flat_map(|line| line.split('\r'));
         for (index, line) in lines.map(str::trim_end).enumerate() {
@@ -54,19 +57,29 @@ impl Ini {
                     .split_once(['=', ':'])
                     .ok_or_else(|| fail("write an option as name = value"))?;
                 let section = section.as_mut().ok_or_else(|| fail("put a [section] above this"))?;
-                section.insert(key.trim().into(), entry(unquote(value.trim()), place()));
+                section.insert(key.trim().into(), Entry::new(unquote(value.trim()), place()));
                 previous = Some(key.trim());
             }
         }
+        Ok(())
+    }
+
+    /// Lays variables of the form `OS_SECTION__OPTION` over the files.
+    pub fn add_variables(&mut self, env: &Env) {
         for (name, value) in env {
             if let Some((section, key)) =
-                name.strip_prefix("OS_").and_then(|it| it.split_once("__"))
+                name.strip_prefix("OS_").and_then(|rest| rest.split_once("__"))
             {
-                let section = sections.entry(section.to_lowercase()).or_default();
-                section.insert(key.to_lowercase(), entry(value, name.clone()));
+                let section = self.sections.entry(section.to_lowercase()).or_default();
+                section.insert(key.to_lowercase(), Entry::new(value, name.clone()));
             }
         }
-        Ok(Self { path: path.into(), sections })
+    }
+
+    /// A section, as an error names it.
+    pub fn place_of(&self, section: &str) -> String {
+        let files: Vec<_> = self.files.iter().map(|path| path.display().to_string()).collect();
+        format!("{}, [{section}]", files.join(" and "))
     }
 
     /// Each key of `section`, and the place where it was written.

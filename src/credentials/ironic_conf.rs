@@ -1,6 +1,7 @@
 //! What a conductor's own `ironic.conf` says about its capacity and its API.
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::time::Duration;
 
 use super::ini::Ini;
 use super::settings::{AUTH_KEYS, OLD_KEYS, Settings, is_word};
@@ -10,14 +11,15 @@ use crate::text;
 /// The section in which the conductor finds its own API.
 const CATALOG: &str = "service_catalog";
 
-/// The options of `[conductor]` that bound its work, with Ironic's defaults.
-const CAPACITY: [(&str, u32); 6] = [
-    ("workers_pool_size", 300),
-    ("reserved_workers_pool_percentage", 5),
-    ("periodic_max_workers", 8),
-    ("sync_power_state_workers", 8),
-    ("max_concurrent_deploy", 250),
-    ("max_concurrent_clean", 50),
+/// The options of `[conductor]` that are read here.
+const CONDUCTOR_KEYS: [&str; 7] = [
+    "workers_pool_size",
+    "reserved_workers_pool_percentage",
+    "periodic_max_workers",
+    "sync_power_state_workers",
+    "max_concurrent_deploy",
+    "max_concurrent_clean",
+    "automated_clean",
 ];
 
 /// The options that `auth_section` does not lend, each with its name in `clouds.yaml`.
@@ -40,36 +42,61 @@ pub struct IronicConf {
     pub sync_power_state_workers: u32,
     pub max_concurrent_deploy: u32,
     pub max_concurrent_clean: u32,
+    pub automated_clean: bool,
+    /// A ramdisk sends a heartbeat after 30 to 60% of this.
+    pub ramdisk_heartbeat_timeout: Duration,
     /// Misspelt options, which Ironic ignores in silence.
     pub warnings: Vec<String>,
     ini: Ini,
 }
 
 impl IronicConf {
-    pub fn load(path: &Path, env: &Env) -> Result<Self, Error> {
-        Self::parse(path, &read(path)?, env)
+    /// Reads the files and folders that the conductor would, given `paths`.
+    pub fn load(paths: &[PathBuf], env: &Env) -> Result<Self, Error> {
+        let mut ini = Ini::default();
+        for source in sources(paths) {
+            for file in files_in(source)? {
+                ini.add_file(&read(&file)?, &file)?;
+            }
+        }
+        Self::from_files(ini, env)
     }
 
-    /// As if `text` had been read from `path`.
-    pub fn parse(path: &Path, text: &str, env: &Env) -> Result<Self, Error> {
-        let ini = Ini::parse(text, path, env)?;
-        let [pool, reserved, periodic, power, deploy, clean] = CAPACITY
-            .map(|(key, default)| Ok(ini.parsed("conductor", key, number)?.unwrap_or(default)));
+    /// As if `text` were the only file.
+    #[cfg(any(test, fuzzing))]
+    pub fn parse(path: &std::path::Path, text: &str, env: &Env) -> Result<Self, Error> {
+        let mut ini = Ini::default();
+        ini.add_file(text, path)?;
+        Self::from_files(ini, env)
+    }
+
+    fn from_files(mut ini: Ini, env: &Env) -> Result<Self, Error> {
+        ini.add_variables(env);
         let mut slips = Settings::new("");
-        find_slips(&ini, "conductor", &CAPACITY.map(|(key, _)| key), &mut slips);
+        find_slips(&ini, "conductor", &CONDUCTOR_KEYS, &mut slips);
         find_slips(&ini, "default", &["host", "auth_strategy"], &mut slips);
         find_slips(&ini, "api", &["host_ip", "port", "enable_ssl_api"], &mut slips);
+        let conductor = |key| ini.parsed("conductor", key, number);
+        let heartbeat_timeout = ini.parsed("api", "ramdisk_heartbeat_timeout", number)?;
         Ok(Self {
             host: ini.text("default", "host")?,
-            workers_pool_size: pool?,
-            reserved_workers_pool_percentage: reserved?,
-            periodic_max_workers: periodic?,
-            sync_power_state_workers: power?,
-            max_concurrent_deploy: deploy?,
-            max_concurrent_clean: clean?,
+            workers_pool_size: conductor("workers_pool_size")?.unwrap_or(300),
+            reserved_workers_pool_percentage: conductor("reserved_workers_pool_percentage")?
+                .unwrap_or(5),
+            periodic_max_workers: conductor("periodic_max_workers")?.unwrap_or(8),
+            sync_power_state_workers: conductor("sync_power_state_workers")?.unwrap_or(8),
+            max_concurrent_deploy: conductor("max_concurrent_deploy")?.unwrap_or(250),
+            max_concurrent_clean: conductor("max_concurrent_clean")?.unwrap_or(50),
+            automated_clean: ini.parsed("conductor", "automated_clean", flag)?.unwrap_or(true),
+            ramdisk_heartbeat_timeout: Duration::from_secs(heartbeat_timeout.unwrap_or(300).into()),
             warnings: slips.warnings,
             ini,
         })
+    }
+
+    /// The files that were read, in order.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.ini.files
     }
 
     /// How to reach Ironic's API.
@@ -107,7 +134,7 @@ impl IronicConf {
 
     fn address(&self) -> Result<String, Error> {
         let ini = &self.ini;
-        let fail = |why: &str| Error::new(format!("{}, [api]", ini.path.display()), why);
+        let fail = |why: &str| Error::new(ini.place_of("api"), why);
         let given = |section, key| match ini.text(section, key)? {
             Some(_) => ini.parsed(section, key, url),
             None => Ok(None),
@@ -134,8 +161,8 @@ impl IronicConf {
     /// The settings of a section that describes a client.
     pub(super) fn section(&self, section: &str) -> Result<Settings, Error> {
         let ini = &self.ini;
-        let mut settings = Settings::new(format!("{}, [{section}]", ini.path.display()));
-        settings.files.push(ini.path.clone());
+        let mut settings = Settings::new(ini.place_of(section));
+        settings.files.clone_from(&ini.files);
         settings.set("valid_interfaces", "internal,public", "Ironic's default");
         let lender =
             ini.text(section, "auth_section")?.map_or(section.into(), |it| it.to_lowercase());
@@ -154,6 +181,47 @@ impl IronicConf {
         find_slips(ini, section, &known, &mut settings);
         Ok(settings)
     }
+}
+
+/// The files and folders in oslo.config's order, where a later one wins.
+///
+/// One file stands for a conductor that is started with no flags: it also reads `ironic-conductor.conf`,
+/// and then the `.d` folder of each. Several paths stand for its `--config-file` and `--config-dir`
+/// flags. Without a folder among them it still reads the usual folders, but before the files.
+fn sources(paths: &[PathBuf]) -> Vec<PathBuf> {
+    let Some(first) = paths.first() else { return Vec::new() };
+    if paths.iter().any(|path| path.is_dir()) {
+        return paths.to_vec();
+    }
+    let mut usual_files = vec![first.clone()];
+    if first.ends_with("ironic.conf") {
+        usual_files.push(first.with_file_name("ironic-conductor.conf"));
+    }
+    let usual_folders = usual_files.iter().map(|file| file.with_added_extension("d"));
+    let usual_folders = usual_folders.filter(|folder| folder.exists());
+    if paths.len() > 1 {
+        return usual_folders.chain(paths.iter().cloned()).collect();
+    }
+    let present = usual_files.iter().filter(|file| *file == first || file.exists());
+    present.cloned().chain(usual_folders).collect()
+}
+
+/// A file itself, or a folder's `*.conf` files by name.
+fn files_in(source: PathBuf) -> Result<Vec<PathBuf>, Error> {
+    if !source.is_dir() {
+        return Ok(vec![source]);
+    }
+    let unreadable = |error| Error::new(source.display(), error);
+    let mut files = Vec::new();
+    for entry in source.read_dir().map_err(unreadable)? {
+        let name = entry.map_err(unreadable)?.file_name();
+        if !name.as_encoded_bytes().starts_with(b".") && name.as_encoded_bytes().ends_with(b".conf")
+        {
+            files.push(source.join(name));
+        }
+    }
+    files.sort();
+    Ok(files)
 }
 
 fn find_slips(ini: &Ini, section: &str, known: &[&str], settings: &mut Settings) {

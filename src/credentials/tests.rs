@@ -36,7 +36,7 @@ fn cloud(text: &str) -> Result<Cloud, Error> {
 }
 
 fn conf(text: &str, env: &Env) -> Result<IronicConf, Error> {
-    IronicConf::load(&directory(&[("ironic.conf", text)]).path().join("ironic.conf"), env)
+    IronicConf::load(&[directory(&[("ironic.conf", text)]).path().join("ironic.conf")], env)
 }
 
 #[track_caller]

@@ -29,7 +29,7 @@ pub fn check(order: &Order, payload: &Payload, node: &Node, version: u32) -> Res
     if let Some(reason) = off_limits(verb, node) {
         return refuse(reason);
     }
-    if let Some(owner) = node.owner().filter(|_| !order.override_owner) {
+    if let Some(owner) = node.claim().filter(|_| !order.override_owner) {
         return refuse(format!(
             "it belongs to {owner}; go through its owner, or add --override-owner"
         ));

@@ -9,7 +9,7 @@ const RESTART: &str = "Restart the conductor that owns the node while it is idle
 
 pub fn advise(node: &Node, trouble: Option<&Trouble>, jammed: bool) -> Vec<Advice> {
     let run = |verb: Verb, why: &str| {
-        let owned = if node.owner().is_some() { " --override-owner" } else { "" };
+        let owned = if node.claim().is_some() { " --override-owner" } else { "" };
         let command = format!("pointsman node {verb} {}{owned}", node.label());
         let destroys = verb
             .destroys()
@@ -26,7 +26,7 @@ pub fn advise(node: &Node, trouble: Option<&Trouble>, jammed: bool) -> Vec<Advic
         steps.push(Advice::say("The conductor is jammed, and only a restart of the conductor helps: it refuses all work until then."));
     }
     if let Some(owner) =
-        node.owner().filter(|_| trouble.is_some() || node.provision_state.is_failed())
+        node.claim().filter(|_| trouble.is_some() || node.provision_state.is_failed())
     {
         steps.push(Advice::say(format!(
             "It belongs to {owner}. Act through that owner if you can."
@@ -48,6 +48,7 @@ pub fn advise(node: &Node, trouble: Option<&Trouble>, jammed: bool) -> Vec<Advic
         (Some(Trouble::NoProgress(_)), state) if state.is_working() => {
             vec![Advice::say("Read the conductor's log. If the step hangs, only a restart of the conductor ends it.")]
         }
+        (Some(Trouble::HungStep(..)), _) => vec![run(Verb::Abort, "Read the ramdisk's log. If the step hangs, end it.")],
         (Some(Trouble::NoProgress(_)), _) => vec![run(Verb::Abort, "Look at its console and its network boot, then end the wait.")],
         (_, State::Error) => vec![run(Verb::Undeploy, "Mend the cause, then repeat the tear-down.")],
         (_, State::CleanFailed) => vec![run(Verb::Manage, "Mend the cause, then take it back."), rewipe()],

@@ -52,6 +52,9 @@ pub struct Job {
     /// The same, for the call that prepares.
     #[serde(default)]
     pub doubtful_preparations: u32,
+    /// Ironic refused the last call for want of a worker, and no reading has shown the node since.
+    #[serde(skip)]
+    pub was_rolled_back: bool,
     /// Why the last call did not go through.
     pub hitch: Option<String>,
 }
@@ -79,7 +82,7 @@ impl From<&Node> for Before {
         Self {
             state,
             moved_at: node.provision_updated_at,
-            owner: node.owner(),
+            owner: node.claim(),
             was_refused: node.was_refused(),
         }
     }
@@ -156,6 +159,7 @@ impl Job {
             last_call: Time::default(),
             doubts: 0,
             doubtful_preparations: 0,
+            was_rolled_back: false,
             hitch: None,
         }
     }
@@ -179,6 +183,12 @@ impl Job {
                     .because(format!("not started within {waited}; the node is unchanged")),
             );
         }
+        if let Some(Seen { node: Some(node), asked, .. }) = seen
+            && self.was_rolled_back
+            && asked > self.last_call
+        {
+            self.adopt_rollback(node, asked);
+        }
         match (self.phase, seen) {
             (Phase::Queued | Phase::Sending, _) => Next::Wait,
             (Phase::Ready { at }, _) if now < at => Next::Wait,
@@ -196,6 +206,16 @@ impl Job {
             },
             (Phase::Ready { .. }, _) => Next::Read,
             (Phase::Unsure { .. } | Phase::Running { .. }, _) => Next::Wait,
+        }
+    }
+
+    /// A rollback moves the node's time stamp. Its only other trace is `last_error`, which power sync
+    /// erases and a lessee cannot see, so the stamp that is read right after it counts as our own.
+    fn adopt_rollback(&mut self, node: &Node, read_at: Time) {
+        self.was_rolled_back = false;
+        let is_prompt = read_at - self.last_call < limits::RETRY_DELAY;
+        if is_prompt && self.doubts == 0 && node.provision_state == self.before.state {
+            self.before.moved_at = node.provision_updated_at;
         }
     }
 
@@ -228,12 +248,20 @@ impl Job {
             fault.says("Unable to establish connection") || fault.says("MessagingTimeout");
         // A 503 of Ironic's own is a refusal; one from a proxy in front of it may follow a call
         // that went through.
-        let busy = ["free conductor workers", "concurrent action limit", "temporarily unavailable"];
+        let busy = ["free conductor workers", "temporarily unavailable"];
+        self.was_rolled_back = fault.says("free conductor workers");
         match fault.status() {
             None if matches!(fault, Fault::NotSent(_)) => self.back_off(rules, now, jitter),
             Some(401 | 429) => self.back_off(rules, now, jitter),
             Some(409) if fault.says("is locked by") || fault.says("state transition") => {
                 self.back_off(rules, now, jitter)
+            }
+            // Other nodes' cleaning may take hours, so this restarts the `retry_deadline` clock.
+            Some(503) if fault.says("concurrent action limit") => {
+                self.refused_since = None;
+                let verdict = self.back_off(rules, now, jitter);
+                self.refused_since = None;
+                verdict
             }
             Some(503) if busy.iter().any(|text| fault.says(text)) => {
                 self.back_off(rules, now, jitter)
@@ -345,7 +373,7 @@ impl Job {
                 node.provision_state
             ));
         }
-        if let Some(owner) = node.owner().filter(|owner| self.before.owner.as_ref() != Some(owner))
+        if let Some(owner) = node.claim().filter(|owner| self.before.owner.as_ref() != Some(owner))
         {
             return skip(format!("{owner} claimed it while it was queued"));
         }
@@ -424,7 +452,9 @@ impl Job {
         let power_failed = self.verb == Verb::Reboot && node.last_error.is_some();
         let verdict = match seen.trouble {
             // A wait that is overdue does not keep the power from changing.
-            Some(Trouble::NoProgress(_)) if under_way && self.verb.is_power() => return Next::Wait,
+            Some(trouble) if trouble.is_overdue() && under_way && self.verb.is_power() => {
+                return Next::Wait;
+            }
             Some(trouble) if under_way && trouble.is_stuck() => {
                 Outcome::Failed.because(format!("stuck in {state}: {trouble}"))
             }
@@ -462,11 +492,10 @@ impl Job {
 
     fn gone(&self) -> Next {
         Next::End(match self.verb {
-            Verb::Delete => Outcome::Succeeded.because("deleted"),
-            _ if self.can_cancel() => {
-                Outcome::Skipped.because("not sent: someone deleted the node while it was queued")
-            }
-            _ => Outcome::Failed.because("someone deleted the node"),
+            Verb::Delete if self.doubts > 0 => Outcome::Succeeded.because("deleted"),
+            _ if self.can_cancel() => Outcome::Skipped
+                .because("not sent: the node was deleted, or hidden from this login, meanwhile"),
+            _ => Outcome::Failed.because("the node was deleted, or hidden from this login"),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Deciding what to do with bare-metal nodes. Nothing here reads a clock or does I/O.
 
+pub mod access;
 pub mod admission;
 pub mod advice;
 pub mod cadence;
@@ -9,6 +10,7 @@ pub mod order;
 pub mod pace;
 pub mod ring;
 mod state;
+pub mod steps;
 mod verb;
 pub mod watchdog;
 
@@ -39,6 +41,9 @@ pub struct Node {
     /// The conductor that holds the node's lock.
     pub reservation: Option<Arc<str>>,
     pub last_error: Option<Box<str>>,
+    /// The login may see neither `reservation` nor `last_error`, so their being `None` says nothing.
+    #[serde(skip)]
+    pub is_redacted: bool,
     pub maintenance: bool,
     /// Set when Ironic, and not a person, put the node in maintenance.
     pub fault: Option<Arc<str>>,
@@ -49,6 +54,9 @@ pub struct Node {
     pub automated_clean: Option<bool>,
     /// An allocation puts its own UUID here. Asking a list for `allocation_uuid` gets a 500.
     pub instance_uuid: Option<Box<str>>,
+    /// The ids of projects.
+    pub owner: Option<Arc<str>>,
+    pub lessee: Option<Arc<str>>,
     pub resource_class: Option<Arc<str>>,
     pub conductor_group: Option<Arc<str>>,
     pub shard: Option<Arc<str>>,
@@ -95,7 +103,7 @@ impl Node {
     }
 
     /// What has claimed the node, in words.
-    pub fn owner(&self) -> Option<String> {
+    pub fn claim(&self) -> Option<String> {
         self.instance_uuid.as_ref().map(|id| format!("instance or allocation {id}"))
     }
 
@@ -112,6 +120,9 @@ impl Node {
     pub fn condition(&self) -> String {
         match &self.last_error {
             Some(error) => format!("{}: {error}", self.provision_state),
+            None if self.is_redacted => {
+                format!("{}; the cause is hidden from this login", self.provision_state)
+            }
             None => self.provision_state.to_string(),
         }
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use super::job::{Job, Next, Phase, Prepare, Seen};
 use super::order::{Order, Outcome, Payload};
-use super::watchdog::{self, Conductor, Restarts, Trouble};
+use super::steps::{Cleaning, Ramdisk, Step, Steps, common_silence};
+use super::watchdog::{self, Conductor, Observed, Restarts, Trouble};
 use super::*;
 use crate::call::{Fault, Receipt};
 use crate::config;
@@ -141,11 +142,15 @@ fn no_harm_unasked_a_state_that_we_do_not_know_takes_no_verb() {
 
 #[test]
 fn no_harm_unasked_repairs_never_undeploy_an_active_node_or_skip_a_wipe() {
-    let mut rules = config::Watchdog::default();
+    let mut settings = config::Nodes::default();
+    let rules = &mut settings.watchdog;
     (rules.abort_overdue, rules.retry_clean, rules.retry_teardown) = (true, true, true);
     let repair = |node: &Node| {
-        let trouble = watchdog::diagnose(node, Duration::MAX, false, second(1_000_000), &rules)?;
-        watchdog::repair(node, &trouble, 110, &rules).map(|it| (it.prepare, it.verb, it.then))
+        let observed = Observed { orphaned_for: Duration::MAX, ..Observed::default() };
+        let trouble = watchdog::diagnose(node, observed, second(1_000_000), &settings.watchdog)?;
+        let steps = Steps { cleaning: Cleaning::Automated, ..Steps::default() };
+        watchdog::repair(node, &trouble, Some(&steps), 110, &settings)
+            .map(|it| (it.prepare, it.verb, it.then))
     };
     for state in State::KNOWN {
         let expected = if state.is_waiting() {
@@ -199,4 +204,85 @@ fn a_prepared_job_needs_a_new_reading_and_is_past_cancelling() {
         [Next::Read, Next::Send]
     );
     assert!(!job.can_cancel());
+}
+
+#[test]
+fn no_harm_unasked_a_cleaning_is_repeated_only_on_evidence_that_the_same_wipe_will_run() {
+    let restarted = "The cleaning state can't be resumed by conductor c1. Moving to fail state.";
+    let taken_over = "Operation was aborted due to conductor take over";
+    for (cleaning, error, by_default, of_node, is_repeated) in [
+        (Cleaning::Unknown, Some("a step failed"), None, None, true),
+        (Cleaning::Automated, Some(restarted), None, None, true),
+        (Cleaning::Automated, None, Some(false), Some(true), true),
+        (Cleaning::Automated, Some("a step failed"), Some(false), None, false),
+        (Cleaning::Chosen, Some(restarted), Some(true), None, false),
+        (Cleaning::Unknown, Some(restarted), Some(true), None, false),
+        (Cleaning::Unknown, Some(taken_over), Some(true), None, false),
+        (Cleaning::Unknown, None, Some(true), None, false),
+    ] {
+        let failed = Node {
+            target_provision_state: Some(State::Available),
+            last_error: error.map(Into::into),
+            automated_clean: of_node,
+            ..node(State::CleanFailed)
+        };
+        let steps = Steps { cleaning, ..Steps::default() };
+        let found = steps.provide_repeats_wipe(&failed, by_default);
+        assert_eq!(found, is_repeated, "{cleaning:?} {error:?} {by_default:?} {of_node:?}");
+    }
+}
+
+#[test]
+fn good_news_is_true_a_step_is_timed_though_heartbeats_renew_the_time_stamp() {
+    let waiting = Node { provision_updated_at: Some(second(9000)), ..node(State::CleanWait) };
+    let trouble = |name: &str, minutes| {
+        let step = Step { name: name.into(), index: Some(0) };
+        let step = Some((&step, Duration::from_mins(minutes)));
+        let observed = Observed { step, ..Observed::default() };
+        watchdog::diagnose(&waiting, observed, second(9001), &config::Watchdog::default())
+    };
+    assert_eq!([trouble("apply_configuration", 45), trouble("erase_devices", 600)], [None, None]);
+    let hung = Trouble::HungStep("apply_configuration".into(), Duration::from_mins(45));
+    assert_eq!(trouble("apply_configuration", 46), Some(hung));
+}
+
+#[test]
+fn good_news_is_true_ramdisks_that_fall_silent_together_show_a_jam() {
+    let waiting = node(State::DeployWait);
+    let since = |ramdisk, node| Steps { ramdisk, ..Steps::default() }.silent_since(node);
+    assert_eq!(since(Ramdisk::NotUp, &waiting), None);
+    assert_eq!(since(Ramdisk::LookedUp, &waiting), Some(second(1)));
+    assert_eq!(since(Ramdisk::Heartbeat(second(5)), &waiting), Some(second(5)));
+    let parked = Node { maintenance: true, ..waiting.clone() };
+    assert_eq!(since(Ramdisk::Heartbeat(second(5)), &parked), None);
+
+    let silence = |heard: &[u64]| {
+        let heard: Vec<_> = heard.iter().copied().map(second).collect();
+        common_silence(&heard, Duration::from_secs(300), second(1000))
+    };
+    assert_eq!([silence(&[10]), silence(&[10, 20, 700])], [None, None]);
+    assert_eq!(silence(&[10, 699]), Some(second(699)));
+}
+
+#[test]
+fn a_limit_on_concurrent_actions_is_waited_for_beyond_the_retry_deadline() {
+    let (active, rules) = (node(State::Active), config::Nodes::default());
+    let limit =
+        Err(answer(503, "The concurrent action limit for unprovisioning has been exceeded"));
+    let (mut job, _) = sent(Verb::Undeploy, &active, limit.clone());
+    let (mut busy, _) = sent(Verb::Undeploy, &active, Err(answer(503, "temporarily unavailable")));
+    assert_eq!(job.sent(&limit, &rules, second(90_000), 0.5), None);
+    let refusal = Err(answer(503, "temporarily unavailable"));
+    assert!(busy.sent(&refusal, &rules, second(90_000), 0.5).is_some());
+}
+
+#[test]
+fn our_own_rolled_back_call_is_not_taken_for_another_clients_move() {
+    let refusal = Err(answer(503, "due to lack of free conductor workers."));
+    let (mut job, _) = sent(Verb::Deploy, &node(State::Available), refusal);
+    // Power sync has erased the refusal's text.
+    let rolled_back = Node { provision_updated_at: Some(second(10)), ..node(State::Available) };
+    assert_eq!(sees(&mut job, &rolled_back, 12), Next::Send);
+    let moved = Node { provision_updated_at: Some(second(13)), ..rolled_back };
+    assert_eq!(outcome(sees(&mut job, &moved, 14)), Some(Outcome::Skipped));
 }

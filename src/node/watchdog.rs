@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::job::Prepare;
+use super::steps::{Step, Steps};
 use super::{Node, State, Verb};
 use crate::budget::Budget;
-use crate::config::Watchdog;
+use crate::config::{self, Watchdog};
 use crate::time::{Time, brief};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,6 +20,8 @@ pub enum Trouble {
     DeadLock(Arc<str>),
     #[error("it has made no progress for over {}", brief(*.0))]
     NoProgress(Duration),
+    #[error("its step {} has run for over {}", .0, brief(*.1))]
+    HungStep(Box<str>, Duration),
     #[error("its tear-down failed")]
     FailedTeardown,
     #[error("its cleaning failed")]
@@ -30,10 +33,14 @@ impl Trouble {
         match self {
             Self::Orphan => "orphan",
             Self::DeadLock(_) => "dead_lock",
-            Self::NoProgress(_) => "no_progress",
+            Self::NoProgress(_) | Self::HungStep(..) => "no_progress",
             Self::FailedTeardown => "failed_teardown",
             Self::FailedClean => "failed_clean",
         }
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        matches!(self, Self::NoProgress(_) | Self::HungStep(..))
     }
 
     /// Whether the node looks busy and is not.
@@ -43,18 +50,27 @@ impl Trouble {
 }
 
 pub fn looks_orphaned(node: &Node) -> bool {
-    node.provision_state.is_working() && node.reservation.is_none()
+    node.provision_state.is_working() && node.reservation.is_none() && !node.is_redacted
 }
 
-/// `orphaned_for` is the time between the first and the last reading that showed the node unlocked
-/// and unmoved. `ironic_now` is Ironic's clock, the one that wrote the node's time stamp.
+/// What earlier readings add to the latest one of a node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Observed<'a> {
+    /// The time between the first and the last reading that showed it unlocked and unmoved.
+    pub orphaned_for: Duration,
+    pub holder_is_dead: bool,
+    /// Its step, and the time between the first and the last reading that showed that step.
+    pub step: Option<(&'a Step, Duration)>,
+}
+
+/// `ironic_now` is Ironic's clock, the one that wrote the node's time stamp.
 pub fn diagnose(
     node: &Node,
-    orphaned_for: Duration,
-    holder_is_dead: bool,
+    observed: Observed<'_>,
     ironic_now: Time,
     rules: &Watchdog,
 ) -> Option<Trouble> {
+    let Observed { orphaned_for, holder_is_dead, step } = observed;
     let state = &node.provision_state;
     let still = node.provision_updated_at.map(|moved| ironic_now - moved).unwrap_or_default();
     // A conductor that holds the lock may be in one long step, such as a firmware update.
@@ -66,6 +82,11 @@ pub fn diagnose(
         }
         _ if (state.is_waiting() || state.is_working()) && still > patience => {
             Some(Trouble::NoProgress(patience))
+        }
+        _ if state.is_waiting() => {
+            let (step, running_for) = step?;
+            let patience = step.patience(rules.wait_timeout);
+            (running_for > patience).then(|| Trouble::HungStep(step.name.clone(), patience))
         }
         _ if *state == State::Error => Some(Trouble::FailedTeardown),
         _ if *state == State::CleanFailed => Some(Trouble::FailedClean),
@@ -81,20 +102,26 @@ pub struct Repair {
 }
 
 /// The repair that the operator's rules allow for this trouble.
-pub fn repair(node: &Node, trouble: &Trouble, version: u32, rules: &Watchdog) -> Option<Repair> {
+pub fn repair(
+    node: &Node,
+    trouble: &Trouble,
+    steps: Option<&Steps>,
+    version: u32,
+    settings: &config::Nodes,
+) -> Option<Repair> {
+    let rules = &settings.watchdog;
     let state = &node.provision_state;
     let by_ironic =
         *trouble == Trouble::FailedClean && node.fault.as_deref() == Some("clean failure");
-    if node.owner().is_some() || node.protected || node.maintenance && !by_ironic {
+    if node.claim().is_some() || node.protected || node.maintenance && !by_ironic {
         return None;
     }
-    // Only automated cleaning can be repeated: the steps of a manual one are unknown, and without
-    // cleaning `provide` would offer the node unwiped.
-    let will_wipe = node.target_provision_state == Some(State::Available)
-        && node.automated_clean != Some(false)
-        && !node.retired;
+    let will_wipe =
+        steps.is_some_and(|steps| steps.provide_repeats_wipe(node, settings.automated_clean()));
     let (verb, then) = match trouble {
-        Trouble::NoProgress(_) if rules.abort_overdue && state.is_waiting() => (Verb::Abort, None),
+        _ if trouble.is_overdue() && rules.abort_overdue && state.is_waiting() => {
+            (Verb::Abort, None)
+        }
         Trouble::FailedTeardown if rules.retry_teardown => (Verb::Undeploy, None),
         Trouble::FailedClean if rules.retry_clean && will_wipe => {
             (Verb::Manage, Some(Verb::Provide))

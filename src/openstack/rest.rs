@@ -16,6 +16,10 @@ use crate::http::Method;
 use crate::sync::lock;
 use crate::{limits, text};
 
+/// Metal3's Ironic has `auth_strategy = noauth`, and the web server in front of it asks for a password.
+const LOGIN_WANTED: &str = "the server, or a proxy in front of it, wants a login, and none is set. \
+    Set `cloud` to a clouds.yaml entry; for a proxy's user and password, give it `auth_type: http_basic`";
+
 /// One service at one microversion.
 #[derive(Clone)]
 pub struct Api {
@@ -53,6 +57,11 @@ impl Api {
         let result = self.session.call(self.service, &call).map_err(Fault::from).and_then(
             |reply| match reply.status {
                 200..300 => Ok(reply),
+                401 if self.session.is_anonymous() => Err(Fault::Answered {
+                    status: 401,
+                    message: LOGIN_WANTED.into(),
+                    request_id: reply.request_id,
+                }),
                 status => {
                     let message = text::brief(&scrub(error_text(&reply), call.body.as_ref()));
                     Err(Fault::Answered { status, message, request_id: reply.request_id })
@@ -232,7 +241,15 @@ fn error_text(reply: &Reply) -> String {
     }
     let message = serde_json::from_slice(&reply.body).ok().as_ref().and_then(find);
     message.unwrap_or_else(|| match reply.status {
-        300..400 => "a redirect, which is not followed; use the final address".into(),
+        300..=399 => "a redirect, which is not followed; use the final address".into(),
+        401 => {
+            "a proxy in front of the service refused the login; check the user and password".into()
+        }
+        413 => {
+            "the request is too large for the service or a proxy in front of it; make the config \
+                drive smaller, or raise that limit"
+                .into()
+        }
         _ => "an answer that is not from OpenStack".into(),
     })
 }

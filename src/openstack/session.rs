@@ -131,6 +131,11 @@ impl Session {
         Ok(url.strip_suffix(version).unwrap_or(&url).into())
     }
 
+    /// Whether calls go out with no credentials at all.
+    pub fn is_anonymous(&self) -> bool {
+        self.cloud.auth == Auth::None
+    }
+
     pub fn identity(&self) -> Result<Identity, NoAnswer> {
         self.login().map_or(Ok(Identity::default()), |login| Ok(self.token(login)?.identity()))
     }

@@ -130,6 +130,24 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'pointsman_conductors_down{kind="dead_conductor"}', values: 0x9 1x300}
+      - {series: 'pointsman_reading_stale', values: 0x9 1x300}
+    alert_rule_test:
+      - {alertname: PointsmanConductorDown, eval_time: 11m}
+      - alertname: PointsmanConductorDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, kind: dead_conductor}
+            exp_annotations: {summary: "A conductor is dead or not registered."}
+      - {alertname: PointsmanReadingStale, eval_time: 14m}
+      - alertname: PointsmanReadingStale
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The cloud's answer is overdue, so the other metrics are out of date."}
+
+  - interval: 1m
+    input_series:
       - {series: 'pointsman_nodes_stuck{kind="orphan"}', values: 0x9 2x300}
     alert_rule_test:
       - {alertname: PointsmanNodesStuck, eval_time: 24m}

@@ -188,8 +188,10 @@ impl Nodes {
         let is_full = self.queue(verb == Verb::Abort).room() == 0 && !ask.dry_run;
         if !is_full || is_fresh && !self.fleet.is_unplaced(&ask.target.node) {
             let Some(node) = node.as_ref().filter(|_| is_fresh) else {
-                return if verb == Verb::Delete { Outcome::Already } else { Outcome::Refused }
-                    .because("Ironic knows no such node");
+                let access = self.fleet.access();
+                let is_deleted = verb == Verb::Delete && !access.hides_nodes();
+                let outcome = if is_deleted { Outcome::Already } else { Outcome::Refused };
+                return outcome.because(access.absence());
             };
             if let Err(verdict) = self.check(ask, node) {
                 return verdict;

@@ -7,9 +7,11 @@ use std::time::Duration;
 use super::index::{By, NAME, UUID};
 use crate::config;
 use crate::node::Node;
+use crate::node::access::Access;
 use crate::node::job::Seen;
 use crate::node::ring::{Desk, Ring, Scope};
-use crate::node::watchdog::{self, Trouble};
+use crate::node::steps::Steps;
+use crate::node::watchdog::{self, Observed, Trouble};
 use crate::time::Time;
 
 pub struct Known {
@@ -34,6 +36,13 @@ impl Known {
     }
 }
 
+struct TimedSteps {
+    steps: Steps,
+    /// The first and the last sweep that showed the current step.
+    first_seen: Time,
+    last_seen: Time,
+}
+
 #[derive(Default)]
 pub struct Fleet {
     /// Beside those in `scope`, the ones that a job, a caller or the count of load has needed.
@@ -50,6 +59,10 @@ pub struct Fleet {
     /// The nodes that the last sweep found locked by a dead conductor, and when each last moved. The
     /// verdict holds for those locks alone, since the conductor may have come back.
     dead_locks: BTreeMap<String, Option<Time>>,
+    /// What the last sweep found, by UUID.
+    steps: BTreeMap<String, TimedSteps>,
+    /// `None` before the first reading.
+    pub access: Option<Access>,
     pub version: u32,
     /// Ironic's clock and ours, at one moment.
     pub clocks: Option<(Time, Time)>,
@@ -131,6 +144,23 @@ impl Fleet {
             locked.map(|node| (node.uuid.clone(), node.provision_updated_at)).collect();
     }
 
+    pub fn note_steps(&mut self, steps: BTreeMap<String, Steps>, asked: Time) {
+        let earlier = std::mem::take(&mut self.steps);
+        for (uuid, steps) in steps {
+            let same = earlier.get(&uuid).filter(|old| old.steps.current == steps.current);
+            let first_seen = same.map_or(asked, |old| old.first_seen);
+            self.steps.insert(uuid, TimedSteps { steps, first_seen, last_seen: asked });
+        }
+    }
+
+    pub fn steps(&self, uuid: &str) -> Option<&Steps> {
+        self.steps.get(uuid).map(|timed| &timed.steps)
+    }
+
+    pub fn access(&self) -> &Access {
+        self.access.as_ref().unwrap_or(&Access::Everything)
+    }
+
     /// Takes in one node, unless a newer reading has come first. Returns what it replaced.
     pub fn update(
         &mut self,
@@ -169,8 +199,14 @@ impl Fleet {
         if !is_dead {
             self.dead_locks.remove(&node.uuid);
         }
-        let trouble =
-            watchdog::diagnose(&node, orphaned_for, is_dead, self.ironic_time(age.asked), rules);
+        if !node.provision_state.is_waiting() && !node.provision_state.is_failed() {
+            self.steps.remove(&node.uuid);
+        }
+        let step = self.steps.get(&node.uuid).and_then(|timed| {
+            Some((timed.steps.current.as_ref()?, timed.last_seen - timed.first_seen))
+        });
+        let observed = Observed { orphaned_for, holder_is_dead: is_dead, step };
+        let trouble = watchdog::diagnose(&node, observed, self.ironic_time(age.asked), rules);
         self.insert(Known { node, age, orphaned_since, trouble: trouble.map(Box::new) });
         old
     }

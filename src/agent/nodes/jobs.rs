@@ -131,7 +131,15 @@ impl Nodes {
             Err(fault) => log::debug!("node {}: {call}: {fault}", job.name),
         }
         match job.sent(result, &self.rules, turn.now, turn.random.f64()) {
-            Some(verdict) => self.finish(id, verdict, turn),
+            Some(mut verdict) => {
+                if result.as_ref().is_err_and(|fault| fault.status() == Some(403))
+                    && let Some(known) = self.fleet.find(&node)
+                    && let Some(why) = self.fleet.access().why_forbidden(&known.node)
+                {
+                    verdict.reason = format!("{why}. {}", verdict.reason);
+                }
+                self.finish(id, verdict, turn);
+            }
             None => self.save(id, turn),
         }
         self.learn_load(&node, result, takes_worker, turn.now);
@@ -147,6 +155,8 @@ impl Nodes {
     ) {
         match result {
             Ok(_) if takes_worker => self.watch.accepted(&self.fleet, node),
+            // That limit counts nodes in the whole cloud, and says nothing about free workers.
+            Err(fault) if fault.says("concurrent action limit") => {}
             Err(fault @ Fault::Answered { status: 503 | 429, .. }) => {
                 let pace = self.paces.entry(self.fleet.desk(node)).or_default();
                 pace.slow_down(self.rules.cap(), 2 * self.rules.poll_interval, now);

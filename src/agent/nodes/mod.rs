@@ -18,13 +18,13 @@ use std::sync::Arc;
 
 use super::turn::{Asker, Turn};
 use crate::api::{NodeRequest, Reply};
-use crate::call::{CallResult, Fault};
+use crate::call::CallResult;
 use crate::node::Verb;
 use crate::node::job::{Job, Phase};
 use crate::node::order::Outcome;
 use crate::node::pace::Pace;
 use crate::node::ring::Desk;
-use crate::openstack::ironic::{Ironic, Reading};
+use crate::openstack::ironic::{Ironic, ReadError, Reading};
 use crate::pool::Queue;
 use crate::store::{self, Kind};
 use crate::time::Time;
@@ -45,11 +45,11 @@ pub enum Done {
         asked: Time,
         wanted: BTreeSet<String>,
         saw_load: bool,
-        reading: Result<Reading, Fault>,
+        reading: Result<Reading, ReadError>,
     },
     Swept {
         asked: Time,
-        reading: Result<Reading, Fault>,
+        reading: Result<Reading, ReadError>,
     },
     Sent {
         job: u64,

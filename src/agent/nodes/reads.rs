@@ -10,13 +10,12 @@ use super::{Done, Nodes};
 use crate::agent::Event;
 use crate::agent::turn::{Crew, Turn};
 use crate::api::NodeRequest;
-use crate::call::Fault;
 use crate::limits;
 use crate::node::Verb;
 use crate::node::cadence::Cadence;
 use crate::node::job::Job;
 use crate::node::ring::Scope;
-use crate::openstack::ironic::{Reading, Wanted};
+use crate::openstack::ironic::{ReadError, Reading, Wanted};
 use crate::time::Time;
 
 #[derive(Default)]
@@ -48,16 +47,16 @@ impl Reads {
         self.load_fresh_until = None;
     }
 
-    pub fn error(&self) -> Option<&String> {
+    pub fn error(&self) -> Option<&ReadError> {
         self.sweeps.error.as_ref().or(self.polls.error.as_ref())
     }
 
     /// Logs a change only, so that a long outage takes two lines.
-    fn note(&mut self, is_sweep: bool, fault: Option<&Fault>, now: Time) {
+    fn note(&mut self, is_sweep: bool, fault: Option<&ReadError>, now: Time) {
         let was_failing = self.error().is_some();
         let health = if is_sweep { &mut self.sweeps } else { &mut self.polls };
         let failures = fault.map_or(0, |_| health.failures.saturating_add(1));
-        *health = Health { error: fault.map(Fault::to_string), failures };
+        *health = Health { error: fault.cloned(), failures };
         // With no work left, no poll would ever clear its error, so a sweep does.
         match (is_sweep, fault) {
             (true, None) => self.polls = Health::default(),
@@ -76,7 +75,7 @@ impl Reads {
 
 #[derive(Default)]
 struct Health {
-    error: Option<String>,
+    error: Option<ReadError>,
     /// Failed readings in a row.
     failures: u32,
 }
@@ -173,7 +172,7 @@ impl Nodes {
         asked: Time,
         wanted: &BTreeSet<String>,
         saw_load: bool,
-        reading: Result<Reading, Fault>,
+        reading: Result<Reading, ReadError>,
         turn: &mut Turn,
     ) {
         self.reads.polling = false;
@@ -193,7 +192,12 @@ impl Nodes {
         self.release_waiters(asked, false, self.reads.polls.error.clone(), turn);
     }
 
-    pub(super) fn swept(&mut self, asked: Time, reading: Result<Reading, Fault>, turn: &mut Turn) {
+    pub(super) fn swept(
+        &mut self,
+        asked: Time,
+        reading: Result<Reading, ReadError>,
+        turn: &mut Turn,
+    ) {
         self.reads.sweeping = false;
         self.reads.note(true, reading.as_ref().err(), turn.now);
         if let Ok(mut reading) = reading {
@@ -204,6 +208,7 @@ impl Nodes {
                 .into_iter()
                 .for_each(|ring| self.note_ring(ring, asked, true, turn));
             self.fleet.note_dead(&reading.nodes, &conductors.dead);
+            self.fleet.note_steps(std::mem::take(&mut reading.steps), asked);
             self.absorb(reading, asked, &BTreeSet::new(), turn);
             let gated: BTreeSet<&str> = self.line.nodes().map(String::as_str).collect();
             self.fleet
@@ -213,7 +218,7 @@ impl Nodes {
                 self.reads.distrust_load();
             }
             self.reads.last_sweep = Some(turn.now);
-            self.review(&conductors, turn);
+            self.review(conductors, asked, turn);
         } else {
             self.reads.sweep_by(turn.now + self.reads.sweeps.backoff(self.rules.poll_interval));
         }
@@ -228,6 +233,7 @@ impl Nodes {
         turn: &mut Turn,
     ) {
         self.fleet.version = reading.version;
+        self.fleet.access = reading.access.or(self.fleet.access.take());
         self.fleet.clocks = reading.date.map(|date| (date, turn.now)).or(self.fleet.clocks);
         let refused = self.find_refusals(&reading.nodes, turn.now);
         for node in reading.nodes {

@@ -11,9 +11,11 @@ use crate::api::{
     NodesStatus, Status,
 };
 use crate::budget::Budget;
+use crate::limits;
 use crate::node::job::{Job, Phase};
 use crate::node::ring::Scope;
 use crate::node::{Node, State, advice};
+use crate::openstack::ironic::ReadError;
 use crate::time::Time;
 
 impl Nodes {
@@ -70,7 +72,7 @@ impl Nodes {
         let known = self
             .fleet
             .find(name)
-            .ok_or_else(|| Failure::Failed(format!("Ironic knows no node {name}")))?;
+            .ok_or_else(|| Failure::Failed(format!("{name}: {}", self.fleet.access().absence())))?;
         // A job that was accepted before the node moved away is still ours.
         match self
             .fleet
@@ -90,7 +92,8 @@ impl Nodes {
     pub(super) fn explain(&self, name: &str, turn: &Turn) -> Result<Explanation, Failure> {
         let known @ Known { node, trouble, .. } = self.known(name)?;
         let rules = &self.rules.watchdog;
-        let jammed = self.watch.jammed_since.is_some();
+        let jammed = self.watch.is_jammed();
+        let group = node.conductor_group.as_deref().unwrap_or_default();
         let problems = [
             trouble.as_ref().map(ToString::to_string),
             known.is_suspect().then(|| "no conductor holds it; if that lasts, it is stuck".into()),
@@ -101,6 +104,11 @@ impl Nodes {
                 format!("its {} in batch {} is {}{hitch}", job.verb, job.batches[0], phase(job))
             }),
             jammed.then(|| "the conductor is jammed".into()),
+            (self.watch.conductors.unserved_groups.contains(group))
+                .then(|| "no running conductor serves it".into()),
+            (known.age.fresh_until + limits::FRESH_ANSWER_WAIT < turn.now
+                || self.reads.error().is_some())
+            .then(|| format!("not known for now: Ironic last showed it at {}", known.age.asked)),
         ];
         let problems: Vec<String> = problems.into_iter().flatten().collect();
         let repairs =
@@ -132,37 +140,73 @@ impl Nodes {
         })
     }
 
+    /// What is wrong with Ironic itself, or with our view of it.
+    fn service_findings(&self) -> Vec<Finding> {
+        let Self { watch, reads, rules, fleet, .. } = self;
+        let mut findings = Vec::new();
+        let mut add = |kind, subject: &str, message, since| {
+            findings.push(Finding::new(kind, subject, message, since));
+        };
+        match reads.error() {
+            Some(blind @ ReadError::Blind(_)) => add("blind", "Ironic", blind.to_string(), None),
+            Some(error) => add("unreachable", "Ironic", error.to_string(), reads.last_sweep),
+            None => {}
+        }
+        if let Some(error) = &watch.conductors.error {
+            add("unreachable", "conductors", format!("they cannot be listed: {error}"), None);
+        }
+        let is_dead = |name: &&Arc<str>| {
+            watch.conductors.dead.contains(*name)
+                && fleet.ring.serves(&Some(Arc::clone(name)), &rules.scope)
+        };
+        for name in fleet.ring.0.iter().map(|member| &member.hostname).filter(is_dead) {
+            let message = "the conductor has stopped its heartbeats; start it again";
+            add("dead_conductor", name, message.into(), None);
+        }
+        let unregistered = rules
+            .watchdog
+            .conductor
+            .as_ref()
+            .filter(|host| !fleet.ring.0.is_empty() && fleet.ring.named(host).is_none());
+        if let Some(host) = unregistered {
+            let message = format!(
+                "the conductor is not registered with Ironic, which has only {}; start it, or correct its name",
+                fleet.ring
+            );
+            add("no_conductor", host, message, None);
+        }
+        for group in &watch.conductors.unserved_groups {
+            let message = format!(
+                "no conductor is running for {}, so its nodes take no request; start one",
+                Scope::Group(group.to_string())
+            );
+            add("no_conductor", "conductor", message, None);
+        }
+        let no_restart =
+            watch.no_restart.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
+        if let Some(since) = watch.jammed_since {
+            let message = format!("it is idle and refuses work; only a restart helps{no_restart}");
+            add("jammed", "conductor", message, Some(since));
+        } else {
+            for (desk, silence) in watch.silences() {
+                let message = format!(
+                    "it seems jammed: the heartbeats of all its {} waiting nodes have stopped. \
+                     Unless their network is down, only a restart helps{no_restart}",
+                    silence.nodes
+                );
+                add("jammed", desk.as_deref().unwrap_or("conductor"), message, Some(silence.since));
+            }
+        }
+        if watch.breaker.is_open() {
+            add("breaker", "nodes", "many nodes fail together, so none is repaired".into(), None);
+        }
+        findings
+    }
+
     pub fn report(&self, status: &mut Status) {
         let finding = Finding::new;
         let Self { watch, reads, rules, .. } = self;
-        let no_restart =
-            watch.no_restart.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
-        status.attention.extend(
-            [
-                reads
-                    .error()
-                    .cloned()
-                    .map(|error| finding("unreachable", "Ironic", error, reads.last_sweep)),
-                watch.jammed_since.map(|since| {
-                    finding(
-                        "jammed",
-                        "conductor",
-                        format!("it is idle and refuses work; only a restart helps{no_restart}"),
-                        Some(since),
-                    )
-                }),
-                watch.breaker.is_open().then(|| {
-                    finding(
-                        "breaker",
-                        "nodes",
-                        "many nodes fail together, so none is repaired".into(),
-                        None,
-                    )
-                }),
-            ]
-            .into_iter()
-            .flatten(),
-        );
+        status.attention.extend(self.service_findings());
         let (mut states, mut stuck) = (BTreeMap::new(), Vec::new());
         for known @ Known { node, trouble, .. } in self.fleet.all() {
             *states
@@ -200,8 +244,10 @@ impl Nodes {
             oldest_job: self.jobs.values().next().map(|job| job.accepted),
             breaker_open: watch.breaker.is_open(),
             last_sweep: reads.last_sweep,
-            error: reads.error().cloned(),
+            error: reads.error().map(ToString::to_string),
         };
+        status.attention.extend(lane.staleness("Ironic", rules.sweep_interval, status.now));
+        let notes = [self.fleet.access().caveat(), rules.cure_for_cap(self.jobs.len())];
         let load = self.load_of(false, status.now);
         let conductors = load
             .desks()
@@ -225,7 +271,8 @@ impl Nodes {
             scope: (rules.scope != Scope::All).then(|| rules.scope.to_string()),
             conductors: conductors.collect(),
             stuck: stuck.len(),
-            jammed: watch.jammed_since.is_some(),
+            jammed: watch.is_jammed(),
+            notes: notes.into_iter().flatten().collect(),
             gate: self.line.status(),
             states,
         });

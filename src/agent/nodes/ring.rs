@@ -44,6 +44,7 @@ impl Nodes {
             nodes: nodes.map(|known| Arc::clone(&known.node)).collect(),
             ring: self.fleet.ring.clone(),
             is_placed: self.placing.holds(now),
+            access: self.fleet.access.clone(),
         }
     }
 

@@ -4,6 +4,7 @@ use super::Nodes;
 use crate::agent::turn::{Asker, Turn};
 use crate::api::{Failure, NodeRequest};
 use crate::limits;
+use crate::openstack::ironic::ReadError;
 use crate::time::Time;
 
 pub struct Waiter {
@@ -79,14 +80,17 @@ impl Nodes {
         &mut self,
         asked: Time,
         fleet: bool,
-        error: Option<String>,
+        error: Option<ReadError>,
         turn: &mut Turn,
     ) {
         let covered = |waiter: &mut Waiter| waiter.wants_fleet() == fleet && waiter.since <= asked;
         for waiter in self.reads.waiters.extract_if(.., covered).collect::<Vec<_>>() {
             match &error {
                 None => self.serve(waiter.request, waiter.asker, turn),
-                Some(error) => self.serve_stale(waiter, error, turn),
+                Some(blind @ ReadError::Blind(_)) => {
+                    waiter.asker.answer(Err(Failure::Unreachable(blind.to_string())));
+                }
+                Some(error) => self.serve_stale(waiter, &error.to_string(), turn),
             }
         }
     }

@@ -15,6 +15,7 @@ use crate::node::Node;
 use crate::node::job::{Job, Phase};
 use crate::node::order::{Order, Outcome, Payload};
 use crate::node::ring::{Desk, Scope, is_named};
+use crate::node::steps::common_silence;
 use crate::node::watchdog::{self, Conductor, Repair, Repairs, Restarts, Trouble};
 use crate::openstack::ironic::Conductors;
 use crate::store::{self, Kind};
@@ -25,6 +26,15 @@ use crate::{config, process};
 /// [`OUTLIVED_BY`], is taken to be from an earlier run of the conductor.
 const REFUSAL_AGE: Duration = Duration::from_hours(24);
 const OUTLIVED_BY: Duration = Duration::from_mins(10);
+
+#[derive(Clone, Copy)]
+pub struct Silence {
+    pub nodes: usize,
+    /// By Ironic's clock.
+    pub since: Time,
+    /// Two sweeps in a row have seen it.
+    is_confirmed: bool,
+}
 
 pub struct Watch {
     /// By UUID.
@@ -37,6 +47,10 @@ pub struct Watch {
     /// A node that was refused a worker, and when we learnt of it. Nothing has been accepted since.
     refusal: Option<(String, Time)>,
     pub jammed_since: Option<Time>,
+    /// The conductors whose ramdisks have all fallen silent.
+    silences: BTreeMap<Desk, Silence>,
+    /// As the last sweep found them.
+    pub conductors: Conductors,
     healthy_since: Option<Time>,
     /// In a dry run, what would have been done.
     pub would: Vec<(String, String)>,
@@ -59,9 +73,19 @@ impl Watch {
             no_restart,
             refusal,
             jammed_since,
+            silences: BTreeMap::new(),
+            conductors: Conductors::default(),
             healthy_since,
             would,
         })
+    }
+
+    pub fn silences(&self) -> impl Iterator<Item = (&Desk, &Silence)> {
+        self.silences.iter().filter(|(_, silence)| silence.is_confirmed)
+    }
+
+    pub fn is_jammed(&self) -> bool {
+        self.jammed_since.is_some() || self.silences().next().is_some()
     }
 
     pub fn refused_node(&self) -> Option<&str> {
@@ -136,6 +160,7 @@ impl Nodes {
         self.watch.restarts.refusals_void_until =
             Some(self.fleet.ironic_time(turn.now) + Duration::from_secs(1));
         (self.watch.refusal, self.watch.jammed_since) = (None, None);
+        self.watch.silences.clear();
         turn.store.put(Kind::Agent, "restarts", &self.watch.restarts);
     }
 
@@ -180,16 +205,24 @@ impl Nodes {
     }
 
     /// Acts on a complete reading of the fleet.
-    pub(super) fn review(&mut self, conductors: &Conductors, turn: &mut Turn) {
+    pub(super) fn review(&mut self, conductors: Conductors, asked: Time, turn: &mut Turn) {
         self.watch.would.clear();
-        self.review_conductor(conductors, turn);
+        for name in conductors.dead.difference(&self.watch.conductors.dead) {
+            log::error!("conductor {name} is dead; start it again");
+        }
+        self.review_silences(&conductors, asked, turn);
+        self.review_conductor(&conductors, turn);
+        self.watch.conductors = conductors;
         self.clear_repairs(turn);
         let rules = &self.rules.watchdog;
         let ailing =
             self.fleet.all().filter_map(|known| Some((&known.node, known.trouble.as_deref()?)));
         let repairable: Vec<(Arc<Node>, Repair)> = ailing
             .filter_map(|(node, trouble)| {
-                Some((node.clone(), watchdog::repair(node, trouble, self.fleet.version, rules)?))
+                let steps = self.fleet.steps(&node.uuid);
+                let repair =
+                    watchdog::repair(node, trouble, steps, self.fleet.version, &self.rules)?;
+                Some((node.clone(), repair))
             })
             .collect();
         let breaker = self.watch.breaker.next(
@@ -200,14 +233,48 @@ impl Nodes {
             turn.now,
         );
         turn.switch_breaker("node", &mut self.watch.breaker, breaker, repairable.len());
-        let jammed =
+        let refuser =
             self.watch.jammed_since.and(self.watch.refused_node()).map(|it| self.fleet.desk(it));
+        let jammed: Vec<Desk> =
+            self.watch.silences().map(|(desk, _)| desk.clone()).chain(refuser).collect();
         for (node, repair) in repairable {
             let desk = self.fleet.desk(&node.uuid);
             let is_spared = |jammed: &Desk| jammed.is_some() && desk.is_some() && *jammed != desk;
-            if !self.watch.breaker.is_open() && jammed.as_ref().is_none_or(is_spared) {
+            if !self.watch.breaker.is_open() && jammed.iter().all(is_spared) {
                 self.repair(&node, repair, turn);
             }
+        }
+    }
+
+    /// Finds the conductors that run, and accept no heartbeat.
+    fn review_silences(&mut self, conductors: &Conductors, asked: Time, turn: &mut Turn) {
+        // After a restart, the ramdisks get a whole time-out to call again.
+        let restarted = self.watch.restarts.refusals_void_until.unwrap_or_default();
+        let mut last_heard: BTreeMap<Desk, Vec<Time>> = BTreeMap::new();
+        for Known { node, .. } in self.fleet.all() {
+            let group = node.conductor_group.as_deref().unwrap_or_default();
+            if let Some(since) = self.fleet.steps(&node.uuid).and_then(|it| it.silent_since(node))
+                && !conductors.unserved_groups.contains(group)
+            {
+                let desk = self.fleet.desk(&node.uuid);
+                last_heard.entry(desk).or_default().push(since.max(restarted));
+            }
+        }
+        let (timeout, ironic_now) = (self.rules.heartbeat_timeout(), self.fleet.ironic_time(asked));
+        let confirm_after = self.rules.watchdog.confirm_after;
+        let earlier = std::mem::take(&mut self.watch.silences);
+        for (desk, times) in last_heard {
+            let Some(since) = common_silence(&times, timeout, ironic_now) else { continue };
+            let is_confirmed = earlier.contains_key(&desk);
+            if !is_confirmed {
+                self.reads.sweep_by(turn.now + confirm_after);
+            } else if earlier.get(&desk).is_some_and(|silence| !silence.is_confirmed) {
+                let detail = format!("it accepts no heartbeat from {} waiting nodes", times.len());
+                log::error!("the conductor seems jammed: {detail}");
+                turn.note("conductor", None, "watchdog", "jammed", &detail, None);
+            }
+            let silence = Silence { nodes: times.len(), since, is_confirmed };
+            self.watch.silences.insert(desk, silence);
         }
     }
 
@@ -309,7 +376,8 @@ impl Nodes {
         let calls = self.started().filter(is_unseen).count() + self.line.unseen(&self.fleet);
         let conductor = Conductor {
             running: local.is_some_and(|name| conductors.running.contains(name)),
-            jammed: self.watch.jammed_since.is_some() && (local.is_none() || refuser == local),
+            jammed: self.watch.jammed_since.is_some() && (local.is_none() || refuser == local)
+                || self.watch.silences().any(|(desk, _)| desk.is_none() || desk.as_ref() == local),
             orphans: orphans()
                 .filter(|known| local.is_none() || conductors.owners.get(&known.node.uuid) == local)
                 .count(),

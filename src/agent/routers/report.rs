@@ -199,6 +199,11 @@ impl Routers {
             last_sweep: self.sweeps.last,
             error: self.sweeps.error(),
         };
+        // A standby does not sweep.
+        if lease.as_ref().is_none_or(|lease| lease.held) {
+            let interval = self.rules.sweep_interval;
+            status.attention.extend(lane.staleness("routers", interval, status.now));
+        }
         status.routers = Some(RoutersStatus { lane, states, lease });
     }
 }

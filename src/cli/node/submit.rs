@@ -224,10 +224,15 @@ impl Run<'_> {
         patience: Duration,
         interrupted: &AtomicBool,
     ) -> Result<(), Failure> {
-        if ask!(self.client, Request::Status, Status).is_ok_and(|status| status.paused)
+        if let Ok(status) = ask!(self.client, Request::Status, Status)
             && !progress.results.iter().all(has_ended)
         {
-            self.out.aside("the agent is paused; `pointsman resume` lets the work start");
+            if status.paused {
+                self.out.aside("the agent is paused; `pointsman resume` lets the work start");
+            }
+            for note in status.nodes.iter().flat_map(|nodes| &nodes.notes) {
+                self.out.aside(format_args!("note: {note}"));
+            }
         }
         let total = progress.results.len();
         let is_live = self.out.is_terminal && !self.out.json;

@@ -13,14 +13,24 @@ use crate::node::{Node, watchdog};
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
 
-/// Read only when some node or the conductor looks wrong.
+/// The conductors' health, as one sweep found it.
 #[derive(Clone, Debug, Default)]
 pub struct Conductors {
     pub running: BTreeSet<Arc<str>>,
-    /// Holders of locks that are proved dead.
+    /// Conductors, and holders of locks, that are proved dead.
     pub dead: BTreeSet<Arc<str>>,
+    /// The conductor groups that have nodes and no running conductor.
+    pub unserved_groups: BTreeSet<Arc<str>>,
     /// The conductor of each node that looks orphaned, and of the refused one, by UUID.
     pub owners: BTreeMap<String, Arc<str>>,
+    /// Why nothing is known about them.
+    pub error: Option<Fault>,
+}
+
+impl Conductors {
+    pub fn unreadable(fault: Fault) -> Self {
+        Self { error: Some(fault), ..Self::default() }
+    }
 }
 
 pub fn list(api: &Api) -> Result<Ring, Fault> {
@@ -83,32 +93,54 @@ pub fn place(
     Ok(())
 }
 
-/// `alive: false` proves nothing, since a conductor on SQLite sends no heartbeats. The hash ring is
-/// the second witness: it gives nodes only to conductors that it counts as running.
+/// `alive: false` proves nothing by itself, since a conductor on SQLite sends no heartbeats. The hash
+/// ring is the second witness: it gives nodes only to conductors that it counts as running.
+///
+/// `ring` is `None` for a login that may not list conductors. It can still see that a node has none.
 pub fn examine(
     api: &Api,
-    ring: &Ring,
+    ring: Option<&Ring>,
+    scope: &Scope,
     nodes: &[Arc<Node>],
     refused: Option<&str>,
 ) -> Result<Conductors, Fault> {
-    let owner = |node: &Node| -> Result<Option<Arc<str>>, Fault> {
-        let found: Value =
-            api.get(&format!("/v1/nodes/{}?fields=conductor", escape(&node.uuid)))?;
-        Ok(found["conductor"].as_str().map(Into::into))
-    };
-    let mut it = Conductors::default();
-    it.running.extend(ring.0.iter().filter(|it| it.alive).map(|it| Arc::clone(&it.hostname)));
-    if let Some(node) = nodes.first().filter(|_| it.running.is_empty()) {
-        it.running.extend(owner(node)?);
+    let members = ring.map_or(&[][..], |ring| &ring.0);
+    let alive = || members.iter().filter(|member| member.alive);
+    let mut found = Conductors::default();
+    found.running.extend(alive().map(|member| Arc::clone(&member.hostname)));
+
+    let mut groups: BTreeMap<Arc<str>, &Node> = BTreeMap::new();
+    for node in nodes.iter().filter(|node| scope.holds(node)) {
+        groups.entry(node.conductor_group.clone().unwrap_or_default()).or_insert(node);
     }
+    groups.retain(|group, _| !alive().any(|live| live.conductor_group.eq_ignore_ascii_case(group)));
+    for (group, witness) in groups {
+        match conductor_of(api, witness)? {
+            Some(name) => found.running.insert(name),
+            None => found.unserved_groups.insert(group),
+        };
+    }
+    if nodes.is_empty() && ring.is_some() && found.running.is_empty() && !has_drivers(api)? {
+        found.unserved_groups.insert("".into());
+    }
+    for member in members.iter().filter(|member| !found.running.contains(&member.hostname)) {
+        let is_unserved = |group: &Arc<str>| member.conductor_group.eq_ignore_ascii_case(group);
+        if alive().next().is_some() || found.unserved_groups.iter().any(is_unserved) {
+            found.dead.insert(Arc::clone(&member.hostname));
+        }
+    }
+    if ring.is_none() {
+        return Ok(found);
+    }
+
     for node in nodes {
         let is_known = |holder: &Arc<str>| {
-            it.dead.contains(holder) || it.running.iter().any(|name| is_named(name, holder))
+            found.dead.contains(holder) || found.running.iter().any(|name| is_named(name, holder))
         };
         if let Some(holder) = node.reservation.as_ref().filter(|holder| !is_known(holder)) {
-            match owner(node)? {
-                Some(name) if is_named(&name, holder) => it.running.insert(name),
-                _ => it.dead.insert(holder.clone()),
+            match conductor_of(api, node)? {
+                Some(name) if is_named(&name, holder) => found.running.insert(name),
+                _ => found.dead.insert(holder.clone()),
             };
         }
     }
@@ -116,14 +148,25 @@ pub fn examine(
         .iter()
         .filter(|node| watchdog::looks_orphaned(node) || Some(node.uuid.as_str()) == refused);
     for (index, node) in ailing.enumerate() {
-        let name = match &ring.0[..] {
-            [only] => Some(Arc::clone(&only.hostname)),
-            _ if index < limits::POLL_NODES => {
-                owner(node)?.inspect(|name| it.running.extend([name.clone()]))
-            }
-            _ => None,
-        };
-        it.owners.extend(name.map(|name| (node.uuid.clone(), name)));
+        if let [only] = members {
+            found.owners.insert(node.uuid.clone(), Arc::clone(&only.hostname));
+        } else if index < limits::POLL_NODES
+            && let Some(name) = conductor_of(api, node)?
+        {
+            found.running.insert(name.clone());
+            found.owners.insert(node.uuid.clone(), name);
+        }
     }
-    Ok(it)
+    Ok(found)
+}
+
+fn conductor_of(api: &Api, node: &Node) -> Result<Option<Arc<str>>, Fault> {
+    let found: Value = api.get(&format!("/v1/nodes/{}?fields=conductor", escape(&node.uuid)))?;
+    Ok(found["conductor"].as_str().map(Into::into))
+}
+
+/// Ironic lists only the drivers of running conductors. That is the witness where there is no node.
+fn has_drivers(api: &Api) -> Result<bool, Fault> {
+    let found: Value = api.get("/v1/drivers")?;
+    Ok(found["drivers"].as_array().is_some_and(|drivers| !drivers.is_empty()))
 }

@@ -2,6 +2,7 @@
 
 mod conductors;
 mod reader;
+mod steps;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -21,7 +22,7 @@ use crate::node::order::{Order, Payload};
 use crate::node::ring::Scope;
 pub use conductors::Conductors;
 use reader::Reader;
-pub use reader::{Memory, Reading, Wanted};
+pub use reader::{Memory, ReadError, Reading, Wanted};
 
 /// The oldest microversion with field selection and today's states, and the newest with anything
 /// that we use.
@@ -39,6 +40,12 @@ const IMAGE_KEYS: [&str; 9] = [
     "ramdisk",
     "boot_iso",
 ];
+
+/// The value of `fields=` for a server of `version`, from names that each have their first version.
+fn fields(known: &[(u32, &str)], version: u32) -> String {
+    let offered = known.iter().filter(|(since, _)| *since <= version).map(|(_, names)| *names);
+    offered.collect::<Vec<_>>().join(",")
+}
 
 pub struct Ironic {
     api: Api,
@@ -102,22 +109,30 @@ impl Ironic {
         })
     }
 
-    /// The agent's share of the fleet, and the conductors' health if a node is locked, orphaned or
-    /// `refused`.
+    /// The agent's share of the fleet, and the conductors' health.
     pub fn sweep(
         &self,
         scope: &Scope,
         memory: &Memory,
         refused: Option<&str>,
-    ) -> Result<Reading, Fault> {
-        self.with_api(|api, version| Reader::new(api, version, scope, memory, false).sweep(refused))
+    ) -> Result<Reading, ReadError> {
+        self.with_api(|api, version| {
+            Reader::new(api, version, scope, memory, false).sweep(refused)
+        })?
+        .unless_blind()
     }
 
     /// The wanted nodes, in as few requests as the size of the fleet allows.
-    pub fn poll(&self, scope: &Scope, memory: &Memory, wanted: &Wanted) -> Result<Reading, Fault> {
+    pub fn poll(
+        &self,
+        scope: &Scope,
+        memory: &Memory,
+        wanted: &Wanted,
+    ) -> Result<Reading, ReadError> {
         self.with_api(|api, version| {
             Reader::new(api, version, scope, memory, wanted.with_image).poll(wanted)
-        })
+        })?
+        .unless_blind()
     }
 
     /// What these credentials, or this `conductor` setting, would keep the agent from doing.
@@ -129,7 +144,7 @@ impl Ironic {
                 .any(|role| ["member", "manager", "admin", "service"].contains(&role.as_str()));
         let of_conductors = match self.with_api(|api, _| conductors::list(api)) {
             Err(fault) => Some(format!(
-                "conductors cannot be listed, so all share one cap, a dead one is not recognised and none is restarted: {fault}"
+                "conductors cannot be listed, so all share one cap, one that is dead beside a live one is not recognised, and none is restarted: {fault}"
             )),
             Ok(ring) if restarts && ring.local(conductor).is_none() => {
                 Some(format!("restart_command will not run until `conductor` names one of: {ring}"))

@@ -1,23 +1,26 @@
 //! Gathering one reading from as many requests as it takes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
 
 use super::conductors::{self, Conductors};
+use super::steps;
 use crate::call::Fault;
 use crate::http::Method;
 use crate::limits;
+use crate::node::Node;
+use crate::node::access::Access;
 use crate::node::ring::{Ring, Scope};
-use crate::node::{Node, watchdog};
+use crate::node::steps::Steps;
 use crate::openstack::rest::{Api, Page, escape, query, without_secrets};
 use crate::openstack::session::Reply;
 use crate::text::{self, is_uuid};
 use crate::time::Time;
 
 /// The fields of [`Node`], each group with the microversion that brought it.
-const FIELDS: [(u32, &str); 8] = [
+const FIELDS: [(u32, &str); 10] = [
     (
         1,
         "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,instance_uuid",
@@ -27,7 +30,10 @@ const FIELDS: [(u32, &str); 8] = [
     (46, "conductor_group"),
     (47, "automated_clean"),
     (48, "protected"),
+    // Unless `owner` is asked for, releases before 37 hide fields even from the owner.
+    (50, "owner"),
     (61, "retired"),
+    (65, "lessee"),
     (82, "shard"),
 ];
 
@@ -45,6 +51,36 @@ pub struct Reading {
     /// `None` if it was not read.
     pub ring: Option<Ring>,
     pub conductors: Conductors,
+    /// `None` if that was not looked into.
+    pub access: Option<Access>,
+    /// By UUID. Only a sweep reads them.
+    pub steps: BTreeMap<String, Steps>,
+    /// Whether a listing came back without any node.
+    found_none: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Fault(#[from] Fault),
+    #[error(
+        "this login sees no nodes: Ironic shows it only those of project {0}, which has none. Set \
+         rbac_service_role_elevated_access = true in Ironic's [DEFAULT] section, or set `cloud` to a \
+         system-scoped login, or make that project the nodes' `owner`"
+    )]
+    Blind(Arc<str>),
+}
+
+impl Reading {
+    /// To a project's login, an empty list says nothing about what exists.
+    pub(super) fn unless_blind(self) -> Result<Self, ReadError> {
+        match &self.access {
+            Some(Access::Project(id)) if self.found_none && self.nodes.is_empty() => {
+                Err(ReadError::Blind(Arc::clone(id)))
+            }
+            _ => Ok(self),
+        }
+    }
 }
 
 /// What the agent knows already.
@@ -56,6 +92,8 @@ pub struct Memory {
     pub ring: Ring,
     /// Whether their conductors need not be asked for again, as long as the ring is the same.
     pub is_placed: bool,
+    /// `None` before the first reading.
+    pub access: Option<Access>,
 }
 
 /// What a poll has to bring back.
@@ -92,9 +130,10 @@ impl<'a> Reader<'a> {
         memory: &'a Memory,
         with_image: bool,
     ) -> Self {
-        let known = FIELDS.iter().filter(|(since, _)| *since <= version).map(|(_, fields)| *fields);
-        let fields =
-            known.chain(with_image.then_some("instance_info")).collect::<Vec<_>>().join(",");
+        let mut fields = super::fields(&FIELDS, version);
+        if with_image {
+            fields += ",instance_info";
+        }
         let reading = Reading { version, ..Reading::default() };
         Self { api, scope, memory, fields, words: BTreeSet::new(), complete: false, reading }
     }
@@ -110,15 +149,13 @@ impl<'a> Reader<'a> {
                 return Err(Fault::Lost("its list of nodes is suddenly empty".into()));
             }
         }
-        let Reading { nodes, ring, conductors, .. } = &mut self.reading;
-        let is_suspect =
-            |node: &Arc<Node>| node.reservation.is_some() || watchdog::looks_orphaned(node);
-        if let Some(ring) =
-            ring.as_ref().filter(|_| refused.is_some() || nodes.iter().any(is_suspect))
-        {
-            *conductors = conductors::examine(self.api, ring, nodes, refused)
-                .inspect_err(|fault| log::debug!("conductors: {fault}"))
-                .unwrap_or_default();
+        self.reading.found_none = self.reading.nodes.is_empty();
+        let (version, filter) = (self.reading.version, self.filter(false));
+        let Reading { nodes, ring, conductors, steps, .. } = &mut self.reading;
+        *steps = steps::read(self.api, version, &filter, nodes)?;
+        if version >= CONDUCTORS && conductors.error.is_none() {
+            *conductors = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
+                .unwrap_or_else(Conductors::unreadable);
         }
         Ok(self.reading)
     }
@@ -145,21 +182,52 @@ impl<'a> Reader<'a> {
             self.reading.missing.extend(lacking.extract_if(.., |name| !is_uuid(name)));
         }
         lacking.into_iter().try_for_each(|name| self.one(name))?;
+        // The login may have lost its rights since the last sweep, and then every node is missing.
+        let is_in_doubt = self.memory.access.is_none() || !self.reading.missing.is_empty();
+        if is_in_doubt && self.reading.access.is_none() && self.project()?.is_some() {
+            self.read_ring()?;
+        }
+        if self.reading.nodes.is_empty()
+            && self.reading.access.as_ref().is_some_and(Access::hides_nodes)
+        {
+            self.latest(1)?;
+            self.reading.found_none = self.reading.nodes.is_empty();
+        }
         Ok(self.reading)
     }
 
-    /// Listing conductors needs system scope. Only an agent that looks after one cannot do without.
+    /// The project that the login is scoped to, if it is.
+    fn project(&self) -> Result<Option<Arc<str>>, Fault> {
+        Ok(self.api.session.identity()?.project_id.map(Into::into))
+    }
+
+    /// Lists the conductors, which also tells what the login can see. Only an agent that looks after
+    /// one conductor cannot do without the list.
     fn read_ring(&mut self) -> Result<(), Fault> {
-        match (self.scope, conductors::list(self.api)) {
+        let fault = match (self.scope, conductors::list(self.api)) {
             (Scope::Conductor(host), Ok(ring)) if ring.named(host).is_none() => {
                 return Err(Fault::NotSent(format!(
-                    "`scope` is {host}, and the conductors are: {ring}"
+                    "`scope` is {host}, which is not registered; the conductors are: {ring}"
                 )));
             }
-            (_, Ok(ring)) => self.reading.ring = Some(ring),
+            (_, Ok(ring)) => {
+                self.reading.ring = Some(ring);
+                self.reading.access = Some(Access::Everything);
+                return Ok(());
+            }
             (Scope::Conductor(_), Err(fault)) => return Err(fault),
-            (_, Err(fault)) => log::debug!("conductors: {fault}"),
-        }
+            (_, Err(fault)) => fault,
+        };
+        let limited = self.project()?.map_or(Access::Everything, Access::Project);
+        self.reading.access = Some(match fault.status() {
+            Some(403) => limited,
+            // Releases that have no list of conductors hide no nodes.
+            _ if self.reading.version < CONDUCTORS => Access::Everything,
+            _ => {
+                self.reading.conductors = Conductors::unreadable(fault);
+                self.memory.access.clone().unwrap_or(limited)
+            }
+        });
         Ok(())
     }
 
@@ -276,17 +344,26 @@ impl<'a> Reader<'a> {
 
     /// The node as the agent keeps it: without secrets, and in as little new memory as can be.
     fn keep(&mut self, mut node: Node) -> Arc<Node> {
+        node.is_redacted = node.reservation.take_if(|text| is_redacted(text)).is_some()
+            | node.last_error.take_if(|text| is_redacted(text)).is_some();
         node.last_error = node.last_error.map(|error| text::brief(&without_secrets(&error)).into());
         if let Some(same) = self.memory.find(&node.uuid).filter(|old| ***old == node) {
             return Arc::clone(same);
         }
-        let Node { power_state, resource_class, conductor_group, shard, .. } = &mut node;
-        for word in [power_state, resource_class, conductor_group, shard].into_iter().flatten() {
+        let Node { power_state, resource_class, conductor_group, shard, owner, lessee, .. } =
+            &mut node;
+        let words = [power_state, resource_class, conductor_group, shard, owner, lessee];
+        for word in words.into_iter().flatten() {
             self.words.insert(Arc::clone(word));
             self.words.get(word).into_iter().for_each(|shared| word.clone_from(shared));
         }
         Arc::new(node)
     }
+}
+
+/// Ironic puts such a text in the place of a field that the login may not see, be it set or not.
+fn is_redacted(text: &str) -> bool {
+    text.starts_with("** Redacted") || text.starts_with("** Value Redacted")
 }
 
 impl Memory {

@@ -51,7 +51,7 @@ fn we_never_flood_the_conductor_a_hundred_deploys_on_forty_workers() {
         ironic.conf(),
         proxy.url()
     ));
-    assert_eq!(agent.json("status")["nodes"]["max_in_flight"], 22);
+    assert_eq!(agent.json("status")["nodes"]["max_in_flight"], 11);
 
     let report = agent.json(&format!("node deploy --wait {}", nodes[..100].join(" ")));
     assert_eq!(outcomes(&report), ["succeeded"; 100]);

@@ -79,7 +79,7 @@ fn no_harm_unasked_nodes_that_are_not_ours_to_move_are_left_alone() {
         .exits(1)
         .says("is available; that state allows deploy, manage, delete");
     agent.run("node deploy nosuch").exits(1).says("no such node");
-    agent.run("node show maintenance").exits(1).says("knows no node");
+    agent.run("node show maintenance").exits(1).says("knows no such node");
     agent.run("node delete nosuch").exits(0).says("already");
     agent.run("node deploy").exits(2);
     assert_eq!(ironic.call("PUT", "/v1/nodes/node-0001/maintenance", json!({})).0, 202);

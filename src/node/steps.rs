@@ -1,0 +1,89 @@
+//! What a node's steps and its ramdisk are doing. A node's time stamp does not tell, since each
+//! heartbeat renews it.
+
+use std::time::Duration;
+
+use super::{Node, State};
+use crate::time::Time;
+
+/// Read only for nodes that wait for their ramdisk, or whose cleaning failed.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Steps {
+    pub current: Option<Step>,
+    pub ramdisk: Ramdisk,
+    pub cleaning: Cleaning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub name: Box<str>,
+    /// Its place in the list, since a step may be listed twice.
+    pub index: Option<u64>,
+}
+
+impl Step {
+    /// How long the step may run. Overwriting whole disks, and burning in, take many hours.
+    pub fn patience(&self, wait_timeout: Duration) -> Duration {
+        let is_long = &*self.name == "erase_devices" || self.name.starts_with("burnin_");
+        if is_long { wait_timeout * 32 } else { wait_timeout }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ramdisk {
+    /// It is booting, it never came up, or a step is rebooting the node.
+    #[default]
+    NotUp,
+    /// It has fetched its token, which takes no worker, and no heartbeat has been accepted.
+    LookedUp,
+    /// When the last heartbeat since the node's boot was accepted.
+    Heartbeat(Time),
+}
+
+/// What the node's record says about its last cleaning.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Cleaning {
+    #[default]
+    Unknown,
+    /// The conductor chose the steps.
+    Automated,
+    /// A person or a runbook chose them.
+    Chosen,
+}
+
+impl Steps {
+    /// Since when the conductor has accepted nothing from a ramdisk that is known to have come up.
+    pub fn silent_since(&self, node: &Node) -> Option<Time> {
+        match self.ramdisk {
+            _ if node.maintenance || !node.provision_state.is_waiting() => None,
+            Ramdisk::NotUp => None,
+            Ramdisk::LookedUp => node.provision_updated_at,
+            Ramdisk::Heartbeat(at) => node.provision_updated_at.max(Some(at)),
+        }
+    }
+
+    /// Whether `provide` is proved to run the very cleaning that failed on `node`.
+    /// `by_default` is the conductor's `automated_clean`, if that is known.
+    pub fn provide_repeats_wipe(&self, node: &Node, by_default: Option<bool>) -> bool {
+        // A restart or take-over gives the target `available` to a manual cleaning too.
+        let target_is_reliable = node.last_error.as_deref().is_some_and(|error| {
+            !error.contains("can't be resumed by conductor") && !error.contains("take over")
+        });
+        let was_automated = match self.cleaning {
+            Cleaning::Automated => true,
+            Cleaning::Chosen => false,
+            Cleaning::Unknown => target_is_reliable,
+        };
+        was_automated
+            && node.target_provision_state == Some(State::Available)
+            && node.automated_clean.or(by_default) != Some(false)
+            && !node.retired
+    }
+}
+
+/// When the ramdisks of one conductor fell silent, if there are several and none has been heard
+/// within `timeout`. A jammed conductor refuses every heartbeat, and leaves no error on the nodes.
+pub fn common_silence(silent_since: &[Time], timeout: Duration, now: Time) -> Option<Time> {
+    let last_heard = silent_since.iter().copied().max()?;
+    (silent_since.len() >= 2 && now - last_heard > timeout).then_some(last_heard)
+}
