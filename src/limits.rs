@@ -22,8 +22,11 @@ pub const INPUT_TEXT_BYTES: usize = 64 << 20;
 /// `$name` references followed for one value of `ironic.conf`, where they can form a circle.
 pub const INI_REFERENCES: u32 = 16;
 
-/// Bytes in each of a client connection's two buffers, and so in an answer's headers.
-pub const CLIENT_BUFFER_BYTES: usize = 16 << 10;
+/// Bytes in a client connection's input buffer, and so in an answer's headers.
+pub const CLIENT_INPUT_BYTES: usize = 16 << 10;
+
+/// Bytes in its output buffer, which must hold the longest line that the gate passes on.
+pub const CLIENT_OUTPUT_BYTES: usize = GATE.head_bytes + 1024;
 
 /// Connections that a client keeps for reuse on each route. Each may hold a thread of the server.
 pub const IDLE_CONNECTIONS: usize = 4;
@@ -80,6 +83,10 @@ pub const UNCLEAR_CALLS: u32 = 5;
 /// since they free what those are short of.
 pub const ABORTS_QUEUED: usize = 1024;
 pub const ABORTS_IN_FLIGHT: usize = 2;
+
+/// Power changes, and the gate's tear-downs, that may run at a conductor whose cap is filled by
+/// nodes that only wait.
+pub const PRIORITY_SHARE: usize = 2;
 
 /// Batches that are remembered, and their results. Those with work left always are.
 pub const BATCHES: usize = 1000;
@@ -140,7 +147,7 @@ pub const AGENT_ABSENCE: Duration = Duration::from_secs(90);
 /// What one server lets its clients cost. Each limit names the status that refuses.
 #[derive(Clone, Copy, Debug)]
 pub struct Server {
-    /// Connections open at once, and so threads (503).
+    /// Connections open at once, and so threads. An idle one is closed to make room (503 if none is).
     pub connections: usize,
     /// Stack of each connection's thread, on which the handler runs.
     pub stack_bytes: usize,
@@ -156,7 +163,8 @@ pub struct Server {
     pub body_time: Duration,
 }
 
-/// What the gate's clients may cost. Its line adds to `connections`, and a body may be as large as
+/// What the gate's clients may cost. The callers that may wait add to `connections`, so these are
+/// left for aborts and the ramdisk. A body may be as large as
 /// the 64 MiB config drive that Ironic documents, in base64.
 pub const GATE: Server = Server {
     connections: 256,
@@ -175,15 +183,28 @@ pub const GATE_ANSWER_MEMORY_BYTES: usize = 64 << 10;
 /// Bytes of all the bodies that wait on the disk, which is also the state file's.
 pub const GATE_SPOOL_BYTES: u64 = 1 << 30;
 
-/// Connections to Ironic for each of the gate's three kinds of request. Ironic's built-in server has
-/// ten threads.
+/// Connections to Ironic for each of the gate's five kinds of request. Ironic's built-in server has
+/// ten threads, so the three kinds that wait for a conductor or a BMC always leave it one.
 pub const GATE_UPSTREAM_CONNECTIONS: usize = 3;
 
-/// How long a caller that has a slot waits for a connection, and a stop for the last answers.
-pub const GATE_CONNECTION_WAIT: Duration = Duration::from_secs(20);
+/// Callers of one kind that needs no slot, who wait for a connection to Ironic or for its answer.
+pub const GATE_UNGATED_CALLERS: usize = 512;
 
-/// How long the gate waits for Ironic, whose own RPC limit is 60 s.
-pub const GATE_UPSTREAM_TIMEOUT: Duration = Duration::from_secs(70);
+/// Callers of each line beyond `line`: those whose credentials are being tried, or who have a slot.
+pub const GATE_CALLERS_BESIDE_LINE: usize = 128;
+
+/// How long the gate waits for Ironic, whose JSON-RPC gives up after 120 s. A caller waits as long
+/// for a connection to come free.
+pub const GATE_UPSTREAM_TIMEOUT: Duration = Duration::from_secs(130);
+
+/// How long a stop waits for the gate's last answers to reach their callers.
+pub const GATE_STOP_WAIT: Duration = Duration::from_secs(20);
+
+/// How long `status` reports that the gate has turned a caller away.
+pub const GATE_REFUSAL_SHOWN: Duration = Duration::from_secs(300);
+
+/// How long a new connection may be silent before a full server takes it for idle.
+pub const FIRST_REQUEST_WAIT: Duration = Duration::from_secs(1);
 
 /// Jobs that may wait for another's lock on their node without keeping the next job from starting.
 pub const LOCK_WAITERS: usize = 64;

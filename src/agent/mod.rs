@@ -22,7 +22,7 @@ use crate::store::{self, Kind, Store};
 use crate::time::Time;
 pub use links::Links;
 use nodes::Nodes;
-pub use nodes::{Caller, GateEvent};
+pub use nodes::{Caller, GateEvent, Shortage};
 use routers::Routers;
 use turn::Turn;
 pub use turn::{Asker, Crew, Step};
@@ -279,7 +279,10 @@ impl Agent {
             nodes: None,
             routers: None,
         };
-        self.nodes.iter().for_each(|nodes| nodes.report(&mut status));
+        if let Some(nodes) = &self.nodes {
+            status.attention.extend(nodes.gate_finding(now));
+            nodes.report(&mut status);
+        }
         self.routers.iter().for_each(|routers| routers.report(&mut status));
         status
     }

@@ -16,7 +16,7 @@ use crate::http::tls;
 pub struct Gate {
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
-    /// Callers that may wait for a slot.
+    /// Callers that may wait for a slot. As many again may wait with a power change or a tear-down.
     #[serde(default = "line", deserialize_with = "count::<_, _, 1, 10_000>")]
     pub line: usize,
     #[serde(default = "max_wait", deserialize_with = "duration")]
@@ -29,9 +29,10 @@ fn line() -> usize {
     512
 }
 
-/// Below the minute after which load balancers and Nova give up on a request.
+/// Nova sets no time-out and never repeats a refused request, so for it any wait is better than a
+/// refusal. A client that does give up closes its connection, and its request is then not sent.
 fn max_wait() -> Duration {
-    Duration::from_secs(50)
+    Duration::from_secs(3600)
 }
 
 impl Gate {

@@ -115,11 +115,11 @@ pub fn gate_request(bytes: &[u8]) -> bool {
         let mut content = Vec::new();
         let _ = body.read_to_end(&mut content);
         assert!(content.len() as u64 <= limits.body_bytes);
-        let chosen = route(&head.method, &head.uri, false);
+        let chosen = route(&head.method, &head.uri, None);
         if chosen != Route::Refused {
             let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
             let respelt = format!("/%761{}/?{query}", path.replace('/', "//"));
-            assert_eq!(route(&head.method, &respelt.parse().unwrap(), false), chosen);
+            assert_eq!(route(&head.method, &respelt.parse().unwrap(), None), chosen);
         }
         Reply::Bytes(Response::new(format!("{chosen:?} {content:?}").into()))
     };

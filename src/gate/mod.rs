@@ -19,7 +19,7 @@ use serde_json::{Value, json};
 use ureq::http::uri::Authority;
 use ureq::http::{HeaderValue, StatusCode, header};
 
-use crate::agent::{Caller, Event, GateEvent};
+use crate::agent::{Caller, Event, GateEvent, Shortage};
 use crate::api::Failure;
 use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Cloud;
@@ -41,12 +41,19 @@ const GLANCE: Duration = Duration::from_millis(250);
 
 struct Gate {
     upstream: Upstream,
-    /// Apart, so that changes which wait for a lock cannot hold up reads and heartbeats.
+    /// Connections to Ironic for each [`Route`], so that a slow kind cannot hold up another.
     for_urgent: Permits,
+    for_reads: Permits,
     for_straight: Permits,
+    for_bmc: Permits,
     for_gated: Permits,
-    /// The callers that want a slot, those whose credentials are still being tried included.
-    lobby: Permits,
+    /// Places for the callers of each kind that can be slow, so that they never hold all the gate's
+    /// own connections. The last two include callers whose credentials are still being tried.
+    read_callers: Permits,
+    straight_callers: Permits,
+    bmc_callers: Permits,
+    ordinary_callers: Permits,
+    priority_callers: Permits,
     inbox: Sender<Event>,
     tickets: AtomicU64,
     max_wait: Duration,
@@ -65,7 +72,7 @@ pub struct Open {
 impl Drop for Open {
     fn drop(&mut self) {
         self.server = None;
-        let _ = self.callers.recv_timeout(limits::GATE_CONNECTION_WAIT);
+        let _ = self.callers.recv_timeout(limits::GATE_STOP_WAIT);
     }
 }
 
@@ -82,27 +89,37 @@ pub fn start(
         .map(|(cert, key)| tls::server(cert, key))
         .transpose()
         .map_err(Failure::Config)?;
+    let ungated_places = limits::GATE_UNGATED_CALLERS;
+    let gated_places = settings.line + limits::GATE_CALLERS_BESIDE_LINE;
     let gate = Gate {
         upstream: Upstream::new(ironic).map_err(Failure::Config)?,
         for_urgent: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        for_reads: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
         for_straight: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
         for_gated: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
-        lobby: Permits::new(settings.line + limits::GATE.connections / 2),
-        inbox,
+        for_bmc: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        read_callers: Permits::new(ungated_places),
+        straight_callers: Permits::new(ungated_places),
+        bmc_callers: Permits::new(ungated_places),
+        ordinary_callers: Permits::new(gated_places),
+        priority_callers: Permits::new(gated_places),
+        inbox: inbox.clone(),
         tickets: AtomicU64::new(0),
         max_wait: settings.max_wait,
         spooler: Spooler::new(state_dir.into(), limits::GATE_SPOOL_BYTES),
         root: (if tls.is_some() { "https" } else { "http" }, settings.listen.to_string()),
     };
-    let limits = Limits { connections: settings.line + limits::GATE.connections, ..limits::GATE };
+    let connections = 3 * ungated_places + 2 * gated_places + limits::GATE.connections;
+    let limits = Limits { connections, ..limits::GATE };
     allow_descriptors(2 * limits.connections as u64 + 256);
     let (alive, callers) = bounded(0);
     let handler = move |head, body: &mut Body| {
         let _: &Sender<()> = &alive;
         spare_ironicclient(&head, gate.serve(&head, body))
     };
+    let on_full = move || report(&inbox, Shortage::Connections);
     let server = match tls {
-        None => Server::start("gate", settings.listen, limits, handler),
+        None => Server::start_wrapped("gate", settings.listen, limits, Ok, on_full, handler),
         Some(tls) => {
             let wrap = move |socket| {
                 Ok(rustls::StreamOwned::new(
@@ -111,12 +128,17 @@ pub fn start(
                     socket,
                 ))
             };
-            Server::start_wrapped("gate", settings.listen, limits, wrap, handler)
+            Server::start_wrapped("gate", settings.listen, limits, wrap, on_full, handler)
         }
     };
     server
         .map(|server| Open { server: Some(server), callers })
         .map_err(|error| Failure::Failed(format!("cannot listen on {}: {error}", settings.listen)))
+}
+
+/// Tells the agent of a refusal. It never blocks: with the inbox full, this one goes unreported.
+fn report(inbox: &Sender<Event>, shortage: Shortage) {
+    let _ = inbox.try_send(Event::Gate(GateEvent::TurnedAway(shortage)));
 }
 
 /// Each caller may hold a socket and a spool file, and the usual soft limit is 1,024.
@@ -158,40 +180,63 @@ impl Gate {
                 );
             }
         };
-        let connections = match route::route(&head.method, &head.uri, spool.is_abort()) {
-            Route::Refused => {
-                return refusal(
-                    StatusCode::BAD_REQUEST,
-                    "The gate passes on no path with . or .. in it.",
-                );
-            }
-            Route::Urgent => &self.for_urgent,
-            Route::Straight => &self.for_straight,
-            Route::Gated(work) => {
-                return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
-            }
-        };
-        self.reply(
-            connections
-                .take(self.max_wait)
-                .and_then(|connection| self.forward(&connection, head, spool, body)),
-        )
+        let (callers, connections) =
+            match route::route(&head.method, &head.uri, spool.target().as_deref()) {
+                Route::Refused => {
+                    return refusal(
+                        StatusCode::BAD_REQUEST,
+                        "The gate passes on no path with . or .. in it.",
+                    );
+                }
+                Route::Urgent => (None, &self.for_urgent),
+                Route::Read => (Some(&self.read_callers), &self.for_reads),
+                Route::Straight => (Some(&self.straight_callers), &self.for_straight),
+                Route::Bmc => (Some(&self.bmc_callers), &self.for_bmc),
+                Route::Gated(work) => {
+                    return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
+                }
+            };
+        let place = callers.map(|callers| self.take(callers, Duration::ZERO)).transpose();
+        self.reply(place.and_then(|_place| {
+            let connection = self.take(connections, limits::GATE_UPSTREAM_TIMEOUT)?;
+            self.forward(&connection, head, spool, body)
+        }))
+    }
+
+    /// Takes a permit that only a slow Ironic makes scarce, or reports that there is none.
+    fn take<'a>(&self, permits: &'a Permits, patience: Duration) -> Result<Permit<'a>, NoAnswer> {
+        permits.take(patience).ok_or_else(|| {
+            report(&self.inbox, Shortage::Upstream);
+            NoAnswer::NotSent("every connection to Ironic for this kind of request is busy".into())
+        })
     }
 
     /// Forwards a request that takes a worker, once it has a slot.
     fn admit(&self, work: &Work, head: &Head, spool: Spool, body: &Body) -> Result<Reply, Reply> {
-        let (arrived, busy) =
-            (Instant::now(), || refusal(StatusCode::SERVICE_UNAVAILABLE, NO_WORKERS));
-        let _place = self.lobby.take(Duration::ZERO).map_err(|_| busy())?;
-        let node = self.read_as_caller(
-            self.for_straight.take(self.max_wait).map_err(|_| busy())?,
-            work,
-            head,
-        )?;
+        let arrived = Instant::now();
+        let busy = || refusal(StatusCode::SERVICE_UNAVAILABLE, NO_WORKERS);
+        let callers = match work.priority {
+            Some(_) => &self.priority_callers,
+            None => &self.ordinary_callers,
+        };
+        let Some(_place) = callers.take(Duration::ZERO) else {
+            report(&self.inbox, Shortage::Line);
+            return Err(busy());
+        };
+        let connection = self
+            .take(&self.for_reads, limits::GATE_UPSTREAM_TIMEOUT)
+            .map_err(|failure| self.reply(Err(failure)))?;
+        let node = self.read_as_caller(connection, work, head)?;
         let (verdict, heard) = bounded(1);
         let number = self.tickets.fetch_add(1, Ordering::Relaxed);
-        let caller =
-            Caller { ticket: number, kind: work.kind, node, address: body.peer(), verdict };
+        let caller = Caller {
+            ticket: number,
+            kind: work.kind,
+            priority: work.priority,
+            node,
+            address: body.peer(),
+            verdict,
+        };
         self.inbox.send(Event::Gate(GateEvent::Arrived(caller))).map_err(|_| busy())?;
         let mut ticket = Ticket {
             inbox: &self.inbox,
@@ -207,12 +252,15 @@ impl Gate {
                     return Err(Reply::HangUp);
                 }
                 Err(RecvTimeoutError::Timeout) if arrived.elapsed() < self.max_wait => {}
-                Err(_) => return Err(busy()),
+                Err(RecvTimeoutError::Timeout) => {
+                    report(&self.inbox, Shortage::Time);
+                    return Err(busy());
+                }
+                Err(RecvTimeoutError::Disconnected) => return Err(busy()),
             }
         }
         let outcome = self
-            .for_gated
-            .take(limits::GATE_CONNECTION_WAIT)
+            .take(&self.for_gated, limits::GATE_UPSTREAM_TIMEOUT)
             .and_then(|connection| self.forward(&connection, head, spool, body));
         ticket.result =
             outcome.as_ref().map_err(|failure| failure.clone().into()).and_then(summarise);
@@ -273,22 +321,20 @@ impl Gate {
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         let mut response =
             self.upstream.send(connection, &head.method, path, &head.headers, spool)?;
-        let host = head
-            .headers
-            .get(header::HOST)
-            .and_then(|host| Authority::try_from(host.as_bytes()).ok());
-        let (scheme, address) = &self.root;
-        let scheme = if head.headers.get("x-forwarded-proto").is_some_and(|it| it == "https") {
-            "https"
-        } else {
-            scheme
-        };
-        self.upstream.redirect_links(
-            connection,
-            &mut response,
-            &format!("{scheme}://{}", host.as_ref().map_or(address.as_str(), Authority::as_str)),
-        );
+        self.upstream.redirect_links(connection, &mut response, &self.root_for(head));
         Ok(response)
+    }
+
+    /// The gate's address as the caller knows it, which a proxy in front may have changed.
+    fn root_for(&self, head: &Head) -> String {
+        let header = |name: &str| head.headers.get(name).and_then(|value| value.to_str().ok());
+        let (own_scheme, own_address) = &self.root;
+        let scheme =
+            if header("x-forwarded-proto") == Some("https") { "https" } else { own_scheme };
+        let host = header("host").and_then(|host| Authority::try_from(host).ok());
+        let host = host.as_ref().map_or(own_address.as_str(), Authority::as_str);
+        let prefix = header("x-forwarded-prefix").filter(|prefix| is_plain_path(prefix));
+        format!("{scheme}://{host}{}", prefix.unwrap_or_default().trim_end_matches('/'))
     }
 
     fn reply(&self, outcome: Result<Response, NoAnswer>) -> Reply {
@@ -317,6 +363,12 @@ impl Gate {
             _ => Reply::Bytes(Response::from_parts(head, bytes)),
         }
     }
+}
+
+/// Whether `path` can go into a link inside JSON as it is.
+fn is_plain_path(path: &str) -> bool {
+    path.starts_with('/')
+        && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-._~%".contains(&byte))
 }
 
 const GONE: &str = "its caller had gone";

@@ -8,13 +8,18 @@ use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
 
 use crate::http::Method;
+use crate::node::load::Priority;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
-    /// A plain read, an abort, or a call of the ramdisk. Nothing may hold it up.
+    /// An abort, or a call of the ramdisk. Nothing may hold it up.
     Urgent,
-    /// It takes no worker, but may wait for a lock or a BMC.
+    /// Ironic answers it from its database.
+    Read,
+    /// It takes no worker, but may wait for the conductor or a lock.
     Straight,
+    /// It takes no worker, but its answer waits for a BMC.
+    Bmc,
     Gated(Work),
     /// It could leave Ironic's part of the server.
     Refused,
@@ -24,6 +29,7 @@ pub enum Route {
 pub struct Work {
     /// A fixed word, fit for a metric's label.
     pub kind: &'static str,
+    pub priority: Option<Priority>,
     pub node: Option<String>,
     /// What the caller has to be able to read, if there is no node.
     pub collection: &'static str,
@@ -32,10 +38,12 @@ pub struct Work {
 const NODE_WORK: [&str; 7] =
     ["provision", "power", "boot_mode", "secure_boot", "console", "vendor_passthru", "vmedia"];
 
-const BMC_READS: [&str; 5] = ["management", "validate", "vendor_passthru", "console", "vmedia"];
+const RAMDISK_CALLS: [&str; 3] = ["lookup", "heartbeat", "continue_inspection"];
+const BMC_CALLS: [&str; 3] = ["management", "vendor_passthru", "vmedia"];
+const CONDUCTOR_READS: [&str; 2] = ["validate", "console"];
 
-/// `is_abort` is what the request's body says.
-pub fn route(method: &Method, uri: &Uri, is_abort: bool) -> Route {
+/// `target` is what the request's body says.
+pub fn route(method: &Method, uri: &Uri, target: Option<&str>) -> Route {
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
     let mut words: Vec<&str> = path.split('/').filter(|word| !word.is_empty()).collect();
     if words.iter().any(|word| matches!(word.split(';').next(), Some("." | "..")))
@@ -49,19 +57,26 @@ pub fn route(method: &Method, uri: &Uri, is_abort: bool) -> Route {
     words.drain(..words.iter().take_while(|word| is(word, "v1")).count());
     let query =
         percent_decode_str(uri.query().unwrap_or_default()).decode_utf8_lossy().to_lowercase();
-    let Some((first, rest)) = words.split_first() else { return Route::Urgent };
+    let Some((first, rest)) = words.split_first() else { return Route::Read };
     let is_read = method.is_safe() && !query.contains("_method");
-    if is_read && rest.iter().skip(1).any(|word| BMC_READS.iter().any(|name| is(word, name))) {
+    let mentions =
+        |names: &[&str]| rest.iter().skip(1).any(|word| names.iter().any(|name| is(word, name)));
+    if is_read && mentions(&BMC_CALLS) {
+        return Route::Bmc;
+    } else if is_read && mentions(&CONDUCTOR_READS) {
         return Route::Straight;
-    } else if is_read || ["heartbeat", "continue_inspection"].iter().any(|name| is(first, name)) {
+    } else if RAMDISK_CALLS.iter().any(|name| is(first, name)) {
         return Route::Urgent;
+    } else if is_read {
+        return Route::Read;
     }
     // The first word after the collection names the node, unless the query does.
     let by_query = query.contains("node_ident");
     let named = |kind: &&str| rest.iter().skip(usize::from(!by_query)).any(|word| is(word, kind));
+    // The query can carry a target too, so the body is believed only if there is no query.
+    let target = if query.is_empty() { target } else { None };
     let (kind, collection) = match NODE_WORK.into_iter().find(named) {
-        // The query can carry the verb too, so only a plain abort is believed.
-        Some("provision") if is(first, "nodes") && query.is_empty() && is_abort => {
+        Some("provision") if is(first, "nodes") && target == Some("abort") => {
             return Route::Urgent;
         }
         Some(kind) if is(first, "nodes") => (kind, "nodes"),
@@ -69,11 +84,17 @@ pub fn route(method: &Method, uri: &Uri, is_abort: bool) -> Route {
         _ if is(first, "allocations") && rest.iter().all(|word| is(word, "post")) => {
             ("allocation", "allocations")
         }
+        _ if mentions(&BMC_CALLS) => return Route::Bmc,
         _ => return Route::Straight,
+    };
+    let priority = match (kind, target) {
+        ("power", _) => Some(Priority::Power),
+        ("provision", Some("deleted" | "undeploy")) => Some(Priority::TearDown),
+        _ => None,
     };
     let node =
         rest.first().filter(|_| collection == "nodes" && !by_query).map(|name| (*name).to_owned());
-    Route::Gated(Work { kind, node, collection })
+    Route::Gated(Work { kind, priority, node, collection })
 }
 
 #[cfg(test)]
@@ -82,10 +103,12 @@ mod tests {
 
     fn kind(request: &str, target: &str) -> Option<(&'static str, Option<String>)> {
         let (method, uri) = request.split_once(' ').unwrap();
-        match route(&method.parse().unwrap(), &uri.parse().unwrap(), target == "abort") {
+        match route(&method.parse().unwrap(), &uri.parse().unwrap(), Some(target)) {
             Route::Gated(work) => Some((work.kind, work.node)),
             Route::Urgent => None,
             Route::Straight => Some(("straight", None)),
+            Route::Read => Some(("read", None)),
+            Route::Bmc => Some(("bmc", None)),
             Route::Refused => Some(("refused", None)),
         }
     }
@@ -112,8 +135,12 @@ mod tests {
             ("POST /v1/drivers/d/vendor_passthru?method=m", "vendor_passthru"),
             ("POST /v1/allocations", "allocation"),
             ("DELETE /v1/allocations/a", "straight"),
+            ("GET /v1/nodes/n/states", "read"),
+            ("POST /", "read"),
             ("PATCH /v1/nodes/power", "straight"),
-            ("GET /v1/nodes/n/management/boot_device", "straight"),
+            ("GET /v1/nodes/n/management/boot_device", "bmc"),
+            ("PUT /v1/nodes/n/management/inject_nmi", "bmc"),
+            ("GET /v1/nodes/n/validate", "straight"),
             ("GET /v1/%2e%2e/../identity", "refused"),
         ] {
             assert_eq!(kind(request, "abort").unwrap().0, expected, "{request}");
@@ -121,14 +148,29 @@ mod tests {
     }
 
     #[test]
-    fn reads_aborts_and_the_ramdisk_never_wait() {
+    fn only_power_changes_and_plain_tear_downs_have_priority() {
+        for (path, target, expected) in [
+            ("power", "rebooting", Some(Priority::Power)),
+            ("provision", "deleted", Some(Priority::TearDown)),
+            ("provision", "undeploy", Some(Priority::TearDown)),
+            ("provision", "active", None),
+            ("provision?target=active", "deleted", None),
+        ] {
+            let uri = format!("/v1/nodes/n/states/{path}").parse().unwrap();
+            let Route::Gated(work) = route(&Method::PUT, &uri, Some(target)) else {
+                panic!("{path} is not gated")
+            };
+            assert_eq!(work.priority, expected, "{path} {target}");
+        }
+    }
+
+    #[test]
+    fn aborts_and_the_ramdisk_never_wait() {
         for request in [
             "PUT /v1/nodes/n/states/provision",
-            "GET /v1/nodes/n/states",
             "GET /v1/lookup?addresses=a",
             "POST /v1/heartbeat/n",
             "POST /v1/continue_inspection",
-            "POST /",
         ] {
             assert_eq!(kind(request, "abort"), None, "{request}");
         }

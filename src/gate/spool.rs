@@ -55,13 +55,15 @@ impl Spooler {
 }
 
 impl Spool {
-    /// Whether this is the body of an abort, which is short. A second `target` makes it none.
-    pub fn is_abort(&self) -> bool {
+    /// The `target` of a short body, such as that of an abort or a tear-down. A second `target` makes
+    /// it none.
+    pub fn target(&self) -> Option<String> {
         #[derive(Deserialize)]
         struct Change {
             target: String,
         }
-        matches!(self, Self::Small(bytes) if serde_json::from_slice(bytes).is_ok_and(|it: Change| it.target == "abort"))
+        let Self::Small(bytes) = self else { return None };
+        serde_json::from_slice(bytes).ok().map(|change: Change| change.target)
     }
 }
 

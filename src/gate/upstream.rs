@@ -45,11 +45,9 @@ impl Permits {
         Self(taken, returned)
     }
 
-    pub fn take(&self, patience: Duration) -> Result<Permit<'_>, NoAnswer> {
-        let taken = self.0.send_timeout((), patience);
-        taken
-            .map(|()| Permit(self))
-            .map_err(|_| NoAnswer::NotSent("every connection to Ironic is busy".into()))
+    pub fn take(&self, patience: Duration) -> Option<Permit<'_>> {
+        self.0.send_timeout((), patience).ok()?;
+        Some(Permit(self))
     }
 }
 

@@ -1,5 +1,7 @@
 //! The HTTP client: it sends a request once, follows no redirect and gives up on time.
 
+mod early_answer;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::sync::OnceLock;
@@ -8,13 +10,16 @@ use std::time::Duration;
 use ureq::config::Config;
 use ureq::http::Uri;
 use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
-use ureq::unversioned::transport::{ConnectionDetails, Connector, DefaultConnector, NextTimeout};
+use ureq::unversioned::transport::{
+    ConnectProxyConnector, ConnectionDetails, Connector, NextTimeout, RustlsConnector, TcpConnector,
+};
 use ureq::{Agent, AsSendBody, Error, ProxyProtocol};
 
 use super::proxy::Proxies;
 use super::tls::{self, Tls};
 use super::{NoAnswer, Request, Response, Transport};
 use crate::{limits, time};
+use early_answer::KeepEarlyAnswer;
 
 pub const USER_AGENT: &str = concat!("pointsman/", env!("CARGO_PKG_VERSION"));
 
@@ -46,16 +51,21 @@ impl Client {
                 .proxy(proxy.cloned())
                 .http_status_as_error(false)
                 .max_redirects(0)
-                .input_buffer_size(limits::CLIENT_BUFFER_BYTES)
-                .output_buffer_size(limits::CLIENT_BUFFER_BYTES)
-                .max_response_header_size(limits::CLIENT_BUFFER_BYTES - 1)
+                .input_buffer_size(limits::CLIENT_INPUT_BYTES)
+                .output_buffer_size(limits::CLIENT_OUTPUT_BYTES)
+                .max_response_header_size(limits::CLIENT_INPUT_BYTES - 1)
                 .max_idle_connections(limits::IDLE_CONNECTIONS)
                 .max_idle_connections_per_host(limits::IDLE_CONNECTIONS)
                 .max_idle_age(limits::IDLE_CONNECTION_AGE);
             if https || proxy.is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
                 config = config.tls_config(self.tls.config());
             }
-            let (connector, resolver) = (DefaultConnector::new(), DefaultResolver::default());
+            let connector =
+                ().chain(ConnectProxyConnector::default())
+                    .chain(TcpConnector::default())
+                    .chain(KeepEarlyAnswer)
+                    .chain(RustlsConnector::default());
+            let resolver = DefaultResolver::default();
             Agent::with_parts(config.build(), BeforeSending(connector), BeforeSending(resolver))
         })
     }

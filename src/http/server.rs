@@ -10,7 +10,7 @@ mod socket;
 mod tests;
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
@@ -22,6 +22,7 @@ use ureq::http::{self, StatusCode};
 
 pub use crate::limits::Server as Limits;
 pub use body::Body;
+use socket::Accepted;
 pub use socket::Socket;
 
 use super::Response;
@@ -86,15 +87,17 @@ impl Server {
         limits: Limits,
         handler: impl Fn(Head, &mut Body) -> Reply + Send + Sync + 'static,
     ) -> io::Result<Self> {
-        Self::start_wrapped(name, addr, limits, Ok, handler)
+        Self::start_wrapped(name, addr, limits, Ok, || {}, handler)
     }
 
-    /// Serves HTTP over whatever `wrap` makes of each socket, such as a TLS stream.
+    /// Serves HTTP over whatever `wrap` makes of each socket, such as a TLS stream. `on_full` is
+    /// called for each connection that is turned away, and must not block.
     pub fn start_wrapped<S: Read + Write>(
         name: &str,
         addr: SocketAddr,
         limits: Limits,
         wrap: impl Fn(Socket) -> io::Result<S> + Send + Sync + 'static,
+        on_full: impl Fn() + Send + 'static,
         handler: impl Fn(Head, &mut Body) -> Reply + Send + Sync + 'static,
     ) -> io::Result<Self> {
         let listener = TcpListener::bind(addr)?;
@@ -107,7 +110,7 @@ impl Server {
         };
         let thread = thread::Builder::new()
             .name(name.into())
-            .spawn(move || accept(&listener, &stop, &limits, serve))?;
+            .spawn(move || accept(&listener, &stop, &limits, on_full, serve))?;
         Ok(Self { addr, running: Some((keep_running, thread)) })
     }
 
@@ -130,13 +133,14 @@ fn accept(
     listener: &TcpListener,
     stop: &PipeReader,
     limits: &Limits,
-    serve: impl Fn(Arc<TcpStream>, &AtomicBool) -> io::Result<()> + Send + Sync + 'static,
+    on_full: impl Fn(),
+    serve: impl Fn(Arc<Accepted>, &AtomicBool) -> io::Result<()> + Send + Sync + 'static,
 ) {
     const FULL: Refusal = Refusal(StatusCode::SERVICE_UNAVAILABLE, "too many connections");
     let name = thread::current().name().unwrap_or_default().to_owned();
     let (serve, stopped) = (Arc::new(serve), Arc::new(AtomicBool::new(false)));
     // Only its thread keeps a stream alive, so a place comes free even if the handler panics.
-    let mut open: Vec<Weak<TcpStream>> = Vec::new();
+    let mut open: Vec<Weak<Accepted>> = Vec::new();
     loop {
         let mut ready =
             [stop.as_fd(), listener.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -148,22 +152,40 @@ fn accept(
             thread::sleep(Duration::from_millis(10));
             continue;
         };
-        let stream = Arc::new(stream);
-        open.retain(|stream| stream.strong_count() > 0);
+        let accepted = Arc::new(Accepted::new(stream));
+        open.retain(|connection| connection.strong_count() > 0);
+        if open.len() >= limits.connections {
+            close_longest_idle(&mut open);
+        }
         let spawn = || {
-            let (serve, stopped, stream) = (serve.clone(), stopped.clone(), stream.clone());
+            let (serve, stopped, accepted) = (serve.clone(), stopped.clone(), accepted.clone());
             let thread = thread::Builder::new().name(name.clone()).stack_size(limits.stack_bytes);
-            thread.spawn(move || serve(stream, &stopped))
+            thread.spawn(move || serve(accepted, &stopped))
         };
         if open.len() < limits.connections && spawn().is_ok() {
-            open.push(Arc::downgrade(&stream));
+            open.push(Arc::downgrade(&accepted));
         } else {
+            on_full();
             // A new socket's buffer has room for this, so the write cannot block.
-            let _ = FULL.send(&mut &*stream).and_then(|()| stream.shutdown(Shutdown::Write));
+            let mut stream = &accepted.stream;
+            let _ = FULL.send(&mut stream).and_then(|()| stream.shutdown(Shutdown::Write));
         }
     }
     stopped.store(true, Ordering::Relaxed);
-    for stream in open.iter().filter_map(Weak::upgrade) {
-        let _ = stream.shutdown(Shutdown::Read);
+    for connection in open.iter().filter_map(Weak::upgrade) {
+        let _ = connection.stream.shutdown(Shutdown::Read);
+    }
+}
+
+/// Makes room for one connection, if any is idle. Its thread reads the end of its input, and ends.
+fn close_longest_idle(open: &mut Vec<Weak<Accepted>>) {
+    let idle = open
+        .iter()
+        .enumerate()
+        .filter_map(|(index, connection)| Some((connection.upgrade()?.idle_for()?, index)));
+    if let Some((_, index)) = idle.max()
+        && let Some(connection) = open.swap_remove(index).upgrade()
+    {
+        let _ = connection.stream.shutdown(Shutdown::Read);
     }
 }

@@ -5,6 +5,14 @@ use std::collections::BTreeMap;
 use super::ring::{Desk, Ring};
 use crate::limits;
 
+/// Work that may pass the rest, on a small share of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Priority {
+    Power,
+    /// Only a caller of the gate has this. The agent's own undeploys can wait in their queue.
+    TearDown,
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tally {
     pub cap: usize,
@@ -20,6 +28,12 @@ pub struct Tally {
     pub out: usize,
     pub calls: usize,
     pub locked_out: usize,
+    /// Of `gated` and `out`, those whose node only waits for its ramdisk, and so holds no worker.
+    pub waiting: usize,
+    /// Work with a [`Priority`] that has started and is not in a wait, and the part of it that is at
+    /// Ironic. It is in the counts above too.
+    pub priority_started: usize,
+    pub priority_out: usize,
 }
 
 /// Work whose conductor is not known counts against every one, and needs room at every live one.
@@ -52,15 +66,34 @@ impl Load {
         self.desks.values().map(count).sum()
     }
 
-    fn has_slot(&self, desk: &Desk, jobs: fn(&Tally) -> usize) -> bool {
-        let taken = |it: &Tally| it.others + it.gated + jobs(it);
-        let anywhere = self.desks.get(&None).map_or(0, taken);
-        let fits =
-            |(at, it): (&Desk, &Tally)| it.cap > anywhere + at.as_ref().map_or(0, |_| taken(it));
+    /// Whether `taken` is below `limit` wherever work for `desk` may land.
+    fn is_below(
+        &self,
+        desk: &Desk,
+        taken: impl Fn(&Tally) -> usize,
+        limit: fn(&Tally) -> usize,
+    ) -> bool {
+        let anywhere = self.desks.get(&None).map_or(0, &taken);
+        let fits = |(at, tally): (&Desk, &Tally)| {
+            let placed = if at.is_some() { taken(tally) } else { 0 };
+            anywhere + placed < limit(tally)
+        };
         match desk {
             Some(_) => self.desks.get_key_value(desk).is_some_and(fits),
-            None => self.desks().filter(|(_, it)| !it.is_dead).all(fits),
+            None => self.desks().filter(|(_, tally)| !tally.is_dead).all(fits),
         }
+    }
+
+    fn has_slot(&self, desk: &Desk, jobs: fn(&Tally) -> usize) -> bool {
+        self.is_below(desk, |tally| tally.others + tally.gated + jobs(tally), |tally| tally.cap)
+    }
+
+    /// The share is open while it is not used up, and the work that really holds a worker is below
+    /// the cap.
+    fn has_share(&self, desk: &Desk, used: fn(&Tally) -> usize) -> bool {
+        let working = |tally: &Tally| tally.others + tally.gated + tally.out - tally.waiting;
+        self.is_below(desk, used, |_| limits::PRIORITY_SHARE)
+            && self.is_below(desk, working, |tally| tally.cap)
     }
 
     /// Calls to a dead conductor may hang, so one of several never holds more than it leaves free.
@@ -74,8 +107,15 @@ impl Load {
     }
 
     /// Whether a job's call may go out.
-    pub fn may_call(&self, desk: &Desk) -> bool {
-        self.has_thread(desk, self.workers, |it| it.calls) && self.has_slot(desk, |it| it.out)
+    pub fn may_call(&self, desk: &Desk, priority: Option<Priority>) -> bool {
+        let has_room = self.has_slot(desk, |tally| tally.out)
+            || priority.is_some() && self.has_share(desk, |tally| tally.priority_out);
+        has_room && self.has_thread(desk, self.workers, |tally| tally.calls)
+    }
+
+    /// Whether work with a [`Priority`] may start ahead of older work, even with no slot free.
+    pub fn may_pass(&self, desk: &Desk) -> bool {
+        self.has_share(desk, |tally| tally.priority_started)
     }
 
     /// Whether a job or a caller may stop waiting. Jobs that have started have first call.
@@ -85,8 +125,7 @@ impl Load {
 
     /// Whether the gate has a connection for one more of this conductor's callers.
     pub fn may_seat(&self, desk: &Desk) -> bool {
-        !self.is_shared
-            || self.has_thread(desk, limits::GATE_UPSTREAM_CONNECTIONS, |it| it.gate_calls)
+        self.has_thread(desk, limits::GATE_UPSTREAM_CONNECTIONS, |it| it.gate_calls)
     }
 }
 
@@ -111,10 +150,38 @@ mod tests {
     }
 
     #[test]
+    fn we_never_flood_the_conductor_power_passes_waits_but_not_work_and_only_two_at_a_time() {
+        let (mut load, [a, b, _, anywhere]) = load();
+        let room = |load: &Load| {
+            let may_call = load.may_call(&a, Some(Priority::Power));
+            assert_eq!(may_call, load.may_pass(&a));
+            assert!(!load.may_start(&a) && !load.may_call(&a, None));
+            may_call
+        };
+        let start_power = |tally: &mut Tally| {
+            tally.started += 1;
+            tally.out += 1;
+            tally.priority_started += 1;
+            tally.priority_out += 1;
+        };
+        load.at(&a).gated = 3;
+        assert!(!room(&load), "three hold a worker");
+        load.at(&a).waiting = 1;
+        assert!(room(&load));
+        start_power(load.at(&a));
+        assert!(!room(&load), "the power change holds the third worker");
+        load.at(&a).waiting = 3;
+        assert!(room(&load));
+        start_power(load.at(&anywhere));
+        assert!(!room(&load), "the share is used up");
+        assert!(load.may_pass(&b) && !load.may_pass(&anywhere));
+    }
+
+    #[test]
     fn the_sick_do_not_starve_the_healthy_a_hanging_conductor_leaves_threads_free() {
         let (mut load, [a, b, ..]) = load();
         (load.at(&a).calls, load.at(&a).gate_calls) = (2, 2);
-        assert_eq!([load.may_call(&a), load.may_seat(&a)], [false; 2]);
-        assert_eq!([load.may_call(&b), load.may_seat(&b)], [true; 2]);
+        assert_eq!([load.may_call(&a, None), load.may_seat(&a)], [false; 2]);
+        assert_eq!([load.may_call(&b, None), load.may_seat(&b)], [true; 2]);
     }
 }

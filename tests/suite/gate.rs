@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::nodes::{Site, config, outcomes};
 use crate::support::http::free_address;
-use crate::support::{Agent, Ironic, Options, Proxy, Ran, http, lab_script, text};
+use crate::support::{Agent, Ironic, Options, Proxy, Ran, Rule, http, lab_script, text, wait_for};
 
 const VERSION: (&str, &str) = ("x-openstack-ironic-api-version", "1.110");
 
@@ -145,6 +145,86 @@ fn the_sick_do_not_starve_the_healthy_callers_and_jobs_take_turns_under_one_cap(
 }
 
 #[test]
+fn the_sick_do_not_starve_the_healthy_power_and_tear_downs_pass_a_full_line_of_deploys() {
+    let gate = free_address();
+    let settings = format!("max_in_flight = 1\n[gate]\nlisten = '{gate}'\nline = 1");
+    let site = Site::start(Options::default(), 6, &settings);
+    let Site { agent, ironic, proxy, .. } = &site;
+    agent.run("node deploy node-0003 node-0004 node-0005 --wait").exits(0);
+    site.occupy("node-0000");
+    assert_eq!(agent.json("status")["attention"], json!([]));
+    let deploy = call(gate, "node-0001");
+    await_line(agent, 1);
+    agent.run("status").says("its line is full");
+
+    // Each tear-down ends in a cleaning that waits, and that holds up nothing that follows.
+    for node in ["node-0003", "node-0004", "node-0005"] {
+        ironic.patch(node, "/driver_info/lab_clean", "wait");
+        assert_eq!(provision(gate, node, json!({"target": "deleted"})).status, 202);
+        ironic.wait_state(node, "clean wait");
+    }
+    let power = format!("http://{gate}/v1/nodes/node-0002/states/power");
+    assert_eq!(http::send("PUT", &power, &[VERSION], &json!({"target": "rebooting"})).status, 202);
+    assert_eq!(puts(proxy, "node-0001"), 0);
+
+    // A refusal is still reported once the line is empty.
+    assert_eq!(provision(gate, "node-0002", json!({"target": "active"})).status, 503);
+    drop(deploy);
+    await_line(agent, 0);
+    assert_eq!(agent.json("status")["attention"][0]["kind"], "gate_full");
+}
+
+#[test]
+fn the_sick_do_not_starve_the_healthy_hanging_reads_hold_up_no_other_kind_of_request() {
+    let gate = free_address();
+    let site = Site::start(Options::default(), 2, &format!("[gate]\nlisten = '{gate}'"));
+    let is_slow = |path: &str| path.ends_with("boot_device") || path.ends_with("ports");
+    site.proxy.set_rule(move |call| if is_slow(&call.path) { Rule::Hang } else { Rule::Pass });
+    let hang = |path: &str| {
+        let readers = [(); 5].map(|()| {
+            let mut stream = TcpStream::connect(gate).unwrap();
+            write!(stream, "GET {path} HTTP/1.1\r\n\r\n").unwrap();
+            stream
+        });
+        wait_for("three reads to hang", || {
+            let requests = site.proxy.requests();
+            (requests.iter().filter(|call| call.path == path).count() == 3).then_some(())
+        });
+        readers
+    };
+
+    let _bmc_readers = hang("/v1/nodes/node-0000/management/boot_device");
+    let node = format!("http://{gate}/v1/nodes/node-0001");
+    let patch = json!([{"op": "add", "path": "/extra/rack", "value": "4"}]);
+    assert_eq!(http::send("GET", &node, &[VERSION], &Value::Null).status, 200);
+    assert_eq!(http::send("PATCH", &node, &[VERSION], &patch).status, 200);
+    assert_eq!(provision(gate, "node-0001", json!({"target": "active"})).status, 202);
+
+    site.occupy("node-0000");
+    let _list_readers = hang("/v1/ports");
+    assert_eq!(provision(gate, "node-0000", json!({"target": "abort"})).status, 202);
+}
+
+#[test]
+fn long_headers_pass_and_links_keep_the_prefix_of_a_proxy_in_front() {
+    let gate = free_address();
+    let site = Site::start(Options::default(), 1, &format!("[gate]\nlisten = '{gate}'"));
+    let link = |header: (&str, &str)| {
+        let root = http::send("GET", &format!("http://{gate}/"), &[header], &Value::Null).body;
+        text(&root["default_version"]["links"][0]["href"]).to_owned()
+    };
+    let plain = format!("http://{gate}/v1/");
+    assert_eq!(link(("x-forwarded-prefix", "/metal/")), format!("http://{gate}/metal/v1/"));
+    assert_eq!(link(("x-forwarded-prefix", "/a\"b")), plain);
+
+    // The simulator takes less than the gate does, so the proxy answers in its place.
+    site.proxy.set_rule(|_| Rule::Answer(200, json!({})));
+    let mut stream = TcpStream::connect(gate).unwrap();
+    write!(stream, "GET / HTTP/1.1\r\nx-padding: {}\r\n\r\n", "x".repeat(20_000)).unwrap();
+    assert_eq!(status_line(stream), "HTTP/1.1 200");
+}
+
+#[test]
 fn secrets_stay_put_the_gate_lends_no_credentials_and_speaks_tls() {
     let ironic = Ironic::start(Options { http_basic: true, ..Options::default() });
     ironic.seed(1);
@@ -273,15 +353,12 @@ fn refused_means_unchanged_for_the_baremetal_command_which_sees_no_other_differe
     gated("node deploy node-0000").exits(0);
     let mut waits = baremetal(&url, Ironic::PASSWORD, "node deploy node-0001").spawn().unwrap();
     await_line(&agent, 1);
-    for (verb, node, state) in
-        [("deploy", "node-0002", "available\n"), ("undeploy", "node-0004", "active\n")]
-    {
-        gated(&format!("node {verb} {node}")).exits(1).says("lack of free conductor workers");
-        assert_eq!(gated(&format!("node show {node} -f value -c provision_state")).out, state);
-    }
+    gated("node deploy node-0002").exits(1).says("lack of free conductor workers");
+    assert_eq!(gated("node show node-0002 -f value -c provision_state").out, "available\n");
+    gated("node undeploy node-0004").exits(0);
     gated("node abort node-0000").exits(0);
     assert!(waits.wait().unwrap().success());
-    for line in ["node deploy node-0002", "node undeploy node-0004", "node delete node-0003"] {
+    for line in ["node deploy node-0002", "node delete node-0003"] {
         gated(line).exits(0);
     }
     ironic.wait_state("node-0002", "active");

@@ -3,19 +3,51 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::Nodes;
+use super::line::only_waits;
 use crate::agent::turn::Turn;
 use crate::limits;
 use crate::node::Verb;
 use crate::node::job::{Job, Next, Phase};
-use crate::node::load::{Load, Tally};
+use crate::node::load::{Load, Priority, Tally};
 use crate::node::ring::Desk;
 use crate::time::Time;
 
 /// Who waits for one conductor, oldest first.
 #[derive(Default)]
 struct Waiting {
-    jobs: VecDeque<u64>,
-    callers: VecDeque<u64>,
+    jobs: VecDeque<(u64, Option<Priority>)>,
+    callers: VecDeque<(u64, Option<Priority>)>,
+}
+
+/// What one pass over the queue and the line has done.
+#[derive(Default)]
+struct Round {
+    /// The tickets of the callers who get a slot.
+    granted: BTreeSet<u64>,
+    has_started_job: bool,
+    wants_reading: bool,
+}
+
+fn priority_of(verb: Verb) -> Option<Priority> {
+    verb.is_power().then_some(Priority::Power)
+}
+
+/// Removes the oldest entry that has this priority.
+fn take_first(entries: &mut VecDeque<(u64, Option<Priority>)>, wanted: Priority) -> Option<u64> {
+    let index = entries.iter().position(|(_, priority)| *priority == Some(wanted))?;
+    entries.remove(index).map(|(number, _)| number)
+}
+
+impl Round {
+    fn grant(&mut self, ticket: u64, priority: Option<Priority>, tally: &mut Tally) {
+        self.granted.insert(ticket);
+        tally.gated += 1;
+        tally.gate_calls += 1;
+        if priority.is_some() {
+            tally.priority_started += 1;
+            tally.priority_out += 1;
+        }
+    }
 }
 
 impl Nodes {
@@ -55,7 +87,15 @@ impl Nodes {
             tally.started += 1;
             tally.out += usize::from(job.is_out());
             tally.calls += usize::from(job.phase == Phase::Sending);
-            tally.locked_out += usize::from(!job.is_out() && is_locked);
+            let is_locked_out = !job.is_out() && is_locked;
+            tally.locked_out += usize::from(is_locked_out);
+            if priority_of(job.verb).is_some() {
+                let stands_aside = is_locked_out && tally.locked_out <= limits::LOCK_WAITERS;
+                tally.priority_started += usize::from(!stands_aside);
+                tally.priority_out += usize::from(job.is_out());
+            } else if let Phase::Running { at } = job.phase {
+                tally.waiting += usize::from(only_waits(&self.fleet, &job.node, at));
+            }
         }
     }
 
@@ -90,14 +130,17 @@ impl Nodes {
     fn go_on(&mut self, id: u64, next: &Next, load: &mut Load, turn: &mut Turn) -> bool {
         let Job { node, verb, .. } = &self.jobs[&id];
         let desk = self.fleet.desk(node);
-        if !load.may_call(&desk) {
+        let priority = priority_of(*verb);
+        if !load.may_call(&desk, priority) {
             return false;
         }
         let is_informed =
             *next == Next::Send && (*verb == Verb::Abort || self.reads.knows_load(turn.now));
         if is_informed && self.send(id, turn) {
             let tally = load.at(&desk);
-            (tally.out, tally.calls) = (tally.out + 1, tally.calls + 1);
+            tally.out += 1;
+            tally.calls += 1;
+            tally.priority_out += usize::from(priority.is_some());
         }
         !is_informed
     }
@@ -109,9 +152,11 @@ impl Nodes {
         let jobs = hold.is_none() && !self.queue(aborts).is_empty();
         // The gate's callers are not stored, so a store that fails does not hold them up.
         let callers = !aborts && self.line.is_waiting() && !turn.paused;
-        if !(callers || jobs && load.has_worker())
-            || !load.desks().any(|(at, _)| load.may_start(at))
-        {
+        if !(callers || jobs && load.has_worker()) {
+            return false;
+        }
+        let has_slot = load.desks().any(|(desk, _)| load.may_start(desk));
+        if !has_slot && (aborts || !self.may_any_pass(load)) {
             return false;
         }
         if !aborts && !self.reads.knows_load(turn.now) {
@@ -124,32 +169,36 @@ impl Nodes {
             .values()
             .filter(|job| jobs && job.phase == Phase::Queued && (job.verb == Verb::Abort) == aborts)
         {
-            waiting.entry(self.fleet.desk(&job.node)).or_default().jobs.push_back(job.id);
+            let entry = (job.id, priority_of(job.verb));
+            waiting.entry(self.fleet.desk(&job.node)).or_default().jobs.push_back(entry);
         }
         if callers {
-            self.line.visit(|it| {
-                waiting.entry(it.desk(&self.fleet)).or_default().callers.push_back(it.ticket)
+            self.line.visit(|caller| {
+                let entry = (caller.ticket, caller.priority);
+                waiting.entry(caller.desk(&self.fleet)).or_default().callers.push_back(entry);
             });
         }
-        let (mut urgent, mut has_started, mut granted) = (false, false, BTreeSet::new());
+        let mut round = Round::default();
+        for (desk, waiting) in &mut waiting {
+            self.fill_share(desk, waiting, load, &mut round, turn);
+        }
         for (desk, Waiting { mut jobs, mut callers }) in waiting {
             while load.may_start(&desk) {
-                // The next slot goes to the side that holds fewer.
+                // The next slot goes to the side that holds fewer, if it can use one now.
                 let Tally { gated, started, .. } = *load.at(&desk);
                 let is_owed = gated < started || gated == started && self.line.goes_first;
-                if !callers.is_empty() && (jobs.is_empty() || is_owed) {
-                    let Some(ticket) = callers.pop_front().filter(|_| load.may_seat(&desk)) else {
-                        break;
-                    };
-                    granted.insert(ticket);
-                    load.at(&desk).gated += 1;
-                    load.at(&desk).gate_calls += 1;
+                let may_call = !jobs.is_empty() && load.may_call(&desk, None);
+                if (is_owed || !may_call)
+                    && load.may_seat(&desk)
+                    && let Some((ticket, priority)) = callers.pop_front()
+                {
+                    round.grant(ticket, priority, load.at(&desk));
                     self.line.goes_first = false;
-                } else {
-                    let Some(id) = jobs.pop_front().filter(|_| load.may_call(&desk)) else { break };
+                } else if may_call && let Some((id, _)) = jobs.pop_front() {
                     self.line.goes_first |= !aborts;
-                    urgent |= self.start(id, &desk, load, turn);
-                    has_started = true;
+                    self.start(id, &desk, load, &mut round, turn);
+                } else {
+                    break;
                 }
             }
             // A caller who needs room everywhere would never find it if each slot were refilled.
@@ -157,22 +206,58 @@ impl Nodes {
                 load.at(&desk).gated += 1;
             }
         }
-        self.line.grant(&granted);
-        if has_started {
+        self.line.grant(&round.granted);
+        if round.has_started_job {
             self.purge_queues();
         }
-        urgent
+        round.wants_reading
     }
 
-    fn start(&mut self, id: u64, desk: &Desk, load: &mut Load, turn: &mut Turn) -> bool {
+    /// Whether some share is open, and work with a priority waits.
+    fn may_any_pass(&self, load: &Load) -> bool {
+        let is_queued_power = |job: &Job| job.phase == Phase::Queued && job.verb.is_power();
+        load.desks().any(|(desk, _)| load.may_pass(desk))
+            && (self.line.has_priority_caller() || self.jobs.values().any(is_queued_power))
+    }
+
+    /// Starts power changes, and then tear-downs, ahead of older work while the share has room.
+    fn fill_share(
+        &mut self,
+        desk: &Desk,
+        waiting: &mut Waiting,
+        load: &mut Load,
+        round: &mut Round,
+        turn: &mut Turn,
+    ) {
+        for priority in [Priority::Power, Priority::TearDown] {
+            while load.may_pass(desk) {
+                if load.may_seat(desk)
+                    && let Some(ticket) = take_first(&mut waiting.callers, priority)
+                {
+                    round.grant(ticket, Some(priority), load.at(desk));
+                } else if load.may_call(desk, Some(priority))
+                    && let Some(id) = take_first(&mut waiting.jobs, priority)
+                {
+                    self.start(id, desk, load, round, turn);
+                } else {
+                    break;
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, id: u64, desk: &Desk, load: &mut Load, round: &mut Round, turn: &mut Turn) {
+        round.has_started_job = true;
         // The end of an earlier job may have stopped its batch.
-        let Some(job) = self.jobs.get_mut(&id) else { return false };
+        let Some(job) = self.jobs.get_mut(&id) else { return };
         job.phase = Phase::Ready { at: turn.now };
         self.started.insert(id);
         self.save(id, turn);
         let next = self.step(id, turn);
-        let Some(job) = self.jobs.get(&id) else { return false };
+        let Some(job) = self.jobs.get(&id) else { return };
         self.count(job, load.at(desk));
-        next.is_some_and(|next| self.go_on(id, &next, load, turn))
+        if let Some(next) = next {
+            round.wants_reading |= self.go_on(id, &next, load, turn);
+        }
     }
 }

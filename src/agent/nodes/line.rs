@@ -8,10 +8,11 @@ use crossbeam_channel::Sender;
 use super::Nodes;
 use super::fleet::Fleet;
 use crate::agent::turn::Turn;
-use crate::api::GateStatus;
+use crate::api::{Finding, GateStatus};
 use crate::call::{CallResult, Fault};
+use crate::limits;
 use crate::node::Verb;
-use crate::node::load::Load;
+use crate::node::load::{Load, Priority};
 use crate::node::ring::Desk;
 use crate::node::watchdog::Trouble;
 use crate::pool::{Full, Queue};
@@ -20,6 +21,7 @@ use crate::time::Time;
 pub struct Caller {
     pub ticket: u64,
     pub kind: &'static str,
+    pub priority: Option<Priority>,
     /// The UUID and name of the node, if the request is about one.
     pub node: Option<(String, String)>,
     pub address: String,
@@ -34,6 +36,39 @@ pub enum GateEvent {
         ticket: u64,
         result: CallResult,
     },
+    /// The gate has refused a caller for want of room or time.
+    TurnedAway(Shortage),
+}
+
+/// Why the gate refused a request that Ironic might have taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    Line,
+    Time,
+    Connections,
+    Upstream,
+}
+
+impl Shortage {
+    fn advice(self) -> &'static str {
+        match self {
+            Self::Line => "its line was full; raise `line`, or see what holds the slots",
+            Self::Time => {
+                "no slot came free in `max_wait`; raise that, or see what holds the slots"
+            }
+            Self::Connections => "all its connections were in use; see which client opens so many",
+            Self::Upstream => "Ironic answered too slowly to keep up; look at its API and the BMCs",
+        }
+    }
+}
+
+/// Whether a reading made after `sent` shows the node waiting for its ramdisk, with no worker on it.
+pub(super) fn only_waits(fleet: &Fleet, uuid: &str, sent: Time) -> bool {
+    fleet.find(uuid).is_some_and(|known| {
+        known.age.asked > sent
+            && known.node.provision_state.is_waiting()
+            && known.node.reservation.is_none()
+    })
 }
 
 struct Slot {
@@ -44,7 +79,10 @@ struct Slot {
 
 pub struct Line {
     size: usize,
-    waiting: Queue<Caller>,
+    ordinary: Queue<Caller>,
+    /// Power changes and tear-downs wait apart, so that deploys cannot take their places.
+    priority: Queue<Caller>,
+    last_refusal: Option<(Time, Shortage)>,
     slots: BTreeMap<u64, Slot>,
     /// Who goes first when the gate and the jobs hold equal shares.
     pub goes_first: bool,
@@ -53,7 +91,14 @@ pub struct Line {
 impl Line {
     /// A size of zero stands for no gate.
     pub fn new(size: usize) -> Self {
-        Self { size, waiting: Queue::new(size), slots: BTreeMap::new(), goes_first: false }
+        Self {
+            size,
+            ordinary: Queue::new(size),
+            priority: Queue::new(size),
+            last_refusal: None,
+            slots: BTreeMap::new(),
+            goes_first: false,
+        }
     }
 
     pub fn in_flight(&self) -> usize {
@@ -61,7 +106,15 @@ impl Line {
     }
 
     pub fn is_waiting(&self) -> bool {
-        !self.waiting.is_empty()
+        !self.ordinary.is_empty() || self.has_priority_caller()
+    }
+
+    pub fn has_priority_caller(&self) -> bool {
+        !self.priority.is_empty()
+    }
+
+    fn queues(&mut self) -> [&mut Queue<Caller>; 2] {
+        [&mut self.priority, &mut self.ordinary]
     }
 
     pub fn is_calling(&self) -> bool {
@@ -81,7 +134,7 @@ impl Line {
     pub fn status(&self) -> Option<GateStatus> {
         (self.size > 0).then(|| GateStatus {
             line: self.size,
-            waiting: self.waiting.len(),
+            waiting: self.ordinary.len() + self.priority.len(),
             in_flight: self.in_flight(),
         })
     }
@@ -91,25 +144,45 @@ impl Line {
             let tally = load.at(&caller.desk(fleet));
             tally.gated += 1;
             tally.gate_calls += usize::from(sent.is_none());
+            if let (Some((uuid, _)), Some(sent)) = (&caller.node, sent)
+                && only_waits(fleet, uuid, *sent)
+            {
+                tally.waiting += 1;
+            } else if caller.priority.is_some() {
+                tally.priority_started += 1;
+                tally.priority_out += 1;
+            }
         }
     }
 
-    /// Shows each caller that waits, oldest first.
+    /// Shows each caller that waits: those with a priority first, and within that the oldest.
     pub fn visit(&mut self, mut look: impl FnMut(&Caller)) {
-        self.waiting.retain(|caller| {
-            look(caller);
-            true
-        });
+        for queue in self.queues() {
+            queue.retain(|caller| {
+                look(caller);
+                true
+            });
+        }
     }
 
     /// Gives these callers a slot. The others keep their order.
     pub fn grant(&mut self, tickets: &BTreeSet<u64>) {
-        if !tickets.is_empty() {
-            let callers = std::iter::from_fn(|| self.waiting.take());
-            let (granted, rest): (Vec<_>, _) = callers.partition(|it| tickets.contains(&it.ticket));
-            self.waiting = Queue::holding(self.size, rest);
-            granted.into_iter().for_each(|caller| self.seat(caller));
+        for ticket in tickets {
+            if let Some(caller) = self.remove(*ticket) {
+                self.seat(caller);
+            }
         }
+    }
+
+    fn remove(&mut self, ticket: u64) -> Option<Caller> {
+        self.queues()
+            .into_iter()
+            .find_map(|queue| queue.take_last(|caller| caller.ticket == ticket))
+    }
+
+    fn note_refusal(&mut self, shortage: Shortage, turn: &mut Turn) {
+        self.last_refusal = Some((turn.now, shortage));
+        turn.count("refusals_total", "lane=\"gate\"".into());
     }
 
     fn seat(&mut self, caller: Caller) {
@@ -149,41 +222,59 @@ impl Nodes {
         self.line = Line::new(line);
     }
 
+    /// Reports a gate that is full now, or has lately refused a caller.
+    pub fn gate_finding(&self, now: Time) -> Option<Finding> {
+        let Line { size, ordinary, priority, last_refusal, .. } = &self.line;
+        let (message, since) = match *last_refusal {
+            Some((at, shortage)) if now < at + limits::GATE_REFUSAL_SHOWN => {
+                (format!("it refused a caller, as {}", shortage.advice()), Some(at))
+            }
+            _ if *size > 0 && (ordinary.room() == 0 || priority.room() == 0) => {
+                let advice = "raise `line`, or see what holds the slots";
+                (format!("its line is full, and the next caller will be refused; {advice}"), None)
+            }
+            _ => return None,
+        };
+        Some(Finding::new("gate_full", "gate", message, since))
+    }
+
     pub fn gate_event(&mut self, event: GateEvent, turn: &mut Turn) {
         match event {
             GateEvent::Arrived(caller) if self.breaks_off_a_wait(&caller) && !turn.stopping => {
                 self.line.seat(caller)
             }
             GateEvent::Arrived(caller) => {
-                if let Err(Full(caller)) = self.line.waiting.offer(caller) {
-                    turn.count("refusals_total", "lane=\"gate\"".into());
+                let queue = match caller.priority {
+                    Some(_) => &mut self.line.priority,
+                    None => &mut self.line.ordinary,
+                };
+                if let Err(Full(caller)) = queue.offer(caller) {
+                    self.line.note_refusal(Shortage::Line, turn);
                     caller.refuse("the line is full", turn);
                 }
             }
             GateEvent::Ended { ticket, result } => match self.line.slots.remove(&ticket) {
                 Some(slot) => self.gated_call_ended(slot.caller, &result, turn),
                 None => {
-                    let left = self.line.waiting.take_last(|caller| caller.ticket == ticket);
-                    left.inspect(|caller| caller.note(&result, "left", turn));
+                    if let Some(caller) = self.line.remove(ticket) {
+                        caller.note(&result, "left", turn);
+                    }
                 }
             },
+            GateEvent::TurnedAway(shortage) => self.line.note_refusal(shortage, turn),
         }
     }
 
     /// Nova cancels a deploy with an undeploy. If waiting deploys fill the cap, that request must not
     /// wait for the slot that it would free, so it shares the one that its node has.
     fn breaks_off_a_wait(&self, caller: &Caller) -> bool {
-        caller.node.as_ref().filter(|_| caller.kind == "provision").is_some_and(|(uuid, _)| {
-            let slots = self.line.nodes().filter(|it| *it == uuid).count()
-                + usize::from(
-                    self.job_of(uuid).is_some_and(|job| job.is_out() && job.verb != Verb::Abort),
-                );
-            slots == 1
-                && self
-                    .fleet
-                    .find(uuid)
-                    .is_some_and(|known| known.node.provision_state.is_waiting())
-        })
+        let (Some((uuid, _)), Some(Priority::TearDown)) = (&caller.node, caller.priority) else {
+            return false;
+        };
+        let has_job = self.job_of(uuid).is_some_and(|job| job.is_out() && job.verb != Verb::Abort);
+        let slots = self.line.nodes().filter(|node| *node == uuid).count() + usize::from(has_job);
+        slots == 1
+            && self.fleet.find(uuid).is_some_and(|known| known.node.provision_state.is_waiting())
     }
 
     fn gated_call_ended(&mut self, caller: Caller, result: &CallResult, turn: &mut Turn) {
@@ -202,8 +293,12 @@ impl Nodes {
 
     /// Frees the slots whose work a reading shows to have ended, and empties the line at a stop.
     pub(super) fn tend_line(&mut self, turn: &mut Turn) {
-        while let Some(caller) = turn.stopping.then(|| self.line.waiting.take()).flatten() {
-            caller.refuse("the agent is stopping", turn);
+        if turn.stopping {
+            for queue in self.line.queues() {
+                while let Some(caller) = queue.take() {
+                    caller.refuse("the agent is stopping", turn);
+                }
+            }
         }
         self.line.slots.retain(|_, Slot { caller, sent }| match (*sent, &caller.node) {
             (None, _) => true,

@@ -32,7 +32,7 @@ use crate::{config, limits};
 use batches::Batch;
 use fleet::Fleet;
 use line::Line;
-pub use line::{Caller, GateEvent};
+pub use line::{Caller, GateEvent, Shortage};
 use reads::Reads;
 use ring::Placing;
 use watch::Watch;

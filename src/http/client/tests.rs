@@ -49,6 +49,18 @@ fn assert_fails(outcome: Result<Response, NoAnswer>, kind: &str, words: &str) {
 }
 
 #[test]
+fn a_refusal_is_read_even_if_the_server_closes_before_it_has_the_body() {
+    let upload = |reply: &'static [u8]| {
+        let (address, _) = serve(move |mut stream, _| answer(&mut stream, reply));
+        let large = request("PUT", format!("http://{address}/")).map(|_| vec![0; 32 << 20]);
+        Client::plain().send(large, PATIENCE)
+    };
+    let response = upload(b"HTTP/1.1 413 X\r\nContent-Length: 3\r\n\r\nwhy").unwrap();
+    assert_eq!((response.status().as_u16(), &response.body()[..]), (413, &b"why"[..]));
+    assert_fails(upload(b""), "Lost", "no answer");
+}
+
+#[test]
 fn redirects_and_errors_come_back_as_they_are() {
     for (method, status) in [("POST", 302), ("GET", 307), ("DELETE", 409), ("PUT", 503)] {
         let reply = format!("HTTP/1.1 {status} X\r\nLocation: /b\r\nContent-Length: 3\r\n\r\nwhy");

@@ -32,6 +32,7 @@ pub fn serve(
         if stream.fill_buf()?.is_empty() || stopped.load(Ordering::Relaxed) {
             return Ok(());
         }
+        socket.mark_busy();
         let handled = handle(&mut stream, socket, limits, handler);
         socket.allow(limits.body_time);
         match handled {
@@ -41,6 +42,7 @@ pub fn serve(
                 if !form.keep_alive {
                     return socket.linger();
                 }
+                socket.mark_idle();
             }
             Err(refusal) => return refusal.send(stream.get_mut()).and_then(|()| socket.linger()),
         }

@@ -5,12 +5,13 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock};
 
-use super::{Body, Head, Limits, Reply, Socket, connection};
+use super::{Accepted, Body, Head, Limits, Reply, Socket, connection};
 
 /// Only keeps the deadlines. Its other end is gone, so that nothing waits for it.
-static UNUSED: LazyLock<Arc<TcpStream>> = LazyLock::new(|| {
+static UNUSED: LazyLock<Arc<Accepted>> = LazyLock::new(|| {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
-    Arc::new(listener.and_then(|it| TcpStream::connect(it.local_addr()?)).expect("loopback"))
+    let stream = listener.and_then(|listener| TcpStream::connect(listener.local_addr()?));
+    Arc::new(Accepted::new(stream.expect("loopback")))
 });
 
 struct Tape<'a> {

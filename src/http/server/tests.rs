@@ -1,3 +1,4 @@
+use std::net::TcpStream;
 use std::sync::mpsc;
 use std::time::Instant;
 
@@ -138,11 +139,28 @@ fn a_silent_client_is_dropped() {
 #[test]
 fn a_surplus_connection_is_refused_and_even_a_panic_frees_a_place() {
     let server = echo(Limits { connections: 1, stack_bytes: 1 << 20, ..LIMITS });
-    let mut first = open(&server, "");
+    let mut first = open(&server, "GET /panic");
     expect(&mut open(&server, ""), "HTTP/1.1 503");
-    first.write_all(b"GET /panic HTTP/1.1\r\n\r\n").unwrap();
+    first.write_all(b" HTTP/1.1\r\n\r\n").unwrap();
     assert_eq!(io::read_to_string(first).unwrap(), "");
     assert_eq!(ask(&server, "GET / HTTP/1.1\r\n\r\n"), ok(""));
+}
+
+#[test]
+fn an_idle_connection_gives_way_to_a_new_one_and_a_busy_one_does_not() {
+    for earlier_request in ["", "GET / HTTP/1.1\r\n\r\n"] {
+        let server = echo(Limits { connections: 2, idle_time: PATIENCE * 3, ..LIMITS });
+        let mut busy = open(&server, "PUT / HTTP/1.1\r\nContent-Length: 2\r\n\r\nh");
+        let idle = open(&server, earlier_request);
+        assert!(eventually(|| {
+            let mut status = [0; 12];
+            let read = open(&server, "GET / HTTP/1.1\r\n\r\n").read_exact(&mut status);
+            read.is_ok() && status == *b"HTTP/1.1 200"
+        }));
+        assert!(io::read_to_string(idle).is_ok(), "the idle connection is still open");
+        busy.write_all(b"i").unwrap();
+        expect(&mut busy, &ok("hi"));
+    }
 }
 
 #[test]

@@ -100,6 +100,17 @@ fn we_never_flood_the_conductor_others_count_and_a_503_lowers_the_pace() {
 }
 
 #[test]
+fn the_sick_do_not_starve_the_healthy_a_reboot_passes_deploys_that_wait_or_are_queued() {
+    let site = Site::start(Options::default(), 5, "max_in_flight = 1");
+    site.occupy("node-0000");
+    site.agent.run("node deploy node-0001").exits(0);
+    let report = site.agent.json("node reboot node-0002 node-0003 node-0004 --yes --wait");
+    assert_eq!(outcomes(&report), ["succeeded"; 3]);
+    assert_eq!(site.state("node-0000"), "wait call-back");
+    assert_eq!(site.changes("node-0001"), []);
+}
+
+#[test]
 fn ironic_may_ask_for_http_basic() {
     let ironic = Ironic::start(Options { http_basic: true, ..Options::default() });
     ironic.seed(1);

@@ -6,6 +6,7 @@ use super::{CAP, COOLDOWN, Life, MAX_REPAIRS, Nodes, WAIT_TIMEOUT, truth};
 use crate::agent::simulation::host::Host;
 use crate::agent::simulation::wire::{Call, World};
 use crate::api::{NodeRequest, Reply, Request};
+use crate::limits::PRIORITY_SHARE;
 use crate::node::Verb;
 use crate::node::job::{Job, Phase};
 use crate::node::order::Outcome;
@@ -88,26 +89,53 @@ impl Nodes {
     }
 
     /// Our own operations count from send to end, waits included, until they are given up as stuck.
+    /// Only power changes and the gate's tear-downs may exceed the cap, and only by their share. A
+    /// tear-down gives the share back when its cleaning begins.
     pub(super) fn check_load(&self, host: &Host) {
         let now = host.now();
-        let is_in_flight = |node: &&String| {
-            let lives = self.jobs.values().filter(|life| life.node == **node);
-            let granted: Vec<_> = lives.map(|life| life.grants(&host.world()).max()).collect();
-            let is_ours = match self.nodes[*node].other {
-                Some((at, gated)) if granted.iter().all(|it| *it <= Some(at)) => {
-                    gated && at > host.started
+        let (mut ordinary, mut priority) = (Vec::new(), Vec::new());
+        for (node, track) in &self.nodes {
+            let is_busy = |node: &mut crate::sim::Node| {
+                let is_young = node.moved.is_some_and(|moved| now - moved < WAIT_TIMEOUT);
+                node.locked || node.state.contains("wait") && is_young
+            };
+            if truth(host, node, is_busy) != Some(true) {
+                continue;
+            }
+            let lives: Vec<_> = self.jobs.values().filter(|life| life.node == *node).collect();
+            let granted: Vec<_> =
+                lives.iter().map(|life| life.grants(&host.world()).max()).collect();
+            match track.other {
+                Some((at, gated)) if granted.iter().all(|grant| *grant <= Some(at)) => {
+                    if !gated || at <= host.started {
+                        continue;
+                    }
+                    if !track.other_tore_down {
+                        ordinary.push(node);
+                    } else if truth(host, node, |node| node.state) == Some("deleting") {
+                        priority.push(node);
+                    }
                 }
                 // A job that is broken off gives up its slot.
-                _ => granted.last().is_some_and(Option::is_some),
-            };
-            let is_busy = |it: &mut crate::sim::Node| {
-                let is_young = it.moved.is_some_and(|moved| now - moved < WAIT_TIMEOUT);
-                it.locked || it.state.contains("wait") && is_young
-            };
-            is_ours && truth(host, node, is_busy) == Some(true)
-        };
-        let busy: Vec<_> = self.nodes.keys().filter(is_in_flight).collect();
-        assert!(busy.len() <= CAP, "we never flood the conductor: {busy:?}");
+                _ if !granted.last().is_some_and(Option::is_some) => {}
+                _ if truth(host, node, |node| node.target_power.is_some()) == Some(true) => {
+                    priority.push(node)
+                }
+                _ => ordinary.push(node),
+            }
+        }
+        assert!(
+            ordinary.len() <= CAP && ordinary.len() + priority.len() <= CAP + PRIORITY_SHARE,
+            "we never flood the conductor: {ordinary:?}, and with priority {priority:?}"
+        );
+        // Power changes come in by free slots or by the share, and neither allows more than this.
+        let powering =
+            |node: &&&String| truth(host, node, |node| node.target_power.is_some()) == Some(true);
+        let power_changes = priority.iter().filter(powering).count();
+        assert!(
+            power_changes <= CAP.max(PRIORITY_SHARE),
+            "we never flood the conductor: {priority:?}"
+        );
     }
 
     /// Each accepted request has one outcome, and that is what really happened.

@@ -15,6 +15,7 @@ use super::{SECRET, Scene};
 use crate::agent::{Caller, Event, GateEvent};
 use crate::api::{Answer, NodeRequest, Request, Submission, Target, Work};
 use crate::call::{Fault, Receipt};
+use crate::node::load::Priority;
 use crate::node::order::{Order, Payload};
 use crate::node::{State, Verb};
 use crate::secret::Secret;
@@ -45,6 +46,8 @@ pub struct Nodes {
 struct Track {
     /// When another client last moved it, and whether through the gate.
     other: Option<(Time, bool)>,
+    /// Whether that was a tear-down.
+    other_tore_down: bool,
     off_limits_since: Option<Time>,
     repairs: Rate,
 }
@@ -104,7 +107,9 @@ impl Nodes {
         let status = host.world().provision(node, target);
         // A refusal for want of a worker leaves a trace too.
         if matches!(status, 202 | 503) {
-            self.nodes.get_mut(node).unwrap().other = Some((host.now(), gated));
+            let track = self.nodes.get_mut(node).unwrap();
+            track.other = Some((host.now(), gated));
+            track.other_tore_down = target == "deleted";
         }
         status
     }
@@ -162,7 +167,9 @@ impl Scene for Nodes {
             17..21 => {
                 let ((verdict, granted), ticket) = (bounded(1), self.tickets);
                 let (about, address) = (Some((node.clone(), node.clone())), "client".into());
-                let caller = Caller { ticket, kind: "provision", node: about, address, verdict };
+                let priority = (target == "deleted").then_some(Priority::TearDown);
+                let caller =
+                    Caller { ticket, kind: "provision", priority, node: about, address, verdict };
                 host.tell(Event::Gate(GateEvent::Arrived(caller)));
                 self.callers.push((granted, ticket, node, target));
                 self.tickets += 1;
