@@ -19,7 +19,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 const SUMMARY: &str = "uuid,name,instance_uuid,maintenance,power_state,provision_state";
 const READ_ONLY: &str = "uuid,provision_state,target_provision_state,provision_updated_at,\
     reservation,last_error,power_state,target_power_state,fault,conductor,deploy_step,clean_step,\
-    driver_internal_info";
+    service_step,driver_internal_info";
 const WRITABLE: &str = "name,driver,driver_info,instance_info,instance_uuid,extra,properties,\
     maintenance,maintenance_reason,protected,retired,conductor_group,shard,resource_class,owner,\
     lessee,description";
@@ -198,6 +198,7 @@ impl Api<'_> {
             "fault" => Value::Null,
             "deploy_step" => current_step(node, &["deploying", "wait call-back", "deploy failed"]),
             "clean_step" => current_step(node, &["cleaning", "clean wait"]),
+            "service_step" => current_step(node, &["servicing", "service wait"]),
             "driver_internal_info" => match node.last_heartbeat {
                 // Unlike Ironic's other times, this one names no zone.
                 Some(time) => {
