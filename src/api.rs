@@ -7,9 +7,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits;
-use crate::node::order::{Order, Outcome, Payload};
-use crate::node::{self, Node, Verb};
-use crate::router::record::State as RouterState;
+use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::{self as node, Node, Verb};
+use crate::outcome::Advice;
+use crate::outcome::Outcome;
+use crate::routers::rules::record::State as RouterState;
 use crate::store::Entry;
 use crate::time::Time;
 
@@ -436,18 +438,4 @@ pub struct Explanation {
     pub budget: String,
     pub tried: Vec<Entry>,
     pub advice: Vec<Advice>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Advice {
-    pub text: String,
-    pub command: Option<String>,
-    /// Set if the command destroys data or interrupts service.
-    pub warning: Option<String>,
-}
-
-impl Advice {
-    pub fn say(text: impl Into<String>) -> Self {
-        Self { text: text.into(), command: None, warning: None }
-    }
 }

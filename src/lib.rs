@@ -51,19 +51,20 @@ mod config;
 mod control;
 mod credentials;
 mod daemon;
+mod engine;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
 mod gate;
-mod guest;
+mod hold;
 mod http;
-mod lease;
 mod limits;
-mod node;
+mod nodes;
 mod openstack;
+mod outcome;
 mod pool;
 mod process;
-mod router;
+mod routers;
 mod secret;
 mod sim;
 mod store;

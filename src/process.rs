@@ -14,7 +14,7 @@ use nix::unistd::Pid;
 use crate::call::Fault;
 use crate::limits::COMMAND_OUTPUT_BYTES;
 use crate::text;
-use crate::time::brief;
+use crate::time::format_duration;
 
 /// All of the agent's environment that a command sees.
 const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "SSH_AUTH_SOCK"];
@@ -46,7 +46,7 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
             let last = errors
                 .lines()
                 .rfind(|line| !line.trim().is_empty())
-                .map(|line| format!(": {}", text::brief(line)));
+                .map(|line| format!(": {}", text::one_line(line)));
             Err(Fault::Lost(format!("{program} ended with {status}{}", last.unwrap_or_default())))
         }
         (Err(error), _) | (_, Err(error)) => Err(Fault::Lost(format!("{program} {error}"))),
@@ -83,7 +83,10 @@ fn talk(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Result<[V
         if exited {
             return Ok(outputs);
         } else if started.elapsed() >= timeout {
-            return Err(io::Error::other(format!("did not end within {}", brief(timeout))));
+            return Err(io::Error::other(format!(
+                "did not end within {}",
+                format_duration(timeout)
+            )));
         }
         let readable =
             pipes.iter().flatten().map(|pipe| PollFd::new(pipe.as_fd(), PollFlags::POLLIN));

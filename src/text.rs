@@ -40,7 +40,7 @@ pub fn printable(text: &str) -> String {
 }
 
 /// A message from outside, made [`printable`] and cut to [`MESSAGE_CHARS`].
-pub fn brief(text: &str) -> String {
+pub fn one_line(text: &str) -> String {
     printable(&cut(text.trim(), MESSAGE_CHARS))
 }
 

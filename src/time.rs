@@ -108,7 +108,7 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// A duration in its two largest units, such as `1h30m`.
-pub fn brief(duration: Duration) -> String {
+pub fn format_duration(duration: Duration) -> String {
     let mut left = micros(duration) / 1000;
     let units = if left >= 1000 { &UNITS[..4] } else { &UNITS[4..] };
     let mut text = String::new();
@@ -158,7 +158,7 @@ mod tests {
         for (millis, text) in
             [(0, "0s"), (250, "250ms"), (1_900, "1s"), (300_000, "5m"), (5_405_000, "1h30m")]
         {
-            assert_eq!(brief(Duration::from_millis(millis)), text);
+            assert_eq!(format_duration(Duration::from_millis(millis)), text);
         }
     }
 }

@@ -3,11 +3,11 @@
 
 use std::fmt::{Display, Write};
 
-use super::turn::Counters;
 use crate::api::{Lane, Status};
-use crate::node;
+use crate::engine::Counters;
+use crate::nodes::rules as node;
 use crate::openstack::Meter;
-use crate::router::record::State;
+use crate::routers::rules::record::State;
 
 const COUNTERS: [(&str, &str); 7] = [
     ("gate_requests_total", "Requests at the gate that take a worker."),

@@ -4,42 +4,40 @@
 //! and hands back [`Step`]s for other threads to run, each of which ends in another event. So the
 //! daemon, `check` and the simulation all drive the same code.
 
-mod links;
+mod clients;
 mod metrics;
-mod nodes;
-mod routers;
 #[cfg(test)]
 mod simulation;
-mod turn;
 
 use std::sync::Arc;
 
 use crate::api::{Answer, Failure, Finding, NodeRequest, Reply, Request, RouterRequest, Status};
 use crate::config::Config;
+use crate::engine::{Context, PoolKind, Requester};
 use crate::limits;
+use crate::nodes::{self, Nodes};
+pub use crate::nodes::{Caller, GateEvent, Shortage};
 use crate::openstack::Meter;
+use crate::routers::{self, Routers};
 use crate::store::{self, Kind, Store};
 use crate::time::Time;
-pub use links::Links;
-use nodes::Nodes;
-pub use nodes::{Caller, GateEvent, Shortage};
-use routers::Routers;
-use turn::Turn;
-pub use turn::{Asker, Crew, Step};
+pub use clients::Clients;
+
+pub type Step = crate::engine::Step<Event>;
 
 pub enum Event {
-    Request(Request, Asker),
+    Request(Request, Requester),
     Nodes(nodes::Done),
     Routers(routers::Done),
     Gate(GateEvent),
     /// New settings, or why there are none.
-    Reload(Result<Box<(Config, Links)>, String>),
+    Reload(Result<Box<(Config, Clients)>, String>),
     ClearCooldowns,
     Stop,
 }
 
 pub struct Agent {
-    turn: Turn,
+    context: Context,
     started: Time,
     nodes: Option<Nodes>,
     routers: Option<Routers>,
@@ -52,49 +50,49 @@ impl Agent {
     /// Takes up whatever `store` holds. `seed` drives the jitter of retries.
     pub fn new(
         config: &Config,
-        links: Links,
+        clients: Clients,
         store: Store,
         dry_run: bool,
         seed: u64,
         now: Time,
     ) -> Result<Self, store::Error> {
-        let turn = Turn::new(store, dry_run, seed, now)?;
-        let meter = Arc::clone(&links.meter);
+        let context = Context::new(store, dry_run, seed, now)?;
+        let meter = Arc::clone(&clients.meter);
         let mut agent =
-            Self { turn, started: now, nodes: None, routers: None, meter, reload_error: None };
-        agent.configure(config, links)?;
+            Self { context, started: now, nodes: None, routers: None, meter, reload_error: None };
+        agent.configure(config, clients)?;
         if let (Some(nodes), Some(gate), false) = (&mut agent.nodes, &config.gate, dry_run) {
             nodes.open_gate(gate.line);
         }
         if agent.nodes.is_none()
-            && !agent.turn.store.all::<serde::de::IgnoredAny>(Kind::Job)?.is_empty()
+            && !agent.context.store.all::<serde::de::IgnoredAny>(Kind::Job)?.is_empty()
         {
             log::warn!("accepted node jobs are stored, and wait until [nodes] is configured again");
         }
         Ok(agent)
     }
 
-    fn configure(&mut self, config: &Config, links: Links) -> Result<(), store::Error> {
-        let turn = &mut self.turn;
-        turn.store.keep_history(config.history);
-        match (&mut self.nodes, config.nodes.as_ref().zip(links.ironic)) {
+    fn configure(&mut self, config: &Config, clients: Clients) -> Result<(), store::Error> {
+        let context = &mut self.context;
+        context.store.keep_history(config.history);
+        match (&mut self.nodes, config.nodes.as_ref().zip(clients.ironic)) {
             (Some(nodes), Some(((rules, _), ironic))) => {
-                nodes.configure(Arc::clone(rules), ironic, turn.now)
+                nodes.configure(Arc::clone(rules), ironic, context.now)
             }
             (nodes, wanted) => {
                 *nodes = wanted
-                    .map(|((rules, _), ironic)| Nodes::load(Arc::clone(rules), ironic, turn))
+                    .map(|((rules, _), ironic)| Nodes::load(Arc::clone(rules), ironic, context))
                     .transpose()?
             }
         }
         match (&mut self.routers, &config.routers) {
             (Some(routers), Some(rules)) => {
-                routers.configure(Arc::clone(rules), links.routers, turn)?
+                routers.configure(Arc::clone(rules), clients.routers, context)?
             }
             (routers, rules) => {
                 *routers = rules
                     .as_ref()
-                    .map(|rules| Routers::load(Arc::clone(rules), links.routers, turn))
+                    .map(|rules| Routers::load(Arc::clone(rules), clients.routers, context))
                     .transpose()?
             }
         }
@@ -103,13 +101,13 @@ impl Agent {
 
     /// Takes in one event. Nothing that it leads to happens before [`Self::advance`].
     pub fn handle(&mut self, event: Event, now: Time) {
-        self.turn.tick(now);
-        let turn = &mut self.turn;
+        self.context.tick(now);
+        let context = &mut self.context;
         match (event, &mut self.nodes, &mut self.routers) {
-            (Event::Request(request, asker), ..) => self.serve(request, asker),
-            (Event::Nodes(done), Some(nodes), _) => nodes.done(done, turn),
-            (Event::Gate(event), Some(nodes), _) => nodes.gate_event(event, turn),
-            (Event::Routers(done), _, Some(routers)) => routers.done(done, turn),
+            (Event::Request(request, requester), ..) => self.serve(request, requester),
+            (Event::Nodes(done), Some(nodes), _) => nodes.done(done, context),
+            (Event::Gate(event), Some(nodes), _) => nodes.gate_event(event, context),
+            (Event::Routers(done), _, Some(routers)) => routers.done(done, context),
             // A reload has removed the lane since the step began.
             (Event::Nodes(_) | Event::Gate(_) | Event::Routers(_), ..) => {}
             (Event::Reload(loaded), ..) => {
@@ -122,15 +120,15 @@ impl Agent {
             }
             (Event::ClearCooldowns, ..) => {
                 log::info!("clearing every cooldown, and sweeping");
-                turn.note("agent", None, "signal", "cooldowns_cleared", "", None);
-                self.nodes.iter_mut().for_each(|nodes| nodes.clear_cooldowns(turn));
-                self.routers.iter_mut().for_each(|routers| routers.clear_cooldowns(turn));
+                context.note("agent", None, "signal", "cooldowns_cleared", "", None);
+                self.nodes.iter_mut().for_each(|nodes| nodes.clear_cooldowns(context));
+                self.routers.iter_mut().for_each(|routers| routers.clear_cooldowns(context));
             }
-            (Event::Stop, ..) => turn.stopping = true,
+            (Event::Stop, ..) => context.stopping = true,
         }
     }
 
-    fn reload(&mut self, config: &Config, links: Links) -> Result<(), String> {
+    fn reload(&mut self, config: &Config, clients: Clients) -> Result<(), String> {
         if config.nodes.is_none() && self.nodes.as_ref().is_some_and(Nodes::is_needed) {
             return Err("[nodes] is gone, but the gate or accepted jobs still need it".into());
         }
@@ -138,17 +136,27 @@ impl Agent {
         if self.routers.as_ref().is_some_and(|routers| !routers.may_take(lease)) {
             return Err("the group and the ttl of [routers.lease], and whether there is one, change only at a restart".into());
         }
-        self.configure(config, links).map_err(|error| error.to_string())
+        self.configure(config, clients).map_err(|error| error.to_string())
     }
 
     /// Starts what can start, commits, and answers. The steps are safe to run: whatever they may
     /// change is on disk.
     pub fn advance(&mut self, now: Time) -> Vec<Step> {
-        self.turn.tick(now);
-        self.turn.wake = None;
-        self.nodes.iter_mut().for_each(|nodes| nodes.advance(&mut self.turn));
-        self.routers.iter_mut().for_each(|routers| routers.advance(&mut self.turn));
-        let (steps, unrecorded) = self.turn.finish();
+        self.context.tick(now);
+        self.context.wake = None;
+        let mut steps = Vec::new();
+        if let Some(nodes) = &mut self.nodes {
+            nodes.advance(&mut self.context);
+            steps.extend(nodes.outbox.drain(..).map(|step| step.map(Event::Nodes)));
+        }
+        if let Some(routers) = &mut self.routers {
+            routers.advance(&mut self.context);
+            steps.extend(routers.outbox.drain(..).map(|step| step.map(Event::Routers)));
+        }
+        self.context.finish();
+        let is_stored = self.context.store_error.is_none();
+        let (steps, unrecorded): (Vec<_>, Vec<_>) =
+            steps.into_iter().partition(|step| is_stored || !step.changes);
         for step in unrecorded {
             self.handle(step.abandon("not sent, as it could not be recorded"), now);
         }
@@ -157,44 +165,43 @@ impl Agent {
 
     /// When [`Self::advance`] is next due, if no event comes first.
     pub fn wake_at(&self) -> Option<Time> {
-        self.turn.wake
+        self.context.wake
     }
 
     /// Whether the agent has been told to stop, and no call that changes something is under way.
     pub fn has_drained(&self) -> bool {
-        self.turn.stopping
+        self.context.stopping
             && !self.nodes.as_ref().is_some_and(Nodes::is_calling)
             && !self.routers.as_ref().is_some_and(Routers::is_calling)
     }
 
     /// Commits what is left, and gives the store back.
     pub fn close(mut self) -> Result<Store, store::Error> {
-        self.turn.store.commit().map(|()| self.turn.store)
+        self.context.store.commit().map(|()| self.context.store)
     }
 
     /// Gives the store back as a crash would leave it.
     #[cfg(test)]
     pub fn crash(mut self) -> Store {
-        self.turn.store.discard();
-        self.turn.store
+        self.context.store.discard();
+        self.context.store
     }
 
     #[cfg(test)]
     pub fn store(&self) -> &Store {
-        &self.turn.store
+        &self.context.store
     }
 
-    /// The threads that each crew needs.
-    pub fn crews(&self) -> impl Iterator<Item = (Crew, usize)> + use<> {
-        let nodes = self
-            .nodes
-            .as_ref()
-            .map(|nodes| [(Crew::Nodes, nodes.workers()), (Crew::NodeWatch, nodes::WATCH_THREADS)]);
-        let routers = self.routers.as_ref().map(Routers::crews);
+    /// The threads that each pool needs.
+    pub fn pools(&self) -> impl Iterator<Item = (PoolKind, usize)> + use<> {
+        let nodes = self.nodes.as_ref().map(|nodes| {
+            [(PoolKind::Nodes, nodes.workers()), (PoolKind::NodeWatch, nodes::WATCH_THREADS)]
+        });
+        let routers = self.routers.as_ref().map(Routers::pools);
         nodes.into_iter().flatten().chain(routers.into_iter().flatten())
     }
 
-    fn serve(&mut self, request: Request, asker: Asker) {
+    fn serve(&mut self, request: Request, requester: Requester) {
         let off = |section: &str| {
             Err(Failure::Failed(format!("the agent's configuration has no [{section}] section")))
         };
@@ -202,17 +209,17 @@ impl Agent {
             Request::Status => Ok(Reply::Status(Box::new(self.status()))),
             Request::Metrics => Ok(Reply::Metrics(metrics::render(
                 &self.status(),
-                &self.turn.counters,
+                &self.context.counters,
                 &self.meter,
             ))),
             Request::History { name, limit } => self
-                .turn
+                .context
                 .store
                 .history(name.as_deref(), limit.min(limits::HISTORY_ROWS))
                 .map(Reply::History)
                 .map_err(Into::into),
             Request::Pause | Request::Resume => {
-                return self.pause(matches!(request, Request::Pause), asker);
+                return self.pause(matches!(request, Request::Pause), requester);
             }
             Request::Explain { name } => {
                 let is_router = self
@@ -224,42 +231,42 @@ impl Agent {
                 } else {
                     Request::Node(NodeRequest::Explain { name })
                 };
-                return self.serve(request, asker);
+                return self.serve(request, requester);
             }
             Request::Node(request) => match &mut self.nodes {
-                Some(nodes) => return nodes.request(request, asker, &mut self.turn),
+                Some(nodes) => return nodes.request(request, requester, &mut self.context),
                 None => off("nodes"),
             },
             Request::Router(request) => match &mut self.routers {
-                Some(routers) => return routers.request(request, asker, &mut self.turn),
+                Some(routers) => return routers.request(request, requester, &mut self.context),
                 None => off("routers"),
             },
         };
-        asker.answer(answer);
+        requester.answer(answer);
     }
 
-    fn pause(&mut self, paused: bool, asker: Asker) {
-        let turn = &mut self.turn;
-        if turn.paused != paused {
+    fn pause(&mut self, paused: bool, requester: Requester) {
+        let context = &mut self.context;
+        if context.paused != paused {
             let event = if paused { "paused" } else { "resumed" };
-            log::info!("{event} by {}", asker.user);
-            turn.paused = paused;
-            turn.store.put(Kind::Agent, "paused", &paused);
-            turn.note("agent", None, &asker.user, event, "", None);
+            log::info!("{event} by {}", requester.user);
+            context.paused = paused;
+            context.store.put(Kind::Agent, "paused", &paused);
+            context.note("agent", None, &requester.user, event, "", None);
             if !paused {
-                self.nodes.iter_mut().for_each(|nodes| nodes.resume(turn));
-                self.routers.iter_mut().for_each(|routers| routers.sweep_now(turn.now));
+                self.nodes.iter_mut().for_each(|nodes| nodes.resume(context));
+                self.routers.iter_mut().for_each(|routers| routers.sweep_now(context.now));
             }
         }
         let status = Reply::Status(Box::new(self.status()));
-        self.turn.answer_once_stored(asker, status);
+        self.context.answer_once_stored(requester, status);
     }
 
     pub fn status(&self) -> Status {
-        let Turn { now, dry_run, paused, stopping, .. } = self.turn;
+        let Context { now, dry_run, paused, stopping, .. } = self.context;
         let own = [
-            ("store", &self.turn.store_error),
-            ("admission", &self.turn.admission_error),
+            ("store", &self.context.store_error),
+            ("admission", &self.context.admission_error),
             ("reload", &self.reload_error),
         ]
         .into_iter()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::output::Output;
 use super::{ask, report};
 use crate::api::{Failure, Request};
-use crate::config::Places;
+use crate::config::Paths;
 use crate::control::Client;
 use crate::store::Store;
 
@@ -47,7 +47,7 @@ impl Command {
     pub fn run(
         &self,
         client: &Client,
-        places: impl Fn() -> Result<Places, Failure>,
+        paths: impl Fn() -> Result<Paths, Failure>,
         out: &Output,
     ) -> Result<(), Failure> {
         match self {
@@ -83,11 +83,9 @@ impl Command {
                     Request::History { name: name.clone(), limit: *limit },
                     History
                 ) {
-                    Err(absent @ Failure::Unreachable(_)) => {
-                        Store::read_only(&places()?.state_dir)?
-                            .ok_or(absent)?
-                            .history(name.as_deref(), *limit)?
-                    }
+                    Err(absent @ Failure::Unreachable(_)) => Store::read_only(&paths()?.state_dir)?
+                        .ok_or(absent)?
+                        .history(name.as_deref(), *limit)?,
                     entries => entries?,
                 };
                 out.report(entries.as_slice(), |entries| report::history(out, entries));

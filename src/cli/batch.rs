@@ -1,6 +1,6 @@
 //! `pointsman batch`.
 
-use super::node::{Conduct, Secrets, submit};
+use super::node::{BatchOptions, Secrets, submit};
 use super::output::{Output, or_blank, tally};
 use super::{ask, report};
 use crate::api::{BatchReport, Failure, NodeRequest, Request, Target, Work};
@@ -29,7 +29,7 @@ pub enum Command {
         #[arg(long)]
         include_unknown: bool,
         #[command(flatten)]
-        conduct: Conduct,
+        options: BatchOptions,
     },
 }
 
@@ -63,7 +63,7 @@ impl Command {
                 &*ask!(client, Request::Node(NodeRequest::CancelBatch { id: *id }), Batch)?,
                 out,
             ),
-            Self::Retry { id, secrets, include_unknown, conduct } => {
+            Self::Retry { id, secrets, include_unknown, options } => {
                 let batch = fetch(*id)?;
                 let (payload, manifest) = secrets.load(batch.verb)?;
                 let given: Vec<_> =
@@ -86,7 +86,7 @@ impl Command {
                         .as_ref()
                         .map(|all| all.iter().find(|target| names.contains(&Some(&target.node))));
                     match entry {
-                        _ if result.outcome == crate::node::order::Outcome::Unknown
+                        _ if result.outcome == crate::outcome::Outcome::Unknown
                             && !include_unknown =>
                         {
                             out.aside(format_args!(
@@ -112,7 +112,7 @@ impl Command {
                 return submit::Run {
                     client,
                     out,
-                    conduct,
+                    options,
                     verb: batch.verb,
                     work: Work::Retry(*id),
                     payload,

@@ -7,10 +7,11 @@ use serde::Serialize;
 
 use super::output::{Colour, Output, tally};
 use super::report;
-use crate::agent::{Agent, Asker, Event, Links};
+use crate::agent::{Agent, Clients, Event};
 use crate::api::{Failure, Finding, Reply, Request, RouterReport, RouterRequest};
 use crate::config::{Config, Escalate, Router, Source};
 use crate::credentials::{Cloud, Env, Service};
+use crate::engine::Requester;
 use crate::openstack::session::Session;
 use crate::store::Store;
 use crate::time::Clock;
@@ -41,21 +42,21 @@ fn as_map<S: serde::Serializer>(
 
 pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
     let config = Config::load(path, env)?;
-    let links = Links::connect(&config, Arc::default())
+    let clients = Clients::connect(&config, Arc::default())
         .map_err(|error| Failure::Config(error.to_string()))?;
     let mut report = Report {
         config: path.display().to_string(),
         warnings: config.warnings.clone(),
         ..Report::default()
     };
-    let (ironic, clouds) = (links.ironic.clone(), links.routers.clouds.clone());
-    let lease = links.routers.lease.clone();
-    let store = Store::scratch_copy(&config.places.state_dir).or_else(|error| {
+    let (ironic, clouds) = (clients.ironic.clone(), clients.routers.clouds.clone());
+    let lease = clients.routers.lease.clone();
+    let store = Store::scratch_copy(&config.paths.state_dir).or_else(|error| {
         report.warnings.push(format!("the preview starts from no state: {error}"));
         Store::in_memory()
     })?;
     let clock = Clock::start();
-    let mut agent = Agent::new(&config, links, store, true, 0, clock.now())?;
+    let mut agent = Agent::new(&config, clients, store, true, 0, clock.now())?;
     sweep_once(&mut agent, &clock);
     let status = agent.status();
 
@@ -96,7 +97,7 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         let mut facts = describe(cloud, session, &[Service::Compute, Service::Network]);
         facts.push((
             "API versions",
-            format!("Nova {}, Neutron 2.0", crate::openstack::NOVA_VERSION),
+            format!("Nova {}, Neutron 2.0", crate::routers::cloud::NOVA_VERSION),
         ));
         report.sections.push(Section { name: "routers".into(), facts });
         let specs = config.routers.iter().flat_map(|rules| {
@@ -118,13 +119,13 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         let facts = vec![
             ("group", lease.rules.group.clone()),
             ("endpoints", lease.rules.endpoints.join(", ")),
-            ("ttl", crate::time::brief(lease.rules.ttl)),
+            ("ttl", crate::time::format_duration(lease.rules.ttl)),
             ("holder", holder.map_or("unknown".into(), |it| it.unwrap_or("nobody".into()))),
         ];
         report.sections.push(Section { name: "routers.lease".into(), facts });
     }
-    let (asker, answer) = Asker::new("check");
-    agent.handle(Event::Request(Request::Router(RouterRequest::List), asker), clock.now());
+    let (requester, answer) = Requester::new("check");
+    agent.handle(Event::Request(Request::Router(RouterRequest::List), requester), clock.now());
     if let Ok(Ok(Reply::Routers(routers))) = answer.try_recv() {
         report.routers = routers;
     }

@@ -21,7 +21,7 @@ use crate::credentials::{Cloud, Env, Service};
 use crate::daemon::Daemon;
 use crate::http::Method;
 use crate::openstack::session::{Call, Session};
-use crate::router::record::State;
+use crate::routers::rules::record::State;
 use crate::sim::{self, Settings, Sim};
 use crate::sync::lock;
 use crate::time::Time;
@@ -64,7 +64,7 @@ pub fn run(out: &Output) -> Result {
         Cloud::find(None, Some(&folder.join("clouds.yaml")), &Env::new()).map_err(failed)?,
     )
     .map_err(failed)?;
-    let demo = Demo { out, sim, outsider, client: Client { socket: config.places.socket.clone() } };
+    let demo = Demo { out, sim, outsider, client: Client { socket: config.paths.socket.clone() } };
 
     let sick = &routers[0].server_id;
     demo.call(

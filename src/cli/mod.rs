@@ -20,7 +20,7 @@ use clap::{Parser, Subcommand};
 use log::LevelFilter;
 
 use crate::api::Failure;
-use crate::config::{self, Config, Places};
+use crate::config::{self, Config, Paths};
 use crate::control::Client;
 use crate::credentials::Env;
 use crate::daemon::{Daemon, logging, signals};
@@ -119,7 +119,7 @@ impl Cli {
             Command::Run { dry_run } => self.serve(*dry_run),
             Command::Demo => demo::run(out),
             Command::Check => check::run(self.config_path(), &environment(), out),
-            Command::Agent(command) => command.run(&self.client()?, || self.places(), out),
+            Command::Agent(command) => command.run(&self.client()?, || self.paths(), out),
             Command::Node(command) => command.run(&self.client()?, out),
             Command::Batch(command) => command.run(&self.client()?, out),
             Command::Router(command) => command.run(&self.client()?, out),
@@ -134,10 +134,10 @@ impl Cli {
     }
 
     /// An operator who may use the socket need not be able to read the default configuration.
-    fn places(&self) -> Result<Places, Failure> {
-        match Places::load(self.config_path()) {
-            Err(_) if self.config.is_none() => Ok(Places::default()),
-            places => Ok(places?),
+    fn paths(&self) -> Result<Paths, Failure> {
+        match Paths::load(self.config_path()) {
+            Err(_) if self.config.is_none() => Ok(Paths::default()),
+            paths => Ok(paths?),
         }
     }
 
@@ -146,7 +146,7 @@ impl Cli {
             socket: self
                 .socket
                 .clone()
-                .map_or_else(|| self.places().map(|places| places.socket), Ok)?,
+                .map_or_else(|| self.paths().map(|paths| paths.socket), Ok)?,
         })
     }
 
@@ -157,13 +157,13 @@ impl Cli {
         let running = Config::load(&path, &env)?;
         running.warnings.iter().for_each(|warning| log::warn!("{warning}"));
         let mut config = running.clone();
-        config.places.socket = self.socket.clone().unwrap_or(config.places.socket);
+        config.paths.socket = self.socket.clone().unwrap_or(config.paths.socket);
         let daemon = Daemon::start(&config, dry_run)?;
         let mode = if dry_run { " as a dry run" } else { "" };
         log::info!(
             "pointsman {} is listening on {}{mode}",
             env!("CARGO_PKG_VERSION"),
-            config.places.socket.display()
+            config.paths.socket.display()
         );
         drop(config);
         signals::forward(caught, signals::Source { path, env, running }, &daemon)

@@ -5,9 +5,9 @@ use crate::api::{
     ConductorStatus, Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult,
     RouterReport, Status,
 };
-use crate::node::order::Outcome;
+use crate::outcome::Outcome;
 use crate::store::Entry;
-use crate::time::{Time, brief};
+use crate::time::{Time, format_duration};
 
 /// Findings that `status` lists, so that it fits one screen.
 const FINDINGS_SHOWN: usize = 6;
@@ -23,7 +23,7 @@ pub fn status(out: &Output, status: &Status) {
         format_args!(
             "pointsman {}, up {}: {}",
             status.version,
-            brief(status.now - status.started),
+            format_duration(status.now - status.started),
             status.headline()
         ),
     );
@@ -40,7 +40,7 @@ pub fn status(out: &Output, status: &Status) {
         findings(out, &status.would_change, status.now);
     }
     let lane = |name: &str, states: String, in_flight: String, lane: &Lane| {
-        let ago = |time: Time| brief(status.now - time);
+        let ago = |time: Time| format_duration(status.now - time);
         let oldest = lane.oldest_job.map(|since| format!(", oldest job {}", ago(since)));
         out.line("");
         out.line(format_args!("{name:8} {}", if states.is_empty() { "none" } else { &states }));
@@ -102,7 +102,7 @@ pub fn status(out: &Output, status: &Status) {
             let role = match (held, waits_until) {
                 (true, None) => "held here".into(),
                 (true, Some(until)) => {
-                    format!("held here; changes wait for {}", brief(*until - status.now))
+                    format!("held here; changes wait for {}", format_duration(*until - status.now))
                 }
                 (false, _) => {
                     format!("standing by for {}", holder.as_deref().unwrap_or("a holder"))
@@ -114,7 +114,7 @@ pub fn status(out: &Output, status: &Status) {
 }
 
 fn findings(out: &Output, all: &[Finding], now: Time) {
-    let age = |it: &Finding| or_blank(it.since.map(|since| brief(now - since)));
+    let age = |it: &Finding| or_blank(it.since.map(|since| format_duration(now - since)));
     out.table(
         None,
         all.iter()

@@ -29,7 +29,7 @@ pub const DEFAULT_PATH: &str = "/etc/pointsman/pointsman.toml";
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub places: Places,
+    pub paths: Paths,
     pub operator_group: Option<nix::unistd::Gid>,
     pub history: usize,
     pub metrics: Option<SocketAddr>,
@@ -46,12 +46,12 @@ pub struct Config {
 /// elsewhere in the file does not cut the operator off from a running agent.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default)]
-pub struct Places {
+pub struct Paths {
     pub state_dir: PathBuf,
     pub socket: PathBuf,
 }
 
-impl Default for Places {
+impl Default for Paths {
     fn default() -> Self {
         Self {
             state_dir: "/var/lib/pointsman".into(),
@@ -60,7 +60,7 @@ impl Default for Places {
     }
 }
 
-impl Places {
+impl Paths {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let file = File::read(path)?;
         Ok(file.parse::<Self>()?.beside(&file))
@@ -121,12 +121,12 @@ impl Config {
         let document: Document = file.parse()?;
         let logins =
             Logins { clouds_file: document.clouds_file.map(|path| file.beside(&path)), env };
-        let defaults = Places::default();
+        let defaults = Paths::default();
         let socket =
             document.socket.as_ref().map_or(defaults.socket, |path| path.get_ref().clone());
-        let places = Places { state_dir: document.state_dir.unwrap_or(defaults.state_dir), socket }
+        let paths = Paths { state_dir: document.state_dir.unwrap_or(defaults.state_dir), socket }
             .beside(file);
-        if let Some(socket) = document.socket.filter(|_| places.socket.as_os_str().len() > 107) {
+        if let Some(socket) = document.socket.filter(|_| paths.socket.as_os_str().len() > 107) {
             return Err(file.error(
                 socket.span(),
                 "the system allows a socket's path 107 bytes; choose a shorter one",
@@ -138,7 +138,7 @@ impl Config {
                 .error(name.span(), format!("there is no group {name}; create it with groupadd"))),
         };
         let mut config = Self {
-            places,
+            paths,
             operator_group: document.operator_group.map(group).transpose()?,
             history: document.history.unwrap_or(limits::HISTORY_ROWS),
             metrics: document.metrics.map(|metrics| metrics.listen),

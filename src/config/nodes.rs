@@ -10,7 +10,7 @@ use super::values::{command, count, duration, paths, some_count};
 use super::{File, Logins};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, IronicConf, Service};
-use crate::node::ring::Scope;
+use crate::nodes::rules::ring::Scope;
 
 /// The cap where the conductor's pool is not known.
 const DEFAULT_CAP: usize = 16;

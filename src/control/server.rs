@@ -14,8 +14,9 @@ use crossbeam_channel::Sender;
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
 use nix::unistd::{Gid, Uid, User};
 
-use crate::agent::{Asker, Event};
+use crate::agent::Event;
 use crate::api::{Answer, Failure, NodeRequest, Request};
+use crate::engine::Requester;
 use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_NODES};
 
 /// Removes the socket when it is dropped.
@@ -97,11 +98,11 @@ fn admit(stream: UnixStream, ticket: Arc<()>, inbox: Sender<Event>) -> io::Resul
 
 fn answer(stream: &UnixStream, inbox: &Sender<Event>) -> Answer {
     let request = read_request(Patient { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
-    let (asker, answer) = Asker::new(
+    let (requester, answer) = Requester::new(
         peer(stream).map_err(|error| Failure::Failed(format!("who is asking? {error}")))?,
     );
     let stopped = || Failure::Unreachable("the agent is stopping, and nothing was changed".into());
-    inbox.send(Event::Request(request, asker)).map_err(|_| stopped())?;
+    inbox.send(Event::Request(request, requester)).map_err(|_| stopped())?;
     answer.recv().map_err(|_| stopped())?
 }
 

@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
-use crate::agent::{Agent, Crew, Event, Links, Step};
+use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::Failure;
 use crate::config::Config;
 use crate::control::Listener;
+use crate::engine::PoolKind;
 use crate::http::server::Server;
 use crate::openstack::Meter;
 use crate::pool::{Full, Pool};
@@ -26,8 +27,8 @@ use systemd::Systemd;
 pub struct Daemon {
     agent: Agent,
     clock: Clock,
-    /// Each crew's threads, and how many they are.
-    pools: BTreeMap<Crew, (Pool, usize)>,
+    /// Each pool's threads, and how many they are.
+    pools: BTreeMap<PoolKind, (Pool, usize)>,
     inbox: Sender<Event>,
     events: Receiver<Event>,
     meter: Arc<Meter>,
@@ -38,15 +39,15 @@ impl Daemon {
     /// Opens the store and the socket. The cloud need not be up.
     pub fn start(config: &Config, dry_run: bool) -> Result<Self, Failure> {
         let meter = Arc::<Meter>::default();
-        let links = Links::connect(config, Arc::clone(&meter))
+        let clients = Clients::connect(config, Arc::clone(&meter))
             .map_err(|error| Failure::Config(error.to_string()))?;
         let store = if dry_run {
-            Store::scratch_copy(&config.places.state_dir)
+            Store::scratch_copy(&config.paths.state_dir)
         } else {
-            Store::open(&config.places.state_dir)
+            Store::open(&config.paths.state_dir)
         }?;
         let clock = Clock::start();
-        let agent = Agent::new(config, links, store, dry_run, fastrand::u64(..), clock.now())?;
+        let agent = Agent::new(config, clients, store, dry_run, fastrand::u64(..), clock.now())?;
 
         let (inbox, events) = bounded(limits::INBOX_EVENTS);
         let cannot = |what: &dyn std::fmt::Display, error: io::Error| {
@@ -62,12 +63,12 @@ impl Daemon {
             .transpose()?;
         let gate = match (&config.gate, &config.nodes) {
             (Some(gate), Some((_, ironic))) if !dry_run => {
-                Some(gate::start(gate, ironic, &config.places.state_dir, inbox.clone())?)
+                Some(gate::start(gate, ironic, &config.paths.state_dir, inbox.clone())?)
             }
             _ => None,
         };
         // The socket comes last, so that whoever finds it finds the ports too.
-        let socket = &config.places.socket;
+        let socket = &config.paths.socket;
         let control = Listener::start(socket, config.operator_group, inbox.clone())
             .map_err(|error| cannot(&socket.display(), error))?;
         Ok(Self {
@@ -127,21 +128,21 @@ impl Daemon {
         self.agent.close().map(drop).map_err(Into::into)
     }
 
-    /// Gives each crew the threads that the settings ask for. A pool that is replaced finishes its
+    /// Gives each pool the threads that the settings ask for. A pool that is replaced finishes its
     /// steps first.
     fn staff(&mut self) -> io::Result<()> {
-        let crews: BTreeMap<Crew, usize> = self.agent.crews().collect();
-        self.pools.retain(|crew, (_, size)| crews.get(crew) == Some(size));
-        for (crew, size) in crews {
-            if let std::collections::btree_map::Entry::Vacant(vacancy) = self.pools.entry(crew) {
-                vacancy.insert((Pool::new(crew.name(), size)?, size));
+        let pools: BTreeMap<PoolKind, usize> = self.agent.pools().collect();
+        self.pools.retain(|pool, (_, size)| pools.get(pool) == Some(size));
+        for (pool, size) in pools {
+            if let std::collections::btree_map::Entry::Vacant(vacancy) = self.pools.entry(pool) {
+                vacancy.insert((Pool::new(pool.name(), size)?, size));
             }
         }
         Ok(())
     }
 
     fn hand_out(&self, step: Step) -> Result<(), Step> {
-        let Some((pool, _)) = self.pools.get(&step.crew) else { return Err(step) };
+        let Some((pool, _)) = self.pools.get(&step.pool) else { return Err(step) };
         let inbox = self.inbox.clone();
         pool.try_run(step, Step::run, move |event| {
             event.into_iter().for_each(|event| drop(inbox.send(event)))

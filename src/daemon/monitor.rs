@@ -7,8 +7,9 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 use ureq::http::{HeaderValue, StatusCode, header};
 
-use crate::agent::{Asker, Event};
+use crate::agent::Event;
 use crate::api::{self, Request};
+use crate::engine::Requester;
 use crate::http::server::{Limits, Reply, Server};
 use crate::http::{Method, Response};
 
@@ -27,8 +28,8 @@ const LIMITS: Limits = Limits {
 
 pub fn start(address: SocketAddr, inbox: Sender<Event>) -> io::Result<Server> {
     let ask = move |request| {
-        let (asker, answer) = Asker::new("monitor");
-        inbox.send_timeout(Event::Request(request, asker), PATIENCE).ok()?;
+        let (requester, answer) = Requester::new("monitor");
+        inbox.send_timeout(Event::Request(request, requester), PATIENCE).ok()?;
         answer.recv_timeout(PATIENCE).ok()?.ok()
     };
     Server::start("monitor", address, LIMITS, move |head, _| {

@@ -12,10 +12,11 @@ use signal_hook::flag;
 use signal_hook::iterator::Signals;
 
 use super::Daemon;
-use crate::agent::{Asker, Event, Links};
+use crate::agent::{Clients, Event};
 use crate::api::{Reply, Request};
 use crate::config::Config;
 use crate::credentials::Env;
+use crate::engine::Requester;
 use crate::openstack::Meter;
 
 /// Holds signals from now on, so that one which comes during start-up is not fatal.
@@ -40,12 +41,12 @@ pub struct Source {
 }
 
 impl Source {
-    fn reload(&self, meter: &Arc<Meter>) -> Result<Box<(Config, Links)>, String> {
+    fn reload(&self, meter: &Arc<Meter>) -> Result<Box<(Config, Clients)>, String> {
         let config = Config::load(&self.path, &self.env).map_err(|error| error.to_string())?;
-        let links =
-            Links::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
+        let clients =
+            Clients::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
         let fixed = |config: &Config| {
-            (config.places.clone(), config.operator_group, config.metrics, config.gate.clone())
+            (config.paths.clone(), config.operator_group, config.metrics, config.gate.clone())
         };
         if fixed(&config) != fixed(&self.running) {
             log::warn!(
@@ -53,7 +54,7 @@ impl Source {
             );
         }
         config.warnings.iter().for_each(|warning| log::warn!("{warning}"));
-        Ok(Box::new((config, links)))
+        Ok(Box::new((config, clients)))
     }
 }
 
@@ -83,8 +84,8 @@ pub fn forward(mut signals: Signals, mut source: Source, daemon: &Daemon) -> io:
 }
 
 fn log_status(inbox: &Sender<Event>) {
-    let (asker, answer) = Asker::new("signal");
-    let _ = inbox.send(Event::Request(Request::Status, asker));
+    let (requester, answer) = Requester::new("signal");
+    let _ = inbox.send(Event::Request(Request::Status, requester));
     if let Ok(Ok(Reply::Status(status))) = answer.recv() {
         log::info!("status: {}", serde_json::to_string(&status).unwrap_or_default());
     }

@@ -15,13 +15,13 @@ use crate::config::Config;
 use crate::control::server::read_request;
 use crate::credentials::{Env, IronicConf, clouds};
 use crate::gate::route::{Route, route};
-use crate::guest::output::nics;
 use crate::http::Response;
 use crate::http::proxy::Proxies;
 use crate::http::server::replay::replay;
 use crate::http::server::{Body, Head, Limits, Reply};
 use crate::openstack::rest::without_secrets;
-use crate::time::{Time, brief, parse_duration};
+use crate::routers::guest::output::nics;
+use crate::time::{Time, format_duration, parse_duration};
 use crate::{limits, text};
 
 /// Reads `bytes` as a file is read. An error is one harmless line, and Windows' line endings change
@@ -133,7 +133,7 @@ pub fn gate_request(bytes: &[u8]) -> bool {
 pub fn values(bytes: &[u8]) -> bool {
     let content = String::from_utf8_lossy(bytes);
     let duration = parse_duration(&content).ok().filter(|it| *it <= limits::LONGEST_DURATION);
-    duration.inspect(|it| assert!(parse_duration(&brief(*it)).unwrap() <= *it));
+    duration.inspect(|it| assert!(parse_duration(&format_duration(*it)).unwrap() <= *it));
     let time = content.parse::<Time>().ok();
     time.inspect(|it| assert_eq!(format!("{it:#}").parse(), Ok(*it)));
 

@@ -47,7 +47,7 @@ struct Gate {
     for_straight: Permits,
     for_bmc: Permits,
     for_gated: Permits,
-    /// Places for the callers of each kind that can be slow, so that they never hold all the gate's
+    /// Paths for the callers of each kind that can be slow, so that they never hold all the gate's
     /// own connections. The last two include callers whose credentials are still being tried.
     read_callers: Permits,
     straight_callers: Permits,
@@ -379,7 +379,7 @@ fn summarise(response: &Response) -> CallResult {
         .headers()
         .get("x-openstack-request-id")
         .and_then(|id| id.to_str().ok())
-        .map(crate::text::brief);
+        .map(crate::text::one_line);
     let is_jam = str::from_utf8(response.body()).is_ok_and(|body| body.contains(NO_WORKERS));
     let message =
         if is_jam { NO_WORKERS } else { response.status().canonical_reason().unwrap_or_default() };

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
 
 use crate::http::Method;
-use crate::node::load::Priority;
+use crate::nodes::rules::load::Priority;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {

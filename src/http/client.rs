@@ -136,7 +136,7 @@ impl Transport for Client {
 fn explain(error: &Error, timeout: Duration) -> String {
     let tls = |error: &io::Error| error.get_ref()?.downcast_ref::<rustls::Error>().cloned();
     match error {
-        Error::Timeout(_) => format!("timed out after {}", time::brief(timeout)),
+        Error::Timeout(_) => format!("timed out after {}", time::format_duration(timeout)),
         Error::BodyExceedsLimit(bytes) => format!("the body is larger than {} MiB", bytes >> 20),
         Error::Io(error) => match tls(error) {
             Some(rustls::Error::InvalidCertificate(rustls::CertificateError::UnknownIssuer)) => {

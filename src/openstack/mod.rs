@@ -1,12 +1,7 @@
-//! Clients for the OpenStack services.
+//! What the clients of all OpenStack services share: Keystone, sessions and paging.
 
-pub mod ironic;
 mod keystone;
-mod neutron;
-mod nova;
 pub mod rest;
-pub mod routers;
 pub mod session;
 
-pub use nova::VERSION as NOVA_VERSION;
 pub use rest::{Meter, escape};

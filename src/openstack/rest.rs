@@ -63,7 +63,7 @@ impl Api {
                     request_id: reply.request_id,
                 }),
                 status => {
-                    let message = text::brief(&scrub(error_text(&reply), call.body.as_ref()));
+                    let message = text::one_line(&scrub(error_text(&reply), call.body.as_ref()));
                     Err(Fault::Answered { status, message, request_id: reply.request_id })
                 }
             },

@@ -114,6 +114,11 @@ impl Api<'_> {
                     "updated_at": stamp(self.ironic.killed.unwrap_or(self.call.now)),
                 }]}))
             }
+            ("GET", ["v1", "drivers"]) => {
+                let driver = json!({"name": "fake-hardware", "hosts": [HOST]});
+                let offered = self.ironic.alive(self.call.now).then_some(driver);
+                Reply::ok(json!({"drivers": offered.as_slice()}))
+            }
             ("GET", ["v1", "nodes"]) => self.list(self.call.param("detail").is_some_and(truth)),
             ("GET", ["v1", "nodes", "detail"]) => self.list(true),
             ("POST", ["v1", "nodes"]) => self.create(),

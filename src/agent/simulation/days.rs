@@ -6,7 +6,7 @@ use super::host::Host;
 use super::routers::{Deed, operate};
 use super::wire::World;
 use crate::api::{Reply, Request, RouterRequest};
-use crate::router::record::State;
+use crate::routers::rules::record::State;
 use crate::sim::{Settings, Work};
 
 /// The attaches, reboots and new VMs of a router whose hypervisor refuses its one port. After

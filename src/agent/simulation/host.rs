@@ -9,9 +9,10 @@ use crossbeam_channel::Receiver;
 
 use super::SECRET;
 use super::wire::World;
-use crate::agent::{Agent, Asker, Crew, Event, Links, Step};
+use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::{Answer, Reply, Request};
 use crate::config::Config;
+use crate::engine::{PoolKind, Requester};
 use crate::http::Transport;
 use crate::openstack::session::Session;
 use crate::store::Store;
@@ -23,7 +24,7 @@ pub const LATENCY: Duration = Duration::from_millis(400);
 
 enum Due {
     Step(Step),
-    Event(Crew, Box<Event>),
+    Event(PoolKind, Box<Event>),
 }
 
 pub struct Host {
@@ -71,7 +72,7 @@ impl Host {
         Time::default() + (self.credited() - Time::default() - self.behind)
     }
 
-    fn load(&self, settings: String) -> (Config, Links) {
+    fn load(&self, settings: String) -> (Config, Clients) {
         log::debug!("settings: {settings:?}");
         let password = format!("routers{SECRET}");
         let login = [
@@ -86,14 +87,14 @@ impl Host {
             Config::parse(Path::new("/nonexistent/pointsman.toml"), settings, &env).unwrap();
         let wire: Arc<dyn Transport> = self.world.clone();
         let open = |cloud| Ok(Session::over(cloud, Arc::clone(&wire)));
-        let links = Links::new(&config, Arc::default(), Arc::clone(&wire), open).unwrap();
-        (config, links)
+        let clients = Clients::new(&config, Arc::default(), Arc::clone(&wire), open).unwrap();
+        (config, clients)
     }
 
     fn boot(&mut self, store: Store, settings: String) {
-        let (config, links) = self.load(settings);
+        let (config, clients) = self.load(settings);
         let seed = self.world().random.u64(..);
-        self.agent = Some(Agent::new(&config, links, store, false, seed, self.clock()).unwrap());
+        self.agent = Some(Agent::new(&config, clients, store, false, seed, self.clock()).unwrap());
         self.started = self.now();
     }
 
@@ -114,7 +115,7 @@ impl Host {
         log::debug!("crash, with the clock {:?} ahead and {:?} behind", self.ahead, self.behind);
         let store = self.agent.take().unwrap().crash();
         self.boot(store, settings);
-        let is_paused = self.agent().turn.paused;
+        let is_paused = self.agent().context.paused;
         self.paused_since.take_if(|_| !is_paused);
     }
 
@@ -134,8 +135,8 @@ impl Host {
     }
 
     pub fn ask(&mut self, request: Request) -> Receiver<Answer> {
-        let (asker, answer) = Asker::new("operator");
-        self.tell(Event::Request(request, asker));
+        let (requester, answer) = Requester::new("operator");
+        self.tell(Event::Request(request, requester));
         answer
     }
 
@@ -154,17 +155,17 @@ impl Host {
     pub fn advance(&mut self) {
         let now = self.clock();
         for step in self.agent().advance(now) {
-            let (crew, is_unsaved) = (step.crew, self.agent().store().is_dirty());
+            let (pool, is_unsaved) = (step.pool, self.agent().store().is_dirty());
             assert!(
                 !(step.changes && is_unsaved),
                 "accepted means finished: a call before its commit"
             );
             let busy = self.agenda.values().filter(|due| match due {
-                Due::Step(Step { crew: other, .. }) | Due::Event(other, _) => *other == crew,
+                Due::Step(Step { pool: other, .. }) | Due::Event(other, _) => *other == pool,
             });
             let busy = busy.count();
-            let has_thread = self.agent().crews().any(|it| it.0 == crew && busy < it.1);
-            assert!(has_thread, "everything has a ceiling: step {} of {crew:?}", busy + 1);
+            let has_thread = self.agent().pools().any(|it| it.0 == pool && busy < it.1);
+            assert!(has_thread, "everything has a ceiling: step {} of {pool:?}", busy + 1);
             self.later(Duration::ZERO, Due::Step(step));
         }
     }
@@ -179,9 +180,9 @@ impl Host {
         match self.agenda.first_entry().filter(|it| it.key().0 <= next).map(|it| it.remove()) {
             Some(Due::Step(step)) => {
                 self.world().delay = Duration::ZERO;
-                let (crew, event) = (step.crew, step.run());
+                let (pool, event) = (step.pool, step.run());
                 let delay = self.world().delay;
-                self.later(delay, Due::Event(crew, Box::new(event)));
+                self.later(delay, Due::Event(pool, Box::new(event)));
             }
             Some(Due::Event(_, event)) => self.tell(*event),
             None => return next < end,

@@ -207,7 +207,7 @@ fn the_promises_hold_under_every_fault() {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| (0..cores).for_each(|_| drop(scope.spawn(work))));
     assert_eq!(failures.into_inner(), 0);
-    let time = crate::time::brief(Duration::from_secs(seconds.into_inner()));
+    let time = crate::time::format_duration(Duration::from_secs(seconds.into_inner()));
     println!("seeds {seeds}: {time} simulated, {} changes sent", calls.into_inner());
 }
 

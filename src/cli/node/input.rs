@@ -9,8 +9,8 @@ use serde_saphyr::Error as YamlError;
 
 use crate::api::{Failure, Target};
 use crate::limits::{INPUT_TEXT_BYTES, INPUT_VALUES};
-use crate::node::Verb;
-use crate::node::order::Payload;
+use crate::nodes::rules::Verb;
+use crate::nodes::rules::order::Payload;
 use crate::secret::Secret;
 use crate::text;
 

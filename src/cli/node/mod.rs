@@ -13,10 +13,10 @@ use super::output::Output;
 use super::{agent, ask, report};
 use crate::api::{Failure, NodeRequest, Request, Target, Work};
 use crate::control::Client;
-use crate::node::Verb;
-use crate::node::order::{Order, Payload};
+use crate::nodes::rules::Verb;
+use crate::nodes::rules::order::{Order, Payload};
 use crate::secret::Secret;
-use crate::time::{Time, brief, parse_duration};
+use crate::time::{Time, format_duration, parse_duration};
 use select::{Selection, Selector};
 
 /// How often a command that waits asks the agent.
@@ -131,12 +131,12 @@ pub struct Common {
     #[arg(long)]
     override_owner: bool,
     #[command(flatten)]
-    conduct: Conduct,
+    options: BatchOptions,
 }
 
 /// How a batch is run.
 #[derive(Args)]
-pub struct Conduct {
+pub struct BatchOptions {
     /// Follow the work to its end, or for this long, and feed refused nodes in as room frees up
     #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "0", value_parser = parse_duration)]
     wait: Option<Duration>,
@@ -265,7 +265,7 @@ impl Command {
             let (targets, is_indirect) = common.selection.targets(manifest, client, out)?;
             let (verb, work) =
                 (order.verb, Work::New(Order { override_owner: common.override_owner, ..order }));
-            submit::Run { client, out, conduct: &common.conduct, verb, work, payload }
+            submit::Run { client, out, options: &common.options, verb, work, payload }
                 .start(targets, is_indirect)
         };
         let plain = |verb, common| go(Order::plain(verb), common, Given::default());
@@ -370,7 +370,7 @@ fn warn_if_stale(read_at: Option<Time>, out: &Output) {
     {
         out.aside(format_args!(
             "pointsman: this was read from Ironic {} ago; see `pointsman status`",
-            brief(age)
+            format_duration(age)
         ));
     }
 }

@@ -9,7 +9,7 @@ use crate::api::{Failure, Filter, NodeRequest, Request, Target};
 use crate::cli::ask;
 use crate::cli::output::Output;
 use crate::control::Client;
-use crate::node::State;
+use crate::nodes::rules::State;
 use crate::text::{self, is_uuid};
 
 const HEADING: &str = "Selecting nodes";

@@ -9,20 +9,21 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{Conduct, TICK};
+use super::{BatchOptions, TICK};
 use crate::api::{Failure, NodeRequest, NodeResult, Request, Results, Submission, Target, Work};
 use crate::cli::output::{Output, or_blank, tally};
 use crate::cli::{ask, report};
 use crate::control::Client;
 use crate::limits;
-use crate::node::Verb;
-use crate::node::order::{Outcome, Payload};
-use crate::time::brief;
+use crate::nodes::rules::Verb;
+use crate::nodes::rules::order::Payload;
+use crate::outcome::Outcome;
+use crate::time::format_duration;
 
 pub struct Run<'a> {
     pub client: &'a Client,
     pub out: &'a Output,
-    pub conduct: &'a Conduct,
+    pub options: &'a BatchOptions,
     pub verb: Verb,
     pub work: Work,
     pub payload: Payload,
@@ -90,12 +91,12 @@ impl Run<'_> {
         if let Some(harm) = self
             .verb
             .destroys()
-            .filter(|_| is_indirect && !self.conduct.yes && !self.conduct.dry_run)
+            .filter(|_| is_indirect && !self.options.yes && !self.options.dry_run)
         {
             self.confirm(&mut targets, harm)?;
         }
         let interrupted = Arc::new(AtomicBool::new(false));
-        let patience = self.conduct.wait.filter(|_| !self.conduct.dry_run);
+        let patience = self.options.wait.filter(|_| !self.options.dry_run);
         if patience.is_some() {
             let _ = signal_hook::flag::register_conditional_shutdown(
                 signal_hook::consts::SIGINT,
@@ -106,7 +107,7 @@ impl Run<'_> {
                 signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted));
         }
         let mut progress = Progress::default();
-        progress.update(self.submit(&targets, self.conduct.dry_run)?);
+        progress.update(self.submit(&targets, self.options.dry_run)?);
         let followed = patience
             .map_or(Ok(()), |patience| self.follow(targets, &mut progress, patience, &interrupted));
 
@@ -153,7 +154,7 @@ impl Run<'_> {
             let (part, rest) = targets.split_at(
                 targets.iter().take(limits::REQUEST_NODES).take_while(fits).count().max(1),
             );
-            let Conduct { max_failures, expire_after, .. } = *self.conduct;
+            let BatchOptions { max_failures, expire_after, .. } = *self.options;
             let submission = Submission {
                 work: self.work.clone(),
                 targets: part.into(),
@@ -272,7 +273,10 @@ impl Run<'_> {
             } else if interrupted.load(Ordering::Relaxed) {
                 break Err(Failure::Interrupted(leave("interrupted".into())));
             } else if !patience.is_zero() && began.elapsed() >= patience {
-                break Err(Failure::Failed(leave(format!("not ended after {}", brief(patience)))));
+                break Err(Failure::Failed(leave(format!(
+                    "not ended after {}",
+                    format_duration(patience)
+                ))));
             }
             // The longer it has taken, the less a moment matters.
             sleep((began.elapsed() / 20).clamp(TICK, 5 * TICK));

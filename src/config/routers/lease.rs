@@ -61,7 +61,7 @@ impl Lease {
         if self.ttl.is_zero() {
             self.ttl = least.max(2 * longest_call);
         } else if self.ttl < least {
-            let least = crate::time::brief(least);
+            let least = crate::time::format_duration(least);
             return Err(format!(
                 "no call could end within the lease's `ttl`; make it {least} or more"
             ));

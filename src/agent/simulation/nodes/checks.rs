@@ -7,9 +7,9 @@ use crate::agent::simulation::host::Host;
 use crate::agent::simulation::wire::{Call, World};
 use crate::api::{NodeRequest, Reply, Request};
 use crate::limits::PRIORITY_SHARE;
-use crate::node::Verb;
-use crate::node::job::{Job, Phase};
-use crate::node::order::Outcome;
+use crate::nodes::rules::Verb;
+use crate::nodes::rules::job::{Job, Phase};
+use crate::outcome::Outcome;
 use crate::store::{Kind, numbered};
 use crate::time::Time;
 

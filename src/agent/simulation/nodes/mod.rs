@@ -15,9 +15,9 @@ use super::{SECRET, Scene};
 use crate::agent::{Caller, Event, GateEvent};
 use crate::api::{Answer, NodeRequest, Request, Submission, Target, Work};
 use crate::call::{Fault, Receipt};
-use crate::node::load::Priority;
-use crate::node::order::{Order, Payload};
-use crate::node::{State, Verb};
+use crate::nodes::rules::load::Priority;
+use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
 use crate::time::Time;
 

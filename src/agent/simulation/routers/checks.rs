@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{COOLDOWN, HEALTHY_AFTER, MAX_BOOTS, MAX_REPLUGS, Routers, Track};
 use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, World};
-use crate::router::record::Record;
+use crate::routers::rules::record::Record;
 use crate::store::Kind;
 
 /// The oldest that a look at a router can be when a call rests on it: Nova may be that slow.

@@ -12,7 +12,7 @@ use super::Scene;
 use super::host::Host;
 use super::wire::{Call, Rate, World};
 use crate::api::{Reply, Request, RouterAction, RouterRequest};
-use crate::router::record::State;
+use crate::routers::rules::record::State;
 use crate::sim::{self, Work};
 use crate::time::Time;
 pub use checks::Deed;

@@ -1,0 +1,234 @@
+//! What both lanes share while an event is handled: the time, the store, and all that has to wait
+//! for the commit.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Notice, Requester};
+use crate::api::{Failure, Reply};
+use crate::budget::Breaker;
+use crate::call::{CallResult, Fault, request_id};
+use crate::hold::Hold;
+use crate::limits::COMMIT_DELAY;
+use crate::routers::rules::record::Record;
+use crate::store::{self, Entry, Kind, Store};
+use crate::text::one_line;
+use crate::time::Time;
+
+/// Counts of events, by the metric's name and labels.
+pub type Counters = BTreeMap<(&'static str, String), u64>;
+
+pub struct Context {
+    pub now: Time,
+    pub store: Store,
+    pub random: fastrand::Rng,
+    pub counters: Counters,
+    pub dry_run: bool,
+    pub paused: bool,
+    pub stopping: bool,
+    pub store_error: Option<String>,
+    /// Why the last admission could not be stored. Smaller writes may still succeed.
+    pub admission_error: Option<String>,
+    pub wake: Option<Time>,
+    /// While the agent holds a lease, the routers whose records etcd has yet to hear of.
+    pub unshared: Option<BTreeSet<String>>,
+    next_commit: Time,
+    replies: Vec<(Requester, Reply)>,
+}
+
+impl Context {
+    pub fn new(store: Store, dry_run: bool, seed: u64, now: Time) -> Result<Self, store::Error> {
+        let paused = store.get(Kind::Agent, "paused")?.unwrap_or(false);
+        let (counters, stopping, store_error, wake, replies) = Default::default();
+        let random = fastrand::Rng::with_seed(seed);
+        Ok(Self {
+            now,
+            store,
+            random,
+            counters,
+            dry_run,
+            paused,
+            stopping,
+            store_error,
+            admission_error: None,
+            wake,
+            unshared: None,
+            next_commit: now,
+            replies,
+        })
+    }
+
+    /// No two events share a moment, so that "read after the call" can be told from times alone.
+    pub fn tick(&mut self, now: Time) {
+        self.now = now.max(self.now + std::time::Duration::from_micros(1));
+    }
+
+    /// Whether `time` has come. If not, the agent wakes when it does.
+    pub fn is_due(&mut self, time: Time) -> bool {
+        if time > self.now {
+            self.wake_by(time);
+        }
+        time <= self.now
+    }
+
+    fn wake_by(&mut self, time: Time) {
+        self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
+    }
+
+    /// Why nothing may be changed, a pause aside.
+    pub fn halt(&self) -> Option<&'static str> {
+        let reasons = [
+            (self.dry_run, "dry run"),
+            (self.stopping, "stopping"),
+            (self.store_error.is_some(), "the state cannot be written"),
+        ];
+        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
+    }
+
+    /// Why nothing may be changed.
+    pub fn hold(&self) -> Option<&'static str> {
+        self.halt().or(self.paused.then_some("paused"))
+    }
+
+    /// Why nothing may be changed. A pause comes last, since some work may go on in it.
+    pub fn held(&self) -> Option<Hold> {
+        let holds = [
+            (self.dry_run, Hold::DryRun),
+            (self.stopping, Hold::Stopping),
+            (self.store_error.is_some(), Hold::StoreFailing),
+            (self.paused, Hold::Paused),
+        ];
+        holds.into_iter().find_map(|(applies, hold)| applies.then_some(hold))
+    }
+
+    /// Enters `notice` in the history, and logs and counts it if it asks for that.
+    pub fn record(&mut self, notice: Notice<'_>) {
+        let Notice { subject, id, actor, event, detail, request_id, log, counter } = notice;
+        let [subject, actor, event, detail] = [subject, actor, event, &detail].map(one_line);
+        if let Some(level) = log {
+            let colon = if detail.is_empty() { "" } else { ": " };
+            log::log!(level, "{subject}: {event}{colon}{detail}");
+        }
+        if let Some((metric, labels)) = counter {
+            self.count(metric, labels);
+        }
+        let (id, request_id) = (id.map(Into::into), request_id.map(Into::into));
+        self.store.note(Entry { at: self.now, subject, id, actor, event, detail, request_id });
+    }
+
+    /// A context with an empty store in memory.
+    #[cfg(test)]
+    pub fn for_test() -> Self {
+        Self::new(Store::in_memory().unwrap(), false, 0, Time::default()).unwrap()
+    }
+
+    /// Stores a router's record, or with `None` removes it.
+    pub fn save_router(&mut self, name: &str, record: Option<&Record>) {
+        match record {
+            Some(record) => self.store.put(Kind::Router, name, record),
+            None => self.store.remove(Kind::Router, name),
+        }
+        self.share(name);
+    }
+
+    pub fn share(&mut self, name: &str) {
+        self.unshared.iter_mut().for_each(|names| names.extend([name.to_owned()]));
+    }
+
+    pub fn answer_once_stored(&mut self, requester: Requester, reply: Reply) {
+        self.replies.push((requester, reply));
+    }
+
+    pub fn count(&mut self, metric: &'static str, labels: String) {
+        *self.counters.entry((metric, labels)).or_default() += 1;
+    }
+
+    pub fn note(
+        &mut self,
+        subject: &str,
+        id: Option<&str>,
+        actor: &str,
+        event: &str,
+        detail: &str,
+        request_id: Option<&str>,
+    ) {
+        let [subject, actor, event, detail] =
+            [subject, actor, event, detail].map(crate::text::one_line);
+        let (id, request_id) = (id.map(Into::into), request_id.map(Into::into));
+        self.store.note(Entry { at: self.now, subject, id, actor, event, detail, request_id });
+    }
+
+    pub fn note_call(&mut self, subject: &str, id: Option<&str>, call: &str, result: &CallResult) {
+        let answer = result.as_ref().map_or_else(Fault::to_string, |_| "accepted".into());
+        self.note(subject, id, "agent", "call", &format!("{call}: {answer}"), request_id(result));
+    }
+
+    /// Stores and reports a change of a lane's breaker.
+    pub fn switch_breaker(
+        &mut self,
+        lane: &str,
+        breaker: &mut Breaker,
+        next: Breaker,
+        failing: usize,
+    ) {
+        if next.is_open() != breaker.is_open() {
+            let change = if next.is_open() { "opened" } else { "closed" };
+            log::warn!("the {lane} breaker has {change}, with {failing} failing");
+            self.note(
+                "agent",
+                None,
+                "agent",
+                "breaker",
+                &format!("{lane} breaker {change}, with {failing} failing"),
+                None,
+            );
+        }
+        if next != *breaker {
+            self.store.put(Kind::Agent, &format!("{lane}_breaker"), &next);
+            *breaker = next;
+        }
+    }
+
+    /// Commits now. While that fails, nothing is changed anywhere.
+    pub fn commit(&mut self) -> Result<(), Failure> {
+        let error = self
+            .store
+            .commit()
+            .err()
+            .map(|error| format!("{error}; nothing is changed until it can be written"));
+        match (&error, &self.store_error) {
+            (Some(error), None) => log::error!("{error}"),
+            (None, Some(_)) => log::info!("the state file can be written again"),
+            _ => {}
+        }
+        if error.is_some() {
+            // An empty commit would succeed and prove nothing.
+            self.store.put(Kind::Agent, "last_write_failure", &self.now);
+        }
+        (self.store_error, self.next_commit) = (error, self.now + COMMIT_DELAY);
+        self.store_error.clone().map_or(Ok(()), |error| Err(Failure::Failed(error)))
+    }
+
+    /// Commits if that is due, and gives the answers that waited for it.
+    pub fn finish(&mut self) {
+        let was_failing = self.store_error.is_some();
+        let due = match self.store.unsaved_since() {
+            _ if was_failing && self.replies.is_empty() => Some(self.next_commit),
+            _ if self.store.is_dirty() => Some(self.now),
+            since => since.map(|since| since + COMMIT_DELAY),
+        };
+        if due.is_some_and(|due| self.is_due(due)) {
+            match self.commit() {
+                Err(_) => self.wake_by(self.next_commit),
+                // What was held back may start now.
+                Ok(()) if was_failing => self.wake_by(self.now),
+                Ok(()) => {}
+            }
+        }
+        for (requester, reply) in self.replies.drain(..) {
+            let unstored =
+                |error| Failure::Failed(format!("done, but a restart would undo it: {error}"));
+            requester
+                .answer(self.store_error.as_ref().map_or(Ok(reply), |error| Err(unstored(error))));
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Why work that is ready has to wait.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, thiserror::Error)]
+pub enum Hold {
+    #[error("this is a dry run")]
+    DryRun,
+    #[error("the agent is stopping")]
+    Stopping,
+    #[error("the state file cannot be written")]
+    StoreFailing,
+    #[error("the agent is paused")]
+    Paused,
+}

@@ -1,0 +1,217 @@
+//! Reading and changing bare-metal nodes.
+
+mod conductors;
+mod reader;
+mod steps;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::call::{CallResult, Fault};
+use crate::credentials::Service;
+use crate::http::Method;
+use crate::nodes::rules::Verb;
+use crate::nodes::rules::job::Prepare;
+use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::ring::Scope;
+use crate::openstack::Meter;
+use crate::openstack::rest::{Api, escape};
+use crate::openstack::session::Session;
+pub use conductors::Conductors;
+use reader::Reader;
+pub use reader::{Memory, ReadError, Reading, Wanted};
+
+/// The oldest microversion with field selection and today's states, and the newest with anything
+/// that we use.
+const VERSIONS: (u32, u32) = (11, 110);
+
+/// The keys of `instance_info` that describe one image, and must not be left over for the next.
+const IMAGE_KEYS: [&str; 9] = [
+    "image_source",
+    "image_url",
+    "image_checksum",
+    "image_os_hash_algo",
+    "image_os_hash_value",
+    "image_disk_format",
+    "kernel",
+    "ramdisk",
+    "boot_iso",
+];
+
+/// The value of `fields=` for a server of `version`, from names that each have their first version.
+fn fields(known: &[(u32, &str)], version: u32) -> String {
+    let offered = known.iter().filter(|(since, _)| *since <= version).map(|(_, names)| *names);
+    offered.collect::<Vec<_>>().join(",")
+}
+
+pub struct Ironic {
+    api: Api,
+    /// Zero until it is negotiated.
+    version: AtomicU32,
+}
+
+impl Ironic {
+    pub fn new(session: Session, timeout: Duration, meter: Arc<Meter>) -> Self {
+        let api = Api {
+            session: Arc::new(session),
+            service: Service::Baremetal,
+            headers: Vec::new(),
+            timeout,
+            meter,
+        };
+        Self { api, version: 0.into() }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.api.session
+    }
+
+    /// Has the next call negotiate again, as after an upgrade.
+    pub fn forget_version(&self) {
+        self.version.store(0, Relaxed);
+    }
+
+    fn negotiate(&self) -> Result<(Api, u32), Fault> {
+        let mut version = self.version.load(Relaxed);
+        if version == 0 {
+            let root: Value = self.api.get("/")?;
+            let minor = |key: &str| {
+                root["default_version"][key].as_str()?.strip_prefix("1.")?.parse::<u32>().ok()
+            };
+            let offer = minor("min_version").zip(minor("version"));
+            let (min, max) =
+                offer.ok_or(Fault::NotSent("the address does not answer as Ironic does".into()))?;
+            if max < VERSIONS.0 {
+                return Err(Fault::NotSent(format!(
+                    "Ironic offers API version 1.{max}, and 1.{} is needed",
+                    VERSIONS.0
+                )));
+            }
+            version = max.min(VERSIONS.1).max(min);
+            self.version.store(version, Relaxed);
+        }
+        Ok((
+            self.api.with_header("x-openstack-ironic-api-version", format!("1.{version}")),
+            version,
+        ))
+    }
+
+    fn with_api<T>(&self, call: impl FnOnce(&Api, u32) -> Result<T, Fault>) -> Result<T, Fault> {
+        let (api, version) = self.negotiate().map_err(|fault| Fault::NotSent(fault.to_string()))?;
+        call(&api, version).inspect_err(|fault| {
+            // Ironic may be restarting as another release.
+            if matches!(fault.status(), None | Some(406)) {
+                self.forget_version();
+            }
+        })
+    }
+
+    /// The agent's share of the fleet, and the conductors' health.
+    pub fn sweep(
+        &self,
+        scope: &Scope,
+        memory: &Memory,
+        refused: Option<&str>,
+    ) -> Result<Reading, ReadError> {
+        self.with_api(|api, version| {
+            Reader::new(api, version, scope, memory, false).sweep(refused)
+        })?
+        .unless_blind()
+    }
+
+    /// The wanted nodes, in as few requests as the size of the fleet allows.
+    pub fn poll(
+        &self,
+        scope: &Scope,
+        memory: &Memory,
+        wanted: &Wanted,
+    ) -> Result<Reading, ReadError> {
+        self.with_api(|api, version| {
+            Reader::new(api, version, scope, memory, wanted.with_image).poll(wanted)
+        })?
+        .unless_blind()
+    }
+
+    /// What these credentials, or this `conductor` setting, would keep the agent from doing.
+    pub fn missing_rights(&self, conductor: Option<&str>, restarts: bool) -> Vec<String> {
+        let roles = self.session().identity().map(|identity| identity.roles).unwrap_or_default();
+        let can_write = roles.is_empty()
+            || roles
+                .iter()
+                .any(|role| ["member", "manager", "admin", "service"].contains(&role.as_str()));
+        let of_conductors = match self.with_api(|api, _| conductors::list(api)) {
+            Err(fault) => Some(format!(
+                "conductors cannot be listed, so all share one cap, one that is dead beside a live one is not recognised, and none is restarted: {fault}"
+            )),
+            Ok(ring) if restarts && ring.local(conductor).is_none() => {
+                Some(format!("restart_command will not run until `conductor` names one of: {ring}"))
+            }
+            Ok(_) => None,
+        };
+        of_conductors
+            .into_iter()
+            .chain((!can_write).then(|| "the credentials for Ironic can only read".into()))
+            .collect()
+    }
+
+    pub fn prepare(&self, uuid: &str, prepare: Prepare, payload: &Payload) -> CallResult {
+        let path = format!("/v1/nodes/{}", escape(uuid));
+        self.with_api(|api, _| match prepare {
+            Prepare::EndMaintenance => {
+                api.change(Method::DELETE, &format!("{path}/maintenance"), None)
+            }
+            Prepare::InstanceInfo => {
+                let pointer = |key: &str| {
+                    format!("/instance_info/{}", key.replace('~', "~0").replace('/', "~1"))
+                };
+                let fields = payload.instance_info.iter().flat_map(|info| info.expose());
+                // A key that is not there cannot be removed, so each is first made to exist.
+                let stale = IMAGE_KEYS.iter().flat_map(|key| {
+                    [
+                        json!({"op": "add", "path": pointer(key), "value": ""}),
+                        json!({"op": "remove", "path": pointer(key)}),
+                    ]
+                });
+                let patch = stale.chain(fields.map(
+                    |(key, value)| json!({"op": "add", "path": pointer(key), "value": value}),
+                ));
+                api.change(Method::PATCH, &path, Some(patch.collect()))
+            }
+        })
+    }
+
+    pub fn send(&self, uuid: &str, order: &Order, payload: &Payload) -> CallResult {
+        let path = format!("/v1/nodes/{}", escape(uuid));
+        let verb = order.verb;
+        let soft = if order.soft { "soft " } else { "" };
+        let (target, steps) = match verb {
+            Verb::Delete => return self.with_api(|api, _| api.change(Method::DELETE, &path, None)),
+            Verb::Deploy => ("active".into(), "deploy_steps"),
+            Verb::Undeploy => ("deleted".into(), ""),
+            Verb::Reboot => (format!("{soft}rebooting"), ""),
+            Verb::PowerOff => (format!("{soft}power off"), ""),
+            Verb::Clean => (verb.to_string(), "clean_steps"),
+            Verb::Service => (verb.to_string(), "service_steps"),
+            _ => (verb.to_string(), "deploy_steps"),
+        };
+        let mut body = json!({
+            "target": target,
+            steps: payload.steps.as_ref().or(order.steps.as_ref()),
+            "runbook": order.runbook,
+            "disable_ramdisk": order.disable_ramdisk.then_some(true),
+            "timeout": order.power_timeout,
+            "configdrive": payload.config_drive,
+            "rescue_password": payload.rescue_password,
+        });
+        body.as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        let states = if verb.is_power() { "power" } else { "provision" };
+        self.with_api(|api, _| {
+            api.change(Method::PUT, &format!("{path}/states/{states}"), Some(body))
+        })
+    }
+}

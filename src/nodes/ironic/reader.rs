@@ -1,0 +1,374 @@
+//! Gathering one reading from as many requests as it takes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::Deserialize;
+
+use super::conductors::{self, Conductors};
+use super::steps;
+use crate::call::Fault;
+use crate::http::Method;
+use crate::limits;
+use crate::nodes::rules::Node;
+use crate::nodes::rules::access::Access;
+use crate::nodes::rules::ring::{Ring, Scope};
+use crate::nodes::rules::steps::Steps;
+use crate::openstack::rest::{Api, Page, escape, query, without_secrets};
+use crate::openstack::session::Reply;
+use crate::text::{self, is_uuid};
+use crate::time::Time;
+
+/// The fields of [`Node`], each group with the microversion that brought it.
+const FIELDS: [(u32, &str); 10] = [
+    (
+        1,
+        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,instance_uuid",
+    ),
+    (21, "resource_class"),
+    (42, "fault"),
+    (46, "conductor_group"),
+    (47, "automated_clean"),
+    (48, "protected"),
+    // Unless `owner` is asked for, releases before 37 hide fields even from the owner.
+    (50, "owner"),
+    (61, "retired"),
+    (65, "lessee"),
+    (82, "shard"),
+];
+
+/// The microversion that brought `/v1/conductors` and a node's `conductor`.
+const CONDUCTORS: u32 = 49;
+
+#[derive(Debug, Default)]
+pub struct Reading {
+    pub nodes: Vec<Arc<Node>>,
+    /// Names and UUIDs that Ironic, asked for each, said it does not know.
+    pub missing: Vec<String>,
+    pub version: u32,
+    /// Ironic's clock.
+    pub date: Option<Time>,
+    /// `None` if it was not read.
+    pub ring: Option<Ring>,
+    pub conductors: Conductors,
+    /// `None` if that was not looked into.
+    pub access: Option<Access>,
+    /// By UUID. Only a sweep reads them.
+    pub steps: BTreeMap<String, Steps>,
+    /// Whether a listing came back without any node.
+    found_none: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ReadError {
+    #[error(transparent)]
+    Fault(#[from] Fault),
+    #[error(
+        "this login sees no nodes: Ironic shows it only those of project {0}, which has none. Set \
+         rbac_service_role_elevated_access = true in Ironic's [DEFAULT] section, or set `cloud` to a \
+         system-scoped login, or make that project the nodes' `owner`"
+    )]
+    Blind(Arc<str>),
+}
+
+impl Reading {
+    /// To a project's login, an empty list says nothing about what exists.
+    pub(super) fn unless_blind(self) -> Result<Self, ReadError> {
+        match &self.access {
+            Some(Access::Project(id)) if self.found_none && self.nodes.is_empty() => {
+                Err(ReadError::Blind(Arc::clone(id)))
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
+/// What the agent knows already.
+#[derive(Debug, Default)]
+pub struct Memory {
+    /// By UUID. A node that has not changed comes back as the same allocation, so that a long
+    /// listing is no second copy of the fleet.
+    pub nodes: Vec<Arc<Node>>,
+    pub ring: Ring,
+    /// Whether their conductors need not be asked for again, as long as the ring is the same.
+    pub is_placed: bool,
+    /// `None` before the first reading.
+    pub access: Option<Access>,
+}
+
+/// What a poll has to bring back.
+#[derive(Debug, Default)]
+pub struct Wanted {
+    pub nodes: BTreeSet<String>,
+    /// Those of them whose conductor has to be asked for.
+    pub unplaced: BTreeSet<String>,
+    /// Also list this many of the nodes that moved last, which shows the conductors' load.
+    pub latest: usize,
+    pub with_image: bool,
+    pub with_ring: bool,
+    /// The most nodes that are read one by one. For more, the fleet is listed.
+    pub singly: usize,
+}
+
+pub struct Reader<'a> {
+    api: &'a Api,
+    scope: &'a Scope,
+    memory: &'a Memory,
+    fields: String,
+    /// The one copy of each text that nodes have in common.
+    words: BTreeSet<Arc<str>>,
+    /// Whether a listing has left nothing out.
+    complete: bool,
+    reading: Reading,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(
+        api: &'a Api,
+        version: u32,
+        scope: &'a Scope,
+        memory: &'a Memory,
+        with_image: bool,
+    ) -> Self {
+        let mut fields = super::fields(&FIELDS, version);
+        if with_image {
+            fields += ",instance_info";
+        }
+        let reading = Reading { version, ..Reading::default() };
+        Self { api, scope, memory, fields, words: BTreeSet::new(), complete: false, reading }
+    }
+
+    pub fn sweep(mut self, refused: Option<&str>) -> Result<Reading, Fault> {
+        self.read_ring()?;
+        self.all(None)?;
+        // An empty list is believed only if a node that was there before is gone too.
+        let mut known = self.memory.nodes.iter().filter(|_| self.reading.nodes.is_empty());
+        if let Some(witness) = known.find(|node| self.scope.holds(node)) {
+            self.one(witness.uuid.clone())?;
+            if self.reading.nodes.iter().any(|node| self.scope.holds(node)) {
+                return Err(Fault::Lost("its list of nodes is suddenly empty".into()));
+            }
+        }
+        self.reading.found_none = self.reading.nodes.is_empty();
+        let (version, filter) = (self.reading.version, self.filter(false));
+        let Reading { nodes, ring, conductors, steps, .. } = &mut self.reading;
+        *steps = steps::read(self.api, version, &filter, nodes)?;
+        if version >= CONDUCTORS && conductors.error.is_none() {
+            *conductors = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
+                .unwrap_or_else(Conductors::unreadable);
+        }
+        Ok(self.reading)
+    }
+
+    pub fn poll(mut self, wanted: &Wanted) -> Result<Reading, Fault> {
+        if wanted.with_ring {
+            self.read_ring()?;
+        }
+        if wanted.latest > 0 {
+            self.latest(wanted.latest.min(limits::PAGE_ITEMS))?;
+        }
+        let mut lacking = self.lacking(wanted);
+        let may_be_listed = |name: &&String| !self.complete || wanted.unplaced.contains(*name);
+        if lacking.iter().filter(may_be_listed).count() > wanted.singly {
+            self.all(Some(lacking))?;
+            lacking = self.lacking(wanted);
+        }
+        // A few absences are confirmed one by one. A long list of mistyped names is not.
+        if self.complete
+            && self.filter(true).is_empty()
+            && !self.reading.nodes.is_empty()
+            && lacking.len() > limits::POLL_NODES
+        {
+            self.reading.missing.extend(lacking.extract_if(.., |name| !is_uuid(name)));
+        }
+        lacking.into_iter().try_for_each(|name| self.one(name))?;
+        // The login may have lost its rights since the last sweep, and then every node is missing.
+        let is_in_doubt = self.memory.access.is_none() || !self.reading.missing.is_empty();
+        if is_in_doubt && self.reading.access.is_none() && self.project()?.is_some() {
+            self.read_ring()?;
+        }
+        if self.reading.nodes.is_empty()
+            && self.reading.access.as_ref().is_some_and(Access::hides_nodes)
+        {
+            self.latest(1)?;
+            self.reading.found_none = self.reading.nodes.is_empty();
+        }
+        Ok(self.reading)
+    }
+
+    /// The project that the login is scoped to, if it is.
+    fn project(&self) -> Result<Option<Arc<str>>, Fault> {
+        Ok(self.api.session.identity()?.project_id.map(Into::into))
+    }
+
+    /// Lists the conductors, which also tells what the login can see. Only an agent that looks after
+    /// one conductor cannot do without the list.
+    fn read_ring(&mut self) -> Result<(), Fault> {
+        let fault = match (self.scope, conductors::list(self.api)) {
+            (Scope::Conductor(host), Ok(ring)) if ring.named(host).is_none() => {
+                return Err(Fault::NotSent(format!(
+                    "`scope` is {host}, which is not registered; the conductors are: {ring}"
+                )));
+            }
+            (_, Ok(ring)) => {
+                self.reading.ring = Some(ring);
+                self.reading.access = Some(Access::Everything);
+                return Ok(());
+            }
+            (Scope::Conductor(_), Err(fault)) => return Err(fault),
+            (_, Err(fault)) => fault,
+        };
+        let limited = self.project()?.map_or(Access::Everything, Access::Project);
+        self.reading.access = Some(match fault.status() {
+            Some(403) => limited,
+            // Releases that have no list of conductors hide no nodes.
+            _ if self.reading.version < CONDUCTORS => Access::Everything,
+            _ => {
+                self.reading.conductors = Conductors::unreadable(fault);
+                self.memory.access.clone().unwrap_or(limited)
+            }
+        });
+        Ok(())
+    }
+
+    /// A shard is left out of a poll, since its conductors work for other shards too.
+    fn filter(&self, is_poll: bool) -> String {
+        match self.scope {
+            Scope::Group(name) => query([("conductor_group", name.as_str())]),
+            Scope::Shard(name) if !is_poll => query([("shard", name.as_str())]),
+            _ => String::new(),
+        }
+    }
+
+    fn page(&mut self, reply: &Reply) -> Result<Page<Node>, Fault> {
+        #[derive(Deserialize)]
+        struct Nodes {
+            nodes: Vec<Node>,
+            next: Option<String>,
+        }
+        let Nodes { nodes, next } = self.api.decode(reply)?;
+        self.reading.date = self.reading.date.or(reply.date);
+        Ok(Page { items: nodes, has_more: next.is_some() })
+    }
+
+    /// Lists the fleet, or as much of it as has all of `sought`.
+    fn all(&mut self, mut sought: Option<BTreeSet<String>>) -> Result<(), Fault> {
+        let Self { api, scope, memory, .. } = *self;
+        let filter = self.filter(sought.is_some());
+        // Whoever asks for another conductor's node is told which that is.
+        let placed_for = if sought.is_some() { &Scope::All } else { scope };
+        let ring = self.reading.ring.clone().unwrap_or_else(|| memory.ring.clone());
+        let is_placed = memory.is_placed && ring == memory.ring;
+        let (path, mut marker) =
+            (format!("/v1/nodes?fields={}{filter}", self.fields), String::new());
+        let page = |reply: &Reply| {
+            let Page { mut items, has_more } = self.page(reply)?;
+            for node in items.iter_mut().filter(|_| is_placed) {
+                memory.find(&node.uuid).into_iter().for_each(|old| node.inherit_place(old));
+            }
+            conductors::place(api, &ring, placed_for, &format!("{filter}{marker}"), &mut items)?;
+            let last = items.last().map(|node| node.uuid.clone()).unwrap_or_default();
+            marker = query([("marker", last.as_str())]);
+            items.retain(|node| {
+                let is_sought = sought
+                    .as_mut()
+                    .is_some_and(|it| it.remove(&node.uuid) | it.remove(node.label()));
+                // The agent has to hear that a node has left its share.
+                let was_ours = memory.find(&node.uuid).is_some_and(|old| scope.holds(old));
+                // The next page begins after the last.
+                scope.feels(node) || is_sought || was_ours || node.uuid == last
+            });
+            self.complete = !has_more;
+            let has_more = has_more && sought.as_ref().is_none_or(|it| !it.is_empty());
+            Ok(Page { items: items.into_iter().map(|node| self.keep(node)).collect(), has_more })
+        };
+        let mut nodes = api.list(&path, |node: &Arc<Node>| &node.uuid, page)?;
+        self.reading.nodes.append(&mut nodes);
+        Ok(())
+    }
+
+    fn latest(&mut self, count: usize) -> Result<(), Fault> {
+        let path = format!(
+            "/v1/nodes?fields={}{}&sort_key=provision_updated_at&sort_dir=desc&limit={count}",
+            self.fields,
+            self.filter(true)
+        );
+        let page = self.page(&self.api.send(Method::GET, &path, None)?)?;
+        // A server that caps its pages may have cut off other clients' work.
+        if page.has_more
+            && page.items.len() < count
+            && page.items.last().is_some_and(Node::takes_worker)
+        {
+            // No node has this name, so the listing goes on to its end.
+            return self.all(Some([String::new()].into()));
+        }
+        self.complete = !page.has_more;
+        self.reading.nodes = page.items.into_iter().map(|node| self.keep(node)).collect();
+        Ok(())
+    }
+
+    fn one(&mut self, name: String) -> Result<(), Fault> {
+        // Any other name would be taken for another path of the API.
+        let is_plain = !matches!(name.as_str(), "" | "." | ".." | "detail" | "validate")
+            && !name.contains('/')
+            && name.len() <= 255;
+        let conductor = if self.reading.version >= CONDUCTORS { ",conductor" } else { "" };
+        let path = format!("/v1/nodes/{}?fields={}{conductor}", escape(&name), self.fields);
+        match is_plain.then(|| self.api.find(&path)) {
+            Some(Ok(Some(node))) => {
+                let node = self.keep(Node { is_placed: true, ..node });
+                self.reading.nodes.push(node);
+            }
+            // A name may be one that Ironic reserves. A job's node is gone only if Ironic says so.
+            Some(Err(fault))
+                if is_uuid(&name) || !matches!(fault.status(), Some(400 | 404 | 405)) =>
+            {
+                return Err(fault);
+            }
+            _ => self.reading.missing.push(name),
+        }
+        Ok(())
+    }
+
+    fn lacking(&self, wanted: &Wanted) -> BTreeSet<String> {
+        let mut lacking = wanted.nodes.clone();
+        for node in &self.reading.nodes {
+            for name in [&node.uuid, node.label()] {
+                if node.is_placed || !wanted.unplaced.contains(name) {
+                    lacking.remove(name);
+                }
+            }
+        }
+        lacking
+    }
+
+    /// The node as the agent keeps it: without secrets, and in as little new memory as can be.
+    fn keep(&mut self, mut node: Node) -> Arc<Node> {
+        node.is_redacted = node.reservation.take_if(|text| is_redacted(text)).is_some()
+            | node.last_error.take_if(|text| is_redacted(text)).is_some();
+        node.last_error =
+            node.last_error.map(|error| text::one_line(&without_secrets(&error)).into());
+        if let Some(same) = self.memory.find(&node.uuid).filter(|old| ***old == node) {
+            return Arc::clone(same);
+        }
+        let Node { power_state, resource_class, conductor_group, shard, owner, lessee, .. } =
+            &mut node;
+        let words = [power_state, resource_class, conductor_group, shard, owner, lessee];
+        for word in words.into_iter().flatten() {
+            self.words.insert(Arc::clone(word));
+            self.words.get(word).into_iter().for_each(|shared| word.clone_from(shared));
+        }
+        Arc::new(node)
+    }
+}
+
+/// Ironic puts such a text in the place of a field that the login may not see, be it set or not.
+fn is_redacted(text: &str) -> bool {
+    text.starts_with("** Redacted") || text.starts_with("** Value Redacted")
+}
+
+impl Memory {
+    fn find(&self, uuid: &str) -> Option<&Arc<Node>> {
+        self.nodes.get(self.nodes.binary_search_by(|node| node.uuid.as_str().cmp(uuid)).ok()?)
+    }
+}

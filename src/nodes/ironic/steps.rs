@@ -1,0 +1,117 @@
+//! Reading the steps and heartbeats of the nodes that wait, or whose cleaning failed.
+//!
+//! `driver_internal_info` takes kilobytes for each node, so it is not among the fields of a sweep.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::call::Fault;
+use crate::nodes::rules::steps::{Cleaning, Ramdisk, Step, Steps};
+use crate::nodes::rules::{Node, State};
+use crate::openstack::rest::{Api, Page, query};
+use crate::openstack::session::Reply;
+use crate::text;
+use crate::time::Time;
+
+/// From this microversion on, Ironic marks each cleaning whose steps it was given.
+const MARKS_CHOSEN_STEPS: u32 = 101;
+
+/// Each field with the microversion that brought it. Ironic needs `owner` to tell who may see the rest.
+const FIELDS: [(u32, &str); 4] = [
+    (1, "uuid,driver_internal_info,clean_step"),
+    (44, "deploy_step"),
+    (50, "owner"),
+    (87, "service_step"),
+];
+
+/// Drivers write what they like to these, so the values have no type.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Record {
+    uuid: String,
+    driver_internal_info: Value,
+    deploy_step: Value,
+    clean_step: Value,
+    service_step: Value,
+}
+
+/// By UUID, with one listing for each such state that some of `nodes` are in.
+pub fn read(
+    api: &Api,
+    version: u32,
+    filter: &str,
+    nodes: &[Arc<Node>],
+) -> Result<BTreeMap<String, Steps>, Fault> {
+    #[derive(Deserialize)]
+    struct List {
+        nodes: Vec<Record>,
+        next: Option<String>,
+    }
+    let mut by_state: BTreeMap<&str, BTreeMap<&str, &Node>> = BTreeMap::new();
+    for node in nodes {
+        let state = &node.provision_state;
+        if state.is_waiting() || *state == State::CleanFailed {
+            by_state.entry(state.as_str()).or_default().insert(&node.uuid, node);
+        }
+    }
+    let fields = super::fields(&FIELDS, version);
+    let mut found = BTreeMap::new();
+    for (state, nodes) in by_state {
+        let page = |reply: &Reply| {
+            let list: List = api.decode(reply)?;
+            let summarise = |record: Record| {
+                let steps = nodes.get(&*record.uuid).map(|node| record.steps(node, version));
+                (record.uuid, steps)
+            };
+            let items = list.nodes.into_iter().map(summarise).collect();
+            Ok(Page { items, has_more: list.next.is_some() })
+        };
+        let path =
+            format!("/v1/nodes?fields={fields}{filter}{}", query([("provision_state", state)]));
+        let listed = api.list(&path, |(uuid, _): &(String, Option<Steps>)| uuid, page)?;
+        found.extend(listed.into_iter().filter_map(|(uuid, steps)| Some((uuid, steps?))));
+    }
+    Ok(found)
+}
+
+impl Record {
+    fn steps(&self, node: &Node, version: u32) -> Steps {
+        let info = &self.driver_internal_info;
+        let (step, index) = match node.provision_state {
+            State::DeployWait => (&self.deploy_step, "deploy_step_index"),
+            State::ServiceWait => (&self.service_step, "service_step_index"),
+            _ => (&self.clean_step, "clean_step_index"),
+        };
+        let current = step["step"]
+            .as_str()
+            .map(|name| Step { name: text::one_line(name).into(), index: info[index].as_u64() });
+        let cleaning = if info["declarative_cleaning"] == true {
+            Cleaning::Chosen
+        } else if version >= MARKS_CHOSEN_STEPS && info["clean_steps"].is_array() {
+            Cleaning::Automated
+        } else {
+            Cleaning::Unknown
+        };
+        Steps { current, ramdisk: self.ramdisk(), cleaning }
+    }
+
+    fn ramdisk(&self) -> Ramdisk {
+        let info = &self.driver_internal_info;
+        let time = |key: &str| info[key].as_str()?.parse::<Time>().ok();
+        let is_rebooting = ["deployment", "cleaning", "servicing"].iter().any(|kind| {
+            info[format!("{kind}_reboot")] == true || info[format!("{kind}_polling")] == true
+        });
+        let has_looked_up = info["agent_secret_token"].is_string()
+            && info["agent_secret_token_pregenerated"] != true;
+        match time("agent_last_heartbeat") {
+            _ if is_rebooting => Ramdisk::NotUp,
+            // Ironic keeps the last heartbeat of an earlier boot.
+            Some(at) if Some(at) >= time("last_power_state_change") => Ramdisk::Heartbeat(at),
+            _ if has_looked_up => Ramdisk::LookedUp,
+            _ => Ramdisk::NotUp,
+        }
+    }
+}

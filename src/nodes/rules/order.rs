@@ -1,0 +1,92 @@
+//! What a request asks for.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{Image, Verb};
+use crate::secret::Secret;
+
+/// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
+/// never shown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub verb: Verb,
+    /// Deploy, clean or service steps, whichever the verb takes, if they have no arguments.
+    pub steps: Option<Secret<Vec<Value>>>,
+    pub runbook: Option<String>,
+    #[serde(default)]
+    pub disable_ramdisk: bool,
+    #[serde(default)]
+    pub soft: bool,
+    pub power_timeout: Option<u32>,
+    /// Act even on a node that an instance or an allocation has claimed.
+    #[serde(default)]
+    pub override_owner: bool,
+}
+
+impl Order {
+    pub fn plain(verb: Verb) -> Self {
+        Self {
+            verb,
+            steps: None,
+            runbook: None,
+            disable_ramdisk: false,
+            soft: false,
+            power_timeout: None,
+            override_owner: false,
+        }
+    }
+
+    /// Each argument in use that needs a certain microversion, with that version.
+    pub fn features(&self, payload: &Payload) -> impl Iterator<Item = (&'static str, u32)> + use<> {
+        let drive = payload.config_drive.as_ref().map(Secret::expose);
+        let uses = [
+            (self.soft || self.power_timeout.is_some(), "--soft or --power-timeout", 27),
+            (drive.is_some() && self.verb == Verb::Rebuild, "a config drive on rebuild", 35),
+            (drive.is_some_and(Value::is_object), "a config drive given as JSON", 56),
+            (
+                self.steps.as_ref().or(payload.steps.as_ref()).is_some()
+                    && matches!(self.verb, Verb::Deploy | Verb::Rebuild),
+                "--deploy-steps",
+                69,
+            ),
+            (
+                self.disable_ramdisk,
+                "--disable-ramdisk",
+                if self.verb == Verb::Clean { 70 } else { 108 },
+            ),
+            (self.runbook.is_some(), "--runbook", 92),
+        ];
+        uses.into_iter().filter_map(|(used, name, since)| used.then_some((name, since)))
+    }
+}
+
+/// The secret arguments of a job, kept only until Ironic has them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Payload {
+    pub instance_info: Option<Secret<Map<String, Value>>>,
+    pub config_drive: Option<Secret<Value>>,
+    pub rescue_password: Option<Secret>,
+    /// Steps with arguments, which may be passwords.
+    pub steps: Option<Secret<Vec<Value>>>,
+}
+
+impl Payload {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub fn image(&self) -> Option<Image> {
+        Image::deserialize(self.instance_info.as_ref()?.expose()).ok()
+    }
+
+    /// The flags of the command that give what this holds.
+    pub fn flags(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let flags = [
+            (self.config_drive.is_some(), "--config-drive"),
+            (self.rescue_password.is_some(), "--rescue-password"),
+            (self.steps.is_some(), "--steps"),
+        ];
+        flags.into_iter().filter_map(|(given, flag)| given.then_some(flag))
+    }
+}

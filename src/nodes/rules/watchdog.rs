@@ -1,0 +1,190 @@
+//! Recognising stuck nodes and a jammed conductor, and choosing a repair.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::job::Prepare;
+use super::steps::{Step, Steps};
+use super::{Node, State, Verb};
+use crate::budget::Budget;
+use crate::config::{self, Watchdog};
+use crate::time::{Time, format_duration};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Trouble {
+    #[error("no conductor holds it, so nothing will ever move it")]
+    Orphan,
+    #[error("it is locked by {0}, which is dead")]
+    DeadLock(Arc<str>),
+    #[error("it has made no progress for over {}", format_duration(*.0))]
+    NoProgress(Duration),
+    #[error("its step {} has run for over {}", .0, format_duration(*.1))]
+    HungStep(Box<str>, Duration),
+    #[error("its tear-down failed")]
+    FailedTeardown,
+    #[error("its cleaning failed")]
+    FailedClean,
+}
+
+impl Trouble {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Orphan => "orphan",
+            Self::DeadLock(_) => "dead_lock",
+            Self::NoProgress(_) | Self::HungStep(..) => "no_progress",
+            Self::FailedTeardown => "failed_teardown",
+            Self::FailedClean => "failed_clean",
+        }
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        matches!(self, Self::NoProgress(_) | Self::HungStep(..))
+    }
+
+    /// Whether the node looks busy and is not.
+    pub fn is_stuck(&self) -> bool {
+        !matches!(self, Self::FailedTeardown | Self::FailedClean)
+    }
+}
+
+pub fn looks_orphaned(node: &Node) -> bool {
+    node.provision_state.is_working() && node.reservation.is_none() && !node.is_redacted
+}
+
+/// What earlier readings add to the latest one of a node.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Observed<'a> {
+    /// The time between the first and the last reading that showed it unlocked and unmoved.
+    pub orphaned_for: Duration,
+    pub holder_is_dead: bool,
+    /// Its step, and the time between the first and the last reading that showed that step.
+    pub step: Option<(&'a Step, Duration)>,
+}
+
+/// `ironic_now` is Ironic's clock, the one that wrote the node's time stamp.
+pub fn diagnose(
+    node: &Node,
+    observed: Observed<'_>,
+    ironic_now: Time,
+    rules: &Watchdog,
+) -> Option<Trouble> {
+    let Observed { orphaned_for, holder_is_dead, step } = observed;
+    let state = &node.provision_state;
+    let still = node.provision_updated_at.map(|moved| ironic_now - moved).unwrap_or_default();
+    // A conductor that holds the lock may be in one long step, such as a firmware update.
+    let patience = rules.wait_timeout * if state.is_working() { 4 } else { 1 };
+    match &node.reservation {
+        Some(holder) if holder_is_dead => Some(Trouble::DeadLock(holder.clone())),
+        _ if looks_orphaned(node) => {
+            (orphaned_for >= rules.confirm_after).then_some(Trouble::Orphan)
+        }
+        _ if (state.is_waiting() || state.is_working()) && still > patience => {
+            Some(Trouble::NoProgress(patience))
+        }
+        _ if state.is_waiting() => {
+            let (step, running_for) = step?;
+            let patience = step.patience(rules.wait_timeout);
+            (running_for > patience).then(|| Trouble::HungStep(step.name.clone(), patience))
+        }
+        _ if *state == State::Error => Some(Trouble::FailedTeardown),
+        _ if *state == State::CleanFailed => Some(Trouble::FailedClean),
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Repair {
+    pub prepare: Option<Prepare>,
+    pub verb: Verb,
+    pub then: Option<Verb>,
+}
+
+/// The repair that the operator's rules allow for this trouble.
+pub fn repair(
+    node: &Node,
+    trouble: &Trouble,
+    steps: Option<&Steps>,
+    version: u32,
+    settings: &config::Nodes,
+) -> Option<Repair> {
+    let rules = &settings.watchdog;
+    let state = &node.provision_state;
+    let by_ironic =
+        *trouble == Trouble::FailedClean && node.fault.as_deref() == Some("clean failure");
+    if node.claim().is_some() || node.protected || node.maintenance && !by_ironic {
+        return None;
+    }
+    let will_wipe =
+        steps.is_some_and(|steps| steps.provide_repeats_wipe(node, settings.automated_clean()));
+    let (verb, then) = match trouble {
+        _ if trouble.is_overdue() && rules.abort_overdue && state.is_waiting() => {
+            (Verb::Abort, None)
+        }
+        Trouble::FailedTeardown if rules.retry_teardown => (Verb::Undeploy, None),
+        Trouble::FailedClean if rules.retry_clean && will_wipe => {
+            (Verb::Manage, Some(Verb::Provide))
+        }
+        _ => return None,
+    };
+    let prepare = node.maintenance.then_some(Prepare::EndMaintenance);
+    (verb.since(state) <= version).then_some(Repair { prepare, verb, then })
+}
+
+/// What the repairs of one node have cost.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Repairs {
+    pub budget: Budget,
+    /// Since when the node has been at rest and sound. A restart starts the count again.
+    #[serde(skip)]
+    pub healthy_since: Option<Time>,
+}
+
+/// What the restarts of the local conductor have cost and achieved.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Restarts {
+    pub budget: Budget,
+    /// Orphans before the last restart.
+    pub orphans: Option<usize>,
+    /// By Ironic's clock, refusals up to this time say nothing about the conductor that runs now.
+    pub refusals_void_until: Option<Time>,
+}
+
+/// The local conductor, as one complete reading of the fleet shows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Conductor {
+    pub running: bool,
+    pub jammed: bool,
+    /// Orphans that a restart would release.
+    pub orphans: usize,
+    /// Nodes that it has locked, and calls of ours that are on their way to it.
+    pub live_work: usize,
+}
+
+impl Restarts {
+    /// Charges a restart, or says why there is none. Call it only if the conductor ails.
+    pub fn charge(
+        &mut self,
+        conductor: Conductor,
+        rules: &Watchdog,
+        now: Time,
+    ) -> Result<(), String> {
+        if !conductor.running {
+            return Err("the conductor is not known to be running".into());
+        }
+        if conductor.live_work > 0 {
+            return Err(format!("the conductor is working on {} nodes", conductor.live_work));
+        }
+        if !conductor.jammed && self.orphans.is_some_and(|before| conductor.orphans >= before) {
+            return Err("the last restart released no node".into());
+        }
+        self.budget
+            .charge(&rules.restarts(), now)
+            .map_err(|cooling| format!("restarts are {cooling}"))?;
+        self.orphans = Some(conductor.orphans).filter(|orphans| *orphans > 0);
+        Ok(())
+    }
+}

@@ -1,0 +1,295 @@
+//! Nova and Neutron together, as the routers of one credential need them.
+
+mod neutron;
+mod nova;
+
+pub use nova::VERSION as NOVA_VERSION;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::call::{CallResult, Fault};
+use crate::config::{Router, Source};
+use crate::credentials::Service;
+use crate::openstack::Meter;
+use crate::openstack::rest::{Api, query};
+use crate::openstack::session::Session;
+use crate::routers::rules::facts::{Holder, MADE_FOR, Port, Server, View};
+use crate::routers::rules::focus::Focus;
+use crate::routers::rules::goal::Goal;
+use crate::routers::rules::record::Change;
+use crate::routers::rules::surgery::{Blueprint, Clearance, Plan};
+use crate::routers::rules::survey::Survey;
+use crate::secret::Secret;
+use crate::sync::lock;
+use neutron::Neutron;
+use nova::Nova;
+
+pub struct RouterCloud {
+    nova: Nova,
+    neutron: Neutron,
+    /// The same login in other projects, since Nova creates a server in the token's project.
+    rescoped: Mutex<BTreeMap<String, Arc<Session>>>,
+}
+
+/// What a survey has to cover.
+#[derive(Debug, Default)]
+pub struct Scope {
+    own_project: bool,
+    projects: BTreeSet<String>,
+    routers: bool,
+    networks: bool,
+    documents: bool,
+}
+
+impl Scope {
+    pub fn add(&mut self, router: &Router, spanned: &[String]) {
+        self.own_project |= router.project.is_none() && spanned.is_empty();
+        self.projects.extend(router.project.iter().chain(spanned).cloned());
+        self.routers |= matches!(router.source, Source::NeutronRouter(_));
+        self.documents |= router.policy.pushes();
+        self.networks |= self.documents || router.policy.management_network.is_some();
+    }
+}
+
+impl RouterCloud {
+    pub fn new(session: Session, timeout: Duration, meter: Arc<Meter>) -> Self {
+        let network = Api {
+            session: Arc::new(session),
+            service: Service::Network,
+            headers: Vec::new(),
+            timeout,
+            meter,
+        };
+        let compute = Api {
+            service: Service::Compute,
+            ..network.with_header(nova::VERSION_HEADER, format!("compute {}", nova::VERSION))
+        };
+        Self { nova: Nova(compute), neutron: Neutron(network), rescoped: Mutex::default() }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.nova.0.session
+    }
+
+    pub fn survey(&self, scope: &Scope) -> Result<Survey, Fault> {
+        let mut survey = Survey::default();
+        for name in &scope.projects {
+            survey.projects.insert(name.clone(), self.session().project_id(name)?);
+        }
+        let own = self.session().identity()?.project_id;
+        let mut projects: BTreeSet<Option<&str>> =
+            survey.projects.values().map(|id| Some(id.as_str())).collect();
+        projects.extend(scope.own_project.then_some(own.as_deref()));
+        for project in &projects {
+            let other = project.filter(|_| *project != own.as_deref());
+            survey.servers.load(|take| self.nova.scan(other, take)).map_err(blame("Nova"))?;
+        }
+        // A gateway port belongs to no project, and a subnet's tenants may belong to any.
+        let filter = query(
+            projects
+                .iter()
+                .flatten()
+                .filter(|_| !scope.routers && !scope.documents)
+                .map(|id| ("project_id", *id)),
+        );
+        let neutron = blame("Neutron");
+        survey.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
+        if scope.routers {
+            survey.routers = self.neutron.routers().map_err(neutron)?.into_iter().collect();
+        }
+        if scope.networks {
+            survey.networks = self.neutron.networks().map_err(neutron)?.into_iter().collect();
+        }
+        if scope.documents {
+            survey.add_subnets(self.neutron.subnets().map_err(neutron)?);
+        }
+        if scope.documents && scope.routers {
+            survey.add_floating_ips(self.neutron.floating_ips().map_err(neutron)?);
+        }
+        Ok(survey)
+    }
+
+    /// A close view of one router.
+    pub fn look(&self, spec: &Router, goal: &Goal, focus: &Focus) -> Result<View, Fault> {
+        let (nova, neutron) = (blame("Nova"), blame("Neutron"));
+        let server = self.server(goal, focus).map_err(nova)?;
+        // The log is read first, so that what it reports as done shows in the ports.
+        let actions = server
+            .as_ref()
+            .map(|server| self.nova.actions(&server.id))
+            .transpose()
+            .map_err(nova)?;
+        let devices: Vec<&str> = server
+            .iter()
+            .map(|server| &server.id)
+            .chain(&goal.neutron_router)
+            .map(String::as_str)
+            .collect();
+        let mut ports = self.neutron.ports_by("device_id", &devices).map_err(neutron)?;
+        let ids = focus.ports.iter().map(String::as_str);
+        let others: BTreeSet<&str> =
+            ids.filter(|id| !ports.iter().any(|port| port.id == *id)).collect();
+        ports.extend(self.neutron.ports_named(&Vec::from_iter(others)).map_err(neutron)?);
+        if goal.neutron_router.is_some() {
+            let own = self.neutron.ports_by("description", &[&format!("{MADE_FOR}{}", spec.name)]);
+            ports.extend(own.map_err(neutron)?.into_iter().filter(|port| goal.covers(port)));
+        }
+        let mut seen = BTreeSet::new();
+        ports.retain(|port| seen.insert(port.id.clone()));
+
+        let ports = ports.into_iter().map(Arc::new).collect();
+        let mut view = View {
+            server: server.map(Arc::new),
+            ports,
+            actions: Some(actions.unwrap_or_default()),
+            ..View::default()
+        };
+        let is_held = |port: &&Arc<Port>| {
+            !port.device_id.is_empty()
+                && !view.is_attached(port)
+                && !port.device_owner.starts_with("network:")
+        };
+        let holders: BTreeSet<String> =
+            view.ports.iter().filter(is_held).map(|port| port.device_id.clone()).collect();
+        for id in holders {
+            view.holders.extend(self.holder(&id).map_err(nova)?.map(|holder| (id, holder)));
+        }
+        Ok(view)
+    }
+
+    fn server(&self, goal: &Goal, focus: &Focus) -> Result<Option<Server>, Fault> {
+        for id in &focus.servers {
+            if let Some(server) = self.nova.server(id)? {
+                return Ok(Some(server));
+            }
+        }
+        let Some(name) = &focus.newborn else { return Ok(None) };
+        let mut named = self.nova_in(goal.project.as_deref())?.named(name)?;
+        match named.len() {
+            0 | 1 => Ok(named.pop()),
+            _ => Err(Fault::NotSent(format!("several servers are named {name}"))),
+        }
+    }
+
+    /// A 404 proves a server gone only to those who could have seen it: to its own project, which
+    /// can still read its log, and to those who may list every project's servers.
+    fn holder(&self, id: &str) -> Result<Option<Holder>, Fault> {
+        if id.len() != 36 {
+            return Ok(None);
+        }
+        if let Some(server) = self.nova.server(id)? {
+            return Ok(Some(Holder::Live { name: server.name }));
+        }
+        let was_deleted = self.nova.actions(id)?.iter().any(|action| action.action == "delete");
+        let sees_all =
+            || self.nova.0.get::<serde_json::Value>("/servers?all_tenants=1&limit=1").is_ok();
+        Ok((was_deleted || sees_all()).then_some(Holder::Gone))
+    }
+
+    /// Finds out, without changing anything, whether `server` can be disrupted as planned.
+    /// `known` is its user data, if the agent made it.
+    pub fn examine(
+        &self,
+        spec: &Router,
+        server: &str,
+        plan: &Plan,
+        known: Option<Option<Secret>>,
+    ) -> Clearance {
+        let say = |fault: Fault| fault.to_string();
+        for network in &plan.networks {
+            if !self.neutron.has_network(network).map_err(say)? {
+                return Err(format!(
+                    "these credentials cannot see network {network}, which no reboot cures"
+                ));
+            }
+        }
+        let blueprint = plan.draft.then(|| self.draft(spec, server, plan, known)).transpose()?;
+        if plan.probe_host {
+            self.nova.probe_host(server).map_err(|fault| {
+                format!("there is no sign that the compute host is up: {fault}")
+            })?;
+        }
+        Ok(blueprint.map(Box::new))
+    }
+
+    fn draft(
+        &self,
+        spec: &Router,
+        server: &str,
+        plan: &Plan,
+        known: Option<Option<Secret>>,
+    ) -> Result<Blueprint, String> {
+        let user = self.session().identity().map_err(|why| why.to_string())?.user_id;
+        let (mut blueprint, shown) = self.nova.describe(server, user.as_deref())?;
+        let hidden = "Nova shows the server's user data to admins only; set user_data to its file, or to \"\" if it has none";
+        blueprint.user_data = spec.user_data.clone().or(shown).or(known).ok_or(hidden)?;
+        blueprint.image = plan.image.clone().or(spec.image.clone()).unwrap_or(blueprint.image);
+        let cannot = |fault| format!("a new server could not be made: {fault}");
+        let nova = self.nova_in(blueprint.project.as_deref()).map_err(cannot)?;
+        nova.verify(&mut blueprint).map_err(cannot)?;
+        // If the answer to the creation is lost, the name is all that finds the new server.
+        let named = nova.named(&blueprint.name).map_err(cannot)?;
+        match named.iter().find(|other| other.id != server) {
+            Some(other) => Err(format!("server {} has the same name; rename one", other.id)),
+            None => Ok(blueprint),
+        }
+    }
+
+    /// Makes any change but a push, which goes to the guest.
+    pub fn apply(
+        &self,
+        spec: &Router,
+        server: &str,
+        project: Option<&str>,
+        change: &Change,
+    ) -> CallResult {
+        match change {
+            Change::Attach { port } => self.nova.attach(server, port),
+            Change::Detach { port } => self.nova.detach(server, port),
+            Change::Release { port, revision } => self.neutron.release(port, *revision),
+            Change::CreatePort { network } => {
+                self.neutron.create_port(&spec.name, network, project)
+            }
+            Change::DeletePort { port, revision } => self.neutron.delete_port(port, *revision),
+            Change::Reboot => self.nova.act(server, json!({"reboot": {"type": "HARD"}})),
+            Change::Stop => self.nova.act(server, json!({"os-stop": null})),
+            Change::DeleteServer => self.nova.delete(server),
+            Change::CreateServer { blueprint, ports } => {
+                let (nova, mut blueprint) =
+                    (self.nova_in(blueprint.project.as_deref())?, Blueprint::clone(blueprint));
+                nova.verify(&mut blueprint).map_err(|fault| Fault::NotSent(fault.to_string()))?;
+                nova.create(&blueprint, ports)
+            }
+            Change::Push { .. } => Err(Fault::NotSent("a push goes to the guest".into())),
+        }
+    }
+
+    fn nova_in(&self, project: Option<&str>) -> Result<Nova, Fault> {
+        let own = self.session().identity()?.project_id;
+        let Some(project) = project.filter(|id| own.as_ref().is_some_and(|own| own != id)) else {
+            return Ok(Nova(self.nova.0.clone()));
+        };
+        let mut sessions = lock(&self.rescoped);
+        let session = sessions
+            .entry(project.into())
+            .or_insert_with(|| Arc::new(self.session().rescoped(project)))
+            .clone();
+        drop(sessions);
+        match session.identity() {
+            Ok(identity) if identity.project_id.as_deref() == Some(project) => {
+                Ok(Nova(Api { session, ..self.nova.0.clone() }))
+            }
+            _ => Err(Fault::NotSent(format!(
+                "these credentials cannot log in to project {project}; give them a role there"
+            ))),
+        }
+    }
+}
+
+/// Names the service in a fault, since a reading involves several.
+fn blame(service: &'static str) -> impl Fn(Fault) -> Fault + Copy {
+    move |fault| Fault::NotSent(format!("{service}: {fault}"))
+}

@@ -1,0 +1,53 @@
+//! The next safe step for a router that is not configured.
+
+use super::ports::Diagnosis;
+use super::record::{Record, State};
+use crate::config::{Escalate, Router};
+use crate::outcome::Advice;
+
+pub fn advise(
+    spec: &Router,
+    record: &Record,
+    diagnosis: &Diagnosis<'_>,
+    out_of_boots: bool,
+) -> Vec<Advice> {
+    let run = |text: &str, verb: &str| Advice {
+        command: Some(format!("pointsman router {verb} {}", spec.name)),
+        ..Advice::say(text)
+    };
+    let mut steps = Vec::new();
+    if record.state == State::Debug {
+        return vec![run("Hand the router back when you have finished.", "manage")];
+    }
+    if !diagnosis.unapproved.is_empty() {
+        steps.push(run("Many routers would lose ports at once. If that is meant, approve it (--all for every router).", "approve"));
+    }
+    if !diagnosis.stuck.is_empty() {
+        steps.push(Advice::say(
+            "Find in Neutron's log why the port does not bind, and mend that. Then set release_ports = true, or clear \
+             the port's device_id. Until then do not detach the port, and neither reboot nor delete the server: Nova \
+             would delete the port, or leave the server in ERROR.",
+        ));
+    }
+    if diagnosis.obstacles.iter().any(|obstacle| obstacle.contains("is held by")) {
+        steps.push(Advice::say(
+            "Detach the port from its holder, and it is plugged at the next sweep. If the holder is gone, \
+             release_ports = true lets the agent free it.",
+        ));
+    }
+    let guest_lacks = diagnosis.unseen.iter().any(|port| port.is_active());
+    if let Some(id) = record.server_id(spec).filter(|_| {
+        guest_lacks && record.state == State::Cooldown && spec.policy.escalate == Escalate::Never
+    }) {
+        steps.push(Advice {
+            text: "A hard reboot gives the guest its NICs anew. escalate = \"reboot\" lets the agent do that.".into(),
+            command: Some(format!("openstack server reboot --hard {id}")),
+            warning: Some("this interrupts the router's traffic".into()),
+        });
+    }
+    if record.state == State::Cooldown || out_of_boots {
+        steps
+            .push(run("Once the cause is gone, clear the counters to try again at once.", "reset"));
+    }
+    steps
+}

@@ -1,0 +1,112 @@
+//! What tags and a Neutron router declare.
+
+use super::*;
+
+#[test]
+fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
+    let on = |network: &str, address: &str, owner: &str, port: Port| Port {
+        network_id: network.into(),
+        device_owner: owner.into(),
+        fixed_ips: parse(json!([{"subnet_id": network, "ip_address": address}])),
+        status: "DOWN".into(),
+        ..port
+    };
+    let own = |network: &str| Port {
+        description: Some(format!("{MADE_FOR}edge")),
+        network_id: network.into(),
+        fixed_ips: Vec::new(),
+        ..port(&format!("own-{network}"), "vm")
+    };
+    let ports = [
+        on("lan", "10.0.0.1", "network:router_interface", port("inner", "nr")),
+        on("wan", "192.0.2.9", "network:router_gateway", port("outer", "nr")),
+        on("lan", "10.0.0.7", "compute:nova", port("tenant", "web")),
+        on("lan", "10.0.0.2", "network:dhcp", port("dhcp", "agent")),
+        on("oob", "fd00::5", "compute:nova", port("mgmt", "vm")),
+        on("wan", "192.0.2.20", "network:floatingip", port("floating", "ip")),
+        own("lan"),
+        own("wan"),
+    ];
+    let subnet = |id, cidr, gateway: Option<&str>, mode: Option<&str>| {
+        parse(json!({
+            "id": id, "network_id": id, "cidr": cidr, "gateway_ip": gateway, "enable_dhcp": true,
+            "ipv6_address_mode": mode,
+        }))
+    };
+    let named = |id| parse(json!({"id": id, "name": "", "mtu": 1450}));
+    let floating = |router| {
+        let (outer, inner) = ("192.0.2.20", "10.0.0.7");
+        json!({"id": "", "router_id": router, "floating_ip_address": outer, "fixed_ip_address": inner})
+    };
+    let mut survey = Survey {
+        servers: [server()].into_iter().collect(),
+        ports: ports.iter().cloned().collect(),
+        routers: [named("nr")].into_iter().collect(),
+        networks: ["lan", "wan", "oob"].into_iter().map(named).collect(),
+        ..Survey::default()
+    };
+    survey.add_subnets(vec![
+        subnet("lan", "10.0.0.0/24", Some("10.0.0.1"), None),
+        subnet("wan", "192.0.2.0/24", Some("192.0.2.1"), None),
+        subnet("oob", "fd00::/64", None, Some("slaac")),
+    ]);
+    survey.add_floating_ips(parse(json!([floating("nr"), floating("another")])));
+    let mut spec = Scene::new().guest_sees(&[]).spec;
+    (spec.source, spec.management_port) = (Source::NeutronRouter("nr".into()), Some("mgmt".into()));
+    Arc::make_mut(&mut spec.policy).guest.as_mut().unwrap().push = true;
+    let nics = [("own-wan", "ge0"), ("mgmt", "ge1"), ("own-lan", "ge2")].map(|(id, name)| Nic {
+        mac: format!("mac-{id}"),
+        name: Some(name.into()),
+        addresses: None,
+    });
+    let document = |survey: &Survey| {
+        let (goal, view) = survey.resolve(&spec, None);
+        goal.document.map(|it| it.complete("edge", &view, &nics)).ok_or(goal.refusal)
+    };
+
+    let whole = document(&survey).unwrap();
+    let [management, internal, external] = [0, 1, 2].map(|index| &whole["networks"][index]);
+    assert_eq!([&whole["tenant_id"], &whole["default_v4_gateway"]], ["ours", "192.0.2.1"]);
+    assert_eq!(
+        whole["floating_ips"],
+        json!([{"floating_ip": "192.0.2.20", "fixed_ip": "10.0.0.7"}])
+    );
+    assert_eq!(
+        *internal,
+        json!({
+            "network_id": "lan", "network_type": "internal", "mtu": 1450,
+            "v4_conf_service": "static", "v6_conf_service": "static",
+            "interface":
+                {"ifname": "ge2", "lladdr": "mac-own-lan", "addresses": ["10.0.0.1/24"], "mtu": 1450},
+            "subnets": [{
+                "id": "lan", "cidr": "10.0.0.0/24", "gateway_ip": "10.0.0.1", "dhcp_enabled": true,
+                "dns_nameservers": [], "host_routes": [],
+            }],
+            "allocations": [{
+                "mac_address": "mac-tenant", "device_id": "web", "hostname": "10-0-0-7",
+                "ip_addresses": {"10.0.0.7": true},
+            }],
+        })
+    );
+    assert_eq!([&external["network_type"], &external["interface"]["ifname"]], ["external", "ge0"]);
+    assert_eq!(management["network_type"], "management");
+    assert_eq!(management["subnets"][0]["dhcp_enabled"], false);
+
+    survey.ports = ports.into_iter().rev().collect();
+    assert_eq!(document(&survey), Ok(whole), "the order of a listing is no change");
+    assert!(document(&Survey { floating_ips: Default::default(), ..survey.clone() }).is_err());
+    survey.subnets.remove("oob");
+    assert_eq!(document(&survey), Err(Some("subnet oob cannot be read".into())));
+}
+
+#[test]
+fn tags_give_a_router_its_name_its_ports_and_its_pair() {
+    let it = crate::routers::rules::goal::declared_by(
+        "t",
+        &Router::default(),
+        "edge",
+        &["pointsman-pair:p".into()],
+    );
+    let found = (it.name.as_str(), it.server.as_str(), it.source, it.pair.as_deref());
+    assert_eq!(found, ("edge", "edge", Source::Tag("t:edge".into()), Some("p")));
+}
