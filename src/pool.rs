@@ -12,6 +12,15 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 #[error("the pool is full")]
 pub struct Full<T>(pub T);
 
+/// What to do with one job during [`Queue::turn`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Choice {
+    Take,
+    /// Take this one, and look at no more.
+    TakeLast,
+    Leave,
+}
+
 /// Jobs that are accepted and not yet started, oldest first. No list waits behind it: what does not
 /// fit is refused.
 #[derive(Debug)]
@@ -39,16 +48,41 @@ impl<T> Queue<T> {
 
     /// The admission decision. It never blocks.
     pub fn offer(&mut self, job: T) -> Result<(), Full<T>> {
+        // A channel that was made too large, to keep its jobs, must not take more.
+        if self.sender.capacity() > Some(self.size.max(self.len())) {
+            self.resize(self.size);
+        }
         self.sender.try_send(job).map_err(|refusal| Full(refusal.into_inner()))
     }
 
     /// The oldest job. Take it only when it can start, so that a full queue means a full pool.
     pub fn take(&mut self) -> Option<T> {
-        let job = self.receiver.try_recv().ok();
-        if self.sender.capacity() > Some(self.size) {
-            self.resize(self.size);
+        self.receiver.try_recv().ok()
+    }
+
+    /// Receives the jobs in order, and takes each or sends it back. Those that stay keep their order.
+    /// It ends early only if nothing has been sent back, so taking from the front is cheap.
+    pub(crate) fn turn(&mut self, mut choose: impl FnMut(&T) -> Choice) -> Vec<T> {
+        let mut taken = Vec::new();
+        let mut is_done = false;
+        for (received, job) in self.receiver.try_iter().take(self.receiver.len()).enumerate() {
+            let choice = if is_done { Choice::Leave } else { choose(&job) };
+            if choice == Choice::Leave {
+                assert!(self.sender.try_send(job).is_ok(), "its own place is free");
+                continue;
+            }
+            taken.push(job);
+            is_done = choice == Choice::TakeLast;
+            if is_done && taken.len() == received + 1 {
+                break;
+            }
         }
-        job
+        taken
+    }
+
+    /// Takes out the jobs that are wanted, in one turn.
+    pub(crate) fn pick(&mut self, mut is_wanted: impl FnMut(&T) -> bool) -> Vec<T> {
+        self.turn(|job| if is_wanted(job) { Choice::Take } else { Choice::Leave })
     }
 
     /// The newest job that `is_wanted`. The others keep their order.
@@ -60,8 +94,8 @@ impl<T> Queue<T> {
     }
 
     /// Drops the jobs that fail `keep`, which frees their room at once.
-    pub fn retain(&mut self, keep: impl FnMut(&T) -> bool) {
-        *self = Self::holding(self.size, self.receiver.try_iter().filter(keep).collect());
+    pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
+        self.pick(|job| !keep(job));
     }
 
     /// Changes the size, and loses no job.
@@ -119,9 +153,9 @@ impl Pool {
         done: impl FnOnce(Option<R>) + Send + 'static,
     ) -> Result<(), Full<J>> {
         // rayon's own queue has no bound, so it is never handed more than it can start.
-        let hired =
+        let taken =
             self.idle.fetch_update(Ordering::AcqRel, Ordering::Acquire, |n| n.checked_sub(1));
-        if hired.is_err() {
+        if taken.is_err() {
             return Err(Full(job));
         }
         let idle = Arc::clone(&self.idle);
@@ -156,6 +190,26 @@ mod tests {
             assert_eq!(queue.take(), Some(job));
         }
         assert_eq!([queue.offer(4), queue.offer(5)], [Ok(()), Err(Full(5))]);
+    }
+
+    #[test]
+    fn a_turn_keeps_the_order_of_the_jobs_that_stay_even_in_an_over_full_queue() {
+        let mut queue = Queue::holding(2, vec![1, 2, 3, 4, 5, 6]);
+        let mut looked_at = Vec::new();
+        let mut take_until = |skipped, last| {
+            queue.turn(|job| {
+                looked_at.push(*job);
+                match *job {
+                    job if job == skipped => Choice::Leave,
+                    job if job == last => Choice::TakeLast,
+                    _ => Choice::Take,
+                }
+            })
+        };
+        assert_eq!([take_until(0, 1), take_until(2, 4)], [vec![1], vec![3, 4]]);
+        assert_eq!(looked_at, [1, 2, 3, 4]);
+        assert_eq!(queue.offer(7), Err(Full(7)));
+        assert_eq!(queue.pick(|_| true), [2, 5, 6]);
     }
 
     #[test]

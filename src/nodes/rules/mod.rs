@@ -8,6 +8,7 @@ pub mod job;
 pub mod load;
 pub mod order;
 pub mod pace;
+pub mod refusal;
 pub mod ring;
 mod state;
 pub mod steps;
