@@ -52,6 +52,8 @@ mod control;
 mod credentials;
 mod daemon;
 mod engine;
+#[cfg(test)]
+mod formats;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;

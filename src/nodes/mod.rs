@@ -1,7 +1,7 @@
 //! The node lane.
 
 mod admit;
-mod batches;
+pub mod batches;
 mod dispatch;
 mod fleet;
 mod index;
