@@ -9,13 +9,17 @@ mod open;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rusqlite::{Connection, OptionalExtension};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::limits;
+use crate::time::Time;
 pub use history::Entry;
+
+const FILE: &str = "state.db";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -72,12 +76,55 @@ pub struct Store {
     db: Connection,
     /// `None` removes the record.
     pending: BTreeMap<(Kind, String), Option<String>>,
+    /// History entries that wait for a commit.
     notes: VecDeque<Entry>,
     history_rows: usize,
     _lock: Option<File>,
 }
 
 impl Store {
+    /// Opens the store in `folder` for the one agent that may write to it.
+    pub fn open(folder: &Path) -> Result<Self, Error> {
+        let lock = open::lock(folder)?;
+        let path = folder.join(FILE);
+        Ok(Self { _lock: Some(lock), ..Self::new(open::for_writing(&path)?, path) })
+    }
+
+    /// The store in `folder`, if there is one, for reading beside an agent or without one.
+    pub fn read_only(folder: &Path) -> Result<Option<Self>, Error> {
+        let path = folder.join(FILE);
+        Ok(open::for_reading(&path)?.map(|db| Self::new(db, path)))
+    }
+
+    pub fn in_memory() -> Result<Self, Error> {
+        Ok(Self::new(open::in_memory()?, ":memory:".into()))
+    }
+
+    /// A copy in memory of the records in `folder`, for a run that must leave nothing behind.
+    pub fn scratch_copy(folder: &Path) -> Result<Self, Error> {
+        let copy = Self::in_memory()?;
+        if let Some(original) = Self::read_only(folder)? {
+            let mut records =
+                original.db.prepare("SELECT * FROM records WHERE kind != 'payload'")?;
+            for record in records.query_map((), |row| row.try_into())? {
+                let record: (String, String, String) = record?;
+                copy.db.execute("INSERT INTO records VALUES (?, ?, ?)", record)?;
+            }
+        }
+        Ok(copy)
+    }
+
+    fn new(db: Connection, path: PathBuf) -> Self {
+        Self {
+            path,
+            db,
+            pending: BTreeMap::new(),
+            notes: VecDeque::new(),
+            history_rows: limits::HISTORY_ROWS,
+            _lock: None,
+        }
+    }
+
     pub fn put(&mut self, kind: Kind, key: &str, record: &impl Serialize) {
         let json = serde_json::to_string(record).expect("records have only text keys");
         self.pending.insert((kind, key.to_owned()), Some(json));
@@ -108,7 +155,7 @@ impl Store {
         let mut statement = self.db.prepare_cached("SELECT key FROM records WHERE kind = ?")?;
         let mut keys: BTreeSet<String> =
             statement.query_map([kind.name()], |row| row.get(0))?.collect::<Result<_, _>>()?;
-        for ((_, key), json) in self.pending.iter().filter(|((it, _), _)| *it == kind) {
+        for ((_, key), json) in self.pending.iter().filter(|((other, _), _)| *other == kind) {
             if json.is_some() {
                 keys.insert(key.clone())
             } else {
@@ -157,9 +204,46 @@ impl Store {
         !self.pending.is_empty()
     }
 
+    /// Adds an entry to the history at the next commit.
+    pub fn note(&mut self, entry: Entry) {
+        self.notes.push_back(entry);
+    }
+
+    /// When the oldest entry that waits for a commit was made.
+    pub fn unsaved_since(&self) -> Option<Time> {
+        self.notes.front().map(|entry| entry.at)
+    }
+
+    pub fn keep_history(&mut self, rows: usize) {
+        self.history_rows = rows;
+    }
+
+    /// The last `limit` entries about `subject`, a name or an id, oldest first.
+    pub fn history(&self, subject: Option<&str>, limit: usize) -> Result<Vec<Entry>, Error> {
+        let matches = |entry: &&Entry| {
+            subject.is_none_or(|name| entry.subject == name || entry.id.as_deref() == subject)
+        };
+        let mut entries: Vec<Entry> =
+            self.notes.iter().rev().filter(matches).take(limit).cloned().collect();
+        entries.extend(history::newest(&self.db, subject, limit - entries.len())?);
+        entries.reverse();
+        Ok(entries)
+    }
+
+    /// Writes all that waits, in one transaction. If that fails, the records are kept for the next
+    /// try, and so are the newest [`limits::UNSAVED_HISTORY_ROWS`] history entries.
     pub fn commit(&mut self) -> Result<(), Error> {
+        let result = self.write_pending();
+        if result.is_err() {
+            let excess = self.notes.len().saturating_sub(limits::UNSAVED_HISTORY_ROWS);
+            self.notes.drain(..excess);
+        }
+        result
+    }
+
+    fn write_pending(&mut self) -> Result<(), Error> {
         let transaction = self.db.transaction()?;
-        let mut scrub = false;
+        let mut removes_secret = false;
         for ((kind, key), json) in &self.pending {
             match json {
                 Some(json) => transaction
@@ -169,14 +253,16 @@ impl Store {
                     .prepare_cached("DELETE FROM records WHERE kind = ? AND key = ?")?
                     .execute((kind.name(), key))?,
             };
-            scrub |= *kind == Kind::Payload && json.is_none();
+            removes_secret |= *kind == Kind::Payload && json.is_none();
         }
         history::append(&transaction, &self.notes, self.history_rows)?;
         transaction.commit()?;
         self.pending.clear();
-        self.notes.clear();
+        self.notes = VecDeque::new();
         // `secure_delete` has zeroed the secret's pages, but older copies remain in the log.
-        if scrub && let Err(error) = self.db.pragma_update(None, "wal_checkpoint", "TRUNCATE") {
+        if removes_secret
+            && let Err(error) = self.db.pragma_update(None, "wal_checkpoint", "TRUNCATE")
+        {
             log::warn!(
                 "sent secrets stay in the state file's log until its next checkpoint: {error}"
             );

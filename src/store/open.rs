@@ -8,14 +8,12 @@ use nix::unistd::{AccessFlags, eaccess};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
-use super::{Error, Store};
-use crate::limits;
+use super::Error;
 
 /// The version of the file format, kept in SQLite's `user_version`.
 pub const FORMAT: u32 = 1;
 /// "PNTS", kept in SQLite's `application_id`.
 const APPLICATION: u32 = 0x504e_5453;
-const FILE: &str = "state.db";
 
 const SCHEMA: &str = "
     CREATE TABLE records (
@@ -26,75 +24,48 @@ const SCHEMA: &str = "
         event TEXT NOT NULL, detail TEXT NOT NULL, request_id TEXT
     ) STRICT;";
 
-impl Store {
-    /// Opens the store in `folder` for the one agent that may write to it.
-    pub fn open(folder: &Path) -> Result<Self, Error> {
-        let made = DirBuilder::new().recursive(true).mode(0o700).create(folder);
-        // SQLite would blame the file for a folder in which it cannot make its log.
-        let usable = made.and_then(|()| Ok(eaccess(folder, AccessFlags::W_OK)?));
-        usable.map_err(|error| Error::Io(folder.into(), error))?;
-        let lock = private_file(&folder.join("lock"))?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => Error::InUse(folder.into()),
-            TryLockError::Error(error) => Error::Io(folder.join("lock"), error),
-        })?;
-
-        let path = folder.join(FILE);
-        private_file(&path)?;
-        let is_new = inspect(&path)?.is_none();
-        let db = Connection::open(&path)?;
-        db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
-             PRAGMA cache_size = -512; PRAGMA wal_autocheckpoint = 256; PRAGMA busy_timeout = 100;
-             PRAGMA journal_size_limit = 1048576; PRAGMA temp_store = MEMORY;",
-        )?;
-        if is_new {
-            create_schema(&db)?;
-        }
-        Ok(Self { _lock: Some(lock), ..Self::over(db, &path) })
+/// Takes the lock that keeps a second agent out of `folder`, and creates the folder if need be.
+pub fn lock(folder: &Path) -> Result<File, Error> {
+    let unusable = |error| Error::Io(folder.into(), error);
+    DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(unusable)?;
+    // SQLite would blame the file for a folder in which it cannot make its log.
+    eaccess(folder, AccessFlags::W_OK).map_err(|errno| unusable(errno.into()))?;
+    let lock = private_file(&folder.join("lock"))?;
+    match lock.try_lock() {
+        Ok(()) => Ok(lock),
+        Err(TryLockError::WouldBlock) => Err(Error::InUse(folder.into())),
+        Err(TryLockError::Error(error)) => Err(Error::Io(folder.join("lock"), error)),
     }
+}
 
-    /// The store in `folder`, if there is one, for reading beside an agent or without one.
-    pub fn read_only(folder: &Path) -> Result<Option<Self>, Error> {
-        let path = folder.join(FILE);
-        match File::open(&path).map(drop) {
-            Ok(()) => Ok(inspect(&path)?.map(|db| Self::over(db, &path))),
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(Error::Io(path, error)),
-        }
-    }
-
-    pub fn in_memory() -> Result<Self, Error> {
-        let db = Connection::open_in_memory()?;
+pub fn for_writing(path: &Path) -> Result<Connection, Error> {
+    private_file(path)?;
+    let is_new = inspect(path)?.is_none();
+    let db = Connection::open(path)?;
+    db.execute_batch(
+        "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
+         PRAGMA cache_size = -512; PRAGMA wal_autocheckpoint = 256; PRAGMA busy_timeout = 100;
+         PRAGMA journal_size_limit = 1048576; PRAGMA temp_store = MEMORY;",
+    )?;
+    if is_new {
         create_schema(&db)?;
-        Ok(Self::over(db, Path::new(":memory:")))
     }
+    Ok(db)
+}
 
-    /// A copy in memory of the records in `folder`, for a run that must leave nothing behind.
-    pub fn scratch_copy(folder: &Path) -> Result<Self, Error> {
-        let copy = Self::in_memory()?;
-        if let Some(original) = Self::read_only(folder)? {
-            let mut records =
-                original.db.prepare("SELECT * FROM records WHERE kind != 'payload'")?;
-            for record in records.query_map((), |row| row.try_into())? {
-                let record: (String, String, String) = record?;
-                copy.db.execute("INSERT INTO records VALUES (?, ?, ?)", record)?;
-            }
-        }
-        Ok(copy)
+/// `None` if the file is missing or empty.
+pub fn for_reading(path: &Path) -> Result<Option<Connection>, Error> {
+    match File::open(path).map(drop) {
+        Ok(()) => inspect(path),
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::Io(path.into(), error)),
     }
+}
 
-    fn over(db: Connection, path: &Path) -> Self {
-        let (pending, notes) = Default::default();
-        Self {
-            path: path.into(),
-            db,
-            pending,
-            notes,
-            history_rows: limits::HISTORY_ROWS,
-            _lock: None,
-        }
-    }
+pub fn in_memory() -> Result<Connection, Error> {
+    let db = Connection::open_in_memory()?;
+    create_schema(&db)?;
+    Ok(db)
 }
 
 fn private_file(path: &Path) -> Result<File, Error> {

@@ -127,3 +127,30 @@ fn everything_has_a_ceiling_history_is_pruned_and_readable_without_the_agent() {
     assert_eq!(reader.history(Some("b"), 1).unwrap(), [entry("b", 7)]);
     assert!(files(folder.path()) == before);
 }
+
+#[test]
+fn history_is_dropped_only_while_the_disk_fails() {
+    let buffer = crate::limits::UNSAVED_HISTORY_ROWS;
+    for (disk_fails, kept) in [(false, buffer + 100), (true, buffer)] {
+        let mut store = Store::in_memory().unwrap();
+        for number in 0..buffer + 100 {
+            store.note(entry("a", number));
+        }
+        store.set_failing(disk_fails);
+        assert_eq!(store.commit().is_err(), disk_fails);
+        store.set_failing(false);
+        store.commit().unwrap();
+        let history = store.history(None, usize::MAX).unwrap();
+        assert_eq!(history.len(), kept);
+        assert_eq!(history.last(), Some(&entry("a", buffer + 99)));
+    }
+}
+
+#[test]
+fn a_history_entry_with_an_unreadable_time_is_an_error() {
+    let mut store = Store::in_memory().unwrap();
+    store.note(entry("a", 1));
+    store.commit().unwrap();
+    store.db.execute("UPDATE history SET at = 'noon'", ()).unwrap();
+    assert!(store.history(None, 1).unwrap_err().to_string().contains("noon"));
+}
