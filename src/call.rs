@@ -1,6 +1,4 @@
-//! What became of a call to the outside world, in terms that the machines can decide on.
-
-use crate::http::NoAnswer;
+//! The result of a call to the outside world, in terms that the rules can decide on.
 
 /// A call that was accepted.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -10,7 +8,7 @@ pub struct Receipt {
     pub created: Option<String>,
 }
 
-/// A call that was not.
+/// A call that failed, or whose result is unknown.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
     /// It provably had no effect.
@@ -34,15 +32,6 @@ impl Fault {
     /// OpenStack has no error codes: refusals that share a status differ only in their text.
     pub fn says(&self, text: &str) -> bool {
         matches!(self, Self::Answered { message, .. } if message.contains(text))
-    }
-}
-
-impl From<NoAnswer> for Fault {
-    fn from(failure: NoAnswer) -> Self {
-        match failure {
-            NoAnswer::NotSent(cause) => Self::NotSent(cause),
-            NoAnswer::Lost(cause) => Self::Lost(cause),
-        }
     }
 }
 

@@ -17,18 +17,17 @@ pub fn read_from(source: impl Read) -> io::Result<String> {
     if source.take(FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES {
         return Err(invalid(format!("the file is larger than {} MiB", FILE_BYTES >> 20)));
     }
-    // UTF-16 without a mark passes for UTF-8, but for its zero bytes.
-    let bad = str::from_utf8(&bytes).err().map(|error| error.valid_up_to());
-    if let Some(bad) = bad.or_else(|| bytes.iter().position(|&byte| byte == 0)) {
-        let line = bytes[..bad].split(|&byte| byte == b'\n').count();
-        return Err(invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8")));
-    }
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+    let text = String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = valid.split(|&byte| byte == b'\n').count();
+        invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8"))
+    })?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-/// `text` on one line, with nothing that could steer a terminal or reorder what it shows.
+/// `text` on one line, without control characters or those that change the direction of text.
 pub fn printable(text: &str) -> String {
-    let tame = |c: char| match c {
+    let replace = |c: char| match c {
         '\t' | '\n' | '\r' | '\u{2028}' | '\u{2029}' => ' ',
         '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
             char::REPLACEMENT_CHARACTER
@@ -36,7 +35,7 @@ pub fn printable(text: &str) -> String {
         _ if c.is_control() => char::REPLACEMENT_CHARACTER,
         _ => c,
     };
-    text.chars().map(tame).collect()
+    text.chars().map(replace).collect()
 }
 
 /// A message from outside, made [`printable`] and cut to [`MESSAGE_CHARS`].
@@ -48,19 +47,20 @@ pub fn cut(text: &str, chars: usize) -> String {
     text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
+/// Whether `text` is a UUID in its usual form, with hyphens.
 pub fn is_uuid(text: &str) -> bool {
-    text.len() == 36 && text.bytes().all(|byte| byte.is_ascii_hexdigit() || byte == b'-')
+    text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()
 }
 
-/// The known word that `word` is most likely a slip for, if any is close. Case is ignored.
+/// The known word that `word` is most likely a typo of, if any is close. Case is ignored.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let slips = (word.len() / 4).clamp(1, 3);
+    let max_edits = (word.len() / 4).clamp(1, 3);
     known
         .into_iter()
-        .filter(|candidate| candidate.len().abs_diff(word.len()) <= slips)
+        .filter(|candidate| candidate.len().abs_diff(word.len()) <= max_edits)
         .map(|candidate| (strsim::osa_distance(&word, &candidate.to_lowercase()), candidate))
-        .filter(|&(distance, _)| distance <= slips)
+        .filter(|&(distance, _)| distance <= max_edits)
         .min_by_key(|&(distance, _)| distance)
         .map(|(_, candidate)| candidate)
 }
@@ -79,7 +79,7 @@ mod tests {
     fn reads_only_utf8_of_a_sane_size() {
         assert_eq!(read_back("\u{feff}é\n".as_bytes()).unwrap(), "é\n");
         assert!(read_back(b"a\nb\xe9\n").unwrap_err().starts_with("line 2 is not UTF-8"));
-        assert!(read_back(b"a\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
+        assert!(read_back(b"\xff\xfea\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
         let huge = vec![b'#'; usize::try_from(FILE_BYTES).unwrap() + 1];
         assert_eq!(read_back(&huge).unwrap_err(), "the file is larger than 8 MiB");
     }

@@ -6,6 +6,8 @@ use std::str::FromStr;
 use std::time::{Duration, Instant, SystemTime};
 
 use jiff::Timestamp;
+use jiff::fmt::temporal::Pieces;
+use jiff::tz::Offset;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A moment, to the microsecond. It is written as RFC 3339 in UTC, and its arithmetic saturates.
@@ -58,9 +60,18 @@ impl FromStr for Time {
 
     /// OpenStack writes some times with an offset and some without; the latter are UTC.
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = text.parse::<Timestamp>().or_else(|_| format!("{text}Z").parse());
-        let micros = parsed.map_err(|_| format!("{text:?} is not a time"))?.as_microsecond();
-        Ok(Self(micros.try_into().unwrap_or(0)))
+        let wrong = || format!("{text:?} is not a time");
+        let pieces = Pieces::parse(text).map_err(|_| wrong())?;
+        let civil = pieces.date().to_datetime(pieces.time().ok_or_else(wrong)?);
+        let offset = pieces.to_numeric_offset().unwrap_or(Offset::UTC);
+        offset.to_timestamp(civil).map(Self::from).map_err(|_| wrong())
+    }
+}
+
+/// A time before 1970 becomes the start of 1970.
+impl From<Timestamp> for Time {
+    fn from(timestamp: Timestamp) -> Self {
+        Self(timestamp.as_microsecond().try_into().unwrap_or(0))
     }
 }
 
@@ -130,6 +141,7 @@ mod tests {
         let whole: Time = "2026-01-02T03:04:05Z".parse().unwrap();
         assert_eq!("2026-01-02T03:04:05+00:00".parse(), Ok(whole));
         assert_eq!("2026-01-02T03:04:05.000000".parse(), Ok(whole));
+        assert_eq!("2026-01-02T05:04:05+02:00".parse(), Ok(whole));
         let later = whole + Duration::from_micros(7);
         assert_eq!(format!("{later}"), "2026-01-02T03:04:05Z");
         assert_eq!(format!("{later:#}").parse(), Ok(later));

@@ -2,8 +2,8 @@
 //! Every figure is read back from the run, and a cure that does not happen fails the command.
 
 use std::net::Ipv4Addr;
-use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -36,23 +36,17 @@ struct Demo<'a> {
     out: &'a Output,
     sim: Arc<Mutex<Sim>>,
     /// Another client of the cloud, beside the agent.
-    outsider: Session,
+    other_client: Session,
     client: Client,
 }
 
-/// A folder that is removed when it is dropped.
-struct Scratch(PathBuf);
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
-}
-
 pub fn run(out: &Output) -> Result {
-    let folder = std::env::temp_dir().join(format!("pointsman-demo-{:08x}", fastrand::u32(..)));
-    fs::DirBuilder::new().mode(0o700).create(&folder).map_err(failed)?;
-    let Scratch(folder) = &Scratch(folder);
+    let scratch = tempfile::Builder::new()
+        .prefix("pointsman-demo-")
+        .permissions(fs::Permissions::from_mode(0o700))
+        .tempdir()
+        .map_err(failed)?;
+    let folder = scratch.path();
     let mut sim =
         Sim::new(Settings { deploy_time: Duration::from_millis(900), ..Settings::default() });
     sim.seed_nodes(3);
@@ -60,25 +54,26 @@ pub fn run(out: &Output) -> Result {
     let sim = Arc::new(Mutex::new(sim));
     let server = sim::serve(Arc::clone(&sim), (Ipv4Addr::LOCALHOST, 0).into()).map_err(failed)?;
     let config = configure(folder, &format!("http://{}", server.addr()), &routers)?;
-    let outsider = Session::connect(
+    let other_client = Session::connect(
         Cloud::find(None, Some(&folder.join("clouds.yaml")), &Env::new()).map_err(failed)?,
     )
     .map_err(failed)?;
-    let demo = Demo { out, sim, outsider, client: Client { socket: config.paths.socket.clone() } };
+    let demo =
+        Demo { out, sim, other_client, client: Client { socket: config.paths.socket.clone() } };
 
-    let sick = &routers[0].server_id;
+    let failing_server = &routers[0].server_id;
     demo.call(
         Service::Compute,
         Method::POST,
-        &format!("/servers/{sick}/metadata"),
+        &format!("/servers/{failing_server}/metadata"),
         Some(json!({"metadata": {"lab:attach": "fail"}})),
     )?;
     let daemon = Daemon::start(&config, false)?;
     let inbox = daemon.inbox();
     let agent = thread::spawn(move || daemon.run(false));
-    let shown = demo
-        .stranded_nodes()
-        .and_then(|nodes| Ok(json!({"nodes": nodes, "routers": demo.hot_plug_loop(sick)?})));
+    let shown = demo.stranded_nodes().and_then(|nodes| {
+        Ok(json!({"nodes": nodes, "routers": demo.hot_plug_loop(failing_server)?}))
+    });
     let _ = inbox.send(Event::Stop);
     agent.join().map_err(|_| failed("the agent panicked"))??;
     out.report(&shown?, |_| ());
@@ -90,7 +85,9 @@ fn configure(folder: &Path, url: &str, routers: &[sim::Router]) -> Result<Config
         "auth_url": format!("{url}/identity"), "username": "routers", "password": "routers-password",
         "project_name": "routers", "domain_name": "Default",
     });
-    fs::write(folder.join("clouds.yaml"), json!({"clouds": {"demo": {"auth": login, "baremetal_endpoint_override": format!("{url}/baremetal")}}}).to_string()).map_err(failed)?;
+    let cloud = json!({"auth": login, "baremetal_endpoint_override": format!("{url}/baremetal")});
+    let clouds = json!({"clouds": {"demo": cloud}});
+    fs::write(folder.join("clouds.yaml"), clouds.to_string()).map_err(failed)?;
     let mut text = format!(
         "state_dir = 'state'\nsocket = 'control.sock'\nclouds_file = 'clouds.yaml'\n\
          [nodes]\nendpoint = '{url}/baremetal'\nworkers = 1\nqueue = 1\nmax_in_flight = 1\npoll_interval = '100ms'\n\
@@ -113,20 +110,20 @@ impl Demo<'_> {
             "Incident 1: nodes stranded in `deploying` when no worker is free",
         );
         self.say("The agent has one worker, room for one operation at the conductor, and a queue of one.");
-        self.type_in("node deploy node-0000", 0)?;
-        self.type_in("node deploy node-0001", 0)?;
-        self.type_in("node deploy node-0002", 75)?;
-        self.type_in("node list", 0)?;
+        self.run_command("node deploy node-0000", 0)?;
+        self.run_command("node deploy node-0001", 0)?;
+        self.run_command("node deploy node-0002", 75)?;
+        self.run_command("node list", 0)?;
         let refused = self.call(Service::Baremetal, Method::GET, "/v1/nodes/node-0002", None)?;
         let requests = self.count(refused["uuid"].as_str().unwrap_or_default());
         let state = &refused["provision_state"];
         self.say(&format!("Ironic has had {requests} requests to change node-0002, which it shows as {state}. The same request works later:"));
         self.require(requests == 0 && state == "available", "the refused node was touched")?;
-        self.type_in("node deploy node-0002 --wait", 0)?;
+        self.run_command("node deploy node-0002 --wait", 0)?;
         Ok(json!({"requests_for_refused_node": requests, "state_of_refused_node": state}))
     }
 
-    fn hot_plug_loop(&self, sick: &str) -> Result<Value> {
+    fn hot_plug_loop(&self, failing_server: &str) -> Result<Value> {
         self.out.line("");
         self.out.coloured(
             Colour::Yellow,
@@ -135,8 +132,8 @@ impl Demo<'_> {
         self.say("Nova has refused every attach to edge-1 since the agent started.");
         self.await_state("edge-1", State::Cooldown)?;
         self.await_state("edge-2", State::Configured)?;
-        self.type_in("router list", 0)?;
-        let attaches = || self.count(&format!("{sick}/os-interface"));
+        self.run_command("router list", 0)?;
+        let attaches = || self.count(&format!("{failing_server}/os-interface"));
         let before = attaches();
         thread::sleep(Duration::from_secs(2));
         let later = attaches() - before;
@@ -145,12 +142,12 @@ impl Demo<'_> {
         self.call(
             Service::Compute,
             Method::DELETE,
-            &format!("/servers/{sick}/metadata/lab:attach"),
+            &format!("/servers/{failing_server}/metadata/lab:attach"),
             None,
         )?;
         self.say("Now the fault is gone. The end of the cooldown would do the same as this:");
-        self.type_in("router reset edge-1 --wait", 0)?;
-        self.type_in("router list", 0)?;
+        self.run_command("router reset edge-1 --wait", 0)?;
+        self.run_command("router list", 0)?;
         Ok(json!({"attaches_before_cooldown": before, "attaches_in_cooldown": later}))
     }
 
@@ -160,11 +157,11 @@ impl Demo<'_> {
     }
 
     fn require(&self, holds: bool, otherwise: &str) -> Result {
-        holds.then_some(()).ok_or_else(|| failed(otherwise))
+        if holds { Ok(()) } else { Err(failed(otherwise)) }
     }
 
     /// Runs a command as an operator would type it, and expects it to exit with `code`.
-    fn type_in(&self, line: &str, code: u8) -> Result {
+    fn run_command(&self, line: &str, code: u8) -> Result {
         self.say(&format!("$ pointsman {line}"));
         let out = self.out.muted_if_json();
         let result = match Cli::try_parse_from(["pointsman"].into_iter().chain(line.split(' ')))
@@ -190,7 +187,7 @@ impl Demo<'_> {
             Routers
         )?
         .iter()
-        .all(|it| it.state != state)
+        .all(|router| router.state != state)
         {
             self.require(
                 began.elapsed() < Duration::from_secs(10),
@@ -210,7 +207,7 @@ impl Demo<'_> {
     ) -> Result<Value> {
         let headers = vec![("x-openstack-ironic-api-version", "1.11".into())];
         let reply = self
-            .outsider
+            .other_client
             .call(
                 service,
                 &Call { method, path: path.into(), headers, body, timeout: Duration::from_secs(5) },

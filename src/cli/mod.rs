@@ -82,7 +82,7 @@ pub fn main() -> ExitCode {
     }
     let cli = Cli::parse_from(arguments());
     let out = Output::new(cli.json);
-    match cli.run(&out) {
+    match cli.run(&out).and(out.finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             out.fail(&failure);
@@ -133,21 +133,19 @@ impl Cli {
         self.config.as_deref().unwrap_or(Path::new(config::DEFAULT_PATH))
     }
 
-    /// An operator who may use the socket need not be able to read the default configuration.
     fn paths(&self) -> Result<Paths, Failure> {
-        match Paths::load(self.config_path()) {
-            Err(_) if self.config.is_none() => Ok(Paths::default()),
-            paths => Ok(paths?),
+        match &self.config {
+            Some(path) => Ok(Paths::load(path)?),
+            None => Ok(Paths::load_or_default(self.config_path())?),
         }
     }
 
     fn client(&self) -> Result<Client, Failure> {
-        Ok(Client {
-            socket: self
-                .socket
-                .clone()
-                .map_or_else(|| self.paths().map(|paths| paths.socket), Ok)?,
-        })
+        let socket = match &self.socket {
+            Some(socket) => socket.clone(),
+            None => self.paths()?.socket,
+        };
+        Ok(Client { socket })
     }
 
     fn serve(&self, dry_run: bool) -> Result<(), Failure> {
@@ -155,7 +153,9 @@ impl Cli {
         let caught = signals::catch().map_err(no_signals)?;
         let (path, env) = (self.config_path().to_owned(), environment());
         let running = Config::load(&path, &env)?;
-        running.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        for warning in &running.warnings {
+            log::warn!("{warning}");
+        }
         let mut config = running.clone();
         config.paths.socket = self.socket.clone().unwrap_or(config.paths.socket);
         let daemon = Daemon::start(&config, dry_run)?;
@@ -176,9 +176,10 @@ impl Cli {
 macro_rules! ask {
     ($client:expr, $request:expr, $reply:ident) => {
         $client.ask(&$request).and_then(|reply| match reply {
-            $crate::api::Reply::$reply(it) => Ok(it),
+            $crate::api::Reply::$reply(content) => Ok(content),
             _ => Err($crate::api::Failure::Failed(
-                "the agent's answer does not fit the request".into(),
+                "the agent's answer does not fit the request; after an upgrade, restart the agent"
+                    .into(),
             )),
         })
     };

@@ -1,51 +1,67 @@
 //! Writing for people or for programs. All text passes through here, where names and messages from
 //! the cloud lose their control characters.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::fmt::Display;
-use std::io::{IsTerminal, Write, stderr, stdout};
+use std::io::{self, IsTerminal, Write, stderr, stdout};
 
+pub use console::Color as Colour;
+use console::{Alignment, measure_text_width, pad_str, style};
 use serde::Serialize;
 
 use crate::api::Failure;
 use crate::text::printable;
 
-#[derive(Clone, Copy)]
-pub enum Colour {
-    Red = 31,
-    Green = 32,
-    Yellow = 33,
-}
+/// One very long cell does not widen the other rows beyond this.
+const MAX_COLUMN_WIDTH: usize = 256;
 
 pub struct Output {
     pub json: bool,
     pub is_terminal: bool,
     has_reported: Cell<bool>,
-    is_closed: Cell<bool>,
+    is_muted: bool,
+    /// The first write that failed. Nothing is written after it.
+    write_error: OnceCell<io::Error>,
 }
 
 impl Output {
     pub fn new(json: bool) -> Self {
-        let is_terminal =
-            stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-        Self { json, is_terminal, has_reported: false.into(), is_closed: false.into() }
+        Self {
+            json,
+            is_terminal: stdout().is_terminal()
+                && std::env::var_os("TERM").is_none_or(|term| term != "dumb"),
+            has_reported: Cell::new(false),
+            is_muted: false,
+            write_error: OnceCell::new(),
+        }
     }
 
     /// For a command within a command: with `--json`, only the outer one prints.
     pub fn muted_if_json(&self) -> Self {
-        Self { is_closed: self.json.into(), ..Self::new(self.json) }
+        Self { is_muted: self.json, ..Self::new(self.json) }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.is_closed.get()
+        self.is_muted || self.write_error.get().is_some()
     }
 
-    /// A reader that has gone, as `head` does, is no reason to stop the work.
+    /// A failed write does not stop the work under way. [`Self::finish`] reports it.
     pub fn raw(&self, text: &str) {
-        self.is_closed.set(
-            self.is_closed()
-                || stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush()).is_err(),
-        );
+        if !self.is_closed()
+            && let Err(error) = stdout().write_all(text.as_bytes()).and_then(|()| stdout().flush())
+        {
+            self.write_error.get_or_init(|| error);
+        }
+    }
+
+    /// Fails if output was lost, unless its reader chose to stop reading, as `head` does.
+    pub fn finish(&self) -> Result<(), Failure> {
+        match self.write_error.get() {
+            Some(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::Failed(
+                format!("cannot write the output: {error}; the command itself was carried out"),
+            )),
+            _ => Ok(()),
+        }
     }
 
     pub fn line(&self, text: impl Display) {
@@ -55,16 +71,8 @@ impl Output {
     }
 
     pub fn coloured(&self, colour: Colour, text: impl Display) {
-        match self.is_terminal
-            && !self.json
-            && std::env::var_os("NO_COLOR").is_none_or(|set| set.is_empty())
-        {
-            true => self.raw(&format!(
-                "\x1b[{}m{}\x1b[0m\n",
-                colour as u8,
-                printable(&text.to_string())
-            )),
-            false => self.line(text),
+        if !self.json {
+            self.raw(&format!("{}\n", style(printable(&text.to_string()).trim_end()).fg(colour)));
         }
     }
 
@@ -76,9 +84,12 @@ impl Output {
     /// The command's result: `report` as JSON, or else whatever `show` prints.
     pub fn report<T: Serialize + ?Sized>(&self, report: &T, show: impl FnOnce(&T)) {
         self.has_reported.set(true);
-        match self.json {
-            true => self.raw(&(serde_json::to_string_pretty(report).unwrap_or_default() + "\n")),
-            false => show(report),
+        if !self.json {
+            return show(report);
+        }
+        match serde_json::to_string_pretty(report) {
+            Ok(json) => self.raw(&(json + "\n")),
+            Err(error) => drop(self.write_error.set(error.into())),
         }
     }
 
@@ -87,7 +98,9 @@ impl Output {
         header: Option<[&str; N]>,
         rows: impl IntoIterator<Item = [String; N]>,
     ) {
-        table(header, rows).into_iter().for_each(|line| self.line(line));
+        for line in table(header, rows) {
+            self.line(line);
+        }
     }
 
     /// Names and values, without the names that have no value.
@@ -114,15 +127,17 @@ pub fn table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Vec<String> {
+    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
     let rows: Vec<[String; N]> =
         header.map(|names| names.map(String::from)).into_iter().chain(rows).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(256)
+        let widest = rows.iter().map(|row| measure_text_width(&row[column])).max();
+        widest.unwrap_or(0).min(MAX_COLUMN_WIDTH)
     });
     let line = |row: &[String; N]| {
         row.iter()
             .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}"))
+            .map(|(cell, width)| pad_str(cell, width, Alignment::Left, None))
             .collect::<Vec<_>>()
             .join("  ")
     };
@@ -137,4 +152,15 @@ pub fn or_blank(value: Option<impl Display>) -> String {
 /// Such as "3 active, 1 error".
 pub fn tally<'a, K: Display + 'a>(counts: impl IntoIterator<Item = (K, &'a usize)>) -> String {
     counts.into_iter().map(|(what, count)| format!("{count} {what}")).collect::<Vec<_>>().join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn columns_line_up_with_wide_characters() {
+        let rows = [["東京", "a"], ["osaka", "b"]].map(|row| row.map(String::from));
+        assert_eq!(table(None, rows), ["東京   a", "osaka  b"]);
+    }
 }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::Deserialize;
+use ureq::http::Uri;
 
 use super::File;
 use super::values::{address, count, duration};
@@ -46,21 +47,19 @@ impl Gate {
         if self.cert.is_some() != self.key.is_some() {
             return Err("TLS needs both `cert` and `key`; add the other".into());
         }
-        [&mut self.cert, &mut self.key]
-            .into_iter()
-            .flatten()
-            .for_each(|path| *path = file.beside(path));
+        for path in [&mut self.cert, &mut self.key].into_iter().flatten() {
+            *path = file.beside(path);
+        }
         if let Some((cert, key)) = self.cert.as_ref().zip(self.key.as_ref()) {
             tls::server(cert, key)?;
         }
-        let own = format!("://{}", self.listen);
         if Some(self.listen) == metrics {
             return Err(
                 "[metrics] listens on the same address; give one of them another port".into()
             );
-        } else if ironic.overrides.get(&Service::Baremetal).is_some_and(|url| {
-            url.split_once(&own).is_some_and(|(_, rest)| rest.is_empty() || rest.starts_with('/'))
-        }) {
+        }
+        let endpoint = ironic.overrides.get(&Service::Baremetal);
+        if endpoint.and_then(|url| socket_address(url)) == Some(self.listen) {
             return Err("[nodes] reaches Ironic at the gate's own address; set its `endpoint` to Ironic itself".into());
         }
         if self.cert.is_none() && !self.listen.ip().is_loopback() {
@@ -68,4 +67,9 @@ impl Gate {
         }
         Ok(self)
     }
+}
+
+/// The host and port of `url`, if it names an IP address and a port.
+fn socket_address(url: &str) -> Option<SocketAddr> {
+    url.parse::<Uri>().ok()?.authority()?.as_str().parse().ok()
 }

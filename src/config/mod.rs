@@ -66,6 +66,15 @@ impl Paths {
         Ok(file.parse::<Self>()?.beside(&file))
     }
 
+    /// For the default file, which an operator who may use the socket need not be able to read.
+    /// A file that can be read and is wrong is still an error.
+    pub fn load_or_default(path: &Path) -> Result<Self, Error> {
+        match File::read_optional(path)? {
+            Some(file) => Ok(file.parse::<Self>()?.beside(&file)),
+            None => Ok(Self::default()),
+        }
+    }
+
     fn beside(self, file: &File) -> Self {
         Self { state_dir: file.beside(&self.state_dir), socket: file.beside(&self.socket) }
     }
@@ -126,7 +135,9 @@ impl Config {
             document.socket.as_ref().map_or(defaults.socket, |path| path.get_ref().clone());
         let paths = Paths { state_dir: document.state_dir.unwrap_or(defaults.state_dir), socket }
             .beside(file);
-        if let Some(socket) = document.socket.filter(|_| paths.socket.as_os_str().len() > 107) {
+        if let Some(socket) = document.socket
+            && paths.socket.as_os_str().len() > 107
+        {
             return Err(file.error(
                 socket.span(),
                 "the system allows a socket's path 107 bytes; choose a shorter one",
@@ -134,8 +145,9 @@ impl Config {
         }
         let group = |name: Spanned<String>| match nix::unistd::Group::from_name(name.get_ref()) {
             Ok(Some(group)) => Ok(group.gid),
-            _ => Err(file
+            Ok(None) => Err(file
                 .error(name.span(), format!("there is no group {name}; create it with groupadd"))),
+            Err(error) => Err(file.error(name.span(), format!("cannot look up {name}: {error}"))),
         };
         let mut config = Self {
             paths,
@@ -161,7 +173,7 @@ impl Config {
             let needs_nodes = config
                 .nodes
                 .as_ref()
-                .ok_or("it stands before the Ironic of [nodes]; add that section".into());
+                .ok_or("it passes requests to the Ironic of [nodes]; add that section".into());
             let gate = needs_nodes.and_then(|(_, ironic)| {
                 section.into_inner().resolve(file, ironic, config.metrics, &mut config.warnings)
             });

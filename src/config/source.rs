@@ -1,6 +1,7 @@
-//! Reading TOML, and turning its errors into a file, a line and a cure.
+//! Reading TOML, and turning its errors into a file, a line and advice.
 
 use std::fmt::Display;
+use std::io::ErrorKind::{NotFound, PermissionDenied};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -23,15 +24,17 @@ impl File {
     }
 
     pub fn read(path: &Path) -> Result<Self, Error> {
-        text::read(path).map(|text| Self::new(path, text)).map_err(|error| {
-            let missing = error.kind() == std::io::ErrorKind::NotFound;
-            let cure = if missing {
-                "; name the configuration with --config or POINTSMAN_CONFIG"
-            } else {
-                ""
-            };
-            Error(format!("{}: {error}{cure}", path.display()))
-        })
+        let text = text::read(path).map_err(|error| unreadable(path, &error))?;
+        Ok(Self::new(path, text))
+    }
+
+    /// `None` if the file is missing, or this user may not read it.
+    pub fn read_optional(path: &Path) -> Result<Option<Self>, Error> {
+        match text::read(path) {
+            Ok(text) => Ok(Some(Self::new(path, text))),
+            Err(error) if matches!(error.kind(), NotFound | PermissionDenied) => Ok(None),
+            Err(error) => Err(unreadable(path, &error)),
+        }
     }
 
     /// A relative path in a file counts from that file's folder.
@@ -65,15 +68,23 @@ impl File {
     }
 }
 
+fn unreadable(path: &Path, error: &std::io::Error) -> Error {
+    let advice = match error.kind() {
+        NotFound => "; name the configuration with --config or POINTSMAN_CONFIG",
+        _ => "",
+    };
+    Error(format!("{}: {error}{advice}", path.display()))
+}
+
 /// serde says "unknown field `a`, expected one of `b`, `c`". An operator knows keys, and wants the
 /// one that was meant.
 fn reword(message: &str) -> String {
     let message = message.trim().replace(" field `", " key `").replace(" variant `", " value `");
     let mut quoted = message.split('`').skip(1).step_by(2);
-    let meant = quoted
-        .next()
-        .filter(|_| message.starts_with("unknown"))
-        .and_then(|word| text::suggest(word, quoted));
+    let meant = match quoted.next() {
+        Some(word) if message.starts_with("unknown") => text::suggest(word, quoted),
+        _ => None,
+    };
     match (meant, message.split_once(", expected")) {
         (Some(meant), Some((problem, _))) => format!("{problem}; did you mean `{meant}`?"),
         _ if message.starts_with("missing key") => format!("{message}; add it"),

@@ -243,3 +243,12 @@ fn a_lease_has_to_outlast_the_longest_call() {
         assert!(lease(&keys).is_err_and(|error| error.contains(words)), "{keys}");
     }
 }
+
+#[test]
+fn a_default_file_may_be_missing_but_not_wrong() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("pointsman.toml");
+    assert_eq!(Paths::load_or_default(&path), Ok(Paths::default()));
+    std::fs::write(&path, "socket = 7").unwrap();
+    assert!(Paths::load_or_default(&path).unwrap_err().to_string().contains("pointsman.toml:1"));
+}

@@ -1,6 +1,6 @@
 //! Values that are checked as they are read, so that an error has their line.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -43,10 +43,14 @@ pub fn duration<'de, D: Deserializer<'de>>(from: D) -> Result<Duration, D::Error
 }
 
 pub fn address<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
-    let parsed = Value::deserialize(from)?
-        .as_str()
-        .and_then(|text| text.replace("localhost", "127.0.0.1").parse().ok());
-    parsed
+    let value = Value::deserialize(from)?;
+    let text = value.as_str().unwrap_or_default();
+    // No name is looked up: reading the configuration must not depend on DNS.
+    let address = match text.strip_prefix("localhost:") {
+        Some(port) => port.parse().ok().map(|port: u16| (Ipv4Addr::LOCALHOST, port).into()),
+        None => text.parse().ok(),
+    };
+    address
         .ok_or_else(|| D::Error::custom("write an IP address and a port, like \"127.0.0.1:9385\""))
 }
 

@@ -76,14 +76,14 @@ impl Auth {
             None => TYPES[0].into(),
         };
         let need = |key| {
-            let cure = format!("auth_type {kind} needs it");
-            settings.get(key).map(String::from).ok_or_else(|| settings.missing(key, &cure))
+            let advice = format!("auth_type {kind} needs it");
+            settings.get(key).map(String::from).ok_or_else(|| settings.missing(key, &advice))
         };
         let secret = |key| need(key).map(Secret::new);
         let keystone = || {
-            let cure = "give Keystone's address, or set auth_type to none or http_basic";
+            let advice = "give Keystone's address, or set auth_type to none or http_basic";
             let url = settings.first(&["auth_url"], url)?;
-            let url = url.ok_or_else(|| settings.missing("auth_url", cure))?;
+            let url = url.ok_or_else(|| settings.missing("auth_url", advice))?;
             Ok(format!("{}/v3", url.trim_end_matches("/v3").trim_end_matches("/v2.0")))
         };
         let user = || {
@@ -118,11 +118,13 @@ impl Auth {
             }
             other => {
                 let name = if is_word(other) { other } else { "this type" };
-                let cure = match text::suggest(other, TYPES) {
+                let advice = match text::suggest(other, TYPES) {
                     Some(meant) => format!("did you mean {meant}?"),
                     None => format!("use one of {}", TYPES.join(", ")),
                 };
-                return Err(settings.wrong("auth_type", format!("{name} is not supported; {cure}")));
+                return Err(
+                    settings.wrong("auth_type", format!("{name} is not supported; {advice}"))
+                );
             }
         })
     }
@@ -167,16 +169,19 @@ fn owned(settings: &Settings, kind: &str, name_key: &str) -> Result<Option<Owned
         return Ok(Some(Owned::Id(id.into())));
     }
     let Some(name) = settings.get(name_key) else { return Ok(None) };
-    match [&format!("{kind}_"), "", "default_"].iter().find_map(|it| domain(settings, it)) {
+    match [&format!("{kind}_"), "", "default_"].iter().find_map(|prefix| domain(settings, prefix)) {
         Some(domain) => Ok(Some(Owned::Name(name.into(), domain))),
         None => Err(settings.missing(&format!("{kind}_domain_name"), "it is usually Default")),
     }
 }
 
 fn scope(settings: &Settings) -> Result<Option<Scope>, Error> {
-    let all = |text: &str| match text.eq_ignore_ascii_case("all") {
-        true => Ok(Scope::System),
-        false => Err("the only such scope is all".into()),
+    let all = |text: &str| {
+        if text.eq_ignore_ascii_case("all") {
+            Ok(Scope::System)
+        } else {
+            Err("the only such scope is all".into())
+        }
     };
     match (settings.first(&["system_scope"], all)?, owned(settings, "project", "project_name")?) {
         (Some(_), Some(_)) => Err(settings.wrong("system_scope", "give it or a project, not both")),

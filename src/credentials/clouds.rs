@@ -21,9 +21,9 @@ pub fn load(name: Option<&str>, clouds_file: Option<&Path>, env: &Env) -> Result
     let mut directories = directories(env);
     let clouds_file = clouds_file.or(named("OS_CLIENT_CONFIG_FILE"));
     let Some(clouds) = File::find(clouds_file, "clouds", &directories)? else {
-        let searched: Vec<_> = directories.iter().map(|it| it.to_string_lossy()).collect();
-        let cure = if name.is_some() { "" } else { ", or export OS_AUTH_URL and its companions" };
-        let problem = format!("not found in {}; set clouds_file{cure}", searched.join(", "));
+        let searched: Vec<_> = directories.iter().map(|folder| folder.to_string_lossy()).collect();
+        let advice = if name.is_some() { "" } else { ", or export OS_AUTH_URL and its companions" };
+        let problem = format!("not found in {}; set clouds_file{advice}", searched.join(", "));
         return Err(Error::new("clouds.yaml", problem));
     };
     directories.splice(..0, clouds.path.parent().map(Path::to_owned));
@@ -51,7 +51,8 @@ fn combine(
     let public;
     if let Some((path, profile)) = last(&layers, "profile") {
         public = File::find(None, "clouds-public", directories)?;
-        let defaults = public.as_ref().and_then(|it| it.entry("public_clouds", profile.text()?));
+        let defaults =
+            public.as_ref().and_then(|file| file.entry("public_clouds", profile.text()?));
         let why = "this profile is not in a clouds-public.yaml, and none is built in or fetched; \
             write its settings here instead";
         layers.insert(0, defaults.ok_or_else(|| Error::new(line_of(path, profile.line), why))?);
@@ -68,7 +69,7 @@ fn combine(
     {
         settings.set("auth_url", &url.replace("{region_name}", region), clouds.path.display());
     }
-    settings.resolve(name, env)
+    Cloud::from_settings(&settings, name, env)
 }
 
 /// The usual places, less the working directory, which means nothing to a service.
@@ -87,8 +88,9 @@ impl File {
         stem: &str,
         directories: &[PathBuf],
     ) -> Result<Option<Self>, Error> {
-        let spellings =
-            |it: &PathBuf| ["yaml", "yml", "json"].map(|ext| it.join(stem).with_extension(ext));
+        let spellings = |folder: &PathBuf| {
+            ["yaml", "yml", "json"].map(|ext| folder.join(stem).with_extension(ext))
+        };
         let search = || directories.iter().flat_map(spellings).find(|path| path.exists());
         let Some(path) = named.map(Path::to_owned).or_else(search) else { return Ok(None) };
         Ok(Some(Self { root: yaml::parse(&read(&path)?, &path)?, path }))
@@ -109,7 +111,7 @@ impl File {
     ) -> Result<&'a str, Error> {
         let names: BTreeSet<_> = self.under("clouds").map(|(name, _)| name).collect();
         let exists = |name| {
-            names.contains(name) || secure.is_some_and(|it| it.entry("clouds", name).is_some())
+            names.contains(name) || secure.is_some_and(|file| file.entry("clouds", name).is_some())
         };
         let list = Vec::from_iter(names.iter().copied());
         let problem = match (name, &list[..]) {
@@ -180,7 +182,7 @@ fn choose_region(
     let names: Vec<_> = regions.items().iter().filter_map(name).collect();
     let Some(&first) = names.first() else { return Ok(()) };
     let wanted = settings.get("region_name").unwrap_or(first).to_owned();
-    let Some(region) = regions.items().iter().find(|it| name(it) == Some(&wanted)) else {
+    let Some(region) = regions.items().iter().find(|region| name(region) == Some(&wanted)) else {
         let problem = format!("the regions that {} lists are {}", path.display(), names.join(", "));
         return Err(settings.wrong("region_name", problem));
     };

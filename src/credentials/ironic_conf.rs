@@ -72,10 +72,10 @@ impl IronicConf {
 
     fn from_files(mut ini: Ini, env: &Env) -> Result<Self, Error> {
         ini.add_variables(env);
-        let mut slips = Settings::new("");
-        find_slips(&ini, "conductor", &CONDUCTOR_KEYS, &mut slips);
-        find_slips(&ini, "default", &["host", "auth_strategy"], &mut slips);
-        find_slips(&ini, "api", &["host_ip", "port", "enable_ssl_api"], &mut slips);
+        let mut typos = Settings::new("");
+        find_slips(&ini, "conductor", &CONDUCTOR_KEYS, &mut typos);
+        find_slips(&ini, "default", &["host", "auth_strategy"], &mut typos);
+        find_slips(&ini, "api", &["host_ip", "port", "enable_ssl_api"], &mut typos);
         let conductor = |key| ini.parsed("conductor", key, number);
         let heartbeat_timeout = ini.parsed("api", "ramdisk_heartbeat_timeout", number)?;
         Ok(Self {
@@ -89,7 +89,7 @@ impl IronicConf {
             max_concurrent_clean: conductor("max_concurrent_clean")?.unwrap_or(50),
             automated_clean: ini.parsed("conductor", "automated_clean", flag)?.unwrap_or(true),
             ramdisk_heartbeat_timeout: Duration::from_secs(heartbeat_timeout.unwrap_or(300).into()),
-            warnings: slips.warnings,
+            warnings: typos.warnings,
             ini,
         })
     }
@@ -102,7 +102,7 @@ impl IronicConf {
     /// How to reach Ironic's API.
     pub fn cloud(&self, env: &Env) -> Result<Cloud, Error> {
         let mut settings = self.section(CATALOG)?;
-        let strategy = self.ini.text("default", "auth_strategy")?.map(|it| it.to_lowercase());
+        let strategy = self.ini.text("default", "auth_strategy")?.map(|name| name.to_lowercase());
         let problem = match (strategy.as_deref(), settings.get("auth_type")) {
             (Some("noauth"), _) => {
                 settings.set("auth_type", "none", "auth_strategy");
@@ -115,10 +115,12 @@ impl IronicConf {
             _ => None,
         };
         if let Some(problem) = problem {
-            let cure = "add credentials to this section, or name a cloud from clouds.yaml";
-            return Err(settings.missing("auth_type", &format!("the API wants {problem}; {cure}")));
+            let advice = "add credentials to this section, or name a cloud from clouds.yaml";
+            return Err(
+                settings.missing("auth_type", &format!("the API wants {problem}; {advice}"))
+            );
         }
-        let cloud = settings.resolve("ironic.conf", env)?;
+        let cloud = Cloud::from_settings(&settings, "ironic.conf", env)?;
         if matches!(cloud.auth, Auth::Keystone(_))
             || cloud.overrides.contains_key(&Service::Baremetal)
         {
@@ -165,7 +167,7 @@ impl IronicConf {
         settings.files.clone_from(&ini.files);
         settings.set("valid_interfaces", "internal,public", "Ironic's default");
         let lender =
-            ini.text(section, "auth_section")?.map_or(section.into(), |it| it.to_lowercase());
+            ini.text(section, "auth_section")?.map_or(section.into(), |name| name.to_lowercase());
         let login = OLD_KEYS.into_iter().chain(AUTH_KEYS.map(|key| (key, key)));
         let options = login
             .map(|keys| (lender.as_str(), keys))
@@ -173,7 +175,8 @@ impl IronicConf {
         let mut known = vec!["auth_section"];
         for (section, (option, key)) in options {
             known.push(option);
-            if let Some((value, place)) = ini.get(section, option)?.filter(|(it, _)| !it.is_empty())
+            if let Some((value, place)) =
+                ini.get(section, option)?.filter(|(value, _)| !value.is_empty())
             {
                 settings.set(key, &value, place);
             }
@@ -227,7 +230,7 @@ fn files_in(source: PathBuf) -> Result<Vec<PathBuf>, Error> {
 fn find_slips(ini: &Ini, section: &str, known: &[&str], settings: &mut Settings) {
     for (key, place) in ini.keys(section).filter(|(key, _)| is_word(key) && !known.contains(key)) {
         if let Some(meant) = text::suggest(key, known.iter().copied()) {
-            settings.slip(key, meant, place);
+            settings.typo(key, meant, place);
         }
     }
 }

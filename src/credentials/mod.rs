@@ -28,7 +28,7 @@ use crate::text;
 /// The environment. It is passed in, so that nothing here depends on the process's own.
 pub type Env = BTreeMap<String, String>;
 
-/// What is wrong, where, and how to cure it. It never quotes a value that could be a secret.
+/// What is wrong, where, and how to fix it. It never quotes a value that could be a secret.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Error(String);
@@ -90,7 +90,7 @@ impl Cloud {
     /// variables describe, or the only one in the file.
     pub fn find(name: Option<&str>, clouds_file: Option<&Path>, env: &Env) -> Result<Self, Error> {
         match (name.or_else(|| variable(env, "OS_CLOUD")), Settings::from_env(env)) {
-            (None, Some(settings)) => settings.resolve("envvars", env),
+            (None, Some(settings)) => Self::from_settings(&settings, "envvars", env),
             (name, _) => clouds::load(name, clouds_file, env),
         }
     }
@@ -99,7 +99,7 @@ impl Cloud {
     pub fn open(service: Service, endpoint: &str, env: &Env) -> Result<Self, Error> {
         let mut settings = Settings::new("endpoint");
         settings.set("auth_type", "none", "endpoint");
-        settings.resolve("endpoint", env)?.with_endpoint(service, endpoint)
+        Self::from_settings(&settings, "endpoint", env)?.with_endpoint(service, endpoint)
     }
 
     pub fn with_endpoint(mut self, service: Service, endpoint: &str) -> Result<Self, Error> {
@@ -115,11 +115,9 @@ impl Cloud {
         lines.extend([("TLS", self.tls.to_string()), ("proxy", self.proxies.to_string())]);
         lines.into_iter().map(|(label, value)| (label, text::printable(&value))).collect()
     }
-}
 
-impl Settings {
-    fn resolve(&self, name: &str, env: &Env) -> Result<Cloud, Error> {
-        let auth = Auth::read(self)?;
+    fn from_settings(settings: &Settings, name: &str, env: &Env) -> Result<Self, Error> {
+        let auth = Auth::read(settings)?;
         let (mut interfaces, mut overrides) = (BTreeMap::new(), BTreeMap::new());
         for service in Service::ALL {
             let own = |key| format!("{}_{key}", service.kind());
@@ -130,62 +128,63 @@ impl Settings {
                 "interface",
                 "valid_interfaces",
             ];
-            let chosen = self.first(&keys, parse_interfaces)?;
+            let chosen = settings.first(&keys, parse_interfaces)?;
             interfaces.insert(service, chosen.unwrap_or_else(|| vec!["public"]));
-            let mut address = self.first(&[&own("endpoint_override"), &own("endpoint")], url)?;
+            let mut address =
+                settings.first(&[&own("endpoint_override"), &own("endpoint")], url)?;
             if address.is_none() && !matches!(auth, Auth::Keystone(_)) {
-                address = self.first(&["endpoint"], url)?;
+                address = settings.first(&["endpoint"], url)?;
             }
             overrides.extend(address.map(|address| (service, address)));
         }
 
-        let tls = self.tls(env)?;
-        let mut warnings = self.warnings.clone();
+        let tls = read_tls(settings, env)?;
+        let mut warnings = settings.warnings.clone();
         if tls.trust == Trust::Anyone {
             let risk =
                 "TLS certificates are not checked, so anyone on the path can read the traffic";
-            warnings.push(self.error(risk).0);
+            warnings.push(settings.error(risk).0);
         }
         if let Auth::Keystone(Login { proof: Proof::Password(_, None), .. }) = auth {
-            warnings.push(self.error(NO_PASSWORD).0);
+            warnings.push(settings.error(NO_PASSWORD).0);
         }
-        Ok(Cloud {
+        Ok(Self {
             name: name.into(),
-            files: self.files.clone(),
+            files: settings.files.clone(),
             warnings,
             auth,
-            region: self.get("region_name").map(Into::into),
+            region: settings.get("region_name").map(Into::into),
             interfaces,
             overrides,
             tls,
             proxies: Proxies::from_env(env).map_err(|why| Error::new("the environment", why))?,
         })
     }
+}
 
-    fn tls(&self, env: &Env) -> Result<tls::Settings, Error> {
-        let path = |key| {
-            self.get(key).map(|path| match (path.strip_prefix("~/"), variable(env, "HOME")) {
-                (Some(rest), Some(home)) => Path::new(home).join(rest),
-                _ => path.into(),
-            })
-        };
-        let insecure = self.first(&["insecure"], flag)? == Some(true);
-        let trust = match self.get("verify").map(flag) {
-            _ if insecure => Trust::Anyone,
-            Some(Ok(false)) => Trust::Anyone,
-            // `verify` may also name the CA file.
-            Some(Err(_)) => path("cacert").or(path("verify")).map_or(Trust::Host, Trust::File),
-            _ => path("cacert").map_or(Trust::Host, Trust::File),
-        };
-        let identity = match (path("cert"), path("key")) {
-            (Some(cert), key) => Some((cert.clone(), key.unwrap_or(cert))),
-            (None, Some(_)) => {
-                return Err(self.missing("cert", "a client key needs its certificate"));
-            }
-            (None, None) => None,
-        };
-        Ok(tls::Settings { trust, identity })
-    }
+fn read_tls(settings: &Settings, env: &Env) -> Result<tls::Settings, Error> {
+    let path = |key| {
+        settings.get(key).map(|path| match (path.strip_prefix("~/"), variable(env, "HOME")) {
+            (Some(rest), Some(home)) => Path::new(home).join(rest),
+            _ => path.into(),
+        })
+    };
+    let insecure = settings.first(&["insecure"], flag)? == Some(true);
+    let trust = match settings.get("verify").map(flag) {
+        _ if insecure => Trust::Anyone,
+        Some(Ok(false)) => Trust::Anyone,
+        // `verify` may also name the CA file.
+        Some(Err(_)) => path("cacert").or(path("verify")).map_or(Trust::Host, Trust::File),
+        _ => path("cacert").map_or(Trust::Host, Trust::File),
+    };
+    let identity = match (path("cert"), path("key")) {
+        (Some(cert), key) => Some((cert.clone(), key.unwrap_or(cert))),
+        (None, Some(_)) => {
+            return Err(settings.missing("cert", "a client key needs its certificate"));
+        }
+        (None, None) => None,
+    };
+    Ok(tls::Settings { trust, identity })
 }
 
 fn variable<'a>(env: &'a Env, name: &str) -> Option<&'a str> {

@@ -62,16 +62,21 @@ pub struct Settings {
     source: String,
     /// By key: the value, and the place that it came from.
     values: BTreeMap<String, (String, String)>,
-    /// Keys that look like slips: the key that was meant, and a sentence that says so.
-    slips: Vec<(String, String)>,
+    /// Keys that look like typos: the key that was meant, and a sentence that says so.
+    typos: Vec<(String, String)>,
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
 }
 
 impl Settings {
     pub fn new(source: impl Into<String>) -> Self {
-        let (values, slips, files, warnings) = Default::default();
-        Self { source: source.into(), values, slips, files, warnings }
+        Self {
+            source: source.into(),
+            values: BTreeMap::new(),
+            typos: Vec::new(),
+            files: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 
     /// The `OS_*` variables, if they describe a cloud. A stray `OS_INTERFACE` does not.
@@ -88,14 +93,14 @@ impl Settings {
         for (key, value, name) in old.into_iter().chain(current) {
             settings.set(&key, value, name);
         }
-        let telling = |key: &String| {
+        let describes_a_cloud = |key: &String| {
             ["auth_type", "auth_url", "username"].contains(&key.as_str())
                 || key.trim_end_matches("_override").ends_with("endpoint")
         };
-        settings.values.keys().any(telling).then_some(settings)
+        settings.values.keys().any(describes_a_cloud).then_some(settings)
     }
 
-    /// Sets `key`, over any earlier value. A key that is not ours is let be, since other tools
+    /// Sets `key`, over any earlier value. A key that is not ours is ignored, since other tools
     /// share these files, unless it is nearly one of ours.
     pub fn set(&mut self, key: &str, value: &str, place: impl Display) {
         let key = normal(key);
@@ -111,14 +116,14 @@ impl Settings {
             Some(meant) if meant == key => {
                 self.values.insert(key.into(), (value.into(), place.to_string()));
             }
-            Some(meant) if is_word(key) => self.slip(key, meant, place),
+            Some(meant) if is_word(key) => self.typo(key, meant, place),
             _ => {}
         }
     }
 
-    pub fn slip(&mut self, key: &str, meant: &str, place: impl Display) {
+    pub fn typo(&mut self, key: &str, meant: &str, place: impl Display) {
         let Error(warning) = Error::new(place, format!("{key} is ignored; did you mean {meant}?"));
-        self.slips.push((meant.into(), warning.clone()));
+        self.typos.push((meant.into(), warning.clone()));
         self.warnings.push(warning);
     }
 
@@ -150,11 +155,11 @@ impl Settings {
         Error::new(place, format!("{key}: {problem}"))
     }
 
-    /// Says that `key` is missing and, if a slip may be the cause, where that is.
-    pub fn missing(&self, key: &str, cure: &str) -> Error {
-        let slip = self.slips.iter().find(|(meant, _)| meant == key).or(self.slips.first());
-        let slip = slip.map(|(_, warning)| format!(" ({warning})")).unwrap_or_default();
-        self.error(format!("{key} is missing; {cure}{slip}"))
+    /// Says that `key` is missing and, if a typo may be the cause, where that is.
+    pub fn missing(&self, key: &str, advice: &str) -> Error {
+        let typo = self.typos.iter().find(|(meant, _)| meant == key).or(self.typos.first());
+        let typo = typo.map(|(_, warning)| format!(" ({warning})")).unwrap_or_default();
+        self.error(format!("{key} is missing; {advice}{typo}"))
     }
 }
 
@@ -162,7 +167,7 @@ pub fn normal(key: &str) -> String {
     key.to_lowercase().replace('-', "_")
 }
 
-/// Whether `text` is safe to quote. A slip of punctuation can join a password to its neighbour.
+/// Whether `text` is safe to quote. A missing space or quote can join a password to its neighbour.
 pub fn is_word(text: &str) -> bool {
     text.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
 }

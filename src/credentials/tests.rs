@@ -94,7 +94,9 @@ fn resolve(input: &Value, save: impl Fn(String) -> String) -> Result<Cloud, Erro
     env.extend(input["region_name"].as_str().map(|it| ("OS_REGION_NAME".into(), it.into())));
     let text = |key: &str| save(input[key].as_str().map(sample).unwrap_or_default());
     match input["section"].as_str() {
-        Some(section) => conf(&text("file"), &env)?.section(section)?.resolve("", &env),
+        Some(section) => {
+            Cloud::from_settings(&conf(&text("file"), &env)?.section(section)?, "", &env)
+        }
         None => {
             let files = [("clouds.yaml", &*text("file")), ("secure.yaml", &text("secure_file"))];
             find(input["cloud"].as_str(), &files, &env)

@@ -1,7 +1,6 @@
 //! The log: one line for each record, fit for a terminal or the journal, at a bounded rate.
 
 use std::io::Write;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -18,9 +17,10 @@ pub fn start(level: LevelFilter) {
     builder.filter_level(level).parse_default_env().format(move |out, record| {
         let message = printable(&record.args().to_string());
         let priority = [3, 4, 6, 7, 7][record.level() as usize - 1];
-        match journal {
-            true => writeln!(out, "<{priority}>{message}"),
-            false => writeln!(out, "{} {:5} {message}", out.timestamp_seconds(), record.level()),
+        if journal {
+            writeln!(out, "<{priority}>{message}")
+        } else {
+            writeln!(out, "{} {:5} {message}", out.timestamp_seconds(), record.level())
         }
     });
     let inner = builder.build();
@@ -31,9 +31,8 @@ pub fn start(level: LevelFilter) {
 
 /// systemd names the journal's stream, which may not be the one that a child still writes to.
 fn is_journal() -> bool {
-    let stream = std::fs::metadata("/proc/self/fd/2")
-        .map(|stderr| format!("{}:{}", stderr.dev(), stderr.ino()));
-    stream.is_ok_and(|stream| std::env::var("JOURNAL_STREAM") == Ok(stream))
+    let Ok(stderr) = nix::sys::stat::fstat(std::io::stderr()) else { return false };
+    std::env::var("JOURNAL_STREAM") == Ok(format!("{}:{}", stderr.st_dev, stderr.st_ino))
 }
 
 struct Logger {
@@ -43,7 +42,8 @@ struct Logger {
 }
 
 impl Logger {
-    /// Whether one more line fits the burst. Says so when the first does not, and later how many.
+    /// Whether one more line fits the burst. Warns at the first line that does not, and with a count
+    /// when the next burst begins.
     fn admits(&self) -> bool {
         let (most, period) = LOG_BURST;
         let warn = |text: &str| {
@@ -67,7 +67,7 @@ impl Logger {
         }
         window.1 = window.1.saturating_add(1);
         if window.1 == most + 1 {
-            warn("the log is too busy, and pauses");
+            warn("too many lines are being logged; further ones are left out for up to a minute");
         }
         window.1 <= most
     }
@@ -80,7 +80,7 @@ impl Log for Logger {
             && self.inner.enabled(metadata)
     }
 
-    /// Whoever asks for debug lines wants them all.
+    /// Debug and trace lines are not rate-limited.
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) && (record.level() >= Level::Debug || self.admits()) {
             self.inner.log(record);

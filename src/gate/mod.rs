@@ -3,6 +3,8 @@
 //! Each caller has a thread. The agent only hears that a caller wants a slot, and what became of
 //! it: it sees neither credentials nor bodies.
 
+mod answers;
+mod permits;
 pub mod route;
 mod spool;
 mod upstream;
@@ -15,42 +17,39 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use serde_json::{Value, json};
+use serde_json::Value;
 use ureq::http::uri::Authority;
-use ureq::http::{HeaderValue, StatusCode, header};
+use ureq::http::{HeaderValue, StatusCode};
 
 use crate::agent::{Caller, Event, GateEvent, Shortage};
 use crate::api::Failure;
-use crate::call::{CallResult, Fault, Receipt};
+use crate::call::{CallResult, Fault};
 use crate::credentials::Cloud;
 use crate::http::server::{Body, Head, Limits, Reply, Server};
 use crate::http::{Method, NoAnswer, Response, tls};
 use crate::{config, limits};
+use answers::{NO_WORKERS, drop_retry_after_for_ironicclient, refusal, summarise};
+use permits::{Permit, Permits};
 use route::{Route, Work};
 use spool::{Spool, Spooler};
-use upstream::{Permit, Permits, Upstream};
-
-/// Ironic's own words, which its clients know to retry on.
-const NO_WORKERS: &str =
-    "Requested action cannot be performed due to lack of free conductor workers.";
-const RETRY_AFTER: HeaderValue = HeaderValue::from_static("5");
+use upstream::Upstream;
 
 /// How often a waiting caller is checked for having gone. It is checked again before its request is
 /// sent, so this only bounds how long it holds a place.
-const GLANCE: Duration = Duration::from_millis(250);
+const HANG_UP_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 struct Gate {
     upstream: Upstream,
     /// Connections to Ironic for each [`Route`], so that a slow kind cannot hold up another.
     for_urgent: Permits,
     for_reads: Permits,
-    for_straight: Permits,
+    for_ungated: Permits,
     for_bmc: Permits,
     for_gated: Permits,
-    /// Paths for the callers of each kind that can be slow, so that they never hold all the gate's
+    /// Limits on the callers of each kind that can be slow, so that they never hold all the gate's
     /// own connections. The last two include callers whose credentials are still being tried.
     read_callers: Permits,
-    straight_callers: Permits,
+    ungated_callers: Permits,
     bmc_callers: Permits,
     ordinary_callers: Permits,
     priority_callers: Permits,
@@ -58,7 +57,7 @@ struct Gate {
     tickets: AtomicU64,
     max_wait: Duration,
     spooler: Spooler,
-    /// For a caller that names no host.
+    /// The gate's own scheme and address, for a caller that sends no `Host`.
     root: (&'static str, String),
 }
 
@@ -95,11 +94,11 @@ pub fn start(
         upstream: Upstream::new(ironic).map_err(Failure::Config)?,
         for_urgent: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
         for_reads: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
-        for_straight: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
+        for_ungated: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
         for_gated: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
         for_bmc: Permits::new(limits::GATE_UPSTREAM_CONNECTIONS),
         read_callers: Permits::new(ungated_places),
-        straight_callers: Permits::new(ungated_places),
+        ungated_callers: Permits::new(ungated_places),
         bmc_callers: Permits::new(ungated_places),
         ordinary_callers: Permits::new(gated_places),
         priority_callers: Permits::new(gated_places),
@@ -114,8 +113,9 @@ pub fn start(
     allow_descriptors(2 * limits.connections as u64 + 256);
     let (alive, callers) = bounded(0);
     let handler = move |head, body: &mut Body| {
+        // Moves `alive` into the handler, which each caller's thread holds until it ends.
         let _: &Sender<()> = &alive;
-        spare_ironicclient(&head, gate.serve(&head, body))
+        drop_retry_after_for_ironicclient(&head, gate.serve(&head, body))
     };
     let on_full = move || report(&inbox, Shortage::Connections);
     let server = match tls {
@@ -190,7 +190,7 @@ impl Gate {
                 }
                 Route::Urgent => (None, &self.for_urgent),
                 Route::Read => (Some(&self.read_callers), &self.for_reads),
-                Route::Straight => (Some(&self.straight_callers), &self.for_straight),
+                Route::Ungated => (Some(&self.ungated_callers), &self.for_ungated),
                 Route::Bmc => (Some(&self.bmc_callers), &self.for_bmc),
                 Route::Gated(work) => {
                     return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
@@ -204,8 +204,8 @@ impl Gate {
     }
 
     /// Takes a permit that only a slow Ironic makes scarce, or reports that there is none.
-    fn take<'a>(&self, permits: &'a Permits, patience: Duration) -> Result<Permit<'a>, NoAnswer> {
-        permits.take(patience).ok_or_else(|| {
+    fn take<'a>(&self, permits: &'a Permits, timeout: Duration) -> Result<Permit<'a>, NoAnswer> {
+        permits.take(timeout).ok_or_else(|| {
             report(&self.inbox, Shortage::Upstream);
             NoAnswer::NotSent("every connection to Ironic for this kind of request is busy".into())
         })
@@ -227,7 +227,7 @@ impl Gate {
             .take(&self.for_reads, limits::GATE_UPSTREAM_TIMEOUT)
             .map_err(|failure| self.reply(Err(failure)))?;
         let node = self.read_as_caller(connection, work, head)?;
-        let (verdict, heard) = bounded(1);
+        let (verdict, admitted) = bounded(1);
         let number = self.tickets.fetch_add(1, Ordering::Relaxed);
         let caller = Caller {
             ticket: number,
@@ -245,7 +245,7 @@ impl Gate {
         };
 
         loop {
-            match heard.recv_timeout(GLANCE.min(self.max_wait)) {
+            match admitted.recv_timeout(HANG_UP_CHECK_INTERVAL.min(self.max_wait)) {
                 Ok(()) => break,
                 Err(RecvTimeoutError::Timeout) if body.peer_gone() => {
                     ticket.result = Err(Fault::NotSent(GONE.into()));
@@ -268,8 +268,8 @@ impl Gate {
         Ok(self.reply(outcome))
     }
 
-    /// Has Ironic judge the caller's credentials, so that a stranger cannot fill the line. Returns
-    /// the UUID and name of the node.
+    /// Reads the node with the caller's credentials, so that only callers whom Ironic accepts can
+    /// fill the line. Returns the UUID and name of the node.
     fn read_as_caller(
         &self,
         connection: Permit<'_>,
@@ -354,14 +354,18 @@ impl Gate {
             }
         };
         // A slow reader may keep a long answer waiting, and should do that on disk.
-        match (bytes.len() > limits::GATE_ANSWER_MEMORY_BYTES)
-            .then(|| self.spooler.fill(bytes.as_slice()))
-        {
-            Some(Ok(Spool::Large(file))) => {
-                Reply::Stream(ureq::http::Response::from_parts(head, Box::new(file)))
+        if bytes.len() > limits::GATE_ANSWER_MEMORY_BYTES {
+            match self.spooler.fill(bytes.as_slice()) {
+                Ok(Spool::Large(file)) => {
+                    let length = file.size;
+                    let body = ureq::http::Response::from_parts(head, Box::new(file) as _);
+                    return Reply::Stream(body, length);
+                }
+                Ok(Spool::Small(_)) => {}
+                Err(error) => log::warn!("the gate keeps a long answer in memory: {error}"),
             }
-            _ => Reply::Bytes(Response::from_parts(head, bytes)),
         }
+        Reply::Bytes(Response::from_parts(head, bytes))
     }
 }
 
@@ -372,49 +376,3 @@ fn is_plain_path(path: &str) -> bool {
 }
 
 const GONE: &str = "its caller had gone";
-
-/// What the history may know of an answer. Its body may quote the caller's secrets.
-fn summarise(response: &Response) -> CallResult {
-    let request_id = response
-        .headers()
-        .get("x-openstack-request-id")
-        .and_then(|id| id.to_str().ok())
-        .map(crate::text::one_line);
-    let is_jam = str::from_utf8(response.body()).is_ok_and(|body| body.contains(NO_WORKERS));
-    let message =
-        if is_jam { NO_WORKERS } else { response.status().canonical_reason().unwrap_or_default() };
-    match response.status() {
-        status if status.is_success() => Ok(Receipt { request_id, created: None }),
-        status => {
-            Err(Fault::Answered { status: status.as_u16(), message: message.into(), request_id })
-        }
-    }
-}
-
-/// python-ironicclient 6.3 fails with a `TypeError` on a 503 that has `Retry-After`, and then
-/// neither retries nor shows the cause.
-fn spare_ironicclient(head: &Head, mut reply: Reply) -> Reply {
-    let client = head.headers.get(header::USER_AGENT).and_then(|name| name.to_str().ok());
-    if let Reply::Bytes(response) = &mut reply
-        && client.is_some_and(|name| name.starts_with("python-ironicclient"))
-        && response.status() == StatusCode::SERVICE_UNAVAILABLE
-    {
-        response.headers_mut().remove(header::RETRY_AFTER);
-    }
-    reply
-}
-
-/// An error in Ironic's own shape.
-fn refusal(status: StatusCode, why: &str) -> Reply {
-    let fault = json!({"faultcode": if status.is_server_error() { "Server" } else { "Client" }, "faultstring": why, "debuginfo": null});
-    let mut response =
-        Response::new(json!({"error_message": fault.to_string()}).to_string().into_bytes());
-    *response.status_mut() = status;
-    response
-        .headers_mut()
-        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    response.headers_mut().extend(
-        (status == StatusCode::SERVICE_UNAVAILABLE).then_some((header::RETRY_AFTER, RETRY_AFTER)),
-    );
-    Reply::Bytes(response)
-}

@@ -2,7 +2,7 @@
 //!
 //! Ironic reaches one handler by many spellings: with or without `/v1`, with doubled slashes, escapes
 //! or `.json`, and with another method named in `_method`. So a path is reduced to its words, and
-//! whatever might take a worker is taken to.
+//! whatever might take a worker is treated as if it did.
 
 use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
@@ -17,7 +17,7 @@ pub enum Route {
     /// Ironic answers it from its database.
     Read,
     /// It takes no worker, but may wait for the conductor or a lock.
-    Straight,
+    Ungated,
     /// It takes no worker, but its answer waits for a BMC.
     Bmc,
     Gated(Work),
@@ -38,7 +38,7 @@ pub struct Work {
 const NODE_WORK: [&str; 7] =
     ["provision", "power", "boot_mode", "secure_boot", "console", "vendor_passthru", "vmedia"];
 
-const RAMDISK_CALLS: [&str; 3] = ["lookup", "heartbeat", "continue_inspection"];
+const RAMDISK_POSTS: [&str; 2] = ["heartbeat", "continue_inspection"];
 const BMC_CALLS: [&str; 3] = ["management", "vendor_passthru", "vmedia"];
 const CONDUCTOR_READS: [&str; 2] = ["validate", "console"];
 
@@ -64,8 +64,8 @@ pub fn route(method: &Method, uri: &Uri, target: Option<&str>) -> Route {
     if is_read && mentions(&BMC_CALLS) {
         return Route::Bmc;
     } else if is_read && mentions(&CONDUCTOR_READS) {
-        return Route::Straight;
-    } else if RAMDISK_CALLS.iter().any(|name| is(first, name)) {
+        return Route::Ungated;
+    } else if is(first, "lookup") || !is_read && RAMDISK_POSTS.iter().any(|name| is(first, name)) {
         return Route::Urgent;
     } else if is_read {
         return Route::Read;
@@ -85,15 +85,17 @@ pub fn route(method: &Method, uri: &Uri, target: Option<&str>) -> Route {
             ("allocation", "allocations")
         }
         _ if mentions(&BMC_CALLS) => return Route::Bmc,
-        _ => return Route::Straight,
+        _ => return Route::Ungated,
     };
     let priority = match (kind, target) {
         ("power", _) => Some(Priority::Power),
         ("provision", Some("deleted" | "undeploy")) => Some(Priority::TearDown),
         _ => None,
     };
-    let node =
-        rest.first().filter(|_| collection == "nodes" && !by_query).map(|name| (*name).to_owned());
+    let node = match rest.first() {
+        Some(name) if collection == "nodes" && !by_query => Some((*name).to_owned()),
+        _ => None,
+    };
     Route::Gated(Work { kind, priority, node, collection })
 }
 
@@ -106,7 +108,7 @@ mod tests {
         match route(&method.parse().unwrap(), &uri.parse().unwrap(), Some(target)) {
             Route::Gated(work) => Some((work.kind, work.node)),
             Route::Urgent => None,
-            Route::Straight => Some(("straight", None)),
+            Route::Ungated => Some(("ungated", None)),
             Route::Read => Some(("read", None)),
             Route::Bmc => Some(("bmc", None)),
             Route::Refused => Some(("refused", None)),
@@ -134,13 +136,14 @@ mod tests {
             ("DELETE /v1/nodes/n/vmedia/cdrom", "vmedia"),
             ("POST /v1/drivers/d/vendor_passthru?method=m", "vendor_passthru"),
             ("POST /v1/allocations", "allocation"),
-            ("DELETE /v1/allocations/a", "straight"),
+            ("DELETE /v1/allocations/a", "ungated"),
             ("GET /v1/nodes/n/states", "read"),
             ("POST /", "read"),
-            ("PATCH /v1/nodes/power", "straight"),
+            ("GET /v1/heartbeat/n", "read"),
+            ("PATCH /v1/nodes/power", "ungated"),
             ("GET /v1/nodes/n/management/boot_device", "bmc"),
             ("PUT /v1/nodes/n/management/inject_nmi", "bmc"),
-            ("GET /v1/nodes/n/validate", "straight"),
+            ("GET /v1/nodes/n/validate", "ungated"),
             ("GET /v1/%2e%2e/../identity", "refused"),
         ] {
             assert_eq!(kind(request, "abort").unwrap().0, expected, "{request}");

@@ -1,8 +1,8 @@
-//! Bodies that wait, without taking memory.
+//! Keeps the large bodies of waiting requests and answers on disk.
 
-use std::fs::{self, File};
+use std::fs::{File, Permissions};
 use std::io::{self, BufWriter, Read, Seek, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -19,11 +19,11 @@ pub enum Spool {
 /// A file that has no name, so that neither a crash nor another process finds it.
 pub struct Unlinked {
     pub file: File,
-    size: u64,
+    pub size: u64,
     room: Arc<AtomicU64>,
 }
 
-/// The folder is the state's, so what may be written to it has a ceiling.
+/// Writes to the state folder, up to a total size, so that the state file always has room.
 pub struct Spooler {
     folder: PathBuf,
     room: Arc<AtomicU64>,
@@ -41,10 +41,8 @@ impl Spooler {
         {
             return Ok(Spool::Small(start));
         }
-        let path = self.folder.join(format!(".spool-{:016x}", fastrand::u64(..)));
-        let file =
-            File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
-        fs::remove_file(path)?;
+        let file = tempfile::tempfile_in(&self.folder)?;
+        file.set_permissions(Permissions::from_mode(0o600))?;
         let mut unlinked = Unlinked { file, size: 0, room: Arc::clone(&self.room) };
         // With a buffer of its own to use, `copy` puts none on the stack of a thread that will wait.
         let mut writer = BufWriter::with_capacity(32 << 10, &mut unlinked);
@@ -55,8 +53,8 @@ impl Spooler {
 }
 
 impl Spool {
-    /// The `target` of a short body, such as that of an abort or a tear-down. A second `target` makes
-    /// it none.
+    /// The `target` of a short body, such as that of an abort or a tear-down. A body with two
+    /// targets has none.
     pub fn target(&self) -> Option<String> {
         #[derive(Deserialize)]
         struct Change {

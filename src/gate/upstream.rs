@@ -1,12 +1,12 @@
-//! The way from the gate to Ironic, and back.
+//! Sends the gate's requests on to Ironic, and points the links in the answers back at the gate.
 
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::{Receiver, Sender, bounded};
 use serde_json::Value;
 use ureq::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
+use super::permits::Permit;
 use super::spool::Spool;
 use crate::credentials::{Cloud, Service};
 use crate::http::client::Client;
@@ -31,31 +31,8 @@ const HOP_BY_HOP: [&str; 12] = [
     "expect",
 ];
 
-/// How long it is remembered what Ironic calls itself.
-const NAME_AGE: Duration = Duration::from_secs(60);
-
-/// A fixed number of something, such as connections to Ironic.
-pub struct Permits(Sender<()>, Receiver<()>);
-
-pub struct Permit<'a>(&'a Permits);
-
-impl Permits {
-    pub fn new(count: usize) -> Self {
-        let (taken, returned) = bounded(count);
-        Self(taken, returned)
-    }
-
-    pub fn take(&self, patience: Duration) -> Option<Permit<'_>> {
-        self.0.send_timeout((), patience).ok()?;
-        Some(Permit(self))
-    }
-}
-
-impl Drop for Permit<'_> {
-    fn drop(&mut self) {
-        let _ = self.0.1.try_recv();
-    }
-}
+/// How long Ironic's public address is cached.
+const PUBLIC_ROOT_AGE: Duration = Duration::from_secs(60);
 
 pub struct Upstream {
     /// Only asked where Ironic is. No request of a caller goes through it.
@@ -83,14 +60,11 @@ impl Upstream {
     }
 
     fn root(&self) -> Result<&String, NoAnswer> {
-        self.root.get().map_or_else(
-            || {
-                self.directory
-                    .endpoint(Service::Baremetal)
-                    .map(|root| self.root.get_or_init(|| root))
-            },
-            Ok,
-        )
+        if let Some(root) = self.root.get() {
+            return Ok(root);
+        }
+        let root = self.directory.endpoint(Service::Baremetal)?;
+        Ok(self.root.get_or_init(|| root))
     }
 
     pub fn send(
@@ -151,7 +125,7 @@ impl Upstream {
 
     fn public_root(&self, connection: &Permit<'_>) -> Option<String> {
         let known = lock(&self.public_root).clone();
-        if known.as_ref().is_some_and(|(_, since)| since.elapsed() < NAME_AGE) {
+        if known.as_ref().is_some_and(|(_, since)| since.elapsed() < PUBLIC_ROOT_AGE) {
             return known.map(|(root, _)| root);
         }
         let answer = self
@@ -175,7 +149,7 @@ fn end_to_end(headers: &HeaderMap) -> HeaderMap {
         .flat_map(|names| names.split(','));
     let listed: Vec<String> = listed.map(|name| name.trim().to_lowercase()).collect();
     let is_kept = |name: &HeaderName| {
-        !HOP_BY_HOP.contains(&name.as_str()) && !listed.iter().any(|it| it == name.as_str())
+        !HOP_BY_HOP.contains(&name.as_str()) && !listed.iter().any(|other| other == name.as_str())
     };
     headers
         .iter()

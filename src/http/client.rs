@@ -42,32 +42,37 @@ impl Client {
         Self::default()
     }
 
-    fn agent(&self, uri: &Uri) -> &Agent {
+    fn agent(&self, uri: &Uri) -> Result<&Agent, Error> {
         let https = uri.scheme_str() == Some("https");
         let proxy = self.proxies.choose(uri);
-        self.agents[usize::from(https)][usize::from(proxy.is_some())].get_or_init(|| {
-            let mut config = Agent::config_builder()
-                .user_agent(USER_AGENT)
-                .proxy(proxy.cloned())
-                .http_status_as_error(false)
-                .max_redirects(0)
-                .input_buffer_size(limits::CLIENT_INPUT_BYTES)
-                .output_buffer_size(limits::CLIENT_OUTPUT_BYTES)
-                .max_response_header_size(limits::CLIENT_INPUT_BYTES - 1)
-                .max_idle_connections(limits::IDLE_CONNECTIONS)
-                .max_idle_connections_per_host(limits::IDLE_CONNECTIONS)
-                .max_idle_age(limits::IDLE_CONNECTION_AGE);
-            if https || proxy.is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
-                config = config.tls_config(self.tls.config());
-            }
-            let connector =
-                ().chain(ConnectProxyConnector::default())
-                    .chain(TcpConnector::default())
-                    .chain(KeepEarlyAnswer)
-                    .chain(RustlsConnector::default());
-            let resolver = DefaultResolver::default();
-            Agent::with_parts(config.build(), BeforeSending(connector), BeforeSending(resolver))
-        })
+        let slot = &self.agents[usize::from(https)][usize::from(proxy.is_some())];
+        if let Some(agent) = slot.get() {
+            return Ok(agent);
+        }
+        let mut config = Agent::config_builder()
+            .user_agent(USER_AGENT)
+            .proxy(proxy.cloned())
+            .http_status_as_error(false)
+            .max_redirects(0)
+            .input_buffer_size(limits::CLIENT_INPUT_BYTES)
+            .output_buffer_size(limits::CLIENT_OUTPUT_BYTES)
+            .max_response_header_size(limits::CLIENT_INPUT_BYTES - 1)
+            .max_idle_connections(limits::IDLE_CONNECTIONS)
+            .max_idle_connections_per_host(limits::IDLE_CONNECTIONS)
+            .max_idle_age(limits::IDLE_CONNECTION_AGE);
+        if https || proxy.is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
+            let tls = self.tls.config().map_err(|why| mark(io::Error::other(why).into()))?;
+            config = config.tls_config(tls);
+        }
+        let connector =
+            ().chain(ConnectProxyConnector::default())
+                .chain(TcpConnector::default())
+                .chain(KeepEarlyAnswer)
+                .chain(RustlsConnector::default());
+        let resolver = DefaultResolver::default();
+        let agent =
+            Agent::with_parts(config.build(), BeforeSending(connector), BeforeSending(resolver));
+        Ok(slot.get_or_init(|| agent))
     }
 
     /// Like [`Transport::send`], with the body read from a file.
@@ -106,7 +111,7 @@ impl Client {
         request: ureq::http::Request<impl AsSendBody>,
         timeout: Duration,
     ) -> Result<Response, Error> {
-        let agent = self.agent(request.uri());
+        let agent = self.agent(request.uri())?;
         // The server may close an idle connection just as we use it, and we could not tell
         // whether it had acted. So a request that changes something gets a new one.
         let age =

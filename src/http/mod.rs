@@ -9,6 +9,8 @@ use std::time::Duration;
 
 pub use ureq::http::Method;
 
+use crate::call::Fault;
+
 pub type Request = ureq::http::Request<Vec<u8>>;
 pub type Response = ureq::http::Response<Vec<u8>>;
 
@@ -28,4 +30,13 @@ pub enum NoAnswer {
     /// The server may have acted on the request.
     #[error("{0}")]
     Lost(String),
+}
+
+impl From<NoAnswer> for Fault {
+    fn from(failure: NoAnswer) -> Self {
+        match failure {
+            NoAnswer::NotSent(cause) => Self::NotSent(cause),
+            NoAnswer::Lost(cause) => Self::Lost(cause),
+        }
+    }
 }

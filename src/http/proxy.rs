@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use ureq::http::Uri;
 use ureq::{Proxy, ProxyProtocol};
 
@@ -27,7 +28,9 @@ impl Proxies {
             };
             Proxy::new(url.trim())
                 .ok()
-                .filter(|it| matches!(it.protocol(), ProxyProtocol::Http | ProxyProtocol::Https))
+                .filter(|proxy| {
+                    matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https)
+                })
                 .map(Some)
                 .ok_or_else(|| format!("{name} is not an HTTP proxy; write it as http://host:port"))
         };
@@ -44,33 +47,24 @@ impl Proxies {
         let host = uri.host()?.to_lowercase();
         let port = format!(":{}", uri.port_u16().unwrap_or(port));
         let exempts = |entry: &String| {
-            covers(entry, &host) || entry.strip_suffix(&port).is_some_and(|it| covers(it, &host))
+            covers(entry, &host)
+                || entry.strip_suffix(&port).is_some_and(|name| covers(name, &host))
         };
         (!self.exempt.iter().any(exempts)).then_some(proxy)
     }
 }
 
-/// Whether `entry`, which is `*`, a domain, an address or a network, takes in `host`.
+/// Whether `entry`, which is `*`, a domain, an address or a network, includes `host`.
 fn covers(entry: &str, host: &str) -> bool {
-    let address = |text: &str| text.trim_matches(['[', ']']).parse::<IpAddr>().ok();
-    let (network, prefix) = entry.split_once('/').unwrap_or((entry, "128"));
-    let shared_bits = match (address(network), address(host)) {
-        _ if entry == "*" => return true,
-        (Some(IpAddr::V4(a)), Some(IpAddr::V4(b))) => {
-            if a == b {
-                128
-            } else {
-                (a.to_bits() ^ b.to_bits()).leading_zeros()
-            }
-        }
-        (Some(IpAddr::V6(a)), Some(IpAddr::V6(b))) => (a.to_bits() ^ b.to_bits()).leading_zeros(),
-        (None, None) => {
-            let rest = host.strip_suffix(entry.trim_start_matches(['*', '.']));
-            return rest.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
-        }
-        _ => return false,
+    if entry == "*" {
+        return true;
+    }
+    let Ok(address) = host.trim_matches(['[', ']']).parse::<IpAddr>() else {
+        let subdomain = host.strip_suffix(entry.trim_start_matches(['*', '.']));
+        return subdomain.is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
     };
-    prefix.parse().is_ok_and(|prefix: u32| shared_bits >= prefix)
+    let entry = entry.replace(['[', ']'], "");
+    entry.parse() == Ok(address) || entry.parse::<IpNet>().is_ok_and(|net| net.contains(&address))
 }
 
 /// Leaves out a proxy's user and password.

@@ -30,11 +30,11 @@ use super::Response;
 /// The method, target, version and headers of a request.
 pub type Head = http::request::Parts;
 
-/// A handler's answer. The server writes `Content-Length`, `Transfer-Encoding` and `Connection`.
+/// A handler's answer. The server writes `Content-Length` and `Connection`.
 pub enum Reply {
     Bytes(Response),
-    /// A body of unknown length, sent in chunks as it is read.
-    Stream(http::Response<Box<dyn Read>>),
+    /// A body that is sent as it is read, and its length.
+    Stream(http::Response<Box<dyn Read>>, u64),
     /// Close the connection without answering.
     HangUp,
 }

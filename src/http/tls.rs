@@ -52,18 +52,32 @@ impl Tls {
     }
 
     /// Reads the host's roots, if they are the ones to trust.
-    pub fn config(&self) -> TlsConfig {
-        let roots = self.roots.clone().unwrap_or_else(|| {
-            let host = (!self.insecure).then(|| rustls_native_certs::load_native_certs().certs);
-            convert(&host.unwrap_or_default()).into()
-        });
-        TlsConfig::builder()
+    pub fn config(&self) -> Result<TlsConfig, String> {
+        let roots = match &self.roots {
+            Some(roots) => roots.clone(),
+            None if self.insecure => convert(&[]).into(),
+            None => host_roots()?,
+        };
+        Ok(TlsConfig::builder()
             .unversioned_rustls_crypto_provider(Arc::new(default_provider()))
             .root_certs(roots)
             .disable_verification(self.insecure)
             .client_cert(self.identity.clone())
-            .build()
+            .build())
     }
+}
+
+/// One unreadable file among the host's roots is logged. It is an error only if no root is left.
+fn host_roots() -> Result<RootCerts, String> {
+    let found = rustls_native_certs::load_native_certs();
+    for error in &found.errors {
+        let problem = format!("cannot read the host's CA certificates: {error}");
+        if found.certs.is_empty() {
+            return Err(format!("{problem}; name a CA in cacert (cafile in ironic.conf)"));
+        }
+        log::warn!("{problem}");
+    }
+    Ok(convert(&found.certs).into())
 }
 
 /// What a server needs to prove who it is.

@@ -131,7 +131,7 @@ impl Token {
         } else if status.is_server_error() || status == 429 {
             return Err(format!("it answered {status}"));
         }
-        let value = response.headers().get("x-subject-token").and_then(|it| it.to_str().ok());
+        let value = response.headers().get("x-subject-token").and_then(|value| value.to_str().ok());
         let (true, Some(value), Ok(Answer { token: body })) =
             (status.is_success(), value, serde_json::from_slice(response.body()))
         else {
@@ -162,19 +162,22 @@ impl Token {
             endpoint.region_id.as_deref().or(endpoint.region.as_deref()).unwrap_or("no region")
         }
         let kind = service.kind();
-        let listings = self.body.catalog.iter().filter(|it| it.r#type.replace('-', "") == kind);
+        let listings =
+            self.body.catalog.iter().filter(|listing| listing.r#type.replace('-', "") == kind);
         let all: Vec<_> = listings.flat_map(|listing| &listing.endpoints).collect();
-        let offer: Vec<_> =
-            all.iter().map(|it| format!("{} in {}", it.interface, region(it))).collect();
+        let offer: Vec<_> = all
+            .iter()
+            .map(|endpoint| format!("{} in {}", endpoint.interface, region(endpoint)))
+            .collect();
         let fail = |problem: &str| {
             let offer = if offer.is_empty() { "none".into() } else { offer.join(", ") };
             text::printable(&format!("{problem} (the catalogue lists {offer})"))
         };
         let interfaces = cloud.interfaces.get(&service).map_or(&[][..], Vec::as_slice);
         for &interface in interfaces {
-            let mut found = all.iter().filter(|it| {
-                it.interface == interface
-                    && cloud.region.as_ref().is_none_or(|want| want == region(it))
+            let mut found = all.iter().filter(|endpoint| {
+                endpoint.interface == interface
+                    && cloud.region.as_ref().is_none_or(|want| want == region(endpoint))
             });
             let Some(first) = found.next() else { continue };
             if found.any(|other| region(other) != region(first) && other.url != first.url) {
@@ -183,7 +186,7 @@ impl Token {
             return credentials::url(&first.url)
                 .map_err(|why| format!("the catalogue's entry for {service}: {why}"));
         }
-        let place = cloud.region.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+        let place = cloud.region.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
         let cure = format!("set interface, region_name or {kind}_endpoint_override");
         Err(fail(&format!("{service} has no {} endpoint{place}; {cure}", interfaces.join(" or "))))
     }

@@ -1,7 +1,9 @@
 //! What the clients of all OpenStack services share: Keystone, sessions and paging.
 
 mod keystone;
+mod meter;
 pub mod rest;
 pub mod session;
 
-pub use rest::{Meter, escape};
+pub use meter::Meter;
+pub use rest::escape;

@@ -1,20 +1,23 @@
-//! What the services have in common: JSON, error bodies, paging, and a count of calls.
+//! What the services have in common: JSON, error bodies and paging.
+
+mod redact;
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::Meter;
 use super::session::{Call, Reply, Session};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Service;
 use crate::http::Method;
-use crate::sync::lock;
 use crate::{limits, text};
+use redact::scrub;
+pub use redact::without_secrets;
 
 /// Metal3's Ironic has `auth_strategy = noauth`, and the web server in front of it asks for a password.
 const LOGIN_WANTED: &str = "the server, or a proxy in front of it, wants a login, and none is set. \
@@ -134,29 +137,28 @@ impl Api {
         mut page: impl FnMut(&Reply) -> Result<Page<T>, Fault>,
         take: &mut dyn FnMut(T),
     ) -> Result<(), Fault> {
-        let (started, mut count, mut bytes) = (Instant::now(), 0, 0);
+        let started = Instant::now();
+        let mut count = 0;
+        let mut bytes = 0;
         // The ids of the last page, the last of which is the marker.
         let mut markers: Vec<String> = Vec::new();
         for _ in 0..limits::PAGES {
             let marker = query(markers.last().map(|last| ("marker", last.as_str())));
-            let reply = match self.send(
-                Method::GET,
-                &format!("{path}&limit={page_items}{marker}"),
-                None,
-            ) {
-                // The marker was deleted under us, so the item before it takes its place.
-                Err(fault) if matches!((fault.status(), &markers[..]), (Some(400 | 404), [_, .., last]) if fault.says(last)) =>
-                {
-                    markers.pop();
-                    continue;
-                }
-                reply => reply?,
-            };
+            let reply =
+                match self.send(Method::GET, &format!("{path}&limit={page_items}{marker}"), None) {
+                    // The marker was deleted under us, so the item before it takes its place.
+                    Err(fault) if is_marker_gone(&fault, &markers) => {
+                        markers.pop();
+                        continue;
+                    }
+                    reply => reply?,
+                };
             let Page { items, has_more } = page(&reply)?;
             let is_last = !has_more || items.is_empty();
             let is_repeat = items.last().map(id) == markers.last().map(String::as_str);
             markers = items.iter().map(|item| id(item).into()).collect();
-            (count, bytes) = (count + items.len(), bytes + reply.body.len());
+            count += items.len();
+            bytes += reply.body.len();
             items.into_iter().for_each(&mut *take);
             if is_last {
                 return Ok(());
@@ -182,11 +184,11 @@ impl Api {
         let page = |reply: &Reply| {
             let parts: BTreeMap<String, &serde_json::value::RawValue> = self.decode(reply)?;
             let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get());
-            let links: Value =
-                serde_json::from_str(part(&format!("{kind}_links"))).unwrap_or_default();
-            let has_more = links.as_array().into_iter().flatten().any(|link| link["rel"] == "next");
             let unreadable =
                 |_| Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service));
+            let links: Option<Vec<Value>> =
+                serde_json::from_str(part(&format!("{kind}_links"))).map_err(unreadable)?;
+            let has_more = links.iter().flatten().any(|link| link["rel"] == "next");
             Ok(Page { items: serde_json::from_str(part(kind)).map_err(unreadable)?, has_more })
         };
         self.scan(path, limits::ROUTER_PAGE_ITEMS, id, page, take)
@@ -203,6 +205,12 @@ impl Api {
     }
 }
 
+/// Whether the service does not know the last of `markers`, and there is an earlier one to try.
+fn is_marker_gone(fault: &Fault, markers: &[String]) -> bool {
+    let [_, .., last] = markers else { return false };
+    matches!(fault.status(), Some(400 | 404)) && fault.says(last)
+}
+
 fn is_about_a_resource(fault: &Fault) -> bool {
     let generic = fault.says("The resource could not be found");
     !generic && ["could not be found", "not found"].iter().any(|text| fault.says(text))
@@ -217,10 +225,7 @@ pub fn escape(text: &str) -> String {
 
 /// `&key=value` for each pair.
 pub fn query<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    pairs.into_iter().fold(String::new(), |mut query, (key, value)| {
-        let _ = write!(query, "&{key}={}", escape(value));
-        query
-    })
+    pairs.into_iter().map(|(key, value)| format!("&{key}={}", escape(value))).collect()
 }
 
 /// The message in any of the services' error bodies. Ironic wraps JSON in a string in JSON.
@@ -254,102 +259,8 @@ fn error_text(reply: &Reply) -> String {
     })
 }
 
-/// A validation error quotes what it rejects. If the request held secrets, every long word of them
-/// is taken out of the message.
-fn scrub(mut message: String, request: Option<&Value>) -> String {
-    const SECRET: [&str; 6] =
-        ["configdrive", "rescue_password", "user_data", "value", "args", "metadata"];
-    fn walk<'a>(value: &'a Value, secret: bool, found: &mut Vec<&'a str>) {
-        match value {
-            Value::String(text) if secret => found.push(text),
-            Value::Array(items) => items.iter().for_each(|item| walk(item, secret, found)),
-            Value::Object(fields) => fields
-                .iter()
-                .for_each(|(key, it)| walk(it, secret || SECRET.contains(&key.as_str()), found)),
-            _ => {}
-        }
-    }
-    let mut secrets = Vec::new();
-    request.into_iter().for_each(|body| walk(body, false, &mut secrets));
-    message.truncate(message.floor_char_boundary(8 * limits::MESSAGE_CHARS));
-    let words = secrets
-        .iter()
-        .flat_map(|text| text.split(|c: char| c.is_whitespace() || "'\"\\".contains(c)));
-    for word in words.filter(|word| word.len() >= 4) {
-        // A long secret may be quoted in part, so what follows its beginning goes too.
-        let start = &word[..word.floor_char_boundary(32)];
-        match message.find(start) {
-            Some(at) if start.len() < word.len() => message.replace_range(at.., "******"),
-            Some(_) => message = message.replace(word, "******"),
-            None => {}
-        }
-    }
-    message
-}
-
-/// Ironic quotes a failed step with its arguments, and an image's URL with its login, whoever sent them.
-pub fn without_secrets(mut message: &str) -> String {
-    let mut kept = String::new();
-    while let Some((before, arguments)) = message.split_once("'args': {") {
-        let mut depth = 1;
-        let end = arguments.find(|c| {
-            depth += i32::from(c == '{') - i32::from(c == '}');
-            depth == 0
-        });
-        kept.extend([before, "'args': ******"]);
-        message = end.map_or("", |end| &arguments[end + 1..]);
-    }
-    let mask = |word: &str| match word
-        .split_once("://")
-        .map(|(scheme, rest)| (scheme, rest.rsplit_once('@').map_or(rest, |(_, host)| host)))
-    {
-        Some((scheme, rest)) => {
-            format!("{scheme}://{}", rest.split('?').next().unwrap_or_default())
-        }
-        None => word.into(),
-    };
-    (kept + message).split(' ').map(mask).collect::<Vec<_>>().join(" ")
-}
-
-/// Counts calls, for the metrics.
-#[derive(Default)]
-pub struct Meter(Mutex<BTreeMap<Service, Calls>>);
-
-#[derive(Clone, Default)]
-pub struct Calls {
-    pub count: u64,
-    /// No answer, a 5xx, or a refusal of the credentials.
-    pub errors: u64,
-    pub seconds: f64,
-    /// Calls that took no longer than each of [`Meter::BUCKETS`].
-    pub within: [u64; Meter::BUCKETS.len()],
-}
-
-impl Meter {
-    pub const BUCKETS: [f64; 6] = [0.05, 0.25, 1.0, 5.0, 15.0, 60.0];
-
-    fn record(&self, service: Service, took: Duration, fault: Option<&Fault>) {
-        let mut all = lock(&self.0);
-        let calls = all.entry(service).or_default();
-        calls.count += 1;
-        calls.errors += u64::from(
-            fault.is_some_and(|fault| matches!(fault.status(), None | Some(401 | 500..))),
-        );
-        calls.seconds += took.as_secs_f64();
-        for (count, bound) in calls.within.iter_mut().zip(Self::BUCKETS) {
-            *count += u64::from(took.as_secs_f64() <= bound);
-        }
-    }
-
-    pub fn read(&self) -> BTreeMap<Service, Calls> {
-        lock(&self.0).clone()
-    }
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
     use crate::credentials::{Cloud, Env};
     use crate::http::{NoAnswer, Request, Response, Transport};
@@ -380,6 +291,26 @@ mod tests {
         }
     }
 
+    struct Fixed(&'static str);
+
+    impl Transport for Fixed {
+        fn send(&self, _: Request, _: Duration) -> Result<Response, NoAnswer> {
+            Ok(Response::new(self.0.into()))
+        }
+    }
+
+    #[test]
+    fn unknown_is_not_missing_a_page_with_unreadable_links_is_not_taken_for_the_last() {
+        let service = Service::Network;
+        let cloud = Cloud::open(service, "http://neutron.test", &Env::new()).unwrap();
+        let page = Fixed(r#"{"ports": ["a"], "ports_links": {"rel": "next"}}"#);
+        let session = Arc::new(Session::over(cloud, Arc::new(page)));
+        let (headers, timeout, meter) = Default::default();
+        let api = Api { session, service, headers, timeout, meter };
+        let listed = api.list_linked("/v2.0/ports?", "ports", String::as_str);
+        assert_eq!(listed.unwrap_err().to_string(), "Neutron's list of ports is unreadable");
+    }
+
     #[test]
     fn finds_the_message_in_each_kind_of_error_body() {
         for (body, message) in [
@@ -399,28 +330,5 @@ mod tests {
             let reply = Reply { status: 400, request_id: None, date: None, body: body.into() };
             assert_eq!(error_text(&reply), message);
         }
-    }
-
-    #[test]
-    fn secrets_stay_put_a_last_error_loses_step_arguments_and_logins() {
-        let error = "Step {'step': 's', 'args': {'a': {'b': 1}, 'password': 'x'}} at https://me:pw@host/i?sig=y failed";
-        assert_eq!(
-            without_secrets(error),
-            "Step {'step': 's', 'args': ******} at https://host/i failed"
-        );
-    }
-
-    #[test]
-    fn secrets_stay_put_an_error_that_quotes_the_request_is_scrubbed() {
-        let long = "QUJD".repeat(500);
-        let request = json!({"target": "active", "configdrive": {"user_data": "password: hunter2\nkey: ".to_owned() + &long}});
-        let echo = format!(
-            "Schema error for active: 'password: hunter2\\nkey: {}...' is wrong",
-            &long[..100]
-        );
-        assert_eq!(
-            scrub(echo, Some(&request)),
-            "Schema error for active: '****** ******\\n****** ******"
-        );
     }
 }

@@ -57,10 +57,10 @@ struct State {
     token: Option<(Arc<Token>, Instant)>,
     /// Why the last login failed, and when the next may be tried.
     failure: Option<(String, Instant)>,
-    /// The pause that the last refusal earned.
-    penalty: Duration,
+    /// The pause after the last refused login. It doubles with each refusal.
+    refusal_pause: Duration,
     /// When a service last turned down even a new token.
-    futile: Option<Instant>,
+    new_token_refused_at: Option<Instant>,
 }
 
 impl Session {
@@ -102,7 +102,7 @@ impl Session {
         Ok(Reply {
             status: response.status().as_u16(),
             request_id: header("x-openstack-request-id").map(printable),
-            date: date.and_then(|date| date.to_string().parse().ok()),
+            date: date.map(Time::from),
             body: response.into_body(),
         })
     }
@@ -153,8 +153,12 @@ impl Session {
             }
             [] => format!("these credentials can see no project {name_or_id}"),
             several => {
-                let describe = |it: &Item| {
-                    format!("{} in domain {}", it.id, it.domain_id.as_deref().unwrap_or("?"))
+                let describe = |project: &Item| {
+                    format!(
+                        "{} in domain {}",
+                        project.id,
+                        project.domain_id.as_deref().unwrap_or("?")
+                    )
                 };
                 let list: Vec<_> = several.iter().map(describe).collect();
                 format!("several projects are called {name_or_id}; use an id: {}", list.join(", "))
@@ -189,7 +193,8 @@ impl Session {
                     return Err(NoAnswer::NotSent(why));
                 }
             };
-            let same = |it: &Item| it.id == wanted || it.name.eq_ignore_ascii_case(wanted);
+            let same =
+                |project: &Item| project.id == wanted || project.name.eq_ignore_ascii_case(wanted);
             let matches: Vec<_> = found.filter(same).collect();
             if !matches.is_empty() {
                 return Ok(matches);
@@ -221,15 +226,15 @@ impl Session {
         // A 401 comes before the service has looked at the request, so repeating it is safe.
         let response = with_token(self.token(login)?.value.expose())?;
         if response.status() == 401 && self.pauses {
-            lock(&self.state).futile = Some(Instant::now());
+            lock(&self.state).new_token_refused_at = Some(Instant::now());
         }
         Ok(response)
     }
 
-    /// Forgets a token that was turned down, unless a new one has lately proved no better.
+    /// Forgets a token that was turned down, unless a new one was turned down a moment ago too.
     fn discard(&self, token: &Arc<Token>) -> bool {
         let mut state = lock(&self.state);
-        if state.futile.is_some_and(|since| since.elapsed() < REFUSED_LOGIN_PAUSE.0) {
+        if state.new_token_refused_at.is_some_and(|since| since.elapsed() < REFUSED_LOGIN_PAUSE.0) {
             return false;
         }
         // Another thread may have replaced it already.
@@ -237,7 +242,7 @@ impl Session {
         true
     }
 
-    /// A token, renewed when a tenth of its life is left. If that fails, it serves out its time.
+    /// A token, renewed when a tenth of its life is left. If that fails, the old one is used until it expires.
     fn token(&self, login: &Login) -> Result<Arc<Token>, NoAnswer> {
         let mut state = lock(&self.state);
         let within = |state: &State, tenths| {
@@ -255,14 +260,15 @@ impl Session {
     }
 
     fn log_in(&self, login: &Login, state: &mut State) -> Result<Arc<Token>, String> {
-        let (asked, mut pause) = (Instant::now(), LOGIN_PAUSE);
+        let asked = Instant::now();
+        let mut pause = LOGIN_PAUSE;
         let outcome = keystone::request(login).map_err(String::from).and_then(|body| {
             let call = keystone_call(Method::POST, "/auth/tokens".into(), Some(body));
             let response = self.send(&login.url, &call, None).map_err(|why| why.to_string())?;
             if keystone::refused(&response) {
-                state.penalty =
-                    (state.penalty * 2).clamp(REFUSED_LOGIN_PAUSE.0, REFUSED_LOGIN_PAUSE.1);
-                pause = state.penalty;
+                state.refusal_pause =
+                    (state.refusal_pause * 2).clamp(REFUSED_LOGIN_PAUSE.0, REFUSED_LOGIN_PAUSE.1);
+                pause = state.refusal_pause;
             }
             Token::read(&response).map(Arc::new)
         });

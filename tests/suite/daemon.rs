@@ -211,3 +211,16 @@ fn keystone_logins_by_application_credential_and_password_are_renewed() {
         );
     }
 }
+
+#[test]
+fn output_that_cannot_be_written_is_an_error_unless_the_reader_has_left() {
+    let agent = Agent::start("");
+    let full_disk = fs::File::options().write(true).open("/dev/full").unwrap();
+    let failed = agent.command(&["status", "--json"]).stdout(full_disk).output().unwrap();
+    assert_eq!(failed.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&failed.stderr).contains("cannot write the output"));
+
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert!(agent.command(&["status"]).stdout(writer).status().unwrap().success());
+}

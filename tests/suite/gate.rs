@@ -178,7 +178,8 @@ fn the_sick_do_not_starve_the_healthy_power_and_tear_downs_pass_a_full_line_of_d
 fn the_sick_do_not_starve_the_healthy_hanging_reads_hold_up_no_other_kind_of_request() {
     let gate = free_address();
     let site = Site::start(Options::default(), 2, &format!("[gate]\nlisten = '{gate}'"));
-    let is_slow = |path: &str| path.ends_with("boot_device") || path.ends_with("ports");
+    let is_slow =
+        |path: &str| ["boot_device", "ports", "validate"].iter().any(|end| path.ends_with(end));
     site.proxy.set_rule(move |call| if is_slow(&call.path) { Rule::Hang } else { Rule::Pass });
     let hang = |path: &str| {
         let readers = [(); 5].map(|()| {
@@ -202,6 +203,11 @@ fn the_sick_do_not_starve_the_healthy_hanging_reads_hold_up_no_other_kind_of_req
 
     site.occupy("node-0000");
     let _list_readers = hang("/v1/ports");
+    let _validators = hang("/v1/nodes/node-0001/validate");
+    for (method, path) in [("GET", "/v1/lookup"), ("POST", "/v1/heartbeat/node-0000")] {
+        http::send(method, &format!("http://{gate}{path}"), &[VERSION], &Value::Null);
+        assert!(site.proxy.requests().iter().any(|call| call.path == path), "{path}");
+    }
     assert_eq!(provision(gate, "node-0000", json!({"target": "abort"})).status, 202);
 }
 

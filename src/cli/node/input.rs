@@ -5,10 +5,9 @@ use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value};
-use serde_saphyr::Error as YamlError;
 
+use super::parse;
 use crate::api::{Failure, Target};
-use crate::limits::{INPUT_TEXT_BYTES, INPUT_VALUES};
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::order::Payload;
 use crate::secret::Secret;
@@ -30,28 +29,12 @@ fn wrong(source: &str, problem: impl std::fmt::Display) -> Failure {
     Failure::Usage(format!("{source}: {problem}"))
 }
 
-fn parse(text: &str, source: &str) -> Result<Value, Failure> {
-    let mut budget = serde_saphyr::Budget::default();
-    (budget.max_nodes, budget.max_total_scalar_bytes) = (INPUT_VALUES, INPUT_TEXT_BYTES);
-    // A whole fleet may share one anchor. What counts is the size with the aliases written out.
-    (budget.max_aliases, budget.max_merge_keys) = (INPUT_VALUES, INPUT_VALUES);
-    budget.enforce_alias_anchor_ratio = false;
-    let options = serde_saphyr::options! { budget: Some(budget), with_snippet: false };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| {
-        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
-        wrong(&format!("{source}{line}"), reword(&error))
-    })
-}
-
-/// The parser's own messages can quote the text.
-fn reword(error: &YamlError) -> &'static str {
-    match error {
-        YamlError::AliasError { error, .. } => reword(error),
-        YamlError::DuplicateMappingKey { .. } => "a key is repeated",
-        YamlError::Budget { .. } | YamlError::AliasReplayLimitExceeded { .. } => {
-            "with its aliases written out, this is too large or nested too deeply; split it up"
-        }
-        _ => "this is neither JSON nor YAML; look for a tab, a stray quote or uneven indentation",
+/// Parses `text`, which was read from `path`: as JSON if the name ends in `.json`, or else as YAML.
+fn parse_file(text: &str, path: &Path) -> Result<Value, Failure> {
+    if path.extension().is_some_and(|extension| extension == "json") {
+        parse::json(text, &name(path))
+    } else {
+        parse::yaml(text, &name(path))
     }
 }
 
@@ -66,12 +49,11 @@ fn check_keys(fields: &Map<String, Value>, known: &[&str]) -> Result<(), String>
 /// `argument` is JSON, a file, or `-`.
 pub fn steps(argument: &str, verb: Verb) -> Result<Secret<Vec<Value>>, Failure> {
     let is_inline = argument.trim_start().starts_with(['[', '{']);
-    let (text, source) = if is_inline {
-        (argument.into(), "the steps".into())
-    } else {
-        (read(Path::new(argument))?, name(Path::new(argument)))
-    };
-    let Value::Array(steps) = parse(&text, &source)? else {
+    let path = Path::new(argument);
+    let source = if is_inline { "the steps".into() } else { name(path) };
+    let value =
+        if is_inline { parse::json(argument, &source)? } else { parse_file(&read(path)?, path)? };
+    let Value::Array(steps) = value else {
         return Err(wrong(&source, "write a list of steps"));
     };
     let is_deploy = matches!(verb, Verb::Deploy | Verb::Rebuild);
@@ -88,7 +70,7 @@ pub fn steps(argument: &str, verb: Verb) -> Result<Secret<Vec<Value>>, Failure> 
 pub fn config_drive(argument: &str) -> Result<Secret<Value>, Failure> {
     let source = "--config-drive";
     let value = if argument.trim_start().starts_with('{') {
-        parse(argument, source)?
+        parse::json(argument, source)?
     } else {
         argument.into()
     };
@@ -104,7 +86,7 @@ fn drive(value: Value, folder: &Path) -> Result<Secret<Value>, String> {
         }
         Value::String(image) if is_image(&image) => return Ok(Secret::new(image.into())),
         Value::String(path) if path != "-" && !folder.join(&path).exists() => {
-            return Err("it is no file, folder, URL, image or JSON".into());
+            return Err("there is no such file or folder; give a path, a URL, JSON or a gzipped image in base64".into());
         }
         Value::String(path) if folder.join(&path).is_dir() => drive_folder(&folder.join(path))?,
         Value::String(path) => {
@@ -118,7 +100,7 @@ fn drive(value: Value, folder: &Path) -> Result<Secret<Value>, String> {
             if is_image(&text) {
                 return Ok(Secret::new(text.trim().into()));
             }
-            parse(&text, &name(&path)).map_err(|why| why.to_string())?
+            parse_file(&text, &path).map_err(|why| why.to_string())?
         }
         other => other,
     };
@@ -140,16 +122,11 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
     let mut parts = Map::new();
     let mut folders = vec![folder.to_owned()];
     while let Some(current) = folders.pop() {
-        for entry in
-            current.read_dir().map_err(|error| format!("{}: {error}", current.display()))?.flatten()
-        {
-            let path = entry.path();
-            let part = match path
-                .strip_prefix(folder)
-                .ok()
-                .and_then(Path::to_str)
-                .unwrap_or_default()
-            {
+        let unreadable = |error| format!("{}: {error}", current.display());
+        for entry in current.read_dir().map_err(unreadable)? {
+            let path = entry.map_err(unreadable)?.path();
+            let relative = path.strip_prefix(folder).ok().and_then(Path::to_str);
+            let part = match relative.unwrap_or_default() {
                 "openstack" | "openstack/latest" => {
                     folders.push(path);
                     continue;
@@ -171,7 +148,7 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
                 if part == "user_data" {
                     text.into()
                 } else {
-                    parse(&text, &name(&path)).map_err(|why| why.to_string())?
+                    parse_file(&text, &path).map_err(|why| why.to_string())?
                 },
             );
         }
@@ -184,9 +161,12 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
 }
 
 /// A mapping from each node to its `instance_info` and `config_drive`.
-pub fn manifest(path: &Path, usual_drive: Option<&Secret<Value>>) -> Result<Vec<Target>, Failure> {
+pub fn manifest(
+    path: &Path,
+    default_drive: Option<&Secret<Value>>,
+) -> Result<Vec<Target>, Failure> {
     let source = name(path);
-    let entries = match parse(&read(path)?, &source)? {
+    let entries = match parse_file(&read(path)?, path)? {
         Value::Object(entries) => entries,
         Value::Null => Map::new(),
         _ => {
@@ -202,7 +182,7 @@ pub fn manifest(path: &Path, usual_drive: Option<&Secret<Value>>) -> Result<Vec<
             node,
             selected_in: None,
             payload: Some(Payload {
-                config_drive: own.config_drive.or(usual_drive.cloned()),
+                config_drive: own.config_drive.or(default_drive.cloned()),
                 ..own
             }),
         }),
@@ -222,14 +202,13 @@ fn manifest_entry(entry: Value, folder: &Path) -> Result<Payload, String> {
         None => None,
     };
     if let Some(info) = &instance_info {
-        if !["image_source", "boot_iso", "kernel"]
-            .iter()
-            .any(|key| info.get(*key).and_then(Value::as_str).is_some_and(|it| !it.is_empty()))
-        {
+        if !["image_source", "boot_iso", "kernel"].iter().any(|key| {
+            info.get(*key).and_then(Value::as_str).is_some_and(|value| !value.is_empty())
+        }) {
             return Err("`instance_info` needs an `image_source`".into());
         } else if let Some(key) = ["image_checksum", "image_os_hash_value"]
             .iter()
-            .find(|key| info.get(**key).is_some_and(|it| !it.is_string()))
+            .find(|key| info.get(**key).is_some_and(|value| !value.is_string()))
         {
             return Err(format!("`{key}` reads as a number; put it in quotes"));
         }

@@ -1,6 +1,7 @@
 //! `pointsman node`. Verbs and flags have the names that the `baremetal` command gives them.
 
 mod input;
+mod parse;
 pub mod select;
 pub mod submit;
 

@@ -47,8 +47,17 @@ impl<'a> Body<'a> {
         let room = limits.body_bytes.checked_sub(left).ok_or(TOO_LARGE)?;
         let expects_continue =
             head.version == Version::HTTP_11 && head::lists(head, EXPECT, "100-continue");
-        let (started, refusal) = (false, None);
-        Ok(Self { stream, socket, limits, left, more, room, started, expects_continue, refusal })
+        Ok(Self {
+            stream,
+            socket,
+            limits,
+            left,
+            more,
+            room,
+            started: false,
+            expects_continue,
+            refusal: None,
+        })
     }
 
     /// The client's IP address.

@@ -13,8 +13,6 @@ use super::{Body, Head, Limits, Refusal, Reply, Socket, head};
 #[derive(Clone, Copy)]
 struct Form {
     head_only: bool,
-    /// Whether the client understands chunks. If not, closing marks the end of a stream.
-    chunks: bool,
     keep_alive: bool,
 }
 
@@ -58,11 +56,10 @@ fn handle(
     socket.allow(limits.head_time);
     let head = head::read(stream, limits.head_bytes)?;
     let head_only = head.method == Method::HEAD;
-    let chunks = head.version == Version::HTTP_11;
-    let wants_more = chunks && !head::lists(&head, CONNECTION, "close");
+    let wants_more = head.version == Version::HTTP_11 && !head::lists(&head, CONNECTION, "close");
     let mut body = Body::new(&head, stream, socket, limits)?;
     let reply = handler(head, &mut body);
-    Ok((reply, Form { head_only, chunks, keep_alive: body.finish()? && wants_more }))
+    Ok((reply, Form { head_only, keep_alive: body.finish()? && wants_more }))
 }
 
 fn write(out: &mut impl Write, reply: Reply, form: Form) -> io::Result<()> {
@@ -70,16 +67,17 @@ fn write(out: &mut impl Write, reply: Reply, form: Form) -> io::Result<()> {
         Reply::HangUp => {}
         Reply::Bytes(response) => {
             let (parts, bytes) = response.into_parts();
-            if write_head(out, parts, Some(bytes.len()), form)? {
+            if write_head(out, parts, bytes.len() as u64, form)? {
                 out.write_all(&bytes)?;
             }
         }
-        Reply::Stream(response) => {
-            let (parts, mut reader) = response.into_parts();
-            match (write_head(out, parts, None, form)?, form.chunks) {
-                (true, true) => write_chunks(out, &mut reader)?,
-                (true, false) => drop(io::copy(&mut reader, out)?),
-                (false, _) => {}
+        Reply::Stream(response, length) => {
+            let (parts, reader) = response.into_parts();
+            if write_head(out, parts, length, form)?
+                && io::copy(&mut reader.take(length), out)? < length
+            {
+                // The error closes the connection, so the client can tell that the body is cut short.
+                return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
     }
@@ -90,20 +88,21 @@ fn write(out: &mut impl Write, reply: Reply, form: Form) -> io::Result<()> {
 fn write_head(
     out: &mut impl Write,
     Parts { status, mut headers, .. }: Parts,
-    length: Option<usize>,
+    length: u64,
     form: Form,
 ) -> io::Result<bool> {
     let bodiless = matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
-    // In the answer to HEAD, the handler may know the length of a body that it does not have.
-    let stated = headers.remove(CONTENT_LENGTH).filter(|_| form.head_only);
+    let stated = headers.remove(CONTENT_LENGTH);
     headers.remove(TRANSFER_ENCODING);
     headers.remove(CONNECTION);
     write!(out, "HTTP/1.1 {} {}\r\n", status.as_str(), status.canonical_reason().unwrap_or(""))?;
-    match stated.or(length.map(Into::into)) {
-        _ if bodiless => {}
-        Some(length) => drop(headers.insert(CONTENT_LENGTH, length)),
-        None if form.chunks => out.write_all(b"transfer-encoding: chunked\r\n")?,
-        None => {}
+    let length = match stated {
+        // In the answer to HEAD, the handler may know the length of a body that it does not have.
+        Some(stated) if form.head_only => stated,
+        _ => length.into(),
+    };
+    if !bodiless {
+        headers.insert(CONTENT_LENGTH, length);
     }
     if !form.keep_alive {
         out.write_all(b"connection: close\r\n")?;
@@ -113,19 +112,4 @@ fn write_head(
     }
     out.write_all(b"\r\n")?;
     Ok(!bodiless && !form.head_only)
-}
-
-/// If `reader` fails the last chunk is never sent, so the client can tell.
-fn write_chunks(out: &mut impl Write, reader: &mut impl Read) -> io::Result<()> {
-    let mut buffer = [0; 4096];
-    loop {
-        let count = reader.read(&mut buffer)?;
-        write!(out, "{count:x}\r\n")?;
-        out.write_all(&buffer[..count])?;
-        out.write_all(b"\r\n")?;
-        if count == 0 {
-            return Ok(());
-        }
-        out.flush()?;
-    }
 }

@@ -24,7 +24,8 @@ fn echo(limits: Limits) -> Server {
         "/hang-up" => Reply::HangUp,
         "/panic" => panic!("as asked"),
         "/unread" => Reply::Bytes(Response::default()),
-        "/stream" => Reply::Stream(http::Response::new(Box::new(b"ab".chain(&b"c"[..])))),
+        "/stream" => Reply::Stream(http::Response::new(Box::new(b"ab".chain(&b"c"[..]))), 3),
+        "/short" => Reply::Stream(http::Response::new(Box::new(&b"ab"[..])), 3),
         _ => {
             let mut bytes = Vec::new();
             let _ = body.read_to_end(&mut bytes);
@@ -166,11 +167,15 @@ fn an_idle_connection_gives_way_to_a_new_one_and_a_busy_one_does_not() {
 #[test]
 fn an_answer_takes_the_form_that_the_client_can_read() {
     let server = echo(LIMITS);
-    let head = "HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n";
-    let chunks = "2\r\nab\r\n1\r\nc\r\n0\r\n\r\n";
-    assert_eq!(ask(&server, "GET /stream HTTP/1.1\r\n\r\n"), format!("{head}{chunks}"));
+    let head = "HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\n";
+    assert_eq!(ask(&server, "GET /stream HTTP/1.1\r\n\r\n"), format!("{head}abc"));
+    let two_requests = "GET /short HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\n\r\n";
+    assert_eq!(ask(&server, two_requests), format!("{head}ab"));
     assert_eq!(ask(&server, "HEAD /stream HTTP/1.1\r\n\r\n"), head);
-    assert!(ask(&server, "GET /stream HTTP/1.0\r\n\r\n").ends_with("close\r\n\r\nabc"));
+    assert!(
+        ask(&server, "GET /stream HTTP/1.0\r\n\r\n")
+            .ends_with("close\r\ncontent-length: 3\r\n\r\nabc")
+    );
     assert_eq!(ask(&server, "GET /hang-up HTTP/1.1\r\n\r\n"), "");
 }
 

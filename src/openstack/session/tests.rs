@@ -213,7 +213,10 @@ fn a_refused_login_is_retried_ever_more_rarely() {
     session.pauses = true;
     for (logins, seconds) in [(1, 15), (2, 30), (3, 60)] {
         (0..5).for_each(|_| assert_not_sent(get(&session), "refused the login"));
-        assert_eq!((lock(&fake).logins, lock(&session.state).penalty.as_secs()), (logins, seconds));
+        assert_eq!(
+            (lock(&fake).logins, lock(&session.state).refusal_pause.as_secs()),
+            (logins, seconds)
+        );
         lock(&session.state).failure.as_mut().unwrap().1 = Instant::now();
     }
     lock(&fake).login_status = 201;
