@@ -6,6 +6,7 @@ mod contract;
 mod daemon;
 mod formats;
 mod gate;
+mod layout;
 mod metal;
 mod nodes;
 mod process;
