@@ -1,6 +1,6 @@
 //! `pointsman check`: one sweep of a dry-run agent, and what it was run with.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -64,10 +64,8 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         (&config.nodes, ironic, &status.nodes)
     {
         let mut facts = describe(cloud, ironic.session(), &[Service::Baremetal]);
-        let files: Vec<_> =
-            rules.ironic_conf.iter().map(|path| path.display().to_string()).collect();
-        if !files.is_empty() {
-            facts.push(("ironic_conf", files.join(", ")));
+        if let Some(conductor) = &rules.conductor {
+            facts.push(("ironic_conf", join_paths(&conductor.files)));
         }
         facts.extend(nodes.api_version.clone().map(|version| ("API version", version)));
         facts.extend([
@@ -166,9 +164,13 @@ fn sweep_once(agent: &mut Agent, clock: &Clock) {
     }
 }
 
+fn join_paths(paths: &[PathBuf]) -> String {
+    let names: Vec<_> = paths.iter().map(|path| path.display().to_string()).collect();
+    names.join(", ")
+}
+
 fn describe(cloud: &Cloud, session: &Session, services: &[Service]) -> Vec<(&'static str, String)> {
-    let files: Vec<_> = cloud.files.iter().map(|path| path.display().to_string()).collect();
-    let mut facts = vec![("cloud", cloud.name.clone()), ("files", files.join(", "))];
+    let mut facts = vec![("cloud", cloud.name.clone()), ("files", join_paths(&cloud.files))];
     facts.extend(
         cloud.describe().into_iter().filter(|(name, _)| !["cloud", "files"].contains(name)),
     );

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::pool::WorkerPool;
-use super::values::{command, count, duration, paths, some_count};
+use super::values::{command, conf_paths, count, duration, some_count};
 use super::{File, Logins};
 use crate::budget::Allowance;
-use crate::credentials::{Cloud, IronicConf, Service};
+use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
 use crate::nodes::rules::ring::Scope;
 
 /// The cap where the conductor's pool is not known.
@@ -21,6 +21,8 @@ const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_mins(5);
 /// The settings of the conductor that `ironic_conf` belongs to.
 #[derive(Clone, Debug)]
 pub struct ConductorSettings {
+    /// Every file that was read, in order.
+    pub files: Vec<PathBuf>,
     pool: WorkerPool,
     pub max_concurrent_deploy: usize,
     pub max_concurrent_clean: usize,
@@ -31,6 +33,7 @@ pub struct ConductorSettings {
 impl From<&IronicConf> for ConductorSettings {
     fn from(conf: &IronicConf) -> Self {
         Self {
+            files: conf.files().to_vec(),
             pool: conf.into(),
             max_concurrent_deploy: conf.max_concurrent_deploy as usize,
             max_concurrent_clean: conf.max_concurrent_clean as usize,
@@ -45,9 +48,8 @@ impl From<&IronicConf> for ConductorSettings {
 pub struct Nodes {
     cloud: Option<String>,
     endpoint: Option<String>,
-    /// Once loaded, every file that was read.
-    #[serde(deserialize_with = "paths")]
-    pub ironic_conf: Vec<PathBuf>,
+    #[serde(deserialize_with = "conf_paths")]
+    ironic_conf: Option<ConfPaths>,
     /// What `ironic_conf` says, if it is set.
     #[serde(skip)]
     pub conductor: Option<ConductorSettings>,
@@ -78,7 +80,7 @@ impl Default for Nodes {
         Self {
             cloud: None,
             endpoint: None,
-            ironic_conf: Vec::new(),
+            ironic_conf: None,
             conductor: None,
             scope: Scope::All,
             workers: 4,
@@ -222,12 +224,12 @@ impl Nodes {
         warnings: &mut Vec<String>,
     ) -> Result<Cloud, String> {
         let say = |error: crate::credentials::Error| error.to_string();
-        let paths: Vec<_> = self.ironic_conf.iter().map(|path| file.beside(path)).collect();
-        let conf = (!paths.is_empty()).then(|| IronicConf::load(&paths, logins.env));
+        let paths = self.ironic_conf.as_ref().map(|paths| paths.map(|path| file.beside(path)));
+        let conf = paths.map(|paths| IronicConf::load(&paths, logins.env));
         let conf = conf.transpose().map_err(say)?;
         if let Some(conf) = &conf {
             let pool = WorkerPool::from(conf);
-            self.ironic_conf = conf.files().to_vec();
+
             self.conductor = Some(conf.into());
             if pool.is_too_small() {
                 warnings.push(format!(

@@ -111,10 +111,12 @@ fn the_conductors_files_are_read_in_oslos_order() {
     write("ironic.conf", 100);
     write("ironic-conductor.conf", 90);
     has_pool("'ironic.conf'", 90);
+    has_pool("['ironic.conf']", 100);
     write("ironic.conf.d/10-late.conf", 70);
     write("ironic.conf.d/02-early.conf", 80);
     write("ironic.conf.d/99-old.conf.bak", 41);
     has_pool("'ironic.conf'", 70);
+    has_pool("['ironic.conf']", 100);
     write("site.conf", 60);
     has_pool("['ironic.conf', 'site.conf']", 60);
     has_pool("['site.conf', 'ironic.conf.d']", 70);

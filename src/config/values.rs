@@ -8,6 +8,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
 
+use crate::credentials::ConfPaths;
 use crate::limits::LONGEST_DURATION;
 use crate::time::parse_duration;
 
@@ -67,10 +68,12 @@ pub fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>
 }
 
 /// One path, or a list of them.
-pub fn paths<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<PathBuf>, D::Error> {
-    let paths = match Value::deserialize(from)? {
-        Value::String(path) => Some(vec![path.into()]),
-        other => Vec::deserialize(other).ok().filter(|paths| !paths.is_empty()),
-    };
-    paths.ok_or_else(|| D::Error::custom("write a path, or a list of paths, in quotes"))
+pub fn conf_paths<'de, D: Deserializer<'de>>(from: D) -> Result<Option<ConfPaths>, D::Error> {
+    match Value::deserialize(from)? {
+        Value::String(path) => Ok(Some(ConfPaths::Default(path.into()))),
+        other => match Vec::<PathBuf>::deserialize(other) {
+            Ok(paths) if !paths.is_empty() => Ok(Some(ConfPaths::Flags(paths))),
+            _ => Err(D::Error::custom("write a path, or a list of paths, in quotes")),
+        },
+    }
 }

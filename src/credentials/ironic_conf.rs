@@ -1,6 +1,6 @@
 //! What a conductor's own `ironic.conf` says about its capacity and its API.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::ini::Ini;
@@ -22,7 +22,7 @@ const CONDUCTOR_KEYS: [&str; 7] = [
     "automated_clean",
 ];
 
-/// The options that `auth_section` does not lend, each with its name in `clouds.yaml`.
+/// The options that are not taken from `auth_section`, each with its name in `clouds.yaml`.
 const CONNECTION_KEYS: [(&str, &str); 7] = [
     ("endpoint_override", "baremetal_endpoint_override"),
     ("valid_interfaces", "valid_interfaces"),
@@ -32,6 +32,48 @@ const CONNECTION_KEYS: [(&str, &str); 7] = [
     ("certfile", "cert"),
     ("keyfile", "key"),
 ];
+
+/// The `ironic_conf` setting, which says how the conductor is started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ConfPaths {
+    /// One path: the conductor has no flags, and finds this file by itself.
+    Default(PathBuf),
+    /// A list of any length: its `--config-file` and `--config-dir` flags, in order.
+    Flags(Vec<PathBuf>),
+}
+
+impl ConfPaths {
+    pub fn map(&self, change: impl Fn(&Path) -> PathBuf) -> Self {
+        match self {
+            Self::Default(path) => Self::Default(change(path)),
+            Self::Flags(paths) => Self::Flags(paths.iter().map(|path| change(path)).collect()),
+        }
+    }
+
+    /// The files and folders in oslo.config's order, where a later one wins.
+    fn sources(&self) -> Vec<PathBuf> {
+        match self {
+            Self::Default(folder) if folder.is_dir() => vec![folder.clone()],
+            Self::Default(file) => {
+                let mut sources = default_files(file);
+                // A missing `file` stays in the list, so that reading it reports the error.
+                sources.retain(|path| path == file || path.exists());
+                sources.extend(default_folders(file));
+                sources
+            }
+            Self::Flags(paths) => {
+                let mut sources = paths.clone();
+                // Without `--config-dir`, oslo.config reads the default folders before the files.
+                if let Some(first) = paths.first()
+                    && !paths.iter().any(|path| path.is_dir())
+                {
+                    sources.splice(..0, default_folders(first));
+                }
+                sources
+            }
+        }
+    }
+}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct IronicConf {
@@ -45,16 +87,16 @@ pub struct IronicConf {
     pub automated_clean: bool,
     /// A ramdisk sends a heartbeat after 30 to 60% of this.
     pub ramdisk_heartbeat_timeout: Duration,
-    /// Misspelt options, which Ironic ignores in silence.
+    /// Misspelt options, which Ironic ignores without a warning.
     pub warnings: Vec<String>,
     ini: Ini,
 }
 
 impl IronicConf {
     /// Reads the files and folders that the conductor would, given `paths`.
-    pub fn load(paths: &[PathBuf], env: &Env) -> Result<Self, Error> {
+    pub fn load(paths: &ConfPaths, env: &Env) -> Result<Self, Error> {
         let mut ini = Ini::default();
-        for source in sources(paths) {
+        for source in paths.sources() {
             for file in files_in(source)? {
                 ini.add_file(&read(&file)?, &file)?;
             }
@@ -64,7 +106,7 @@ impl IronicConf {
 
     /// As if `text` were the only file.
     #[cfg(any(test, fuzzing))]
-    pub fn parse(path: &std::path::Path, text: &str, env: &Env) -> Result<Self, Error> {
+    pub fn parse(path: &Path, text: &str, env: &Env) -> Result<Self, Error> {
         let mut ini = Ini::default();
         ini.add_file(text, path)?;
         Self::from_files(ini, env)
@@ -73,9 +115,9 @@ impl IronicConf {
     fn from_files(mut ini: Ini, env: &Env) -> Result<Self, Error> {
         ini.add_variables(env);
         let mut typos = Settings::new("");
-        find_slips(&ini, "conductor", &CONDUCTOR_KEYS, &mut typos);
-        find_slips(&ini, "default", &["host", "auth_strategy"], &mut typos);
-        find_slips(&ini, "api", &["host_ip", "port", "enable_ssl_api"], &mut typos);
+        find_typos(&ini, "conductor", &CONDUCTOR_KEYS, &mut typos);
+        find_typos(&ini, "default", &["host", "auth_strategy"], &mut typos);
+        find_typos(&ini, "api", &["host_ip", "port", "enable_ssl_api"], &mut typos);
         let conductor = |key| ini.parsed("conductor", key, number);
         let heartbeat_timeout = ini.parsed("api", "ramdisk_heartbeat_timeout", number)?;
         Ok(Self {
@@ -166,11 +208,11 @@ impl IronicConf {
         let mut settings = Settings::new(ini.place_of(section));
         settings.files.clone_from(&ini.files);
         settings.set("valid_interfaces", "internal,public", "Ironic's default");
-        let lender =
+        let auth_section =
             ini.text(section, "auth_section")?.map_or(section.into(), |name| name.to_lowercase());
         let login = OLD_KEYS.into_iter().chain(AUTH_KEYS.map(|key| (key, key)));
         let options = login
-            .map(|keys| (lender.as_str(), keys))
+            .map(|keys| (auth_section.as_str(), keys))
             .chain(CONNECTION_KEYS.map(|keys| (section, keys)));
         let mut known = vec!["auth_section"];
         for (section, (option, key)) in options {
@@ -181,32 +223,24 @@ impl IronicConf {
                 settings.set(key, &value, place);
             }
         }
-        find_slips(ini, section, &known, &mut settings);
+        find_typos(ini, section, &known, &mut settings);
         Ok(settings)
     }
 }
 
-/// The files and folders in oslo.config's order, where a later one wins.
-///
-/// One file stands for a conductor that is started with no flags: it also reads `ironic-conductor.conf`,
-/// and then the `.d` folder of each. Several paths stand for its `--config-file` and `--config-dir`
-/// flags. Without a folder among them it still reads the usual folders, but before the files.
-fn sources(paths: &[PathBuf]) -> Vec<PathBuf> {
-    let Some(first) = paths.first() else { return Vec::new() };
-    if paths.iter().any(|path| path.is_dir()) {
-        return paths.to_vec();
+/// `file`, and `ironic-conductor.conf` if `file` is an `ironic.conf`.
+fn default_files(file: &Path) -> Vec<PathBuf> {
+    let mut files = vec![file.to_owned()];
+    if file.ends_with("ironic.conf") {
+        files.push(file.with_file_name("ironic-conductor.conf"));
     }
-    let mut usual_files = vec![first.clone()];
-    if first.ends_with("ironic.conf") {
-        usual_files.push(first.with_file_name("ironic-conductor.conf"));
-    }
-    let usual_folders = usual_files.iter().map(|file| file.with_added_extension("d"));
-    let usual_folders = usual_folders.filter(|folder| folder.exists());
-    if paths.len() > 1 {
-        return usual_folders.chain(paths.iter().cloned()).collect();
-    }
-    let present = usual_files.iter().filter(|file| *file == first || file.exists());
-    present.cloned().chain(usual_folders).collect()
+    files
+}
+
+/// The `.d` folders of [`default_files`] that exist.
+fn default_folders(file: &Path) -> Vec<PathBuf> {
+    let folders = default_files(file).into_iter().map(|file| file.with_added_extension("d"));
+    folders.filter(|folder| folder.exists()).collect()
 }
 
 /// A file itself, or a folder's `*.conf` files by name.
@@ -227,7 +261,7 @@ fn files_in(source: PathBuf) -> Result<Vec<PathBuf>, Error> {
     Ok(files)
 }
 
-fn find_slips(ini: &Ini, section: &str, known: &[&str], settings: &mut Settings) {
+fn find_typos(ini: &Ini, section: &str, known: &[&str], settings: &mut Settings) {
     for (key, place) in ini.keys(section).filter(|(key, _)| is_word(key) && !known.contains(key)) {
         if let Some(meant) = text::suggest(key, known.iter().copied()) {
             settings.typo(key, meant, place);

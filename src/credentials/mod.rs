@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use ureq::http::Uri;
 
 pub use self::auth::{Auth, Login, NO_PASSWORD, Named, Owned, Proof, Scope};
-pub use self::ironic_conf::IronicConf;
+pub use self::ironic_conf::{ConfPaths, IronicConf};
 use self::settings::Settings;
 use crate::http::proxy::Proxies;
 use crate::http::tls::{self, Trust};

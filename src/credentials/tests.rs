@@ -36,7 +36,8 @@ fn cloud(text: &str) -> Result<Cloud, Error> {
 }
 
 fn conf(text: &str, env: &Env) -> Result<IronicConf, Error> {
-    IronicConf::load(&[directory(&[("ironic.conf", text)]).path().join("ironic.conf")], env)
+    let folder = directory(&[("ironic.conf", text)]);
+    IronicConf::load(&ConfPaths::Default(folder.path().join("ironic.conf")), env)
 }
 
 #[track_caller]
