@@ -11,9 +11,9 @@ use crate::time::Time;
 pub struct Allowance {
     /// Charges in one round.
     pub charges: u32,
-    /// The rest after the first failed round. It doubles with each further one.
+    /// The cooldown after the first failed round. It doubles with each further one.
     pub cooldown: Duration,
-    /// The longest rest.
+    /// The longest cooldown.
     pub max_cooldown: Duration,
 }
 
@@ -25,8 +25,8 @@ pub struct Cooling {
     pub until: Time,
 }
 
-/// What the repairs of one resource have cost. Charge it, store it, and only then act: a crash
-/// can then waste a charge, but never win one.
+/// Counts the repair attempts for one resource. Charge it, store it, and only then act: a crash
+/// can then waste an attempt, but never allow an extra one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Budget {
@@ -65,7 +65,7 @@ impl Budget {
         self.cooldown_until.filter(|until| *until > now)
     }
 
-    /// What its answers depend on, the length of its cooldowns aside.
+    /// The state that decides its answers, without the length of the cooldown.
     #[cfg(test)]
     pub(crate) fn outline(&self, now: Time) -> (u32, Option<bool>) {
         (self.spent, self.cooldown_until.map(|until| until > now))
@@ -111,7 +111,7 @@ impl Budget {
         }
     }
 
-    /// Pulls in deadlines that a clock set back between two runs left too far ahead.
+    /// Limits the deadlines to `max_cooldown` from now, in case the clock was set back between runs.
     pub(crate) fn rewind(&mut self, allowance: &Allowance, now: Time) {
         for until in [&mut self.cooldown_until, &mut self.shortened_until].into_iter().flatten() {
             *until = (*until).min(now + allowance.max_cooldown);
@@ -127,7 +127,7 @@ pub enum Breaker {
     #[default]
     Closed,
     Open,
-    /// The failures have receded; it closes if they stay so.
+    /// Failures are below the threshold again. It closes if they stay there.
     Calming {
         since: Time,
     },

@@ -1,4 +1,4 @@
-//! Every fixed ceiling, each with its reason. Ceilings that an operator sets are in `config`.
+//! Every fixed limit, each with its reason. Limits that an operator sets are in `config`.
 
 use std::time::Duration;
 
@@ -79,8 +79,8 @@ pub const RETRY_DELAY: Duration = Duration::from_secs(15);
 /// Calls with an unclear result, each proved lost by a reading, before a step is given up.
 pub const UNCLEAR_CALLS: u32 = 5;
 
-/// Aborts that may wait, and that may be at the conductor. They go round the queue and the cap,
-/// since they free what those are short of.
+/// Aborts that may wait, and that may be at the conductor. They bypass the queue and the cap,
+/// since they free conductor slots.
 pub const ABORTS_QUEUED: usize = 1024;
 pub const ABORTS_IN_FLIGHT: usize = 2;
 
@@ -120,7 +120,7 @@ pub const REQUEST_NODES: usize = 10_000;
 /// Clients of the control socket at one time.
 pub const CONTROL_CLIENTS: usize = 64;
 
-/// How long a client of the control socket may take to speak, and to listen.
+/// How long a client of the control socket may take to send its request, and to read the answer.
 pub const CONTROL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// How long a question waits for a fresh reading before it is answered from memory.
@@ -141,10 +141,10 @@ pub const LONGEST_DURATION: Duration = Duration::from_secs(366 * 86_400);
 /// How long the command waits for the agent, which may have to read a whole fleet first.
 pub const ANSWER_WAIT: Duration = Duration::from_secs(LISTING_TIME.as_secs() + 60);
 
-/// How long `--wait` puts up with an agent that is away, as during a restart.
+/// How long `--wait` keeps trying to reach an agent that is down, as during a restart.
 pub const AGENT_ABSENCE: Duration = Duration::from_secs(90);
 
-/// What one server lets its clients cost. Each limit names the status that refuses.
+/// The limits of one HTTP server. Each names the status with which it refuses.
 #[derive(Clone, Copy, Debug)]
 pub struct Server {
     /// Connections open at once, and so threads. An idle one is closed to make room (503 if none is).
@@ -155,7 +155,7 @@ pub struct Server {
     pub head_bytes: usize,
     /// One request's body (413).
     pub body_bytes: u64,
-    /// Silence before a request. The connection is then closed without a word.
+    /// Idle time before a request. The connection is then closed without an answer.
     pub idle_time: Duration,
     /// From the first byte of a head to its last (408).
     pub head_time: Duration,
@@ -163,9 +163,8 @@ pub struct Server {
     pub body_time: Duration,
 }
 
-/// What the gate's clients may cost. The callers that may wait add to `connections`, so these are
-/// left for aborts and the ramdisk. A body may be as large as
-/// the 64 MiB config drive that Ironic documents, in base64.
+/// The gate's limits. The callers that may wait are added to `connections`, so these are left for
+/// aborts and the ramdisk. A body may be as large as the 64 MiB config drive that Ironic documents, in base64.
 pub const GATE: Server = Server {
     connections: 256,
     stack_bytes: 512 << 10,
@@ -190,7 +189,7 @@ pub const GATE_UPSTREAM_CONNECTIONS: usize = 3;
 /// Callers of one kind that needs no slot, who wait for a connection to Ironic or for its answer.
 pub const GATE_UNGATED_CALLERS: usize = 512;
 
-/// Callers of each line beyond `line`: those whose credentials are being tried, or who have a slot.
+/// Callers of each gate queue beyond `line`: those whose credentials are being tried, or who have a slot.
 pub const GATE_CALLERS_BESIDE_LINE: usize = 128;
 
 /// How long the gate waits for Ironic, whose JSON-RPC gives up after 120 s. A caller waits as long
@@ -200,7 +199,7 @@ pub const GATE_UPSTREAM_TIMEOUT: Duration = Duration::from_secs(130);
 /// How long a stop waits for the gate's last answers to reach their callers.
 pub const GATE_STOP_WAIT: Duration = Duration::from_secs(20);
 
-/// How long `status` reports that the gate has turned a caller away.
+/// How long `status` reports that the gate has refused a caller.
 pub const GATE_REFUSAL_SHOWN: Duration = Duration::from_secs(300);
 
 /// How long a new connection may be silent before a full server takes it for idle.

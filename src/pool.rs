@@ -1,4 +1,4 @@
-//! The two halves of a lane: a bounded queue, and a fixed set of threads.
+//! A bounded queue of jobs, and a fixed set of threads to run them.
 
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -27,13 +27,13 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     command
         .args(arguments)
         .env_clear()
-        .envs(std::env::vars_os().filter(|(name, _)| INHERITED.iter().any(|it| name == it)));
+        .envs(std::env::vars_os().filter(|(name, _)| INHERITED.iter().any(|kept| name == kept)));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     let mut child = command
         .spawn()
         .map_err(|error| Fault::NotSent(format!("cannot run {program}: {error}")))?;
-    let result = talk(&mut child, input, timeout);
-    // The group goes too, so that an `ssh` behind a wrapper does not outlive it.
+    let result = communicate(&mut child, input, timeout);
+    // The whole process group is killed, so that an `ssh` behind a wrapper does not outlive it.
     if let (Err(_), Ok(group)) = (&result, child.id().try_into()) {
         let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
     }
@@ -53,14 +53,14 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     }
 }
 
-/// Feeds and drains the child until it exits. It does not wait for the pipes to close, since a
-/// daemon that the child started may hold them for good.
-fn talk(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Result<[Vec<u8>; 2]> {
+/// Writes the input and reads the output until the child exits. It does not wait for the pipes to
+/// close, since a daemon that the child started may hold them for good.
+fn communicate(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Result<[Vec<u8>; 2]> {
     let started = Instant::now();
-    let mut stdin = child.stdin.take().map(unblocked).transpose()?;
+    let mut stdin = child.stdin.take().map(nonblocking).transpose()?;
     let mut pipes = [
-        child.stdout.take().map(unblocked).transpose()?,
-        child.stderr.take().map(unblocked).transpose()?,
+        child.stdout.take().map(nonblocking).transpose()?,
+        child.stderr.take().map(nonblocking).transpose()?,
     ];
     let mut outputs = [Vec::new(), Vec::new()];
     loop {
@@ -98,7 +98,7 @@ fn talk(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Result<[V
     }
 }
 
-fn unblocked(pipe: impl Into<OwnedFd>) -> io::Result<std::fs::File> {
+fn nonblocking(pipe: impl Into<OwnedFd>) -> io::Result<std::fs::File> {
     let pipe = pipe.into();
     fcntl(&pipe, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(pipe.into())

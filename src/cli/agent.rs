@@ -12,7 +12,7 @@ use crate::store::Store;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Show what needs a person, and what the agent is doing
+    /// Show what needs attention, and what the agent is doing
     Status {
         /// Show it again every two seconds
         #[arg(long)]
@@ -103,19 +103,24 @@ impl Command {
 }
 
 pub fn explain(client: &Client, request: Request, out: &Output) -> Result<(), Failure> {
-    ask!(client, request, Explanation).map(|it| out.report(&it, |it| report::explanation(out, it)))
+    let explanation = ask!(client, request, Explanation)?;
+    out.report(&explanation, |explanation| report::explanation(out, explanation));
+    Ok(())
 }
 
 fn pause(client: &Client, wait: bool, out: &Output) -> Result<(), Failure> {
     let mut status = ask!(client, Request::Pause, Status)?;
-    let mut said = None;
+    let mut last_printed = None;
     loop {
         let in_flight: usize = status.lanes().map(|(_, lane)| lane.in_flight).sum();
-        if said.replace(in_flight) != Some(in_flight) {
+        if last_printed.replace(in_flight) != Some(in_flight) {
             out.line(format_args!("paused, with {in_flight} operations in flight"));
         }
         if !status.paused {
-            return Err(Failure::Failed("someone has resumed the agent".into()));
+            return Err(Failure::Failed(
+                "the agent was resumed during the wait; see who did it with `pointsman history`"
+                    .into(),
+            ));
         } else if !wait || in_flight == 0 {
             out.report(&status, |_| ());
             return Ok(());

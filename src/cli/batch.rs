@@ -14,9 +14,9 @@ pub enum Command {
         #[arg(long, default_value_t = 20)]
         limit: usize,
     },
-    /// Show how each node of a batch has fared
+    /// Show the result for each node of a batch
     Show { id: u64 },
-    /// Cancel what a batch has not sent; what is under way runs on
+    /// Cancel the jobs of a batch that have not been sent; running ones continue
     Cancel { id: u64 },
     /// Run a batch again for the nodes that did not succeed
     ///
@@ -40,13 +40,13 @@ impl Command {
         };
         match self {
             Self::List { limit } => {
-                let row = |it: &BatchReport| {
+                let row = |batch: &BatchReport| {
                     [
-                        it.id.to_string(),
-                        it.created.to_string(),
-                        it.user.clone(),
-                        it.verb.to_string(),
-                        tally(&it.counts),
+                        batch.id.to_string(),
+                        batch.created.to_string(),
+                        batch.user.clone(),
+                        batch.verb.to_string(),
+                        tally(&batch.counts),
                     ]
                 };
                 let batches =
@@ -79,7 +79,7 @@ impl Command {
                 for result in batch
                     .results
                     .iter()
-                    .filter(|it| !it.outcome.is_success() && !it.outcome.is_pending())
+                    .filter(|result| !result.outcome.is_success() && !result.outcome.is_pending())
                 {
                     let names = [Some(&result.node), result.uuid.as_ref()];
                     let entry = manifest
@@ -90,13 +90,13 @@ impl Command {
                             && !include_unknown =>
                         {
                             out.aside(format_args!(
-                                "{} is left out, as it may have run; --include-unknown repeats it",
+                                "{} is left out, because it may have run; use --include-unknown to repeat it",
                                 result.node
                             ));
                         }
                         Some(None) => {
                             return Err(Failure::Usage(format!(
-                                "the manifest has no entry for {}",
+                                "the manifest has no entry for {}; add one",
                                 result.node
                             )));
                         }
@@ -130,7 +130,7 @@ fn show(batch: &BatchReport, out: &Output) {
             "batch {}: {} for {} at {}",
             batch.id, batch.verb, batch.user, batch.created
         ));
-        report::results(&batch.results).into_iter().for_each(|line| out.line(line));
+        out.lines(report::results(&batch.results));
         out.line(format_args!(
             "{}{}",
             tally(&batch.counts),

@@ -52,7 +52,9 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
     let (ironic, clouds) = (clients.ironic.clone(), clients.routers.clouds.clone());
     let lease = clients.routers.lease.clone();
     let store = Store::scratch_copy(&config.paths.state_dir).or_else(|error| {
-        report.warnings.push(format!("the preview starts from no state: {error}"));
+        report
+            .warnings
+            .push(format!("the stored state cannot be read, so this check ignores it: {error}"));
         Store::in_memory()
     })?;
     let clock = Clock::start();
@@ -118,7 +120,7 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
             ("group", lease.rules.group.clone()),
             ("endpoints", lease.rules.endpoints.join(", ")),
             ("ttl", crate::time::format_duration(lease.rules.ttl)),
-            ("holder", holder.map_or("unknown".into(), |it| it.unwrap_or("nobody".into()))),
+            ("holder", holder.map_or("unknown".into(), |name| name.unwrap_or("nobody".into()))),
         ];
         report.sections.push(Section { name: "routers.lease".into(), facts });
     }
@@ -136,31 +138,36 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
             report.errors.push(line);
         }
     }
-    report.errors.extend(
-        report
-            .routers
-            .iter()
-            .flat_map(|it| it.unresolved.iter().map(|why| format!("router {}: {why}", it.name))),
-    );
+    for router in &report.routers {
+        for why in &router.unresolved {
+            report.errors.push(format!("router {}: {why}", router.name));
+        }
+    }
 
     out.report(&report, |report| show(report, out));
     match report.errors.len() {
         0 => Ok(()),
-        _ if !is_reachable => Err(Failure::Unreachable("the cloud cannot be read".into())),
-        count => Err(Failure::Failed(format!("the check has failed; errors: {count}"))),
+        _ if !is_reachable => Err(Failure::Unreachable(
+            "the cloud cannot be read; fix the errors above, and check again".into(),
+        )),
+        count => Err(Failure::Failed(format!(
+            "the check has failed (errors: {count}); fix them, and check again"
+        ))),
     }
 }
 
 /// Runs the agent's steps on this thread until each lane has swept and nothing follows from that.
 fn sweep_once(agent: &mut Agent, clock: &Clock) {
-    // Time stands still, so that no timer comes due.
+    // Every step gets the same time, so that no timer fires.
     let now = clock.now();
     loop {
         let steps = agent.advance(now);
         if steps.is_empty() {
             return;
         }
-        steps.into_iter().for_each(|step| agent.handle(step.run(), now));
+        for step in steps {
+            agent.handle(step.run(), now);
+        }
     }
 }
 
@@ -183,27 +190,28 @@ fn describe(cloud: &Cloud, session: &Session, services: &[Service]) -> Vec<(&'st
     facts
 }
 
-/// Judged by the default policies, since no service says beforehand what it would allow.
+/// Assumes the default policies, since no service can be asked what it would allow.
 fn missing_rights(cloud: &str, roles: &[String], specs: &[&Router]) -> Vec<String> {
-    let has = |role: &str| roles.is_empty() || roles.iter().any(|it| it.eq_ignore_ascii_case(role));
+    let has =
+        |role: &str| roles.is_empty() || roles.iter().any(|held| held.eq_ignore_ascii_case(role));
     let any =
         |applies: fn(&Router) -> bool| !has("admin") && specs.iter().any(|spec| applies(spec));
     let warnings = [
         (
             !has("member") && !has("admin"),
-            "has neither the member nor the admin role, so it can only watch",
+            "has neither the member nor the admin role, so it can read but not repair; grant it one of them",
         ),
         (
             any(|spec| matches!(spec.source, Source::NeutronRouter(_))),
-            "is no admin, so it cannot see or plug a Neutron router's gateway",
+            "lacks the admin role, so it cannot see or plug a Neutron router's gateway",
         ),
         (
             any(|spec| spec.policy.release_ports),
-            "is no admin, so it can release only ports of this project's deleted servers and its own failed attaches",
+            "lacks the admin role, so it can release only ports of this project's deleted servers and its own failed attaches",
         ),
         (
             any(|spec| spec.policy.escalate == Escalate::Replace && spec.user_data.is_none()),
-            "is no admin, so a replacement needs the router's user_data setting",
+            "lacks the admin role, so a replacement needs the router's user_data setting",
         ),
     ];
     warnings
@@ -225,24 +233,21 @@ fn show(report: &Report, out: &Output) {
         report::routers(out, &report.routers);
     }
     out.line("");
-    report
-        .would_change
-        .iter()
-        .filter(|it| it.kind == "node")
-        .for_each(|it| out.line(format_args!("{}: {}", it.subject, it.message)));
-    report
-        .warnings
-        .iter()
-        .for_each(|warning| out.coloured(Colour::Yellow, format_args!("warning: {warning}")));
-    report
-        .errors
-        .iter()
-        .for_each(|error| out.coloured(Colour::Red, format_args!("error: {error}")));
-    match report.errors.is_empty() {
-        true if report.sections.is_empty() => {
-            out.line("ok, but with neither nodes nor routers configured the agent will do nothing")
-        }
-        true => out.coloured(Colour::Green, "ok"),
-        false => {}
+    for change in report.would_change.iter().filter(|change| change.kind == "node") {
+        out.line(format_args!("{}: {}", change.subject, change.message));
+    }
+    for warning in &report.warnings {
+        out.coloured(Colour::Yellow, format_args!("warning: {warning}"));
+    }
+    for error in &report.errors {
+        out.coloured(Colour::Red, format_args!("error: {error}"));
+    }
+    if !report.errors.is_empty() {
+        return;
+    }
+    if report.sections.is_empty() {
+        out.line("ok, but the agent will do nothing; add a [nodes] or a [routers] section");
+    } else {
+        out.coloured(Colour::Green, "ok");
     }
 }

@@ -1,5 +1,5 @@
 //! `pointsman demo`: the real agent, over its real socket and HTTP client, against the simulator.
-//! Every figure is read back from the run, and a cure that does not happen fails the command.
+//! Every figure is read back from the run, and the command fails if a fix does not work.
 
 use std::net::Ipv4Addr;
 use std::os::unix::fs::PermissionsExt;
@@ -29,7 +29,7 @@ use crate::time::Time;
 type Result<T = ()> = std::result::Result<T, Failure>;
 
 fn failed(error: impl std::fmt::Display) -> Failure {
-    Failure::Failed(format!("the demo went wrong: {error}"))
+    Failure::Failed(format!("the demo failed: {error}"))
 }
 
 struct Demo<'a> {
@@ -118,7 +118,7 @@ impl Demo<'_> {
         let requests = self.count(refused["uuid"].as_str().unwrap_or_default());
         let state = &refused["provision_state"];
         self.say(&format!("Ironic has had {requests} requests to change node-0002, which it shows as {state}. The same request works later:"));
-        self.require(requests == 0 && state == "available", "the refused node was touched")?;
+        self.require(requests == 0 && state == "available", "the refused node was changed")?;
         self.run_command("node deploy node-0002 --wait", 0)?;
         Ok(json!({"requests_for_refused_node": requests, "state_of_refused_node": state}))
     }
@@ -138,7 +138,7 @@ impl Demo<'_> {
         thread::sleep(Duration::from_secs(2));
         let later = attaches() - before;
         self.say(&format!("Nova got {before} attach calls for edge-1's two missing ports, and {later} more in two seconds of sweeps."));
-        self.require(before <= 6 && later == 0, "the loop went on")?;
+        self.require(before <= 6 && later == 0, "the attach calls did not stop")?;
         self.call(
             Service::Compute,
             Method::DELETE,

@@ -17,7 +17,7 @@ pub fn write(folder: &Path) -> ExitCode {
         .disable_help_subcommand(true)
         .subcommand_required(true)
         .args(all.get_arguments())
-        .subcommands(all.get_subcommands().filter(|it| !it.is_hide_set()));
+        .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()));
     let written = clap_mangen::generate_to(command.clone(), folder).and_then(|()| {
         [Shell::Bash, Shell::Zsh, Shell::Fish].into_iter().try_for_each(|shell| {
             clap_complete::generate_to(shell, &mut command, "pointsman", folder).map(drop)

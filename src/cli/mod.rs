@@ -55,19 +55,19 @@ enum Command {
         #[arg(long)]
         dry_run: bool,
     },
-    /// Show both incidents, and their cure, against a built-in simulated cloud
+    /// Show both incidents, and how the agent handles them, on a built-in simulated cloud
     Demo,
     /// Try the configuration, credentials and endpoints, and change nothing
     Check,
     #[command(flatten)]
     Agent(agent::Command),
-    /// Look at bare-metal nodes, and move them
+    /// Show bare-metal nodes, and change their state
     #[command(subcommand)]
     Node(node::Command),
     /// Follow, cancel and retry the work of earlier node commands
     #[command(subcommand)]
     Batch(batch::Command),
-    /// Look at router VMs, and steer their repair
+    /// Show router VMs, and control their repair
     #[command(subcommand)]
     Router(router::Command),
     #[command(hide = true)]
@@ -172,14 +172,13 @@ impl Cli {
     }
 }
 
-/// Asks the agent, and takes the one kind of reply that fits the request.
+/// Asks the agent, and expects the given kind of reply.
 macro_rules! ask {
     ($client:expr, $request:expr, $reply:ident) => {
         $client.ask(&$request).and_then(|reply| match reply {
             $crate::api::Reply::$reply(content) => Ok(content),
             _ => Err($crate::api::Failure::Failed(
-                "the agent's answer does not fit the request; after an upgrade, restart the agent"
-                    .into(),
+                "the agent sent an unexpected answer; after an upgrade, restart the agent".into(),
             )),
         })
     };

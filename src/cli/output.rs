@@ -70,6 +70,12 @@ impl Output {
         }
     }
 
+    pub fn lines(&self, lines: Vec<String>) {
+        for line in lines {
+            self.line(line);
+        }
+    }
+
     pub fn coloured(&self, colour: Colour, text: impl Display) {
         if !self.json {
             self.raw(&format!("{}\n", style(printable(&text.to_string()).trim_end()).fg(colour)));
@@ -98,9 +104,7 @@ impl Output {
         header: Option<[&str; N]>,
         rows: impl IntoIterator<Item = [String; N]>,
     ) {
-        for line in table(header, rows) {
-            self.line(line);
-        }
+        self.lines(table(header, rows));
     }
 
     /// Names and values, without the names that have no value.

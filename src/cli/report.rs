@@ -13,10 +13,12 @@ use crate::time::{Time, format_duration};
 const FINDINGS_SHOWN: usize = 6;
 
 pub fn status(out: &Output, status: &Status) {
-    let colour = match () {
-        () if !status.attention.is_empty() => Colour::Red,
-        () if status.paused || status.dry_run || status.stopping => Colour::Yellow,
-        () => Colour::Green,
+    let colour = if !status.attention.is_empty() {
+        Colour::Red
+    } else if status.paused || status.dry_run || status.stopping {
+        Colour::Yellow
+    } else {
+        Colour::Green
     };
     out.coloured(
         colour,
@@ -73,13 +75,19 @@ pub fn status(out: &Output, status: &Status) {
             or_blank(others)
         );
         lane("Nodes", tally(&nodes.states), in_flight, &nodes.lane);
-        nodes.scope.iter().for_each(|scope| out.line(format_args!("  scope  {scope}")));
-        let working = |it: &&ConductorStatus| it.dead || it.in_flight + it.others_in_flight > 0;
-        for it in nodes.conductors.iter().filter(|_| is_shared).filter(working).take(FINDINGS_SHOWN)
-        {
-            let (taken, dead) =
-                (it.in_flight + it.others_in_flight, if it.dead { ", dead" } else { "" });
-            out.line(format_args!("  at     {}: {taken}/{}{dead}", it.name, it.current_cap));
+        if let Some(scope) = &nodes.scope {
+            out.line(format_args!("  scope  {scope}"));
+        }
+        if is_shared {
+            let is_notable = |conductor: &&ConductorStatus| {
+                conductor.dead || conductor.in_flight + conductor.others_in_flight > 0
+            };
+            for conductor in nodes.conductors.iter().filter(is_notable).take(FINDINGS_SHOWN) {
+                let ConductorStatus { name, current_cap, .. } = conductor;
+                let in_flight = conductor.in_flight + conductor.others_in_flight;
+                let dead = if conductor.dead { ", dead" } else { "" };
+                out.line(format_args!("  at     {name}: {in_flight}/{current_cap}{dead}"));
+            }
         }
         for note in &nodes.notes {
             out.line(format_args!("  note   {note}"));
@@ -114,12 +122,12 @@ pub fn status(out: &Output, status: &Status) {
 }
 
 fn findings(out: &Output, all: &[Finding], now: Time) {
-    let age = |it: &Finding| or_blank(it.since.map(|since| format_duration(now - since)));
+    let age = |finding: &Finding| or_blank(finding.since.map(|since| format_duration(now - since)));
     out.table(
         None,
-        all.iter()
-            .take(FINDINGS_SHOWN)
-            .map(|it| [String::new(), it.subject.clone(), age(it), it.message.clone()]),
+        all.iter().take(FINDINGS_SHOWN).map(|finding| {
+            [String::new(), finding.subject.clone(), age(finding), finding.message.clone()]
+        }),
     );
     if all.len() > FINDINGS_SHOWN {
         out.line(format_args!("  and {} more, which --json lists", all.len() - FINDINGS_SHOWN));
@@ -127,41 +135,48 @@ fn findings(out: &Output, all: &[Finding], now: Time) {
 }
 
 pub fn history(out: &Output, entries: &[Entry]) {
-    let row = |it: &Entry| {
+    let row = |entry: &Entry| {
         let detail = format!(
             "{}{}",
-            it.detail,
-            or_blank(it.request_id.as_ref().map(|id| format!(" [{id}]")))
+            entry.detail,
+            or_blank(entry.request_id.as_ref().map(|id| format!(" [{id}]")))
         );
-        [it.at.to_string(), it.subject.clone(), it.actor.clone(), it.event.clone(), detail]
+        [
+            entry.at.to_string(),
+            entry.subject.clone(),
+            entry.actor.clone(),
+            entry.event.clone(),
+            detail,
+        ]
     };
     out.table(Some(["TIME", "NAME", "WHO", "EVENT", "DETAIL"]), entries.iter().map(row));
 }
 
-pub fn explanation(out: &Output, it: &Explanation) {
+pub fn explanation(out: &Output, explanation: &Explanation) {
     out.line(format_args!(
         "{} {} is {}{}",
-        it.kind,
-        it.name,
-        it.state,
-        or_blank(it.since.map(|since| format!(", since {since}")))
+        explanation.kind,
+        explanation.name,
+        explanation.state,
+        or_blank(explanation.since.map(|since| format!(", since {since}")))
     ));
     out.fields([
-        ("Problem:", it.problem.clone().unwrap_or("none".into())),
-        ("Budget:", it.budget.clone()),
+        ("Problem:", explanation.problem.clone().unwrap_or("none".into())),
+        ("Budget:", explanation.budget.clone()),
     ]);
-    if !it.tried.is_empty() {
+    if !explanation.tried.is_empty() {
         out.line("");
-        history(out, &it.tried);
+        history(out, &explanation.tried);
     }
-    for advice in &it.advice {
+    for advice in &explanation.advice {
         out.line("");
         out.line(&advice.text);
-        advice.command.iter().for_each(|command| out.line(format_args!("    {command}")));
-        advice
-            .warning
-            .iter()
-            .for_each(|warning| out.coloured(Colour::Red, format_args!("    Warning: {warning}.")));
+        if let Some(command) = &advice.command {
+            out.line(format_args!("    {command}"));
+        }
+        if let Some(warning) = &advice.warning {
+            out.coloured(Colour::Red, format_args!("    Warning: {warning}."));
+        }
     }
 }
 
@@ -234,40 +249,51 @@ pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeRepor
 pub fn results<'a>(results: impl IntoIterator<Item = &'a NodeResult>) -> Vec<String> {
     table(
         None,
-        results.into_iter().map(|it| [it.node.clone(), it.outcome.to_string(), it.reason.clone()]),
+        results
+            .into_iter()
+            .map(|result| [result.node.clone(), result.outcome.to_string(), result.reason.clone()]),
     )
 }
 
 pub fn routers(out: &Output, routers: &[RouterReport]) {
-    let row = |it: &RouterReport| {
-        let macs = format!("{}/{}", it.macs_found.len(), it.macs_expected.len());
-        [it.name.clone(), it.state.to_string(), macs, it.replugs.to_string(), it.reason.clone()]
+    let row = |router: &RouterReport| {
+        let macs = format!("{}/{}", router.macs_found.len(), router.macs_expected.len());
+        [
+            router.name.clone(),
+            router.state.to_string(),
+            macs,
+            router.replugs.to_string(),
+            router.reason.clone(),
+        ]
     };
     out.table(Some(["ROUTER", "STATE", "MACS", "REPLUGS", "REASON"]), routers.iter().map(row));
 }
 
-pub fn router(out: &Output, it: &RouterReport) {
+pub fn router(out: &Output, router: &RouterReport) {
     let count = |count: u32| or_blank((count > 0).then_some(count));
     out.fields([
-        ("name", it.name.clone()),
-        ("state", format!("{}, since {}", it.state, it.since)),
-        ("reason", it.reason.clone()),
-        ("server_id", or_blank(it.server_id.as_ref())),
-        ("macs_expected", it.macs_expected.join(" ")),
-        ("macs_found", it.macs_found.join(" ")),
-        ("macs_attached", it.macs_attached.join(" ")),
-        ("macs_seen_by_guest", or_blank(it.macs_seen_by_guest.as_ref().map(|macs| macs.join(" ")))),
-        ("unmanaged_ports", it.unmanaged_ports.join(" ")),
-        ("replugs", it.replugs.to_string()),
-        ("failed_rounds", count(it.failed_rounds)),
-        ("cooldown_until", or_blank(it.cooldown_until)),
-        ("reboots", count(it.reboots)),
-        ("boots", count(it.boots)),
-        ("not_escalated", or_blank(it.not_escalated.as_ref())),
+        ("name", router.name.clone()),
+        ("state", format!("{}, since {}", router.state, router.since)),
+        ("reason", router.reason.clone()),
+        ("server_id", or_blank(router.server_id.as_ref())),
+        ("macs_expected", router.macs_expected.join(" ")),
+        ("macs_found", router.macs_found.join(" ")),
+        ("macs_attached", router.macs_attached.join(" ")),
+        (
+            "macs_seen_by_guest",
+            or_blank(router.macs_seen_by_guest.as_ref().map(|macs| macs.join(" "))),
+        ),
+        ("unmanaged_ports", router.unmanaged_ports.join(" ")),
+        ("replugs", router.replugs.to_string()),
+        ("failed_rounds", count(router.failed_rounds)),
+        ("cooldown_until", or_blank(router.cooldown_until)),
+        ("reboots", count(router.reboots)),
+        ("boots", count(router.boots)),
+        ("not_escalated", or_blank(router.not_escalated.as_ref())),
     ]);
 }
 
-/// The exit that these outcomes call for. "Busy" is said only if repeating the command could
+/// The command's result for these outcomes. It is "busy" only if repeating the command could
 /// complete it.
 pub fn verdict(kind: &str, outcomes: impl IntoIterator<Item = Outcome>) -> Result<(), Failure> {
     let mut counts = Outcome::count(outcomes);
@@ -281,7 +307,7 @@ pub fn verdict(kind: &str, outcomes: impl IntoIterator<Item = Outcome>) -> Resul
     match (counts.get(&Outcome::Busy), counts.len()) {
         (_, 0) => Ok(()),
         (Some(busy), 1) => Err(Failure::Busy(format!(
-            "the pool is full: refused {}, unchanged; try again, or use --wait",
+            "the queue is full, so nothing was changed for {}; try again, or use --wait",
             share(*busy)
         ))),
         _ => Err(Failure::Failed(format!(

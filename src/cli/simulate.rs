@@ -159,7 +159,7 @@ pub fn run(args: &Args) -> io::Result<()> {
     }
 }
 
-/// Brings the files up to date. A reader never finds half of one.
+/// Brings the files up to date. Each is replaced atomically.
 fn write_guests(sim: &mut Sim, dir: &Path) {
     for server in sim.take_changed_guests() {
         let (draft, path) = (dir.join(".draft"), dir.join(format!("{server}.json")));

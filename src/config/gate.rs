@@ -18,21 +18,21 @@ pub struct Gate {
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
     /// Callers that may wait for a slot. As many again may wait with a power change or a tear-down.
-    #[serde(default = "line", deserialize_with = "count::<_, _, 1, 10_000>")]
+    #[serde(default = "default_line", deserialize_with = "count::<_, _, 1, 10_000>")]
     pub line: usize,
-    #[serde(default = "max_wait", deserialize_with = "duration")]
+    #[serde(default = "default_max_wait", deserialize_with = "duration")]
     pub max_wait: Duration,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
 }
 
-fn line() -> usize {
+fn default_line() -> usize {
     512
 }
 
 /// Nova sets no time-out and never repeats a refused request, so for it any wait is better than a
 /// refusal. A client that does give up closes its connection, and its request is then not sent.
-fn max_wait() -> Duration {
+fn default_max_wait() -> Duration {
     Duration::from_secs(3600)
 }
 
@@ -63,7 +63,7 @@ impl Gate {
             return Err("[nodes] reaches Ironic at the gate's own address; set its `endpoint` to Ironic itself".into());
         }
         if self.cert.is_none() && !self.listen.ip().is_loopback() {
-            warnings.push(format!("the gate listens on {} without TLS, so its callers' credentials cross the network in the clear", self.listen));
+            warnings.push(format!("the gate listens on {} without TLS, so its callers' credentials are not encrypted; set `cert` and `key`", self.listen));
         }
         Ok(self)
     }

@@ -43,7 +43,7 @@ pub struct Config {
 }
 
 /// Where the agent is found. A command needs no more of the configuration than this, so a mistake
-/// elsewhere in the file does not cut the operator off from a running agent.
+/// elsewhere in the file does not stop commands from reaching a running agent.
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default)]
 pub struct Paths {
@@ -140,7 +140,7 @@ impl Config {
         {
             return Err(file.error(
                 socket.span(),
-                "the system allows a socket's path 107 bytes; choose a shorter one",
+                "the socket's path is longer than the system's limit of 107 bytes; choose a shorter one",
             ));
         }
         let group = |name: Spanned<String>| match nix::unistd::Group::from_name(name.get_ref()) {

@@ -216,17 +216,17 @@ impl Nodes {
         known.unwrap_or(DEFAULT_HEARTBEAT_TIMEOUT)
     }
 
-    /// Takes in `ironic_conf`, and finds the way to the API.
+    /// Reads `ironic_conf`, and finds the API's address and credentials.
     pub(super) fn resolve(
         &mut self,
         file: &File,
         logins: &Logins<'_>,
         warnings: &mut Vec<String>,
     ) -> Result<Cloud, String> {
-        let say = |error: crate::credentials::Error| error.to_string();
+        let to_text = |error: crate::credentials::Error| error.to_string();
         let paths = self.ironic_conf.as_ref().map(|paths| paths.map(|path| file.beside(path)));
         let conf = paths.map(|paths| IronicConf::load(&paths, logins.env));
-        let conf = conf.transpose().map_err(say)?;
+        let conf = conf.transpose().map_err(to_text)?;
         if let Some(conf) = &conf {
             let pool = WorkerPool::from(conf);
 
@@ -239,7 +239,7 @@ impl Nodes {
             }
             if self.cap() > pool.safe_cap() {
                 warnings.push(format!(
-                    "max_in_flight is above {}, the most that is safe for this conductor's pool",
+                    "max_in_flight is above {}, the most that is safe for this conductor's pool; lower it, or raise workers_pool_size",
                     pool.safe_cap()
                 ));
             }
@@ -250,22 +250,24 @@ impl Nodes {
         // Other variables are likely the routers', but only Ironic takes HTTP basic.
         let variable = |name: &str| logins.env.get(name).map(|value| value.trim_end_matches('/'));
         let address = self.endpoint.clone().or_else(|| conf.as_ref()?.api_url());
-        let is_ours = variable("OS_ENDPOINT")
-            .is_none_or(|it| Some(it) == address.as_deref().map(|it| it.trim_end_matches('/')));
+        let is_ours = variable("OS_ENDPOINT").is_none_or(|endpoint| {
+            Some(endpoint) == address.as_deref().map(|url| url.trim_end_matches('/'))
+        });
         let has_basic_login = variable("OS_AUTH_TYPE") == Some("http_basic") && is_ours;
         let cloud = match (&self.cloud, &conf, &self.endpoint) {
             (None, ..) if has_basic_login => logins.find(None)?,
-            (None, Some(conf), _) => conf.cloud(logins.env).map_err(say)?,
+            (None, Some(conf), _) => conf.cloud(logins.env).map_err(to_text)?,
             (None, None, Some(endpoint)) => {
-                Cloud::open(Service::Baremetal, endpoint, logins.env).map_err(say)?
+                Cloud::open(Service::Baremetal, endpoint, logins.env).map_err(to_text)?
             }
             (name, ..) => logins.find(name.as_deref())?,
         };
         // Without Keystone's catalogue, a cloud may leave the address to the conductor's file.
         let has_address = cloud.overrides.contains_key(&Service::Baremetal)
             || matches!(cloud.auth, crate::credentials::Auth::Keystone(_));
-        match self.endpoint.clone().or_else(|| conf.filter(|_| !has_address)?.api_url()) {
-            Some(endpoint) => cloud.with_endpoint(Service::Baremetal, &endpoint).map_err(say),
+        let endpoint = if has_address { self.endpoint.clone() } else { address };
+        match endpoint {
+            Some(endpoint) => cloud.with_endpoint(Service::Baremetal, &endpoint).map_err(to_text),
             None => Ok(cloud),
         }
     }
@@ -280,10 +282,10 @@ impl Nodes {
             Scope::Conductor(name) | Scope::Shard(name)
                 if name.is_empty() || name.contains(',') =>
             {
-                Err("scope takes one name")
+                Err("the name in scope is empty or has a comma; give exactly one name")
             }
             Scope::Shard(_) if self.watchdog.restart_command.is_some() => Err(
-                "restart_command cannot go with a shard as scope: the conductor's work for other shards is not seen",
+                "restart_command cannot go with a shard as scope, which hides the conductor's work for other shards; remove one of them",
             ),
             _ => Ok(()),
         }

@@ -8,7 +8,7 @@ use std::fmt;
 use crate::credentials::IronicConf;
 
 /// The scheduler of periodic tasks, and the keep-alive.
-const STANDING_WORKERS: usize = 2;
+const PERMANENT_WORKERS: usize = 2;
 /// The periodic tasks other than power sync, which fall due in the same second.
 const PERIODIC_WORKERS: usize = 9;
 
@@ -51,23 +51,23 @@ impl WorkerPool {
     }
 
     fn room(&self) -> usize {
-        self.jam_line().saturating_sub(self.own_workers())
+        self.jam_threshold().saturating_sub(self.own_workers())
     }
 
     fn unreserved(&self) -> usize {
         self.size - self.size * self.reserved_percent / 100
     }
 
-    fn jam_line(&self) -> usize {
+    fn jam_threshold(&self) -> usize {
         self.unreserved() * 4 / 5
     }
 
     fn own_workers(&self) -> usize {
-        STANDING_WORKERS + self.power_sync_workers + PERIODIC_WORKERS
+        PERMANENT_WORKERS + self.power_sync_workers + PERIODIC_WORKERS
     }
 }
 
-/// The sum that leads to the cap.
+/// Shows how the cap is calculated.
 impl fmt::Display for WorkerPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
@@ -76,7 +76,7 @@ impl fmt::Display for WorkerPool {
              less {} for Ironic's own tasks leaves {}",
             self.size,
             self.unreserved(),
-            self.jam_line(),
+            self.jam_threshold(),
             self.own_workers(),
             self.room()
         )

@@ -61,7 +61,7 @@ pub fn command<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<String>>
     let words = words.filter(|words| words.first().is_some_and(|program| !program.is_empty()));
     let wrong = || {
         D::Error::custom(
-            "write the program and each argument apart, like [\"ssh\", \"host\", \"ip -j link\"]",
+            "write the program and its arguments as a list, like [\"ssh\", \"host\", \"ip -j link\"]",
         )
     };
     words.map(Some).ok_or_else(wrong)

@@ -42,7 +42,7 @@ impl Client {
         };
         exchange().map_err(|error| {
             unreachable(format!(
-                "the agent gave no answer, and may have acted on the request: {error}"
+                "the agent gave no answer, and may have acted on the request ({error}); check `pointsman history`"
             ))
         })?
     }

@@ -33,8 +33,10 @@ impl Listener {
         let clients = Arc::downgrade(&listener.clients);
         thread::Builder::new().name("control".into()).spawn(move || {
             for stream in socket.incoming() {
-                let Some(ticket) = clients.upgrade() else { return };
-                if let Err(error) = stream.and_then(|stream| admit(stream, ticket, inbox.clone())) {
+                let Some(client_guard) = clients.upgrade() else { return };
+                if let Err(error) =
+                    stream.and_then(|stream| serve_client(stream, client_guard, inbox.clone()))
+                {
                     log::warn!("control socket: {error}");
                     // Descriptors or threads have run out, which takes a moment to change.
                     thread::sleep(Duration::from_millis(100));
@@ -60,10 +62,14 @@ impl Drop for Listener {
 fn bind(path: &Path, group: Option<Gid>) -> io::Result<UnixListener> {
     match fs::symlink_metadata(path) {
         Ok(found) if !found.file_type().is_socket() => {
-            return Err(io::Error::other("it exists, and is not a socket"));
+            return Err(io::Error::other(
+                "it exists, and is not a socket; remove it, or set `socket` to another path",
+            ));
         }
         Ok(_) if UnixStream::connect(path).is_ok() => {
-            return Err(io::Error::other("another agent is listening on it"));
+            return Err(io::Error::other(
+                "another agent is listening on it; stop that one, or set `socket` to another path",
+            ));
         }
         Ok(_) => fs::remove_file(path)?,
         Err(_) => path.parent().map_or(Ok(()), fs::create_dir_all)?,
@@ -78,30 +84,34 @@ fn bind(path: &Path, group: Option<Gid>) -> io::Result<UnixListener> {
     Ok(fd.into())
 }
 
-fn admit(stream: UnixStream, ticket: Arc<()>, inbox: Sender<Event>) -> io::Result<()> {
+fn serve_client(stream: UnixStream, client_guard: Arc<()>, inbox: Sender<Event>) -> io::Result<()> {
     stream.set_write_timeout(Some(CONTROL_TIMEOUT))?;
-    if Arc::strong_count(&ticket) > CONTROL_CLIENTS + 1 {
+    if Arc::strong_count(&client_guard) > CONTROL_CLIENTS + 1 {
         let _ = super::send(
             &stream,
             &Answer::Err(Failure::Busy(format!(
-                "the agent has {CONTROL_CLIENTS} clients already; nothing was changed"
+                "the agent has {CONTROL_CLIENTS} clients already, so nothing was changed; try again"
             ))),
         );
         return Ok(());
     }
     let serve = move || {
         let _ = super::send(&stream, &answer(&stream, &inbox));
-        drop(ticket);
+        drop(client_guard);
     };
     thread::Builder::new().name("client".into()).stack_size(512 << 10).spawn(serve).map(drop)
 }
 
 fn answer(stream: &UnixStream, inbox: &Sender<Event>) -> Answer {
-    let request = read_request(Patient { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
-    let (requester, answer) = Requester::new(
-        peer(stream).map_err(|error| Failure::Failed(format!("who is asking? {error}")))?,
-    );
-    let stopped = || Failure::Unreachable("the agent is stopping, and nothing was changed".into());
+    let request = read_request(DeadlineReader { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
+    let (requester, answer) = Requester::new(peer_user(stream).map_err(|error| {
+        Failure::Failed(format!("the agent cannot identify the calling user: {error}"))
+    })?);
+    let stopped = || {
+        Failure::Unreachable(
+            "the agent is stopping, and nothing was changed; try again when it is back".into(),
+        )
+    };
     inbox.send(Event::Request(request, requester)).map_err(|_| stopped())?;
     answer.recv().map_err(|_| stopped())?
 }
@@ -113,13 +123,17 @@ pub fn read_request(source: impl Read) -> Result<Request, Failure> {
     read.map_err(|error| Failure::Usage(format!("the request did not arrive: {error}")))?;
     if line.len() as u64 > REQUEST_BYTES {
         return Err(Failure::Usage(format!(
-            "the request is larger than {} MiB",
+            "the request is larger than {} MiB; split it up",
             REQUEST_BYTES >> 20
         )));
     }
     match serde_json::from_slice(&line) {
-        Ok(Request::Node(NodeRequest::Submit(it))) if it.targets.len() > REQUEST_NODES => {
-            Err(Failure::Usage(format!("the request has more than {REQUEST_NODES} nodes")))
+        Ok(Request::Node(NodeRequest::Submit(submission)))
+            if submission.targets.len() > REQUEST_NODES =>
+        {
+            Err(Failure::Usage(format!(
+                "the request has more than {REQUEST_NODES} nodes; split it up"
+            )))
         }
         Ok(request) => Ok(request),
         Err(error) => Err(Failure::Usage(format!(
@@ -129,18 +143,18 @@ pub fn read_request(source: impl Read) -> Result<Request, Failure> {
     }
 }
 
-fn peer(stream: &UnixStream) -> nix::Result<String> {
+fn peer_user(stream: &UnixStream) -> nix::Result<String> {
     let uid = Uid::from_raw(socket::getsockopt(stream, sockopt::PeerCredentials)?.uid());
     Ok(User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name))
 }
 
-/// Reads with one deadline for all reads, which a client that trickles cannot put off.
-struct Patient<'a> {
+/// Has one deadline for all reads, so a slow client cannot extend it.
+struct DeadlineReader<'a> {
     stream: &'a UnixStream,
     until: Instant,
 }
 
-impl Read for Patient<'_> {
+impl Read for DeadlineReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let left = self.until.saturating_duration_since(Instant::now());
         if left.is_zero() {
@@ -171,7 +185,7 @@ mod tests {
                 })
             });
             let until = Instant::now() + Duration::from_millis(50);
-            let refusal = read_request(Patient { stream: &stream, until }).unwrap_err();
+            let refusal = read_request(DeadlineReader { stream: &stream, until }).unwrap_err();
             assert_eq!(refusal.to_string(), "the request did not arrive: timed out");
         }
     }

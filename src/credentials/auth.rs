@@ -1,4 +1,4 @@
-//! Who logs in, with what proof and to what.
+//! The user, the authentication method and the scope of a login.
 
 use std::fmt;
 
@@ -163,7 +163,7 @@ fn domain(settings: &Settings, prefix: &str) -> Option<Named> {
     get("_id").or_else(|| get("")).map(Named::Id).or_else(|| get("_name").map(Named::Name))
 }
 
-/// The user or the project, as `kind` says. An id beats a name.
+/// The user or the project, as `kind` says. An id takes precedence over a name.
 fn owned(settings: &Settings, kind: &str, name_key: &str) -> Result<Option<Owned>, Error> {
     if let Some(id) = settings.get(&format!("{kind}_id")) {
         return Ok(Some(Owned::Id(id.into())));

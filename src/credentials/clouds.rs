@@ -1,4 +1,5 @@
-//! `clouds.yaml` and its companions: finding them, choosing a cloud and layering its settings.
+//! `clouds.yaml`, `secure.yaml` and `clouds-public.yaml`: finding them, choosing a cloud and
+//! merging its settings.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,11 @@ pub fn load(name: Option<&str>, clouds_file: Option<&Path>, env: &Env) -> Result
     let clouds_file = clouds_file.or(named("OS_CLIENT_CONFIG_FILE"));
     let Some(clouds) = File::find(clouds_file, "clouds", &directories)? else {
         let searched: Vec<_> = directories.iter().map(|folder| folder.to_string_lossy()).collect();
-        let advice = if name.is_some() { "" } else { ", or export OS_AUTH_URL and its companions" };
+        let advice = if name.is_some() {
+            ""
+        } else {
+            ", or export OS_AUTH_URL and the other OS_* variables"
+        };
         let problem = format!("not found in {}; set clouds_file{advice}", searched.join(", "));
         return Err(Error::new("clouds.yaml", problem));
     };
@@ -72,7 +77,7 @@ fn combine(
     Cloud::from_settings(&settings, name, env)
 }
 
-/// The usual places, less the working directory, which means nothing to a service.
+/// The standard search path, without the working directory, which is arbitrary for a service.
 fn directories(env: &Env) -> Vec<PathBuf> {
     let xdg = variable(env, "XDG_CONFIG_HOME").map(PathBuf::from);
     let home = variable(env, "HOME").map(|home| Path::new(home).join(".config"));
@@ -136,7 +141,7 @@ fn last<'a>(layers: &[Layer<'a>], key: &str) -> Option<Layer<'a>> {
     layers.iter().rev().find_map(|&(path, node)| Some((path, node.get(key)?)))
 }
 
-/// Lays a map over the settings. Keys may stand beside `auth` or, which wins, within it.
+/// Overrides the settings with `map`. A key inside `auth` wins over the same key beside it.
 fn apply(settings: &mut Settings, (path, map): Layer<'_>) -> Result<(), Error> {
     for (key, node) in map.entries().chain(map.get("auth").into_iter().flat_map(Node::entries)) {
         let (key, place) = (normal(key), line_of(path, node.line));
@@ -147,7 +152,7 @@ fn apply(settings: &mut Settings, (path, map): Layer<'_>) -> Result<(), Error> {
             if !quoted && misread_elsewhere(text) {
                 let advice = format!(
                     "{key} is used as written, but other tools may take it for a \
-                    number or a truth value; put quotes round it"
+                    number or a boolean; put quotes round it"
                 );
                 settings.warnings.push(Error::new(&place, advice).0);
             }
@@ -166,7 +171,7 @@ fn misread_elsewhere(text: &str) -> bool {
     text.len() > 1 && (based || (numeric && !digits) || flag(text).is_ok())
 }
 
-/// Settles the region (`region_name`, `OS_REGION_NAME`, the first listed) and applies its values.
+/// Chooses the region (`region_name`, `OS_REGION_NAME`, the first listed) and applies its values.
 fn choose_region(
     settings: &mut Settings,
     regions: Option<Layer<'_>>,

@@ -31,7 +31,7 @@ impl Entry {
 }
 
 impl Ini {
-    /// Lays the options in `text` over those that were read before.
+    /// Adds the options in `text`. They override those that were read before.
     pub fn add_file(&mut self, text: &str, path: &Path) -> Result<(), Error> {
         self.files.push(path.into());
         let sections = &mut self.sections;
@@ -64,7 +64,7 @@ impl Ini {
         Ok(())
     }
 
-    /// Lays variables of the form `OS_SECTION__OPTION` over the files.
+    /// Adds variables of the form `OS_SECTION__OPTION`. They override the files.
     pub fn add_variables(&mut self, env: &Env) {
         for (name, value) in env {
             if let Some((section, key)) =
@@ -119,7 +119,12 @@ impl Ini {
     }
 
     /// Fills in `$name`, `${name}` and `${section.name}`. `$$` and `\$` are a dollar sign.
-    fn expand(&self, section: &str, entry: &Entry, fuel: &mut u32) -> Result<String, &'static str> {
+    fn expand(
+        &self,
+        section: &str,
+        entry: &Entry,
+        references_left: &mut u32,
+    ) -> Result<String, &'static str> {
         if entry.continued {
             return Err(
                 "the next line is indented, which makes it part of this value; remove the indent",
@@ -135,15 +140,15 @@ impl Ini {
                 rest = after.strip_prefix('$').unwrap_or(after);
                 continue;
             }
-            *fuel = fuel
+            *references_left = references_left
                 .checked_sub(1)
                 .ok_or("its $ references go round in a circle, or are too many")?;
-            let (home, name) = name.split_once('.').unwrap_or((section, name));
-            let (home, target) = [home, "default"]
+            let (owner, name) = name.split_once('.').unwrap_or((section, name));
+            let (owner, target) = [owner, "default"]
                 .into_iter()
-                .find_map(|home| Some((home, self.entry(home, name)?)))
+                .find_map(|owner| Some((owner, self.entry(owner, name)?)))
                 .ok_or("a $ refers to an option that this file does not set; set it, or write $$ for a dollar sign")?;
-            done += &self.expand(home, target, fuel)?;
+            done += &self.expand(owner, target, references_left)?;
             rest = tail;
         }
         Ok(done + rest)

@@ -141,8 +141,7 @@ impl Cloud {
         let tls = read_tls(settings, env)?;
         let mut warnings = settings.warnings.clone();
         if tls.trust == Trust::Anyone {
-            let risk =
-                "TLS certificates are not checked, so anyone on the path can read the traffic";
+            let risk = "TLS certificates are not checked, so anyone on the path can read the traffic; turn the check on, and name the CA in cacert (cafile in ironic.conf)";
             warnings.push(settings.error(risk).0);
         }
         if let Auth::Keystone(Login { proof: Proof::Password(_, None), .. }) = auth {

@@ -82,7 +82,7 @@ impl Settings {
     /// The `OS_*` variables, if they describe a cloud. A stray `OS_INTERFACE` does not.
     pub fn from_env(env: &Env) -> Option<Self> {
         let mut settings = Self::new("the OS_* variables");
-        // Old names go first, so that current ones beat them.
+        // Old names go first, so that current ones override them.
         let (old, current): (Vec<_>, Vec<_>) = env
             .iter()
             .filter(|(_, value)| !value.is_empty())

@@ -109,7 +109,7 @@ pub fn parse(text: &str, path: &Path) -> Result<Node, Error> {
         if bytes > YAML_BYTES || levels > YAML_DEPTH {
             return Err(fail(
                 line,
-                "with its aliases written out, this is too much for a list of clouds",
+                "with its aliases written out, this is too much for a list of clouds; remove unused entries",
             ));
         }
         if anchor != 0 {

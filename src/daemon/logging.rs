@@ -25,8 +25,8 @@ pub fn start(level: LevelFilter) {
     });
     let inner = builder.build();
     log::set_max_level(inner.filter());
-    let _ =
-        log::set_boxed_logger(Box::new(Logger { inner, window: Mutex::new((Instant::now(), 0)) }));
+    let window = Mutex::new(Window { started: Instant::now(), lines: 0 });
+    let _ = log::set_boxed_logger(Box::new(Logger { inner, window }));
 }
 
 /// systemd names the journal's stream, which may not be the one that a child still writes to.
@@ -37,15 +37,20 @@ fn is_journal() -> bool {
 
 struct Logger {
     inner: env_logger::Logger,
-    /// When the current burst began, and its lines so far.
-    window: Mutex<(Instant, u32)>,
+    window: Mutex<Window>,
+}
+
+/// The current period of the rate limit.
+struct Window {
+    started: Instant,
+    lines: u32,
 }
 
 impl Logger {
-    /// Whether one more line fits the burst. Warns at the first line that does not, and with a count
-    /// when the next burst begins.
-    fn admits(&self) -> bool {
-        let (most, period) = LOG_BURST;
+    /// Counts a line, and returns whether the rate limit allows it. Warns at the first line that is
+    /// dropped, and again with their number when the next period begins.
+    fn is_within_rate_limit(&self) -> bool {
+        let (max_lines, period) = LOG_BURST;
         let warn = |text: &str| {
             self.inner.log(
                 &Record::builder()
@@ -56,20 +61,20 @@ impl Logger {
             )
         };
         let mut window = lock(&self.window);
-        if window.0.elapsed() >= period {
-            let (_, lines) = std::mem::replace(&mut *window, (Instant::now(), 0));
-            if lines > most {
+        if window.started.elapsed() >= period {
+            if window.lines > max_lines {
                 warn(&format!(
                     "{} lines were left out of the log; `pointsman history` has the events",
-                    lines - most
+                    window.lines - max_lines
                 ));
             }
+            *window = Window { started: Instant::now(), lines: 0 };
         }
-        window.1 = window.1.saturating_add(1);
-        if window.1 == most + 1 {
+        window.lines = window.lines.saturating_add(1);
+        if window.lines == max_lines + 1 {
             warn("too many lines are being logged; further ones are left out for up to a minute");
         }
-        window.1 <= most
+        window.lines <= max_lines
     }
 }
 
@@ -82,7 +87,9 @@ impl Log for Logger {
 
     /// Debug and trace lines are not rate-limited.
     fn log(&self, record: &Record<'_>) {
-        if self.enabled(record.metadata()) && (record.level() >= Level::Debug || self.admits()) {
+        if self.enabled(record.metadata())
+            && (record.level() >= Level::Debug || self.is_within_rate_limit())
+        {
             self.inner.log(record);
         }
     }

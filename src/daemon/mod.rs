@@ -50,27 +50,27 @@ impl Daemon {
         let agent = Agent::new(config, clients, store, dry_run, fastrand::u64(..), clock.now())?;
 
         let (inbox, events) = bounded(limits::INBOX_EVENTS);
-        let cannot = |what: &dyn std::fmt::Display, error: io::Error| {
+        let cannot_listen = |what: &dyn std::fmt::Display, error: io::Error| {
             Failure::Failed(format!("cannot listen on {what}: {error}"))
         };
         // A dry run may be started beside the live agent, which has the ports.
-        let metrics = config
-            .metrics
-            .filter(|_| !dry_run)
-            .map(|address| {
-                monitor::start(address, inbox.clone()).map_err(|error| cannot(&address, error))
-            })
-            .transpose()?;
+        let metrics = match config.metrics {
+            Some(address) if !dry_run => {
+                let server = monitor::start(address, inbox.clone());
+                Some(server.map_err(|error| cannot_listen(&address, error))?)
+            }
+            _ => None,
+        };
         let gate = match (&config.gate, &config.nodes) {
             (Some(gate), Some((_, ironic))) if !dry_run => {
                 Some(gate::start(gate, ironic, &config.paths.state_dir, inbox.clone())?)
             }
             _ => None,
         };
-        // The socket comes last, so that whoever finds it finds the ports too.
+        // The socket is opened last, so once it exists the ports are open too.
         let socket = &config.paths.socket;
         let control = Listener::start(socket, config.operator_group, inbox.clone())
-            .map_err(|error| cannot(&socket.display(), error))?;
+            .map_err(|error| cannot_listen(&socket.display(), error))?;
         Ok(Self {
             agent,
             clock,
@@ -94,13 +94,13 @@ impl Daemon {
     pub fn run(mut self, supervised: bool) -> Result<(), Failure> {
         let mut systemd = supervised.then(|| Systemd::ready(self.clock.now())).flatten();
         loop {
-            self.staff()
+            self.resize_pools()
                 .map_err(|error| Failure::Failed(format!("cannot start threads: {error}")))?;
             let refused: Vec<Step> = self
                 .agent
                 .advance(self.clock.now())
                 .into_iter()
-                .filter_map(|step| self.hand_out(step).err())
+                .filter_map(|step| self.start_step(step).err())
                 .collect();
             if self.agent.has_drained() {
                 break;
@@ -118,11 +118,13 @@ impl Daemon {
             for event in
                 abandoned.chain(first).chain(self.events.try_iter().take(self.events.len()))
             {
-                systemd.iter().filter(|_| matches!(event, Event::Stop)).for_each(Systemd::stopping);
+                if let (Some(systemd), Event::Stop) = (&systemd, &event) {
+                    systemd.stopping();
+                }
                 self.agent.handle(event, self.clock.now());
             }
         }
-        // Whoever still waits for an answer learns that there will be none.
+        // Dropping the unhandled requests tells their clients that the agent has stopped.
         self.events.try_iter().for_each(drop);
         drop(self.events);
         self.agent.close().map(drop).map_err(Into::into)
@@ -130,7 +132,7 @@ impl Daemon {
 
     /// Gives each pool the threads that the settings ask for. A pool that is replaced finishes its
     /// steps first.
-    fn staff(&mut self) -> io::Result<()> {
+    fn resize_pools(&mut self) -> io::Result<()> {
         let pools: BTreeMap<PoolKind, usize> = self.agent.pools().collect();
         self.pools.retain(|pool, (_, size)| pools.get(pool) == Some(size));
         for (pool, size) in pools {
@@ -141,11 +143,14 @@ impl Daemon {
         Ok(())
     }
 
-    fn hand_out(&self, step: Step) -> Result<(), Step> {
+    fn start_step(&self, step: Step) -> Result<(), Step> {
         let Some((pool, _)) = self.pools.get(&step.pool) else { return Err(step) };
         let inbox = self.inbox.clone();
         pool.try_run(step, Step::run, move |event| {
-            event.into_iter().for_each(|event| drop(inbox.send(event)))
+            if let Some(event) = event {
+                // The send fails only once the agent has stopped.
+                let _ = inbox.send(event);
+            }
         })
         .map_err(|Full(step)| step)
     }

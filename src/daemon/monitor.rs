@@ -14,23 +14,23 @@ use crate::http::server::{Limits, Reply, Server};
 use crate::http::{Method, Response};
 
 /// Longer than this, and the thread that owns the state counts as hung.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 const LIMITS: Limits = Limits {
     connections: 8,
     stack_bytes: 256 << 10,
     head_bytes: 8 << 10,
     body_bytes: 0,
-    idle_time: PATIENCE,
-    head_time: PATIENCE,
-    body_time: PATIENCE,
+    idle_time: TIMEOUT,
+    head_time: TIMEOUT,
+    body_time: TIMEOUT,
 };
 
 pub fn start(address: SocketAddr, inbox: Sender<Event>) -> io::Result<Server> {
     let ask = move |request| {
         let (requester, answer) = Requester::new("monitor");
-        inbox.send_timeout(Event::Request(request, requester), PATIENCE).ok()?;
-        answer.recv_timeout(PATIENCE).ok()?.ok()
+        inbox.send_timeout(Event::Request(request, requester), TIMEOUT).ok()?;
+        answer.recv_timeout(TIMEOUT).ok()?.ok()
     };
     Server::start("monitor", address, LIMITS, move |head, _| {
         let reply = match head.uri.path() {
@@ -41,7 +41,7 @@ pub fn start(address: SocketAddr, inbox: Sender<Event>) -> io::Result<Server> {
             "/healthz" => ask(Request::Status),
             _ => return text(StatusCode::NOT_FOUND, "try /metrics or /healthz\n"),
         };
-        // The cloud's health is not ours: restarting the agent would not cure it.
+        // An unreachable cloud does not fail the health check: restarting the agent would not help.
         match reply {
             Some(api::Reply::Metrics(page)) => text(StatusCode::OK, page),
             Some(api::Reply::Status(status))

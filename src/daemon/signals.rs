@@ -19,7 +19,7 @@ use crate::credentials::Env;
 use crate::engine::Requester;
 use crate::openstack::Meter;
 
-/// Holds signals from now on, so that one which comes during start-up is not fatal.
+/// Queues signals from now on, so that one which comes during start-up is not fatal.
 pub fn catch() -> io::Result<Signals> {
     // The second request to stop is carried out in the handler, whatever any thread is doing.
     // Every call's intent is on disk, so that loses nothing.
@@ -50,16 +50,20 @@ impl Source {
         };
         if fixed(&config) != fixed(&self.running) {
             log::warn!(
-                "state_dir, socket, operator_group, [metrics] and [gate] change only at a restart"
+                "state_dir, socket, operator_group, [metrics] and [gate] change only at a restart; restart the agent to apply them"
             );
         }
-        config.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        for warning in &config.warnings {
+            log::warn!("{warning}");
+        }
         Ok(Box::new((config, clients)))
     }
 }
 
 pub fn forward(mut signals: Signals, mut source: Source, daemon: &Daemon) -> io::Result<()> {
-    (source.running.nodes, source.running.routers) = (None, None);
+    // A reload compares only the settings that need a restart, so the large sections are freed.
+    source.running.nodes = None;
+    source.running.routers = None;
     let (inbox, meter) = (daemon.inbox(), daemon.meter());
     let listen = move || {
         for signal in &mut signals {

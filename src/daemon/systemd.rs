@@ -25,8 +25,8 @@ impl Systemd {
         })
     }
 
-    /// Feeds the watchdog if that is due, and returns when it is due next. Only the thread that owns
-    /// the state calls this, so the watchdog starves when that thread hangs.
+    /// Pings systemd's watchdog if that is due, and returns when it is due next. Only the thread that
+    /// owns the state calls this, so the pings stop when that thread hangs.
     pub fn report(&mut self, agent: &Agent, now: Time) -> Time {
         if now >= self.next {
             notify(&[NotifyState::Watchdog, NotifyState::Status(&agent.status().headline())]);

@@ -1,7 +1,7 @@
 //! A pass-through in front of Ironic's API, which makes any client wait for a slot under the cap.
 //!
-//! Each caller has a thread. The agent only hears that a caller wants a slot, and what became of
-//! it: it sees neither credentials nor bodies.
+//! Each caller has a thread. The agent is told only that a caller wants a slot, and how its request
+//! ended: it sees neither credentials nor bodies.
 
 mod answers;
 mod permits;
@@ -34,7 +34,7 @@ use route::{Route, Work};
 use spool::{Spool, Spooler};
 use upstream::Upstream;
 
-/// How often a waiting caller is checked for having gone. It is checked again before its request is
+/// How often a waiting caller is checked for a closed connection. It is checked again before its request is
 /// sent, so this only bounds how long it holds a place.
 const HANG_UP_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -148,12 +148,12 @@ fn allow_descriptors(needed: u64) {
     });
     if !raised.is_ok_and(|hard| hard >= needed) {
         log::warn!(
-            "a full line at the gate needs {needed} open files; raise LimitNOFILE, or lower `line`"
+            "with its queue full, the gate needs {needed} open files; raise LimitNOFILE, or lower `line`"
         );
     }
 }
 
-/// A caller's place in the line, and then its slot. The agent hears of its end however that comes.
+/// A caller's place in the queue, and then its slot. Dropping it sends the result to the agent.
 struct Ticket<'a> {
     inbox: &'a Sender<Event>,
     number: u64,
@@ -176,26 +176,29 @@ impl Gate {
             Err(error) => {
                 return refusal(
                     StatusCode::SERVICE_UNAVAILABLE,
-                    &format!("The gate cannot hold the request's body: {error}"),
+                    &format!("The gate cannot store the request's body: {error}. Try again later."),
                 );
             }
         };
-        let (callers, connections) =
-            match route::route(&head.method, &head.uri, spool.target().as_deref()) {
-                Route::Refused => {
-                    return refusal(
-                        StatusCode::BAD_REQUEST,
-                        "The gate passes on no path with . or .. in it.",
-                    );
-                }
-                Route::Urgent => (None, &self.for_urgent),
-                Route::Read => (Some(&self.read_callers), &self.for_reads),
-                Route::Ungated => (Some(&self.ungated_callers), &self.for_ungated),
-                Route::Bmc => (Some(&self.bmc_callers), &self.for_bmc),
-                Route::Gated(work) => {
-                    return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
-                }
-            };
+        let (callers, connections) = match route::route(
+            &head.method,
+            &head.uri,
+            spool.target().as_deref(),
+        ) {
+            Route::Refused => {
+                return refusal(
+                    StatusCode::BAD_REQUEST,
+                    "The gate does not forward a path that contains . or .. as a segment; remove it.",
+                );
+            }
+            Route::Urgent => (None, &self.for_urgent),
+            Route::Read => (Some(&self.read_callers), &self.for_reads),
+            Route::Ungated => (Some(&self.ungated_callers), &self.for_ungated),
+            Route::Bmc => (Some(&self.bmc_callers), &self.for_bmc),
+            Route::Gated(work) => {
+                return self.admit(&work, head, spool, body).unwrap_or_else(|reply| reply);
+            }
+        };
         let place = callers.map(|callers| self.take(callers, Duration::ZERO)).transpose();
         self.reply(place.and_then(|_place| {
             let connection = self.take(connections, limits::GATE_UPSTREAM_TIMEOUT)?;
@@ -203,7 +206,7 @@ impl Gate {
         }))
     }
 
-    /// Takes a permit that only a slow Ironic makes scarce, or reports that there is none.
+    /// Takes a permit, or tells the agent that there is none. They run out only if Ironic is slow.
     fn take<'a>(&self, permits: &'a Permits, timeout: Duration) -> Result<Permit<'a>, NoAnswer> {
         permits.take(timeout).ok_or_else(|| {
             report(&self.inbox, Shortage::Upstream);
@@ -241,14 +244,14 @@ impl Gate {
         let mut ticket = Ticket {
             inbox: &self.inbox,
             number,
-            result: Err(Fault::NotSent("it waited too long".into())),
+            result: Err(Fault::NotSent("it waited longer than max_wait".into())),
         };
 
         loop {
             match admitted.recv_timeout(HANG_UP_CHECK_INTERVAL.min(self.max_wait)) {
                 Ok(()) => break,
                 Err(RecvTimeoutError::Timeout) if body.peer_gone() => {
-                    ticket.result = Err(Fault::NotSent(GONE.into()));
+                    ticket.result = Err(Fault::NotSent(DISCONNECTED.into()));
                     return Err(Reply::HangUp);
                 }
                 Err(RecvTimeoutError::Timeout) if arrived.elapsed() < self.max_wait => {}
@@ -269,7 +272,7 @@ impl Gate {
     }
 
     /// Reads the node with the caller's credentials, so that only callers whom Ironic accepts can
-    /// fill the line. Returns the UUID and name of the node.
+    /// fill the queue. Returns the UUID and name of the node.
     fn read_as_caller(
         &self,
         connection: Permit<'_>,
@@ -316,7 +319,7 @@ impl Gate {
         body: &Body,
     ) -> Result<Response, NoAnswer> {
         if !head.method.is_safe() && body.peer_gone() {
-            return Err(NoAnswer::NotSent(GONE.into()));
+            return Err(NoAnswer::NotSent(DISCONNECTED.into()));
         }
         let path = head.uri.path_and_query().map_or("/", |path| path.as_str());
         let mut response =
@@ -375,4 +378,4 @@ fn is_plain_path(path: &str) -> bool {
         && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-._~%".contains(&byte))
 }
 
-const GONE: &str = "its caller had gone";
+const DISCONNECTED: &str = "its caller had disconnected";

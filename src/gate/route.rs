@@ -21,7 +21,7 @@ pub enum Route {
     /// It takes no worker, but its answer waits for a BMC.
     Bmc,
     Gated(Work),
-    /// It could leave Ironic's part of the server.
+    /// Its path could lead outside Ironic's URL prefix.
     Refused,
 }
 
@@ -73,7 +73,7 @@ pub fn route(method: &Method, uri: &Uri, target: Option<&str>) -> Route {
     // The first word after the collection names the node, unless the query does.
     let by_query = query.contains("node_ident");
     let named = |kind: &&str| rest.iter().skip(usize::from(!by_query)).any(|word| is(word, kind));
-    // The query can carry a target too, so the body is believed only if there is no query.
+    // The query can carry a target too, so the body is trusted only if there is no query.
     let target = if query.is_empty() { target } else { None };
     let (kind, collection) = match NODE_WORK.into_iter().find(named) {
         Some("provision") if is(first, "nodes") && target == Some("abort") => {

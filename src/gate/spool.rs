@@ -13,11 +13,11 @@ use crate::limits::GATE_MEMORY_BYTES;
 
 pub enum Spool {
     Small(Vec<u8>),
-    Large(Unlinked),
+    Large(TempFile),
 }
 
-/// A file that has no name, so that neither a crash nor another process finds it.
-pub struct Unlinked {
+/// An unlinked file, so that a crash leaves nothing behind and no other process can open it.
+pub struct TempFile {
     pub file: File,
     pub size: u64,
     room: Arc<AtomicU64>,
@@ -43,12 +43,12 @@ impl Spooler {
         }
         let file = tempfile::tempfile_in(&self.folder)?;
         file.set_permissions(Permissions::from_mode(0o600))?;
-        let mut unlinked = Unlinked { file, size: 0, room: Arc::clone(&self.room) };
+        let mut temp_file = TempFile { file, size: 0, room: Arc::clone(&self.room) };
         // With a buffer of its own to use, `copy` puts none on the stack of a thread that will wait.
-        let mut writer = BufWriter::with_capacity(32 << 10, &mut unlinked);
+        let mut writer = BufWriter::with_capacity(32 << 10, &mut temp_file);
         io::copy(&mut start.chain(source), &mut writer).and_then(|_| writer.flush())?;
         drop(writer);
-        unlinked.file.rewind().map(|()| Spool::Large(unlinked))
+        temp_file.file.rewind().map(|()| Spool::Large(temp_file))
     }
 }
 
@@ -65,7 +65,7 @@ impl Spool {
     }
 }
 
-impl Write for Unlinked {
+impl Write for TempFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let claimed =
             self.room.fetch_update(Relaxed, Relaxed, |room| room.checked_sub(bytes.len() as u64));
@@ -79,13 +79,13 @@ impl Write for Unlinked {
     }
 }
 
-impl Read for Unlinked {
+impl Read for TempFile {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.file.read(buffer)
     }
 }
 
-impl Drop for Unlinked {
+impl Drop for TempFile {
     fn drop(&mut self) {
         self.room.fetch_add(self.size, Relaxed);
     }

@@ -35,8 +35,8 @@ const HOP_BY_HOP: [&str; 12] = [
 const PUBLIC_ROOT_AGE: Duration = Duration::from_secs(60);
 
 pub struct Upstream {
-    /// Only asked where Ironic is. No request of a caller goes through it.
-    directory: Session,
+    /// Used only to look up Ironic's address. No request of a caller goes through it.
+    catalog_session: Session,
     /// Its answer is kept, so that callers never depend on the agent's own login.
     root: OnceLock<String>,
     /// It trusts what the agent trusts, and lacks the agent's client certificate.
@@ -52,7 +52,7 @@ impl Upstream {
             cloud.proxies.clone(),
         )?;
         Ok(Self {
-            directory: Session::connect(cloud.clone()).map_err(|error| error.to_string())?,
+            catalog_session: Session::connect(cloud.clone()).map_err(|error| error.to_string())?,
             root: OnceLock::new(),
             client,
             public_root: Mutex::default(),
@@ -63,7 +63,7 @@ impl Upstream {
         if let Some(root) = self.root.get() {
             return Ok(root);
         }
-        let root = self.directory.endpoint(Service::Baremetal)?;
+        let root = self.catalog_session.endpoint(Service::Baremetal)?;
         Ok(self.root.get_or_init(|| root))
     }
 

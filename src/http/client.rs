@@ -61,7 +61,7 @@ impl Client {
             .max_idle_connections_per_host(limits::IDLE_CONNECTIONS)
             .max_idle_age(limits::IDLE_CONNECTION_AGE);
         if https || proxy.is_some_and(|proxy| proxy.protocol() == ProxyProtocol::Https) {
-            let tls = self.tls.config().map_err(|why| mark(io::Error::other(why).into()))?;
+            let tls = self.tls.config().map_err(|why| mark_unsent(io::Error::other(why).into()))?;
             config = config.tls_config(tls);
         }
         let connector =
@@ -158,7 +158,7 @@ fn explain(error: &Error, timeout: Duration) -> String {
 }
 
 /// Marks the errors of the steps that precede a request's first byte: looking up the name,
-/// connecting, opening a tunnel and shaking hands. The kind of error alone would not tell.
+/// connecting, opening a tunnel and the TLS handshake. The kind of error alone would not tell.
 #[derive(Debug)]
 struct BeforeSending<T>(T);
 
@@ -166,7 +166,7 @@ struct BeforeSending<T>(T);
 #[error(transparent)]
 struct Unsent(Error);
 
-fn mark(error: Error) -> Error {
+fn mark_unsent(error: Error) -> Error {
     if unsent(&error).is_some() { error } else { Error::Other(Box::new(Unsent(error))) }
 }
 
@@ -182,7 +182,7 @@ impl<T: Resolver> Resolver for BeforeSending<T> {
         config: &Config,
         timeout: NextTimeout,
     ) -> Result<ResolvedSocketAddrs, Error> {
-        self.0.resolve(uri, config, timeout).map_err(mark)
+        self.0.resolve(uri, config, timeout).map_err(mark_unsent)
     }
 }
 
@@ -194,7 +194,7 @@ impl<T: Connector> Connector for BeforeSending<T> {
         to: &ConnectionDetails,
         chained: Option<()>,
     ) -> Result<Option<T::Out>, Error> {
-        self.0.connect(to, chained).map_err(mark)
+        self.0.connect(to, chained).map_err(mark_unsent)
     }
 }
 

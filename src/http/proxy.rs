@@ -16,7 +16,7 @@ pub struct Proxies {
 }
 
 impl Proxies {
-    /// Reads `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`. Lower case beats upper.
+    /// Reads `http_proxy`, `https_proxy`, `all_proxy` and `no_proxy`. The lower-case name wins.
     pub fn from_env(env: &BTreeMap<String, String>) -> Result<Self, String> {
         let variable = |name: &str| {
             let found = env.get_key_value(name).or_else(|| env.get_key_value(&name.to_uppercase()));

@@ -39,7 +39,7 @@ pub enum Reply {
     HangUp,
 }
 
-/// Why the server itself turns a request away.
+/// Why the server itself rejects a request.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("{1}")]
 struct Refusal(StatusCode, &'static str);
@@ -91,7 +91,7 @@ impl Server {
     }
 
     /// Serves HTTP over whatever `wrap` makes of each socket, such as a TLS stream. `on_full` is
-    /// called for each connection that is turned away, and must not block.
+    /// called for each connection that is rejected, and must not block.
     pub fn start_wrapped<S: Read + Write>(
         name: &str,
         addr: SocketAddr,
@@ -148,7 +148,7 @@ fn accept(
             break;
         }
         let Ok((stream, _)) = listener.accept() else {
-            // With no descriptor to spare the listener stays readable, and we would spin.
+            // With no descriptor to spare the listener stays readable, and this loop would spin.
             thread::sleep(Duration::from_millis(10));
             continue;
         };

@@ -56,7 +56,7 @@ fn owned(thing: &Owned) -> Value {
     }
 }
 
-/// Whether Keystone itself turned the credentials down. It answers 404 to an unknown application
+/// Whether Keystone itself rejected the credentials. It answers 404 to an unknown application
 /// credential, but so does any web server to a wrong address.
 pub fn refused(response: &Response) -> bool {
     match response.status().as_u16() {
@@ -126,8 +126,8 @@ impl Token {
         }
         let status = response.status();
         if refused(response) {
-            let cure = "check the credentials, and that they have a role in the scope";
-            return Err(format!("it refused the login ({status}); {cure}"));
+            let advice = "check the credentials, and that they have a role in the scope";
+            return Err(format!("it refused the login ({status}); {advice}"));
         } else if status.is_server_error() || status == 429 {
             return Err(format!("it answered {status}"));
         }
@@ -165,13 +165,13 @@ impl Token {
         let listings =
             self.body.catalog.iter().filter(|listing| listing.r#type.replace('-', "") == kind);
         let all: Vec<_> = listings.flat_map(|listing| &listing.endpoints).collect();
-        let offer: Vec<_> = all
+        let listed: Vec<_> = all
             .iter()
             .map(|endpoint| format!("{} in {}", endpoint.interface, region(endpoint)))
             .collect();
         let fail = |problem: &str| {
-            let offer = if offer.is_empty() { "none".into() } else { offer.join(", ") };
-            text::printable(&format!("{problem} (the catalogue lists {offer})"))
+            let listed = if listed.is_empty() { "none".into() } else { listed.join(", ") };
+            text::printable(&format!("{problem} (the catalogue lists {listed})"))
         };
         let interfaces = cloud.interfaces.get(&service).map_or(&[][..], Vec::as_slice);
         for &interface in interfaces {
@@ -187,7 +187,10 @@ impl Token {
                 .map_err(|why| format!("the catalogue's entry for {service}: {why}"));
         }
         let place = cloud.region.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
-        let cure = format!("set interface, region_name or {kind}_endpoint_override");
-        Err(fail(&format!("{service} has no {} endpoint{place}; {cure}", interfaces.join(" or "))))
+        let advice = format!("set interface, region_name or {kind}_endpoint_override");
+        Err(fail(&format!(
+            "{service} has no {} endpoint{place}; {advice}",
+            interfaces.join(" or ")
+        )))
     }
 }

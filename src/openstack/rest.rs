@@ -116,7 +116,7 @@ impl Api {
         })
     }
 
-    /// Every item of a listing, or a fault: a part is never passed off as the whole.
+    /// Every item of a listing, or a fault: a partial listing is never returned as complete.
     pub fn list<T>(
         &self,
         path: &str,
@@ -146,7 +146,7 @@ impl Api {
             let marker = query(markers.last().map(|last| ("marker", last.as_str())));
             let reply =
                 match self.send(Method::GET, &format!("{path}&limit={page_items}{marker}"), None) {
-                    // The marker was deleted under us, so the item before it takes its place.
+                    // The marker was deleted during the listing, so the item before it takes its place.
                     Err(fault) if is_marker_gone(&fault, &markers) => {
                         markers.pop();
                         continue;
@@ -170,7 +170,10 @@ impl Api {
                 break;
             }
         }
-        Err(Fault::Lost(format!("{}'s listing does not end", self.service)))
+        Err(Fault::Lost(format!(
+            "{}'s listing does not end; check that no proxy drops the `marker` parameter",
+            self.service
+        )))
     }
 
     /// Scans a listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.

@@ -43,7 +43,7 @@ pub struct Reply {
 pub struct Session {
     cloud: Cloud,
     transport: Arc<dyn Transport>,
-    /// Whether a failed login holds back the next one.
+    /// Whether a failed login delays the next one.
     pauses: bool,
     /// Locked for the length of a login, so that there is one at a time.
     state: Mutex<State>,
@@ -59,7 +59,7 @@ struct State {
     failure: Option<(String, Instant)>,
     /// The pause after the last refused login. It doubles with each refusal.
     refusal_pause: Duration,
-    /// When a service last turned down even a new token.
+    /// When a service last rejected even a new token.
     new_token_refused_at: Option<Instant>,
 }
 
@@ -231,7 +231,7 @@ impl Session {
         Ok(response)
     }
 
-    /// Forgets a token that was turned down, unless a new one was turned down a moment ago too.
+    /// Forgets a token that was rejected, unless a new one was rejected a moment ago too.
     fn discard(&self, token: &Arc<Token>) -> bool {
         let mut state = lock(&self.state);
         if state.new_token_refused_at.is_some_and(|since| since.elapsed() < REFUSED_LOGIN_PAUSE.0) {

@@ -1,7 +1,7 @@
 //! The SQLite store: JSON records by kind and key, and the history.
 //!
-//! Writes gather in memory and reach the disk together, in one transaction, at [`Store::commit`].
-//! After a failed commit they stay gathered for the next, so a full disk loses nothing that the
+//! Writes are buffered in memory and reach the disk together, in one transaction, at [`Store::commit`].
+//! After a failed commit they stay buffered for the next, so a full disk loses nothing that the
 //! running agent knows.
 
 mod history;
@@ -77,7 +77,7 @@ pub struct Store {
     /// `None` removes the record.
     pending: BTreeMap<(Kind, String), Option<String>>,
     /// History entries that wait for a commit.
-    notes: VecDeque<Entry>,
+    pending_history: VecDeque<Entry>,
     history_rows: usize,
     _lock: Option<File>,
 }
@@ -119,7 +119,7 @@ impl Store {
             path,
             db,
             pending: BTreeMap::new(),
-            notes: VecDeque::new(),
+            pending_history: VecDeque::new(),
             history_rows: limits::HISTORY_ROWS,
             _lock: None,
         }
@@ -206,12 +206,12 @@ impl Store {
 
     /// Adds an entry to the history at the next commit.
     pub fn note(&mut self, entry: Entry) {
-        self.notes.push_back(entry);
+        self.pending_history.push_back(entry);
     }
 
     /// When the oldest entry that waits for a commit was made.
     pub fn unsaved_since(&self) -> Option<Time> {
-        self.notes.front().map(|entry| entry.at)
+        self.pending_history.front().map(|entry| entry.at)
     }
 
     pub fn keep_history(&mut self, rows: usize) {
@@ -224,7 +224,7 @@ impl Store {
             subject.is_none_or(|name| entry.subject == name || entry.id.as_deref() == subject)
         };
         let mut entries: Vec<Entry> =
-            self.notes.iter().rev().filter(matches).take(limit).cloned().collect();
+            self.pending_history.iter().rev().filter(matches).take(limit).cloned().collect();
         entries.extend(history::newest(&self.db, subject, limit - entries.len())?);
         entries.reverse();
         Ok(entries)
@@ -235,8 +235,8 @@ impl Store {
     pub fn commit(&mut self) -> Result<(), Error> {
         let result = self.write_pending();
         if result.is_err() {
-            let excess = self.notes.len().saturating_sub(limits::UNSAVED_HISTORY_ROWS);
-            self.notes.drain(..excess);
+            let excess = self.pending_history.len().saturating_sub(limits::UNSAVED_HISTORY_ROWS);
+            self.pending_history.drain(..excess);
         }
         result
     }
@@ -255,10 +255,10 @@ impl Store {
             };
             removes_secret |= *kind == Kind::Payload && json.is_none();
         }
-        history::append(&transaction, &self.notes, self.history_rows)?;
+        history::append(&transaction, &self.pending_history, self.history_rows)?;
         transaction.commit()?;
         self.pending.clear();
-        self.notes = VecDeque::new();
+        self.pending_history = VecDeque::new();
         // `secure_delete` has zeroed the secret's pages, but older copies remain in the log.
         if removes_secret
             && let Err(error) = self.db.pragma_update(None, "wal_checkpoint", "TRUNCATE")

@@ -28,7 +28,7 @@ const SCHEMA: &str = "
 pub fn lock(folder: &Path) -> Result<File, Error> {
     let unusable = |error| Error::Io(folder.into(), error);
     DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(unusable)?;
-    // SQLite would blame the file for a folder in which it cannot make its log.
+    // SQLite would name the file in its error, although it is the folder that cannot be written.
     eaccess(folder, AccessFlags::W_OK).map_err(|errno| unusable(errno.into()))?;
     let lock = private_file(&folder.join("lock"))?;
     match lock.try_lock() {
@@ -104,8 +104,8 @@ fn inspect(path: &Path) -> Result<Option<Connection>, Error> {
     match found {
         (0, 0, 0, _) => Ok(None),
         (_, format, ..) if format > FORMAT => Err(Error::Newer(path.into(), format)),
-        (APPLICATION, FORMAT, _, verdict) if verdict == "ok" => Ok(Some(db)),
-        (APPLICATION, FORMAT, _, verdict) => Err(damaged(verdict.replace('\n', " "))),
+        (APPLICATION, FORMAT, _, check) if check == "ok" => Ok(Some(db)),
+        (APPLICATION, FORMAT, _, check) => Err(damaged(check.replace('\n', " "))),
         _ => Err(damaged("it is another program's database".into())),
     }
 }

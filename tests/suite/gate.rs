@@ -92,7 +92,7 @@ fn refused_means_unchanged_callers_wait_in_a_bounded_line_and_are_never_sent_lat
     assert_eq!((puts(proxy, "node-0001"), puts(proxy, "node-0002")), (0, 1));
     agent
         .run("history")
-        .says("provision: its caller had gone")
+        .says("provision: its caller had disconnected")
         .says("the line is full")
         .says("provision: accepted [req-");
     agent

@@ -22,10 +22,10 @@ pub fn name(path: &Path) -> String {
 pub fn read(path: &Path) -> Result<String, Failure> {
     let text =
         if path == Path::new("-") { text::read_from(std::io::stdin()) } else { text::read(path) };
-    text.map_err(|error| wrong(&name(path), error))
+    text.map_err(|error| invalid(&name(path), error))
 }
 
-fn wrong(source: &str, problem: impl std::fmt::Display) -> Failure {
+fn invalid(source: &str, problem: impl std::fmt::Display) -> Failure {
     Failure::Usage(format!("{source}: {problem}"))
 }
 
@@ -42,7 +42,7 @@ fn check_keys(fields: &Map<String, Value>, known: &[&str]) -> Result<(), String>
     let Some(key) = fields.keys().find(|key| !known.contains(&key.as_str())) else { return Ok(()) };
     Err(match text::suggest(key, known.iter().copied()) {
         Some(meant) => format!("unknown key `{key}`; did you mean `{meant}`?"),
-        None => format!("there is a key other than {}", known.join(", ")),
+        None => format!("there is an unknown key; use only {}", known.join(", ")),
     })
 }
 
@@ -54,17 +54,21 @@ pub fn steps(argument: &str, verb: Verb) -> Result<Secret<Vec<Value>>, Failure> 
     let value =
         if is_inline { parse::json(argument, &source)? } else { parse_file(&read(path)?, path)? };
     let Value::Array(steps) = value else {
-        return Err(wrong(&source, "write a list of steps"));
+        return Err(invalid(&source, "write a list of steps"));
     };
     let is_deploy = matches!(verb, Verb::Deploy | Verb::Rebuild);
     for (number, step) in (1..).zip(&steps) {
         if !step["interface"].is_string() || !step["step"].is_string() {
-            return Err(wrong(&source, format!("step {number} needs `interface` and `step`")));
+            return Err(invalid(&source, format!("step {number} needs `interface` and `step`")));
         } else if is_deploy && (step["priority"].is_null() || !step["args"].is_object()) {
-            return Err(wrong(&source, format!("step {number} needs `priority` and `args`")));
+            return Err(invalid(&source, format!("step {number} needs `priority` and `args`")));
         }
     }
-    if steps.is_empty() { Err(wrong(&source, "the list is empty")) } else { Ok(Secret::new(steps)) }
+    if steps.is_empty() {
+        Err(invalid(&source, "the list is empty; give at least one step"))
+    } else {
+        Ok(Secret::new(steps))
+    }
 }
 
 pub fn config_drive(argument: &str) -> Result<Secret<Value>, Failure> {
@@ -74,7 +78,7 @@ pub fn config_drive(argument: &str) -> Result<Secret<Value>, Failure> {
     } else {
         argument.into()
     };
-    drive(value, Path::new("")).map_err(|why| wrong(source, why))
+    drive(value, Path::new("")).map_err(|why| invalid(source, why))
 }
 
 /// A config drive as Ironic takes it: its parts, a URL, or a gzipped image in base64. Any other
@@ -154,7 +158,10 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
         }
     }
     if parts.is_empty() {
-        Err(format!("{} has no files in openstack/latest", folder.display()))
+        Err(format!(
+            "{} has no files in openstack/latest; put meta_data.json or user_data there",
+            folder.display()
+        ))
     } else {
         Ok(parts.into())
     }
@@ -170,7 +177,7 @@ pub fn manifest(
         Value::Object(entries) => entries,
         Value::Null => Map::new(),
         _ => {
-            return Err(wrong(
+            return Err(invalid(
                 &source,
                 "write a mapping from each node's name to its `instance_info` and `config_drive`",
             ));
@@ -186,7 +193,7 @@ pub fn manifest(
                 ..own
             }),
         }),
-        Err(why) => Err(wrong(&source, format!("{node}: {why}"))),
+        Err(why) => Err(invalid(&source, format!("{node}: {why}"))),
     };
     entries.into_iter().map(target).collect()
 }
@@ -246,7 +253,7 @@ mod tests {
         let targets = load("\u{feff}a: &a\r\n  instance_info: {image_source: x, root_gb: 9}\r\nb:\r\n  <<: *a\r\n  config_drive: drive\r\n").unwrap();
         let info = json!({"image_source": "x", "root_gb": 9});
         let given: Vec<_> =
-            targets.iter().map(|it| (it.node.as_str(), json!(it.payload))).collect();
+            targets.iter().map(|target| (target.node.as_str(), json!(target.payload))).collect();
         let payload = |drive| json!({"instance_info": info, "config_drive": drive, "rescue_password": null, "steps": null});
         assert_eq!(
             given,

@@ -25,7 +25,7 @@ pub const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List nodes, with the marks of accepted work
+    /// List nodes, with their queued and running jobs
     List(Selector),
     /// Show one node
     Show { node: String },
@@ -88,7 +88,7 @@ pub enum Command {
     },
     /// Continue nodes that wait at a hold step
     Unhold(Common),
-    /// Break off a wait; works in a full pool and during a pause
+    /// Abort an operation that is waiting; works with a full queue and during a pause
     Abort(Common),
     /// Remove the records of nodes from Ironic
     Delete(Common),
@@ -97,7 +97,7 @@ pub enum Command {
     Power(Power),
     /// Reboot nodes
     Reboot(SoftPower),
-    /// Take back work that is queued and not sent
+    /// Cancel jobs that are queued and not yet sent
     Cancel {
         #[arg(value_name = "NODE", required = true)]
         nodes: Vec<String>,
@@ -138,7 +138,7 @@ pub struct Common {
 /// How a batch is run.
 #[derive(Args)]
 pub struct BatchOptions {
-    /// Follow the work to its end, or for this long, and feed refused nodes in as room frees up
+    /// Wait until the work ends, or for this long, and resubmit refused nodes when the queue has room
     #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "0", value_parser = parse_duration)]
     wait: Option<Duration>,
     /// Print what would happen, and change nothing
@@ -224,11 +224,11 @@ pub struct SoftPower {
     power: HardPower,
 }
 
-/// What all nodes are given, and a manifest's nodes with what each is given.
-type Given = (Payload, Option<Vec<Target>>);
+/// The payload for all nodes, and the manifest's nodes with their own payloads.
+type Payloads = (Payload, Option<Vec<Target>>);
 
 impl Images {
-    fn load(&self) -> Result<Given, Failure> {
+    fn load(&self) -> Result<Payloads, Failure> {
         let config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
         let manifest = self
             .manifest
@@ -240,17 +240,19 @@ impl Images {
 }
 
 impl Secrets {
-    pub fn load(&self, verb: Verb) -> Result<Given, Failure> {
+    pub fn load(&self, verb: Verb) -> Result<Payloads, Failure> {
         let (payload, manifest) = self.images.load()?;
         if !matches!(verb, Verb::Deploy | Verb::Rebuild)
             && (manifest.is_some() || !payload.is_empty())
         {
             return Err(Failure::Usage(format!(
-                "{verb} takes neither a config drive nor a manifest"
+                "{verb} takes neither a config drive nor a manifest; leave them out"
             )));
         }
-        let rescue_password =
-            self.rescue_password.clone().filter(|_| verb == Verb::Rescue).map(Secret::new);
+        let rescue_password = match verb {
+            Verb::Rescue => self.rescue_password.clone().map(Secret::new),
+            _ => None,
+        };
         let steps = self.steps.as_deref().map(|steps| input::steps(steps, verb)).transpose()?;
         Ok((Payload { rescue_password, steps, ..payload }, manifest))
     }
@@ -258,7 +260,7 @@ impl Secrets {
 
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
-        let go = |mut order: Order, common: &Common, (mut payload, manifest): Given| {
+        let submit = |mut order: Order, common: &Common, (mut payload, manifest): Payloads| {
             let has_arguments = |step: &serde_json::Value| {
                 step["args"].as_object().is_some_and(|args| !args.is_empty())
             };
@@ -269,37 +271,35 @@ impl Command {
             submit::Run { client, out, options: &common.options, verb, work, payload }
                 .start(targets, is_indirect)
         };
-        let plain = |verb, common| go(Order::plain(verb), common, Given::default());
+        let plain = |verb, common| submit(Order::plain(verb), common, Payloads::default());
         let with_steps = |verb, steps: &Option<String>| {
             let steps = steps.as_deref().map(|steps| input::steps(steps, verb)).transpose()?;
             Ok::<_, Failure>(Order { steps, ..Order::plain(verb) })
         };
-        let deploy = |verb, it: &Deploy| {
-            go(with_steps(verb, &it.deploy_steps)?, &it.common, it.images.load()?)
+        let deploy = |verb, args: &Deploy| {
+            submit(with_steps(verb, &args.deploy_steps)?, &args.common, args.images.load()?)
         };
         let run_steps = |verb, steps, Steps { runbook, disable_ramdisk, common }: &Steps| {
-            go(
+            submit(
                 Order {
                     runbook: runbook.clone(),
                     disable_ramdisk: *disable_ramdisk,
                     ..with_steps(verb, steps)?
                 },
                 common,
-                Given::default(),
+                Payloads::default(),
             )
         };
-        let power = |verb, soft, it: &HardPower| {
-            go(
-                Order { soft, power_timeout: it.power_timeout, ..Order::plain(verb) },
-                &it.common,
-                Given::default(),
+        let power = |verb, soft, args: &HardPower| {
+            submit(
+                Order { soft, power_timeout: args.power_timeout, ..Order::plain(verb) },
+                &args.common,
+                Payloads::default(),
             )
         };
-        let simple = |request| {
+        let ask_and_report = |request| {
             let results = ask!(client, Request::Node(request), Results)?;
-            out.report(&results, |it| {
-                report::results(&it.results).into_iter().for_each(|line| out.line(line))
-            });
+            out.report(&results, |results| out.lines(report::results(&results.results)));
             report::verdict("node", results.results.iter().map(|result| result.outcome))
         };
         match self {
@@ -327,8 +327,8 @@ impl Command {
                 Request::Node(NodeRequest::Explain { name: node.clone() }),
                 out,
             ),
-            Self::Deploy(it) => deploy(Verb::Deploy, it),
-            Self::Rebuild(it) => deploy(Verb::Rebuild, it),
+            Self::Deploy(args) => deploy(Verb::Deploy, args),
+            Self::Rebuild(args) => deploy(Verb::Rebuild, args),
             Self::Undeploy(common) => plain(Verb::Undeploy, common),
             Self::Manage(common) => plain(Verb::Manage, common),
             Self::Provide(common) => plain(Verb::Provide, common),
@@ -341,9 +341,9 @@ impl Command {
             Self::Clean { clean_steps, rest } => run_steps(Verb::Clean, clean_steps, rest),
             Self::Service { service_steps, rest } => run_steps(Verb::Service, service_steps, rest),
             Self::Rescue { rescue_password, .. } if rescue_password.trim().is_empty() => {
-                Err(Failure::Usage("the rescue password is empty".into()))
+                Err(Failure::Usage("the rescue password is empty; give --rescue-password or POINTSMAN_RESCUE_PASSWORD".into()))
             }
-            Self::Rescue { rescue_password, common } => go(
+            Self::Rescue { rescue_password, common } => submit(
                 Order::plain(Verb::Rescue),
                 common,
                 (
@@ -354,11 +354,11 @@ impl Command {
                     None,
                 ),
             ),
-            Self::Power(Power::On(it)) => power(Verb::PowerOn, false, it),
-            Self::Power(Power::Off(it)) => power(Verb::PowerOff, it.soft, &it.power),
-            Self::Reboot(it) => power(Verb::Reboot, it.soft, &it.power),
-            Self::Cancel { nodes } => simple(NodeRequest::Cancel { names: nodes.clone() }),
-            Self::Reset { nodes, .. } => simple(NodeRequest::Reset { names: nodes.clone() }),
+            Self::Power(Power::On(args)) => power(Verb::PowerOn, false, args),
+            Self::Power(Power::Off(args)) => power(Verb::PowerOff, args.soft, &args.power),
+            Self::Reboot(args) => power(Verb::Reboot, args.soft, &args.power),
+            Self::Cancel { nodes } => ask_and_report(NodeRequest::Cancel { names: nodes.clone() }),
+            Self::Reset { nodes, .. } => ask_and_report(NodeRequest::Reset { names: nodes.clone() }),
         }
     }
 }

@@ -52,7 +52,7 @@ fn reword(error: &YamlError) -> &'static str {
     }
 }
 
-/// Any JSON in which no object repeats a key. `Value` would keep the last one in silence, so a node
+/// Any JSON in which no object repeats a key. `Value` would silently keep the last one, so a node
 /// that a manifest names twice would get one of two images.
 struct UniqueKeys;
 

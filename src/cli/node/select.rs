@@ -55,7 +55,7 @@ fn state(text: &str) -> Result<State, String> {
     )
 }
 
-/// An empty word is more often an unset variable than a wish for most of the fleet.
+/// An empty name is refused: it is probably an unset shell variable, and would select most nodes.
 fn group(text: &str) -> Result<String, String> {
     match text {
         "" => Err("it is empty; the group with no name is :default".into()),
@@ -101,11 +101,15 @@ impl Selection {
         let named = names.into_iter().map(|node| Target { node, ..Target::default() });
         let mut targets: Option<Vec<Target>> = match manifest {
             Some(entries) if is_named => {
-                let entry = |it: Target| {
-                    entries.iter().find(|entry| entry.node == it.node).cloned().ok_or(it.node)
+                let entry = |target: Target| {
+                    entries
+                        .iter()
+                        .find(|entry| entry.node == target.node)
+                        .cloned()
+                        .ok_or(target.node)
                 };
                 Some(named.map(entry).collect::<Result<_, _>>().map_err(|node| {
-                    Failure::Usage(format!("the manifest has no entry for {node}"))
+                    Failure::Usage(format!("the manifest has no entry for {node}; add one"))
                 })?)
             }
             manifest => manifest.or(is_named.then(|| named.collect())),
@@ -117,11 +121,11 @@ impl Selection {
                 Nodes
             )?;
             let known: std::collections::BTreeSet<&str> =
-                found.iter().flat_map(|it| [&it.node.uuid, it.node.label()]).collect();
+                found.iter().flat_map(|report| [&report.node.uuid, report.node.label()]).collect();
             let all = || {
                 found
                     .iter()
-                    .map(|it| Target { node: it.node.uuid.clone(), ..Target::default() })
+                    .map(|report| Target { node: report.node.uuid.clone(), ..Target::default() })
                     .collect()
             };
             let targets = targets.get_or_insert_with(all);
@@ -131,9 +135,9 @@ impl Selection {
                     target.node
                 ));
             }
-            targets
-                .iter_mut()
-                .for_each(|target| target.selected_in.clone_from(&filter.provision_state));
+            for target in targets {
+                target.selected_in.clone_from(&filter.provision_state);
+            }
         }
         let nothing = "name the nodes, or select them with --file, --provision-state, --resource-class, --conductor-group or --shard";
         Ok((targets.ok_or(Failure::Usage(nothing.into()))?, !is_named || !lists.is_empty()))
@@ -175,7 +179,9 @@ pub fn parse_list(text: &str) -> Result<Vec<String>, String> {
                 index + 1
             ));
         }
-        names.extend((!name.is_empty()).then(|| name.to_owned()));
+        if !name.is_empty() {
+            names.push(name.to_owned());
+        }
     }
     Ok(names)
 }

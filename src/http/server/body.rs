@@ -16,7 +16,7 @@ const BAD_CHUNK: Refusal = Refusal::bad("the request's chunks are malformed");
 pub(super) trait Stream: Read + Write {}
 impl<S: Read + Write> Stream for S {}
 
-/// The body of the request in hand. If reading it fails, the server answers with the reason, and
+/// The body of the current request. If reading it fails, the server answers with the reason, and
 /// the handler's reply is dropped.
 pub struct Body<'a> {
     stream: &'a mut BufReader<dyn Stream + 'a>,
@@ -81,7 +81,7 @@ impl<'a> Body<'a> {
         }
         // The client's time runs from when the handler first asks.
         if !mem::replace(&mut self.started, true) {
-            self.socket.allow(self.limits.body_time);
+            self.socket.set_deadline(self.limits.body_time);
             if self.expects_continue {
                 self.stream.get_mut().write_all(b"HTTP/1.1 100 Continue\r\n\r\n")?;
                 self.stream.get_mut().flush()?;

@@ -9,9 +9,9 @@ use ureq::http::{Method, StatusCode, Version};
 
 use super::{Body, Head, Limits, Refusal, Reply, Socket, head};
 
-/// What the request settles about the form of its answer.
+/// How the answer must be sent, as the request asks.
 #[derive(Clone, Copy)]
-struct Form {
+struct ReplyOptions {
     head_only: bool,
     keep_alive: bool,
 }
@@ -26,18 +26,18 @@ pub fn serve(
 ) -> io::Result<()> {
     let mut stream = BufReader::new(stream);
     loop {
-        socket.allow(limits.idle_time);
+        socket.set_deadline(limits.idle_time);
         if stream.fill_buf()?.is_empty() || stopped.load(Ordering::Relaxed) {
             return Ok(());
         }
         socket.mark_busy();
         let handled = handle(&mut stream, socket, limits, handler);
-        socket.allow(limits.body_time);
+        socket.set_deadline(limits.body_time);
         match handled {
             Ok((Reply::HangUp, _)) => return Ok(()),
-            Ok((reply, form)) => {
-                write(&mut BufWriter::new(stream.get_mut()), reply, form)?;
-                if !form.keep_alive {
+            Ok((reply, options)) => {
+                write(&mut BufWriter::new(stream.get_mut()), reply, options)?;
+                if !options.keep_alive {
                     return socket.linger();
                 }
                 socket.mark_idle();
@@ -52,28 +52,28 @@ fn handle(
     socket: &Socket,
     limits: &Limits,
     handler: &impl Fn(Head, &mut Body) -> Reply,
-) -> Result<(Reply, Form), Refusal> {
-    socket.allow(limits.head_time);
+) -> Result<(Reply, ReplyOptions), Refusal> {
+    socket.set_deadline(limits.head_time);
     let head = head::read(stream, limits.head_bytes)?;
     let head_only = head.method == Method::HEAD;
     let wants_more = head.version == Version::HTTP_11 && !head::lists(&head, CONNECTION, "close");
     let mut body = Body::new(&head, stream, socket, limits)?;
     let reply = handler(head, &mut body);
-    Ok((reply, Form { head_only, keep_alive: body.finish()? && wants_more }))
+    Ok((reply, ReplyOptions { head_only, keep_alive: body.finish()? && wants_more }))
 }
 
-fn write(out: &mut impl Write, reply: Reply, form: Form) -> io::Result<()> {
+fn write(out: &mut impl Write, reply: Reply, options: ReplyOptions) -> io::Result<()> {
     match reply {
         Reply::HangUp => {}
         Reply::Bytes(response) => {
             let (parts, bytes) = response.into_parts();
-            if write_head(out, parts, bytes.len() as u64, form)? {
+            if write_head(out, parts, bytes.len() as u64, options)? {
                 out.write_all(&bytes)?;
             }
         }
         Reply::Stream(response, length) => {
             let (parts, reader) = response.into_parts();
-            if write_head(out, parts, length, form)?
+            if write_head(out, parts, length, options)?
                 && io::copy(&mut reader.take(length), out)? < length
             {
                 // The error closes the connection, so the client can tell that the body is cut short.
@@ -89,7 +89,7 @@ fn write_head(
     out: &mut impl Write,
     Parts { status, mut headers, .. }: Parts,
     length: u64,
-    form: Form,
+    options: ReplyOptions,
 ) -> io::Result<bool> {
     let bodiless = matches!(status, StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED);
     let stated = headers.remove(CONTENT_LENGTH);
@@ -98,18 +98,18 @@ fn write_head(
     write!(out, "HTTP/1.1 {} {}\r\n", status.as_str(), status.canonical_reason().unwrap_or(""))?;
     let length = match stated {
         // In the answer to HEAD, the handler may know the length of a body that it does not have.
-        Some(stated) if form.head_only => stated,
+        Some(stated) if options.head_only => stated,
         _ => length.into(),
     };
     if !bodiless {
         headers.insert(CONTENT_LENGTH, length);
     }
-    if !form.keep_alive {
+    if !options.keep_alive {
         out.write_all(b"connection: close\r\n")?;
     }
     for (name, value) in &headers {
         out.write_all(&[name.as_ref(), b": ".as_slice(), value.as_bytes(), b"\r\n"].concat())?;
     }
     out.write_all(b"\r\n")?;
-    Ok(!bodiless && !form.head_only)
+    Ok(!bodiless && !options.head_only)
 }

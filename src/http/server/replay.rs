@@ -14,7 +14,7 @@ static UNUSED: LazyLock<Arc<Accepted>> = LazyLock::new(|| {
     Arc::new(Accepted::new(stream.expect("loopback")))
 });
 
-struct Tape<'a> {
+struct ReplayStream<'a> {
     input: &'a [u8],
     piece: u64,
     output: Vec<u8>,
@@ -28,18 +28,18 @@ pub fn replay(
     handler: impl Fn(Head, &mut Body) -> Reply,
 ) -> Vec<u8> {
     let socket = Socket::new(Arc::clone(&UNUSED), limits.head_time).expect("loopback");
-    let mut tape = Tape { input, piece, output: Vec::new() };
-    let _ = connection::serve(&mut tape, &socket, limits, &AtomicBool::new(false), &handler);
-    tape.output
+    let mut stream = ReplayStream { input, piece, output: Vec::new() };
+    let _ = connection::serve(&mut stream, &socket, limits, &AtomicBool::new(false), &handler);
+    stream.output
 }
 
-impl Read for Tape<'_> {
+impl Read for ReplayStream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         (&mut self.input).take(self.piece).read(buffer)
     }
 }
 
-impl Write for Tape<'_> {
+impl Write for ReplayStream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.output.write(bytes)
     }

@@ -13,7 +13,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use crate::limits::FIRST_REQUEST_WAIT;
 use crate::sync::lock;
 
-/// How long a client may go on sending after our last word.
+/// How long a client may go on sending after the last answer.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The event for "the peer has closed". Linux reports it even behind unread bytes.
@@ -25,7 +25,7 @@ const CLOSED: PollFlags = PollFlags::POLLHUP;
 /// What a connection's thread shares with the thread that accepts connections.
 pub(super) struct Accepted {
     pub stream: TcpStream,
-    /// From when it counts as idle. `None` while a request is in hand.
+    /// From when it counts as idle. `None` while a request is being served.
     idle_from: Mutex<Option<Instant>>,
 }
 
@@ -40,7 +40,7 @@ impl Accepted {
 }
 
 /// One client's socket. Its clones share a deadline, which therefore holds beneath a TLS layer too
-/// and which no trickle of bytes extends.
+/// and which a slow client cannot extend.
 #[derive(Clone)]
 pub struct Socket {
     accepted: Arc<Accepted>,
@@ -63,7 +63,7 @@ impl Socket {
     }
 
     /// Makes reads and writes fail once `time` has passed.
-    pub(super) fn allow(&self, time: Duration) {
+    pub(super) fn set_deadline(&self, time: Duration) {
         self.allowed.set((Instant::now(), time));
     }
 
@@ -82,7 +82,7 @@ impl Socket {
     /// that we are done, and discard for a moment what still comes.
     pub(super) fn linger(&self) -> io::Result<()> {
         self.accepted.stream.shutdown(Shutdown::Write)?;
-        self.allow(LINGER);
+        self.set_deadline(LINGER);
         io::copy(&mut self.clone(), &mut io::sink()).map(drop)
     }
 

@@ -19,7 +19,7 @@ fn refused_means_unchanged_surplus_deploys_and_undeploys_roll_back() {
         [("deploy", "node-0002"), ("deploy", "node-0003"), ("undeploy", "node-0004")]
     {
         let (before, calls) = (ironic.node(node), site.changes(node));
-        agent.run(&format!("node {verb} {node}")).exits(75).says("pool is full").says("unchanged");
+        agent.run(&format!("node {verb} {node}")).exits(75).says("queue is full").says("unchanged");
         assert_eq!(site.shown(node), states(&before));
         assert_eq!((ironic.node(node), site.changes(node)), (before, calls));
     }
