@@ -1,6 +1,7 @@
 //! Checks the layout of `src`: what each folder may import, that no modules import each other in a
 //! circle, and that a type's methods are in one file. It relies on rustfmt, and skips unit tests.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
@@ -150,6 +151,14 @@ fn no_modules_import_each_other_in_a_circle() {
 #[test]
 fn a_types_methods_are_in_one_file() {
     let source = source();
+    let mut definitions = Vec::new();
+    for (module, code) in &source {
+        for (_, rest) in
+            code.lines().filter_map(|line| line.split_once("struct ").or(line.split_once("enum ")))
+        {
+            definitions.push((rest.split(|character| !is_name(character)).next().unwrap(), module));
+        }
+    }
     let mut files: BTreeMap<String, BTreeSet<&String>> = BTreeMap::new();
     for (module, code) in &source {
         for line in code.lines().filter(|line| line.starts_with("impl") && !line.contains(" for "))
@@ -160,16 +169,12 @@ fn a_types_methods_are_in_one_file() {
             };
             let name = target.split(['<', ' ']).next().unwrap().rsplit("::").next().unwrap();
             // Unrelated types may share a name, so the nearest definition is taken.
-            let defines = |code: &str| {
-                let words: Vec<_> = code.split(|character| !is_name(character)).collect();
-                words.windows(2).any(|pair| pair == ["struct", name] || pair == ["enum", name])
-            };
             let nearness = |other: &String| {
                 let shared = other.split("::").zip(module.split("::")).take_while(|(a, b)| a == b);
-                (other == module, shared.count())
+                (other == module, shared.count(), Reverse(other.len()))
             };
-            let homes = source.iter().filter(|(_, code)| code.contains(name) && defines(code));
-            let home = homes.map(|(home, _)| home).max_by_key(|home| nearness(home));
+            let homes = definitions.iter().filter(|(defined, _)| *defined == name);
+            let home = homes.map(|(_, home)| *home).max_by_key(|home| nearness(home));
             files.entry(format!("{}::{name}", home.unwrap_or(module))).or_default().insert(module);
         }
     }
