@@ -40,6 +40,9 @@ fn a_jammed_conductor_and_a_killed_one_show_within_two_sweeps() {
     wait_for("the conductor to be listed as dead", || {
         (metal.get("/v1/conductors")["conductors"][0]["alive"] == false).then_some(())
     });
+    // A live conductor on SQLite is listed so too. The evidence is complete when its nodes have lost
+    // it, and the API caches that for `hash_ring_reset_interval`.
+    metal.wait_node(&nodes[0], "no conductor", |node| node["conductor"].is_null());
     shows_within_two_sweeps(&agent, "dead_conductor");
     let check = agent.run("check");
     assert_ne!(check.code, 0, "{}{}", check.out, check.err);
