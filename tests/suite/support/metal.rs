@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -412,6 +413,8 @@ impl Drop for Metal {
     fn drop(&mut self) {
         if real() {
             let _ = self.lab("down").output();
+            // The lab's logs explain a failed test.
+            self.dir.disable_cleanup(thread::panicking());
         }
     }
 }
