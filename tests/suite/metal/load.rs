@@ -41,7 +41,7 @@ fn peak_threads(metal: &Metal) -> usize {
 }
 
 #[test]
-#[ignore = "needs the real lab, and a quarter of an hour"]
+#[ignore = "needs the real lab, and about ten minutes"]
 fn slow_thirty_deploys_on_a_busy_host_never_fill_a_pool_of_forty() {
     assert!(real(), "run this test with tests/lab/run");
     let metal = Metal::start(MetalOptions {
