@@ -16,8 +16,10 @@ use crate::support::{Agent, Metal, text};
 fn start_agent(metal: &Metal, more: &str) -> Agent {
     let mut agent = metal.agent(more);
     agent.launch(&[]);
+    // The first sweep has ended when it has a time or a fault. Until then the reading is `stale`.
     agent.until("status", |status| {
-        !status["nodes"]["last_sweep"].is_null() || !finding_kinds(status).is_empty()
+        let has_fault = finding_kinds(status).iter().any(|&kind| kind != "stale");
+        has_fault || !status["nodes"]["last_sweep"].is_null()
     });
     agent
 }
