@@ -8,5 +8,6 @@ mod lease;
 mod outages;
 mod ports;
 mod replugs;
+mod requests;
 mod rig;
 mod sources;

@@ -1,6 +1,7 @@
 //! What operators, other clients, the hypervisor and the guests do to two routers.
 
 mod checks;
+mod reloads;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;

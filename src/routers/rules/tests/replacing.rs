@@ -193,3 +193,13 @@ fn no_harm_unasked_a_vm_is_deleted_only_once_its_host_has_stopped_it() {
     let Change::CreateServer { ports, .. } = scene.call(Ok(Receipt::default())) else { panic!() };
     assert_eq!((ports, scene.record.boots), (vec!["mgmt".to_owned(), "wan".to_owned()], 1));
 }
+
+#[test]
+fn no_harm_unasked_a_rebuild_does_not_delete_a_vm_that_never_stopped() {
+    let mut scene = Scene::new();
+    scene.record.rebuild = Some(Default::default());
+    assert_eq!(scene.examine(), Next::Call(Change::Stop));
+    scene.now = scene.now + scene.rules.boot_timeout;
+    scene.rests(State::Configured, "");
+    assert!(scene.record.not_escalated.unwrap().contains("did not stop"));
+}

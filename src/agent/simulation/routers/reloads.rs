@@ -1,0 +1,87 @@
+//! Reloads and restarts at chosen moments, which a seed would seldom hit.
+
+use std::time::Duration;
+
+use crate::agent::simulation::host::Host;
+use crate::agent::simulation::wire::World;
+use crate::api::{Reply, Request, RouterAction, RouterRequest};
+use crate::sim::Settings;
+use crate::store::Kind;
+
+fn run_for(host: &mut Host, span: Duration) {
+    let end = host.now() + span;
+    host.advance();
+    while host.step(end) {
+        host.advance();
+    }
+}
+
+/// An agent with one healthy router, the router's name, and the settings.
+fn one_router() -> (Host, String, String) {
+    let mut world = World::new(Settings::default(), 0);
+    let router = world.sim.seed_routers("routers", 1, world.now).unwrap().remove(0);
+    let settings = format!(
+        "[routers]\n[[router]]\nname = '{}'\nports = ['{}']\nuser_data = ''\n",
+        router.name, router.management.id
+    );
+    let mut host = Host::start(world, settings.clone());
+    run_for(&mut host, Duration::from_secs(10));
+    (host, router.name, settings)
+}
+
+/// The same, with a rebuild that is stored and has not begun.
+fn with_pending_rebuild() -> (Host, String) {
+    let (mut host, name, settings) = one_router();
+    let action = RouterAction::Rebuild { image: None };
+    host.ask(Request::Router(RouterRequest::Act { names: Some(vec![name]), action }));
+    host.agent().context.commit().unwrap();
+    (host, settings)
+}
+
+fn changes_sent_after_restart(mut host: Host, settings: String) -> usize {
+    host.agent().context.commit().unwrap();
+    host.crash(settings);
+    run_for(&mut host, Duration::from_mins(2));
+    host.world().calls.len()
+}
+
+#[test]
+fn accepted_means_finished_a_pending_rebuild_shows_and_outlasts_a_restart() {
+    let (mut host, settings) = with_pending_rebuild();
+    let Reply::Routers(reports) = host.ask_now(Request::Router(RouterRequest::List)) else {
+        unreachable!()
+    };
+    assert!(reports[0].reason.contains("a rebuild is pending"), "{reports:?}");
+    assert!(host.agent().status().attention.iter().any(|finding| finding.kind == "rebuild"));
+    assert!(changes_sent_after_restart(host, settings) > 0);
+}
+
+#[test]
+fn no_harm_unasked_a_pending_rebuild_expires() {
+    let (mut host, settings) = with_pending_rebuild();
+    host.ahead += Duration::from_hours(1);
+    assert_eq!(changes_sent_after_restart(host, settings), 0);
+}
+
+#[test]
+fn no_harm_unasked_a_pending_rebuild_is_given_up_when_its_router_leaves() {
+    for without_router in ["[routers]", ""] {
+        for leave in [Host::reload, Host::crash] {
+            let (mut host, settings) = with_pending_rebuild();
+            leave(&mut host, without_router.into());
+            assert_eq!(changes_sent_after_restart(host, settings), 0, "{without_router:?}");
+        }
+    }
+}
+
+#[test]
+fn a_reload_that_fails_changes_nothing() {
+    let (mut host, name, _) = one_router();
+    host.agent().context.store.put(Kind::Router, "new", &"not a record");
+    host.reload("[nodes]\n[routers]\nworkers = 9\n[[router]]\nname = 'new'\nports = ['p']".into());
+    let status = host.agent().status();
+    assert_eq!(status.attention[0].kind, "reload");
+    assert!(status.nodes.is_none());
+    assert_eq!(status.routers.unwrap().lane.workers, 4);
+    host.ask_now(Request::Router(RouterRequest::Show { name }));
+}
