@@ -91,6 +91,20 @@ pub enum RouterAction {
     Approve,
 }
 
+impl RouterAction {
+    /// The subcommand that asks for it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Update => "update",
+            Self::Reset => "reset",
+            Self::Rebuild { .. } => "rebuild",
+            Self::Debug => "debug",
+            Self::Manage => "manage",
+            Self::Approve => "approve",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
     pub provision_state: Option<node::State>,
@@ -417,6 +431,8 @@ pub struct RouterReport {
     pub unresolved: Vec<String>,
     pub unapproved_detaches: Vec<String>,
     pub not_escalated: Option<String>,
+    /// Why the last reading failed, unless that began before the last request for this router.
+    pub read_error: Option<String>,
     /// A request or a step is waiting or under way.
     pub working: bool,
 }

@@ -21,8 +21,8 @@ use crate::nodes::rules::watchdog::{Repairs, Restarts};
 use crate::routers::rules::document::Document;
 use crate::routers::rules::facts::{Named, Nic, Port, View};
 use crate::routers::rules::goal::{Goal, Slot};
+use crate::routers::rules::inventory::Inventory;
 use crate::routers::rules::record::Record;
-use crate::routers::rules::survey::Survey;
 use crate::time::Time;
 
 const SQLITE: &str = include_str!("../tests/formats/1-records/sqlite.jsonl");
@@ -143,17 +143,17 @@ fn the_fingerprint_of_a_pushed_document_stays_the_same() {
             "host_routes": [{"destination": "10.9.0.0/16", "nexthop": "10.0.0.2"}],
         }))
     };
-    let mut survey = Survey {
+    let mut inventory = Inventory {
         ports: ports.iter().cloned().collect(),
         networks: ["oob", "wan", "lan"].into_iter().map(network).collect(),
-        ..Survey::default()
+        ..Inventory::default()
     };
-    survey.add_subnets(vec![
+    inventory.add_subnets(vec![
         subnet("oob", "fd00::/64", "fd00::1"),
         subnet("wan", "192.0.2.0/24", "192.0.2.1"),
         subnet("lan", "10.0.0.0/24", "10.0.0.1"),
     ]);
-    survey.add_floating_ips(parse(json!([{
+    inventory.add_floating_ips(parse(json!([{
         "id": "floating", "router_id": "router",
         "floating_ip_address": "192.0.2.77", "fixed_ip_address": "10.0.0.7",
     }])));
@@ -172,6 +172,7 @@ fn the_fingerprint_of_a_pushed_document_stays_the_same() {
     let router = Router { name: "edge".into(), ..Router::default() };
     let view = View { ports: ports.into_iter().map(Arc::new).collect(), ..View::default() };
     let nics = [Nic { mac: "mac-mgmt".into(), name: Some("ge0".into()), addresses: None }];
-    let document = Document::new(&survey, &router, &goal).unwrap().complete("edge", &view, &nics);
+    let document =
+        Document::new(&inventory, &router, &goal).unwrap().complete("edge", &view, &nics);
     assert_eq!(fingerprint(&document), 1_547_829_023_455_065_199, "{document:#}");
 }

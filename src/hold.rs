@@ -8,6 +8,11 @@ pub enum Hold {
     Stopping,
     #[error("the state file cannot be written")]
     StoreFailing,
+    #[error("the lease cannot be renewed")]
+    LeaseFailing,
+    /// A call of the lease's last holder may still be under way.
+    #[error("the agent is taking over")]
+    TakingOver,
     #[error("the agent is paused")]
     Paused,
 }

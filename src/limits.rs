@@ -105,6 +105,10 @@ pub const UNSAVED_HISTORY_ROWS: usize = 4096;
 /// next try.
 pub const COMMIT_DELAY: Duration = Duration::from_secs(1);
 
+/// How long an accepted `router rebuild` may wait to begin. It outlasts a restart or a take-over,
+/// and does not surprise the next shift.
+pub const REBUILD_EXPIRY: Duration = Duration::from_mins(15);
+
 /// How long the counters of a router that left the configuration are kept.
 pub const DROPPED_ROUTER_AGE: Duration = Duration::from_secs(30 * 86_400);
 

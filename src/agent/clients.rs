@@ -32,29 +32,28 @@ impl Clients {
         guests: Arc<dyn Transport>,
         open: impl Fn(Cloud) -> Result<Session, credentials::Error>,
     ) -> Result<Self, credentials::Error> {
-        let lease = config.routers.iter().flat_map(|rules| &rules.lease).next().map(|rules| {
-            let client = Client::new(&rules.tls(), Default::default());
-            let client = client.map_err(|why| credentials::Error::new("[routers.lease]", why))?;
-            Ok(Arc::new(Lease::new(rules.clone(), Arc::new(client))))
-        });
-        let routers = RouterClients { clouds: BTreeMap::new(), guests, lease: lease.transpose()? };
-        let mut clients = Self { ironic: None, routers, meter };
+        let mut ironic = None;
         if let Some((rules, cloud)) = &config.nodes {
-            clients.ironic = Some(Arc::new(Ironic::new(
-                open(cloud.clone())?,
-                rules.request_timeout,
-                Arc::clone(&clients.meter),
-            )));
+            let session = open(cloud.clone())?;
+            ironic =
+                Some(Arc::new(Ironic::new(session, rules.request_timeout, Arc::clone(&meter))));
         }
-        for (rules, (name, cloud)) in config.routers.iter().cycle().zip(&config.clouds) {
-            let mut session = open(cloud.clone())?;
-            if let Some(lease) = &clients.routers.lease {
-                session.wrap(|transport| lease.fence.around(transport));
+        let mut routers = RouterClients { clouds: BTreeMap::new(), guests, lease: None };
+        if let Some(rules) = &config.routers {
+            if let Some(lease) = &rules.lease {
+                let client = Client::new(&lease.tls(), Default::default())
+                    .map_err(|why| credentials::Error::new("[routers.lease]", why))?;
+                routers.lease = Some(Arc::new(Lease::new(lease.clone(), Arc::new(client))));
             }
-            let cloud =
-                RouterCloud::new(session, rules.request_timeout, Arc::clone(&clients.meter));
-            clients.routers.clouds.insert(name.clone(), Arc::new(cloud));
+            for (name, cloud) in &config.clouds {
+                let mut session = open(cloud.clone())?;
+                if let Some(lease) = &routers.lease {
+                    session.wrap(|transport| lease.fence.around(transport));
+                }
+                let cloud = RouterCloud::new(session, rules.request_timeout, Arc::clone(&meter));
+                routers.clouds.insert(name.clone(), Arc::new(cloud));
+            }
         }
-        Ok(clients)
+        Ok(Self { ironic, routers, meter })
     }
 }

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use crate::api::{Answer, Failure, Finding, NodeRequest, Reply, Request, RouterRequest, Status};
 use crate::config::Config;
-use crate::engine::{Context, PoolKind, Requester};
+use crate::engine::{Context, Notice, PoolKind, Requester};
 use crate::limits;
 use crate::nodes::{self, Nodes};
 pub use crate::nodes::{Caller, GateEvent, Shortage};
@@ -72,30 +72,26 @@ impl Agent {
         Ok(agent)
     }
 
+    /// Applies `config` whole or not at all: everything that can fail comes before any change.
     fn configure(&mut self, config: &Config, clients: Clients) -> Result<(), store::Error> {
         let context = &mut self.context;
-        context.store.keep_history(config.history);
+        let routers = routers::Reload::prepare(
+            self.routers.as_ref(),
+            config.routers.as_ref(),
+            clients.routers,
+            context,
+        )?;
         match (&mut self.nodes, config.nodes.as_ref().zip(clients.ironic)) {
             (Some(nodes), Some(((rules, _), ironic))) => {
                 nodes.configure(Arc::clone(rules), ironic, context.now)
             }
-            (nodes, wanted) => {
-                *nodes = wanted
-                    .map(|((rules, _), ironic)| Nodes::load(Arc::clone(rules), ironic, context))
-                    .transpose()?
+            (None, Some(((rules, _), ironic))) => {
+                self.nodes = Some(Nodes::load(Arc::clone(rules), ironic, context)?)
             }
+            (_, None) => self.nodes = None,
         }
-        match (&mut self.routers, &config.routers) {
-            (Some(routers), Some(rules)) => {
-                routers.configure(Arc::clone(rules), clients.routers, context)?
-            }
-            (routers, rules) => {
-                *routers = rules
-                    .as_ref()
-                    .map(|rules| Routers::load(Arc::clone(rules), clients.routers, context))
-                    .transpose()?
-            }
-        }
+        self.routers = routers.apply(self.routers.take(), context);
+        context.store.keep_history(config.history);
         Ok(())
     }
 
@@ -120,9 +116,17 @@ impl Agent {
             }
             (Event::ClearCooldowns, ..) => {
                 log::info!("clearing every cooldown, and sweeping");
-                context.note("agent", None, "signal", "cooldowns_cleared", "", None);
-                self.nodes.iter_mut().for_each(|nodes| nodes.clear_cooldowns(context));
-                self.routers.iter_mut().for_each(|routers| routers.clear_cooldowns(context));
+                context.record(Notice {
+                    actor: "signal",
+                    event: "cooldowns_cleared",
+                    ..Notice::default()
+                });
+                if let Some(nodes) = &mut self.nodes {
+                    nodes.clear_cooldowns(context);
+                }
+                if let Some(routers) = &mut self.routers {
+                    routers.clear_cooldowns(context);
+                }
             }
             (Event::Stop, ..) => context.stopping = true,
         }
@@ -130,10 +134,12 @@ impl Agent {
 
     fn reload(&mut self, config: &Config, clients: Clients) -> Result<(), String> {
         if config.nodes.is_none() && self.nodes.as_ref().is_some_and(Nodes::is_needed) {
-            return Err("[nodes] is gone, but the gate or accepted jobs still need it".into());
+            return Err(
+                "[nodes] is gone, but the gate or accepted jobs still need it; put it back".into(),
+            );
         }
         let lease = config.routers.as_ref().and_then(|rules| rules.lease.as_ref());
-        if self.routers.as_ref().is_some_and(|routers| !routers.may_take(lease)) {
+        if self.routers.as_ref().is_some_and(|routers| !routers.accepts_lease(lease)) {
             return Err("the group and the ttl of [routers.lease], and whether there is one, change only at a restart".into());
         }
         self.configure(config, clients).map_err(|error| error.to_string())
@@ -252,10 +258,12 @@ impl Agent {
             log::info!("{event} by {}", requester.user);
             context.paused = paused;
             context.store.put(Kind::Agent, "paused", &paused);
-            context.note("agent", None, &requester.user, event, "", None);
-            if !paused {
-                self.nodes.iter_mut().for_each(|nodes| nodes.resume(context));
-                self.routers.iter_mut().for_each(|routers| routers.sweep_now(context.now));
+            context.record(Notice { actor: &requester.user, event, ..Notice::default() });
+            if !paused && let Some(nodes) = &mut self.nodes {
+                nodes.resume(context);
+            }
+            if !paused && let Some(routers) = &mut self.routers {
+                routers.sweep_now(context.now);
             }
         }
         let status = Reply::Status(Box::new(self.status()));
@@ -290,7 +298,9 @@ impl Agent {
             status.attention.extend(nodes.gate_finding(now));
             nodes.report(&mut status);
         }
-        self.routers.iter().for_each(|routers| routers.report(&mut status));
+        if let Some(routers) = &self.routers {
+            routers.report(&mut status);
+        }
         status
     }
 }

@@ -7,7 +7,7 @@ use super::output::Output;
 use super::{agent, ask, report};
 use crate::api::{Failure, Request, RouterAction, RouterReport, RouterRequest, RouterResult};
 use crate::control::Client;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Verdict};
 use crate::routers::rules::record::State;
 
 #[derive(clap::Subcommand)]
@@ -18,7 +18,7 @@ pub enum Command {
     Show { router: String },
     /// Say what is wrong with a router, what was tried, and what to do next
     Explain { router: String },
-    /// Look at routers now, and mend what their budget allows
+    /// Read routers now, and repair what their budget allows
     Update(Routers),
     /// Clear the counters and the cooldown, and look again
     Reset(Routers),
@@ -28,11 +28,11 @@ pub enum Command {
         /// The new VM's image, by id or name
         #[arg(long)]
         image: Option<String>,
-        /// Return when the router has come to rest, and fail unless it is configured
+        /// Wait until the rebuild has ended, and fail unless the router is configured
         #[arg(long)]
         wait: bool,
     },
-    /// Keep the agent's hands off routers, even after a restart
+    /// Stop the agent from changing routers, even after a restart
     Debug(Routers),
     /// Hand routers back after `debug`
     Manage(Routers),
@@ -47,7 +47,7 @@ pub struct Routers {
     /// Every router
     #[arg(long)]
     all: bool,
-    /// Return when the routers have come to rest, and fail unless they are configured
+    /// Wait until the agent has finished with the routers, and fail unless they are configured
     #[arg(long)]
     wait: bool,
 }
@@ -60,25 +60,24 @@ fn show(client: &Client, name: &str) -> Result<RouterReport, Failure> {
 
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
-        let each = |it: &Routers, action| {
-            act(client, (!it.all).then(|| it.names.clone()), &action, it.wait, out)
+        let each = |routers: &Routers, action| {
+            act(client, (!routers.all).then(|| routers.names.clone()), &action, routers.wait, out)
         };
         match self {
             Self::List => ask!(client, Request::Router(RouterRequest::List), Routers)
                 .map(|all| out.report(all.as_slice(), |all| report::routers(out, all))),
-            Self::Show { router } => {
-                show(client, router).map(|it| out.report(&it, |it| report::router(out, it)))
-            }
+            Self::Show { router } => show(client, router)
+                .map(|shown| out.report(&shown, |shown| report::router(out, shown))),
             Self::Explain { router } => agent::explain(
                 client,
                 Request::Router(RouterRequest::Explain { name: router.clone() }),
                 out,
             ),
-            Self::Update(it) => each(it, RouterAction::Update),
-            Self::Reset(it) => each(it, RouterAction::Reset),
-            Self::Debug(it) => each(it, RouterAction::Debug),
-            Self::Manage(it) => each(it, RouterAction::Manage),
-            Self::Approve(it) => each(it, RouterAction::Approve),
+            Self::Update(routers) => each(routers, RouterAction::Update),
+            Self::Reset(routers) => each(routers, RouterAction::Reset),
+            Self::Debug(routers) => each(routers, RouterAction::Debug),
+            Self::Manage(routers) => each(routers, RouterAction::Manage),
+            Self::Approve(routers) => each(routers, RouterAction::Approve),
             Self::Rebuild { router, image, wait } => act(
                 client,
                 Some(vec![router.clone()]),
@@ -104,50 +103,102 @@ fn act(
             RouterResults
         )
     };
-    let is_rebuild = matches!(action, RouterAction::Rebuild { .. });
+    let mut read_error = None;
     let mut results: Vec<RouterResult> = submit(names)?;
     for result in &mut results {
         while wait && result.outcome == Outcome::Busy {
             sleep(TICK);
             *result = submit(Some(vec![result.router.clone()]))?.pop().unwrap_or(result.clone());
         }
-        // Whether a VM can be rebuilt is known only once it has been examined.
-        while (wait || is_rebuild) && result.outcome.is_pending() {
-            // Whoever took the request for lost might repeat a rebuild.
-            let router = show(client, &result.router).map_err(|failure| match failure {
+        // Whether a VM can be rebuilt is known only after its preflight check.
+        let is_followed = wait || matches!(action, RouterAction::Rebuild { .. });
+        if !is_followed || !result.outcome.is_pending() {
+            continue;
+        }
+        // Whoever took the request for lost might repeat a rebuild.
+        let ending =
+            follow(client, &result.router, action, wait).map_err(|failure| match failure {
                 Failure::Unreachable(why) | Failure::Busy(why) => Failure::Unreachable(format!(
                     "the request was accepted and stands, but cannot be followed: {why}"
                 )),
                 other => other,
             })?;
-            let is_moving = router.working
-                || matches!(
-                    router.state,
-                    State::ConfigureVm | State::ReplugVm | State::Rebooting | State::Replacing
-                );
-            let is_paused = || {
-                ask!(client, Request::Status, Status)
-                    .is_ok_and(|status| status.paused || status.dry_run)
-            };
-            (result.outcome, result.reason) = match router.not_escalated.filter(|_| is_rebuild) {
-                Some(why) => (Outcome::Refused, format!("not rebuilt: {why}")),
-                None if !wait && router.state == State::Replacing => break,
-                None if is_moving && (router.working || !is_paused()) => {
-                    sleep(TICK);
-                    continue;
-                }
-                None if router.state == State::Configured => {
-                    (Outcome::Succeeded, router.state.to_string())
-                }
-                None => (Outcome::Failed, format!("{}: {}", router.state, router.reason)),
-            };
-        }
+        let verdict = match ending {
+            Ending::Begun => continue,
+            Ending::Ended(verdict) => verdict,
+            Ending::Unreadable(verdict) => {
+                read_error.get_or_insert(format!("router {}: {}", result.router, verdict.reason));
+                verdict
+            }
+        };
+        result.outcome = verdict.outcome;
+        result.reason = verdict.reason;
     }
     out.report(&results, |results| {
         out.table(
             None,
-            results.iter().map(|it| [it.router.clone(), it.outcome.to_string(), it.reason.clone()]),
+            results.iter().map(|result| {
+                [result.router.clone(), result.outcome.to_string(), result.reason.clone()]
+            }),
         )
     });
+    if let Some(error) = read_error {
+        return Err(Failure::Unreachable(error));
+    }
     report::verdict("router", results.iter().map(|result| result.outcome))
+}
+
+/// Why the command has stopped following a request.
+enum Ending {
+    /// A rebuild is under way, and the operator does not wait for it.
+    Begun,
+    Ended(Verdict),
+    /// A reading that began after the request has failed.
+    Unreadable(Verdict),
+}
+
+fn follow(
+    client: &Client,
+    name: &str,
+    action: &RouterAction,
+    wait: bool,
+) -> Result<Ending, Failure> {
+    let is_rebuild = matches!(action, RouterAction::Rebuild { .. });
+    loop {
+        let router = show(client, name)?;
+        if is_rebuild && let Some(why) = &router.not_escalated {
+            let verdict = Outcome::Refused.because(format!("not rebuilt: {why}"));
+            return Ok(match router.read_error {
+                Some(_) => Ending::Unreadable(verdict),
+                None => Ending::Ended(verdict),
+            });
+        }
+        if !wait && router.state == State::Replacing {
+            return Ok(Ending::Begun);
+        }
+        if let Some(error) = &router.read_error {
+            let reason = format!(
+                "it cannot be read ({error}); the agent keeps trying, so check `router show` later"
+            );
+            return Ok(Ending::Unreadable(Outcome::Unknown.because(reason)));
+        }
+        if !is_making_progress(client, &router)? {
+            return Ok(Ending::Ended(match router.state {
+                State::Configured => Outcome::Succeeded.because(router.state.to_string()),
+                state => Outcome::Failed.because(format!("{state}: {}", router.reason)),
+            }));
+        }
+        sleep(TICK);
+    }
+}
+
+fn is_making_progress(client: &Client, router: &RouterReport) -> Result<bool, Failure> {
+    match router.state {
+        _ if router.working => Ok(true),
+        State::ConfigureVm | State::ReplugVm | State::Rebooting | State::Replacing => {
+            let status = ask!(client, Request::Status, Status)?;
+            Ok(!status.paused && !status.dry_run)
+        }
+        _ => Ok(false),
+    }
 }

@@ -1,7 +1,7 @@
 //! What both lanes share while an event is handled: the time, the store, and all that has to wait
 //! for the commit.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::{Notice, Requester};
 use crate::api::{Failure, Reply};
@@ -9,7 +9,6 @@ use crate::budget::Breaker;
 use crate::call::{CallResult, Fault, request_id};
 use crate::hold::Hold;
 use crate::limits::COMMIT_DELAY;
-use crate::routers::rules::record::Record;
 use crate::store::{self, Entry, Kind, Store};
 use crate::text::one_line;
 use crate::time::Time;
@@ -29,8 +28,6 @@ pub struct Context {
     /// Why the last admission could not be stored. Smaller writes may still succeed.
     pub admission_error: Option<String>,
     pub wake: Option<Time>,
-    /// While the agent holds a lease, the routers whose records etcd has yet to hear of.
-    pub unshared: Option<BTreeSet<String>>,
     next_commit: Time,
     replies: Vec<(Requester, Reply)>,
 }
@@ -51,7 +48,6 @@ impl Context {
             store_error,
             admission_error: None,
             wake,
-            unshared: None,
             next_commit: now,
             replies,
         })
@@ -119,19 +115,6 @@ impl Context {
     #[cfg(test)]
     pub fn for_test() -> Self {
         Self::new(Store::in_memory().unwrap(), false, 0, Time::default()).unwrap()
-    }
-
-    /// Stores a router's record, or with `None` removes it.
-    pub fn save_router(&mut self, name: &str, record: Option<&Record>) {
-        match record {
-            Some(record) => self.store.put(Kind::Router, name, record),
-            None => self.store.remove(Kind::Router, name),
-        }
-        self.share(name);
-    }
-
-    pub fn share(&mut self, name: &str) {
-        self.unshared.iter_mut().for_each(|names| names.extend([name.to_owned()]));
     }
 
     pub fn answer_once_stored(&mut self, requester: Requester, reply: Reply) {

@@ -1,209 +1,230 @@
-//! What the router lane tells an operator.
+//! What the router lane tells an operator. Nothing here changes anything.
 
 use std::collections::BTreeMap;
 
-use super::{Job, Routers, Unit};
+use super::Routers;
+use super::leadership::Leadership;
+use super::registry::Registry;
+use super::router::ActiveRouter;
+use super::rules::advice;
+use super::rules::facts::Guest;
+use super::rules::record::State;
+use super::sweeper::Sweeper;
 use crate::api::{Explanation, Failure, Finding, Lane, RouterReport, RoutersStatus, Status};
 use crate::config::Escalate;
 use crate::engine::Context;
-use crate::routers::rules::advice;
-use crate::routers::rules::facts::{Guest, Port};
-use crate::routers::rules::record::State;
 use crate::text;
 use crate::time::Time;
 
-impl Routers {
-    /// A failed reading leaves the state as it was, and says so.
-    fn reason(&self, unit: &Unit) -> String {
-        let error = unit.error.as_ref().or(self.sweeps.errors.get(&unit.spec.cloud));
-        let unread = error.map(|error| format!("the last reading failed: {error}"));
-        let own = Some(unit.record.reason.clone()).filter(|it| !it.is_empty());
-        own.into_iter().chain(unread).collect::<Vec<_>>().join("; ")
-    }
+pub fn no_such_router(registry: &Registry, name: &str) -> Failure {
+    let names = registry.specs().map(|(spec, _)| spec.name.as_str());
+    Failure::Failed(match text::suggest(name, names) {
+        Some(meant) => format!("there is no router {name}; did you mean {meant}?"),
+        None => format!("there is no router {name}; `router list` shows them all"),
+    })
+}
 
-    pub(super) fn unknown(&self, name: &str) -> Failure {
-        let meant = text::suggest(name, self.specs().map(|(spec, _)| spec.name.as_str()));
-        let meant = meant.map(|meant| format!("; did you mean {meant}?"));
-        Failure::Failed(format!("there is no router {name}{}", meant.unwrap_or_default()))
+/// Calls `read` with one router. An idle one stays idle.
+fn with_router<T>(
+    lane: &Routers,
+    name: &str,
+    context: &Context,
+    read: impl FnOnce(&ActiveRouter) -> T,
+) -> Result<T, Failure> {
+    if let Some(router) = lane.registry.active(name) {
+        return Ok(read(router));
     }
+    match lane.registry.load_idle(name, &lane.rules, context)? {
+        Some(router) => Ok(read(&router)),
+        None => Err(no_such_router(&lane.registry, name)),
+    }
+}
 
-    /// Looks at one router, and lets it go on resting if it does.
-    fn visit<T>(
-        &self,
-        name: &str,
-        context: &Context,
-        look: impl FnOnce(&Unit) -> T,
-    ) -> Result<T, Failure> {
-        match (self.units.get(name), self.resting.get(name)) {
-            (Some(unit), _) => Ok(look(unit)),
-            (None, Some(it)) => Ok(look(self.recall(it, context)?.as_ref())),
-            (None, None) => Err(self.unknown(name)),
+fn pending_rebuild(router: &ActiveRouter) -> Option<String> {
+    let expires = router.record.rebuild.as_ref()?.expires();
+    Some(format!("a rebuild is pending until {expires}; `router debug` cancels it"))
+}
+
+fn reason(router: &ActiveRouter, sweeper: &Sweeper) -> String {
+    let mut parts = Vec::new();
+    if !router.record.reason.is_empty() {
+        parts.push(router.record.reason.clone());
+    }
+    parts.extend(pending_rebuild(router));
+    if let Some(error) = router.read_error.as_ref().or(sweeper.error_of(&router.spec.cloud)) {
+        parts.push(format!("the last reading failed: {}", error.message));
+    }
+    parts.join("; ")
+}
+
+pub fn show(lane: &Routers, name: &str, context: &Context) -> Result<RouterReport, Failure> {
+    let mut report =
+        with_router(lane, name, context, |router| describe(lane, router, context.now))?;
+    if let Some(idle) = lane.registry.idle(name) {
+        let ports = idle.port_summary();
+        report.macs_found.clone_from(&ports.macs_expected);
+        report.macs_expected = ports.macs_expected;
+        report.macs_attached = ports.macs_attached;
+        report.unmanaged_ports = ports.unmanaged;
+    }
+    Ok(report)
+}
+
+pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterReport {
+    let ActiveRouter { spec, record, view, .. } = router;
+    let diagnosis = router.diagnose(lane.rules.max_nics);
+    let ports = router.port_summary(&diagnosis);
+    let mut unresolved = Vec::new();
+    if let Some(goal) = &router.goal {
+        unresolved.extend(goal.refusal.iter().chain(&goal.gaps).cloned());
+        let can_create = spec.image.is_some() || record.server_spec.is_some();
+        if goal.refusal.is_none() && view.server.is_none() && !can_create {
+            unresolved.push(format!("server {} is not found", spec.server));
         }
     }
-
-    pub(super) fn names(&self) -> Vec<String> {
-        let mut names: Vec<_> = self.specs().map(|(spec, _)| spec.name.clone()).collect();
-        names.sort();
-        names
+    let mut read_errors = router.read_error.iter().chain(lane.sweeper.error_of(&spec.cloud));
+    let read_error = read_errors.find(|error| error.began > router.last_request);
+    RouterReport {
+        name: spec.name.clone(),
+        state: router.state(),
+        reason: reason(router, &lane.sweeper),
+        since: record.since,
+        server_id: record.server_id(spec).map(Into::into),
+        replugs: record.replugs.spent(),
+        failed_rounds: record.replugs.failed_rounds(),
+        pushes: record.pushes.spent(),
+        reboots: record.reboots,
+        boots: record.boots,
+        cooldown_until: record.cooling(now),
+        macs_expected: ports.macs_expected,
+        macs_found: diagnosis.found.iter().map(|port| port.mac.clone()).collect(),
+        macs_attached: ports.macs_attached,
+        macs_seen_by_guest: match &view.guest {
+            Guest::Sees { nics, .. } => Some(nics.iter().map(|nic| nic.mac.clone()).collect()),
+            Guest::NotAsked | Guest::Silent(_) => None,
+        },
+        unmanaged_ports: ports.unmanaged,
+        unresolved,
+        unapproved_detaches: diagnosis.unapproved.iter().map(|port| port.label().into()).collect(),
+        not_escalated: record.not_escalated.clone(),
+        read_error: read_error.map(|error| error.message.clone()),
+        working: lane.queue.pending_since(&spec.name, now).is_some()
+            || record.rebuild.is_some()
+            || lane.sweeper.is_requested(),
     }
+}
 
-    pub(super) fn show(&self, name: &str, context: &Context) -> Result<RouterReport, Failure> {
-        let mut report = self.visit(name, context, |unit| self.describe(unit, context.now))?;
-        if let Some(it) = self.resting.get(name) {
-            [report.macs_expected, report.macs_attached, report.unmanaged_ports] = it.summary();
-            report.macs_found.clone_from(&report.macs_expected);
-        }
-        Ok(report)
-    }
-
-    pub(super) fn explain(&self, name: &str, context: &Context) -> Result<Explanation, Failure> {
-        self.visit(name, context, |unit| self.explanation(unit, context))?
-    }
-
-    pub(super) fn describe(&self, unit: &Unit, now: Time) -> RouterReport {
-        let Unit { spec, record, view, .. } = unit;
-        let diagnosis = self.diagnose(unit);
-        let macs = |ports: &[&Port]| ports.iter().map(|port| port.mac.clone()).collect();
-        let labels = |ports: &[&Port]| ports.iter().map(|port| port.label().to_owned()).collect();
-        let is_waiting = match unit.job {
-            Job::None => false,
-            Job::Due { at, .. } => at <= now,
-            Job::Queued { .. } | Job::Working { .. } => true,
-        };
-        let has_no_server =
-            unit.goal.as_ref().is_some_and(|goal| goal.refusal.is_none()) && view.server.is_none();
-        let no_server = (has_no_server && spec.image.is_none() && record.blueprint.is_none())
-            .then(|| format!("server {} is not found", spec.server));
-        RouterReport {
-            name: spec.name.clone(),
-            state: record.state,
-            reason: self.reason(unit),
-            since: record.since,
-            server_id: record.server_id(spec).map(Into::into),
-            replugs: record.replugs.spent(),
-            failed_rounds: record.replugs.failed_rounds(),
-            pushes: record.pushes.spent(),
-            reboots: record.reboots,
-            boots: record.boots,
-            cooldown_until: record.cooling(now),
-            macs_expected: macs(&diagnosis.expected),
-            macs_found: macs(&diagnosis.found),
-            macs_attached: view.attached().map(|port| port.mac.clone()).collect(),
-            macs_seen_by_guest: match &view.guest {
-                Guest::Sees { nics, .. } => Some(nics.iter().map(|nic| nic.mac.clone()).collect()),
-                Guest::NotAsked | Guest::Silent(_) => None,
-            },
-            unmanaged_ports: labels(&diagnosis.unmanaged),
-            unresolved: unit
-                .goal
-                .iter()
-                .flat_map(|goal| goal.refusal.iter().chain(&goal.gaps))
-                .cloned()
-                .chain(no_server)
-                .collect(),
-            unapproved_detaches: labels(&diagnosis.unapproved),
-            not_escalated: record.not_escalated.clone(),
-            working: is_waiting || record.rebuild.is_some() || self.sweeps.awaited_since.is_some(),
-        }
-    }
-
-    fn explanation(&self, unit: &Unit, context: &Context) -> Result<Explanation, Failure> {
-        let (Unit { spec, record, .. }, rules) = (unit, &self.rules);
-        let mut budget =
-            vec![format!("replugs: {}", record.replugs.summary(rules.max_replugs, context.now))];
-        budget.extend(
-            spec.policy.pushes().then(|| {
-                format!("pushes: {}", record.pushes.summary(rules.max_replugs, context.now))
-            }),
-        );
-        let left = |what: &str, used: u32, most: u32| {
-            format!("{what}: {} of {most} left", most.saturating_sub(used))
-        };
-        budget.extend(
-            (spec.policy.escalate != Escalate::Never)
-                .then(|| left("reboots", record.reboots, rules.max_reboots)),
-        );
-        let can_boot =
-            spec.policy.escalate == Escalate::Replace || spec.image.is_some() || record.boots > 0;
-        budget.extend(can_boot.then(|| left("boots", record.boots, rules.max_boots)));
-        budget.extend(self.breaker.is_open().then(|| "the fleet breaker is open".into()));
-        let out_of_boots = record.state == State::Blocked && record.boots >= rules.max_boots;
-        Ok(Explanation {
+pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanation, Failure> {
+    let tried = context.store.history(Some(name), 10)?;
+    with_router(lane, name, context, |router| {
+        let diagnosis = router.diagnose(lane.rules.max_nics);
+        Explanation {
             kind: "router".into(),
-            name: spec.name.clone(),
-            state: record.state.to_string(),
-            problem: Some(self.reason(unit)).filter(|reason| !reason.is_empty()),
-            since: Some(record.since),
-            budget: budget.join("; "),
-            tried: context.store.history(Some(&spec.name), 10)?,
-            advice: advice::advise(spec, record, &self.diagnose(unit), out_of_boots),
-        })
-    }
+            name: name.into(),
+            state: router.state().to_string(),
+            problem: Some(reason(router, &lane.sweeper)).filter(|reason| !reason.is_empty()),
+            since: Some(router.record.since),
+            budget: budget(lane, router, context.now),
+            tried,
+            advice: advice::advise(&router.spec, &router.record, &diagnosis, lane.rules.max_boots),
+        }
+    })
+}
 
-    pub fn report(&self, status: &mut Status) {
-        let finding = Finding::new;
-        let unreachable = self
-            .sweeps
-            .error()
-            .map(|error| finding("unreachable", "Nova or Neutron", error, self.sweeps.last));
-        let breaker = self.breaker.is_open().then(|| {
-            finding(
-                "breaker",
-                "routers",
-                "many routers fail together, so none is rebooted or replaced".into(),
-                None,
-            )
-        });
-        let lease = self.tenure.as_ref().map(super::Tenure::status);
-        let cut_off = lease
-            .as_ref()
-            .and_then(|it| Some(finding("unreachable", "etcd", it.error.clone()?, None)));
-        status.attention.extend(unreachable.into_iter().chain(cut_off).chain(breaker));
-        let mut states = BTreeMap::new();
-        self.resting.values().for_each(|it| *states.entry(it.state).or_default() += 1);
-        for (name, record) in self.units.iter().map(|(name, unit)| (name, &unit.record)) {
-            *states.entry(record.state).or_default() += 1;
-            let state = record.state;
-            if let Some(intent) = record.reason.strip_prefix("dry run; ") {
-                status.would_change.push(finding("router", name, intent.into(), None));
-            } else if matches!(
-                state,
-                State::Blocked | State::Cooldown | State::Unknown | State::Configured
-            ) && !record.reason.is_empty()
-            {
-                status.attention.push(finding(
-                    &state.to_string(),
-                    name,
-                    format!("{state}: {}", record.reason),
-                    Some(record.since),
-                ));
-            }
-        }
-        let began = |unit: &Unit| match unit.job {
-            Job::Queued { since, .. } | Job::Working { since, .. } => Some(since),
-            Job::Due { at, .. } => Some(at).filter(|at| *at <= status.now),
-            Job::None => None,
-        };
-        let is_changing = |unit: &&Unit| {
-            self.working.get(&unit.spec.name).is_some_and(|shift| shift.calling)
-                || unit.record.is_in_flight(&unit.view)
-        };
-        let lane = Lane {
-            workers: self.rules.workers,
-            busy_workers: self.working.len(),
-            queue: self.rules.queue,
-            queued: self.queue.len(),
-            in_flight: self.units.values().map(Box::as_ref).filter(is_changing).count(),
-            oldest_job: self.units.values().map(Box::as_ref).filter_map(began).min(),
-            breaker_open: self.breaker.is_open(),
-            last_sweep: self.sweeps.last,
-            error: self.sweeps.error(),
-        };
-        // A standby does not sweep.
-        if lease.as_ref().is_none_or(|lease| lease.held) {
-            let interval = self.rules.sweep_interval;
-            status.attention.extend(lane.staleness("routers", interval, status.now));
-        }
-        status.routers = Some(RoutersStatus { lane, states, lease });
+/// What is left of each counter that applies to the router.
+fn budget(lane: &Routers, router: &ActiveRouter, now: Time) -> String {
+    let ActiveRouter { spec, record, .. } = router;
+    let rules = &lane.rules;
+    let left = |what: &str, used: u32, most: u32| {
+        format!("{what}: {} of {most} left", most.saturating_sub(used))
+    };
+    let mut parts = vec![format!("replugs: {}", record.replugs.summary(rules.max_replugs, now))];
+    if spec.policy.pushes() {
+        parts.push(format!("pushes: {}", record.pushes.summary(rules.max_replugs, now)));
+    }
+    if spec.policy.escalate != Escalate::Never {
+        parts.push(left("reboots", record.reboots, rules.max_reboots));
+    }
+    if spec.policy.escalate == Escalate::Replace || spec.image.is_some() || record.boots > 0 {
+        parts.push(left("boots", record.boots, rules.max_boots));
+    }
+    if lane.registry.is_breaker_open() {
+        parts.push("the fleet breaker is open".into());
+    }
+    parts.join("; ")
+}
+
+pub fn add_to_status(lane: &Routers, status: &mut Status) {
+    let Routers { rules, registry, queue, sweeper, .. } = lane;
+    let lease = lane.leadership.as_ref().map(Leadership::status);
+    if let Some(error) = sweeper.error() {
+        status.attention.push(Finding::new(
+            "unreachable",
+            "Nova or Neutron",
+            error.clone(),
+            sweeper.last_good(),
+        ));
+    }
+    if let Some(error) = lease.as_ref().and_then(|lease| lease.error.clone()) {
+        status.attention.push(Finding::new("unreachable", "etcd", error, None));
+    }
+    if registry.is_breaker_open() {
+        let message =
+            "many routers fail together, so none is rebooted or replaced; look for a common cause";
+        status.attention.push(Finding::new("breaker", "routers", message.into(), None));
+    }
+    let mut states = BTreeMap::new();
+    for router in registry.all_idle() {
+        *states.entry(router.state).or_default() += 1;
+    }
+    for router in registry.all_active() {
+        *states.entry(router.state()).or_default() += 1;
+        add_findings(router, sweeper, status);
+    }
+    let is_changing = |router: &&ActiveRouter| {
+        queue.is_calling(&router.spec.name) || router.record.is_in_flight(&router.view)
+    };
+    let pending_since = |router: &ActiveRouter| queue.pending_since(&router.spec.name, status.now);
+    let summary = Lane {
+        workers: rules.workers,
+        busy_workers: queue.busy_workers(),
+        queue: rules.queue,
+        queued: queue.queued(),
+        in_flight: registry.all_active().filter(is_changing).count(),
+        oldest_job: registry.all_active().filter_map(pending_since).min(),
+        breaker_open: registry.is_breaker_open(),
+        last_sweep: sweeper.last_good(),
+        error: sweeper.error().cloned(),
+    };
+    // A standby does not sweep.
+    if lane.is_leader() {
+        status.attention.extend(summary.staleness("routers", rules.sweep_interval, status.now));
+    }
+    status.routers = Some(RoutersStatus { lane: summary, states, lease });
+}
+
+fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
+    let ActiveRouter { spec, record, .. } = router;
+    let name = &spec.name;
+    if let Some(message) = pending_rebuild(router) {
+        let since = record.rebuild.as_ref().map(|rebuild| rebuild.asked_at);
+        status.attention.push(Finding::new("rebuild", name, message, since));
+    }
+    let state = record.state;
+    let is_at_rest =
+        matches!(state, State::Blocked | State::Cooldown | State::Unknown | State::Configured);
+    if let Some(intent) = &record.would_do.0 {
+        status.would_change.push(Finding::new("router", name, format!("would {intent}"), None));
+    } else if is_at_rest && !record.reason.is_empty() {
+        let message = format!("{state}: {}", record.reason);
+        status.attention.push(Finding::new(&state.to_string(), name, message, Some(record.since)));
+    }
+    // If the whole cloud cannot be read, one finding says that for all of its routers.
+    if let Some(error) = &router.read_error
+        && sweeper.error_of(&spec.cloud).is_none()
+    {
+        let message =
+            format!("the router cannot be read, so it is not repaired: {}", error.message);
+        status.attention.push(Finding::new("unknown", name, message, None));
     }
 }

@@ -1,147 +1,199 @@
 //! What an operator can ask of a router.
 
-use super::{Job, Routers};
-use crate::api::{Failure, Reply, RouterAction, RouterRequest, RouterResult};
-use crate::engine::{Context, Requester};
+use super::router::ActiveRouter;
+use super::rules::disruption::Stage;
+use super::rules::machine::IN_DEBUG;
+use super::rules::record::{Rebuild, Record, State};
+use super::{Routers, report};
+use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
+use crate::engine::{Context, Notice, Requester};
 use crate::outcome::{Outcome, Verdict};
-use crate::routers::rules::machine::Next;
-use crate::routers::rules::record::{Rebuild, State};
-use crate::routers::rules::surgery::Stage;
 
-impl Routers {
-    pub fn request(&mut self, request: RouterRequest, requester: Requester, context: &mut Context) {
-        let changes = matches!(request, RouterRequest::Act { .. });
-        if let Some(refusal) = self.tenure.as_ref().and_then(|it| it.refusal(changes)) {
-            return requester.answer(Err(refusal));
-        }
-        let answer = match request {
-            RouterRequest::List => {
-                let reports = self.names().into_iter().map(|name| self.show(&name, context));
-                reports.collect::<Result<_, _>>().map(Reply::Routers)
-            }
-            RouterRequest::Show { name } => {
-                self.show(&name, context).map(|it| Reply::Routers(vec![it]))
-            }
-            RouterRequest::Explain { name } => self.explain(&name, context).map(Reply::Explanation),
-            RouterRequest::Act { .. } if context.stopping => {
-                Err(Failure::Unreachable("the agent is stopping, and nothing was changed".into()))
-            }
-            RouterRequest::Act { action: RouterAction::Rebuild { .. }, .. }
-                if context.store_error.is_some() =>
-            {
-                Err(Failure::Failed(context.store_error.clone().unwrap_or_default()))
-            }
-            RouterRequest::Act { names, action } => {
-                let is_meant = |name: &String| {
-                    action != RouterAction::Approve
-                        || self.units.get(name).is_some_and(|it| !self.unapproved(it).is_empty())
-                };
-                let names =
-                    names.unwrap_or_else(|| self.names().into_iter().filter(is_meant).collect());
-                let results = names.into_iter().map(|router| {
-                    let Verdict { outcome, reason } = self.act(&router, &action, context);
-                    let verb = format!("{action:?}").to_lowercase();
-                    let verb = verb.split(' ').next().unwrap_or_default();
-                    context.note(
-                        &router,
-                        None,
-                        &requester.user,
-                        "asked",
-                        &format!("{verb}: {outcome}: {reason}"),
-                        None,
-                    );
-                    RouterResult { router, outcome, reason }
-                });
-                let reply = Reply::RouterResults(results.collect());
-                return match &mut self.tenure {
-                    Some(tenure) => tenure.defer_reply(requester, reply),
-                    None => context.answer_once_stored(requester, reply),
-                };
-            }
-        };
-        requester.answer(answer);
+pub fn serve(
+    lane: &mut Routers,
+    request: RouterRequest,
+    requester: Requester,
+    context: &mut Context,
+) {
+    if let Some(leadership) = &lane.leadership
+        && let Err(failure) = leadership.check_may_report()
+    {
+        return requester.answer(Err(failure));
     }
-
-    /// The router's record changes only once the queue has taken the request.
-    fn act(&mut self, name: &str, action: &RouterAction, context: &mut Context) -> Verdict {
-        match self.wake(name, context) {
-            // Only a sweep gives it a goal again.
-            Ok(true) => self.sweep_now(context.now),
-            Ok(false) => {}
-            Err(error) => return Outcome::Refused.because(error.to_string()),
+    let answer: Answer = match request {
+        RouterRequest::List => {
+            let reports =
+                all_names(lane).into_iter().map(|name| report::show(lane, &name, context));
+            reports.collect::<Result<_, _>>().map(Reply::Routers)
         }
-        let Some(unit) = self.units.get(name) else {
-            return Outcome::Refused.because(self.unknown(name).to_string());
-        };
-        let mut record = unit.record.clone();
-        let done = match action {
-            RouterAction::Update | RouterAction::Rebuild { .. } if record.hands_off => {
-                return Outcome::Refused.because("it is in debug; `router manage` hands it back");
+        RouterRequest::Show { name } => {
+            report::show(lane, &name, context).map(|report| Reply::Routers(vec![report]))
+        }
+        RouterRequest::Explain { name } => {
+            report::explain(lane, &name, context).map(Reply::Explanation)
+        }
+        RouterRequest::Act { names, action } => match check_may_act(lane, &action, context) {
+            Ok(()) => return act_on_each(lane, names, &action, requester, context),
+            Err(failure) => Err(failure),
+        },
+    };
+    requester.answer(answer);
+}
+
+fn all_names(lane: &Routers) -> Vec<String> {
+    let mut names: Vec<_> = lane.registry.specs().map(|(spec, _)| spec.name.clone()).collect();
+    names.sort();
+    names
+}
+
+fn check_may_act(lane: &Routers, action: &RouterAction, context: &Context) -> Result<(), Failure> {
+    if let Some(leadership) = &lane.leadership {
+        leadership.check_may_change()?;
+    }
+    if context.stopping {
+        return Err(Failure::Unreachable("the agent is stopping, and nothing was changed".into()));
+    }
+    match (action, &context.store_error) {
+        (RouterAction::Rebuild { .. }, Some(error)) => Err(Failure::Failed(error.clone())),
+        _ => Ok(()),
+    }
+}
+
+/// `None` stands for every router that the action can apply to.
+fn act_on_each(
+    lane: &mut Routers,
+    names: Option<Vec<String>>,
+    action: &RouterAction,
+    requester: Requester,
+    context: &mut Context,
+) {
+    let names = names.unwrap_or_else(|| match action {
+        RouterAction::Approve => {
+            lane.registry.active_names(|router| !router.unapproved(lane.rules.max_nics).is_empty())
+        }
+        _ => all_names(lane),
+    });
+    let mut results = Vec::new();
+    for router in names {
+        let Verdict { outcome, reason } = act(lane, &router, action, context);
+        context.record(Notice {
+            subject: &router,
+            actor: &requester.user,
+            event: "asked",
+            detail: format!("{}: {outcome}: {reason}", action.name()),
+            counter: (outcome == Outcome::Busy)
+                .then(|| ("refusals_total", "lane=\"routers\"".into())),
+            ..Notice::default()
+        });
+        results.push(RouterResult { router, outcome, reason });
+    }
+    let reply = Reply::RouterResults(results);
+    match &mut lane.leadership {
+        Some(leadership) => leadership.defer_reply(requester, reply),
+        None => context.answer_once_stored(requester, reply),
+    }
+}
+
+/// The router's record changes only once the queue has taken the request.
+fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Context) -> Verdict {
+    if let Err(error) = lane.registry.activate(name, &lane.rules, context) {
+        return Outcome::Refused.because(error.to_string());
+    }
+    let Some(router) = lane.registry.active(name) else {
+        return Outcome::Refused.because(report::no_such_router(&lane.registry, name).to_string());
+    };
+    // Only a sweep gives it a goal, without which it cannot be read.
+    if router.goal.is_none() {
+        lane.sweeper.request(context.now);
+    }
+    let (record, message) = match changed_record(router, action, lane.rules.max_nics, context) {
+        Ok(changed) => changed,
+        Err(why) => return Outcome::Refused.because(why),
+    };
+    let outcome = if *action == RouterAction::Debug {
+        Outcome::Succeeded
+    } else {
+        match lane.queue.request(name, router.rank(), context.now) {
+            Ok(true) => Outcome::Joined,
+            Ok(false) => Outcome::Queued,
+            Err(_full) => {
+                let size = lane.rules.queue;
+                return Outcome::Busy.because(format!("the queue is full ({size} routers), so the router is unchanged; try again, or use --wait"));
             }
-            RouterAction::Update => {
-                record.cooling(context.now).map_or("accepted".into(), |until| {
-                    format!("accepted, but it cools down until {until}; `router reset` ends that")
-                })
+        }
+    };
+    // Names and tags may stand for other ports by now.
+    if *action == RouterAction::Update {
+        lane.sweeper.request(context.now);
+    }
+    lane.registry.note_request(name, context.now);
+    lane.registry.set_record(name, record, context);
+    outcome.because(message)
+}
+
+/// The record after `action` with a message for the operator, or why the action is refused.
+fn changed_record(
+    router: &ActiveRouter,
+    action: &RouterAction,
+    max_nics: usize,
+    context: &Context,
+) -> Result<(Record, String), String> {
+    let mut record = router.record.clone();
+    let message = match action {
+        RouterAction::Update | RouterAction::Rebuild { .. } if record.hands_off => {
+            return Err(
+                "the router is in debug, so nothing was done; run `router manage` first".into()
+            );
+        }
+        RouterAction::Update => match record.cooling(context.now) {
+            Some(until) => {
+                format!("accepted, but it cools down until {until}; `router reset` ends that")
             }
-            RouterAction::Reset => {
-                record.clear_counters();
-                "its counters are cleared".into()
+            None => "accepted".into(),
+        },
+        RouterAction::Reset => {
+            record.clear_counters();
+            "its counters are cleared".into()
+        }
+        RouterAction::Rebuild { image } => {
+            if let Some(hold) = context.held() {
+                return Err(format!("not rebuilt: {hold}"));
             }
-            RouterAction::Rebuild { image } => {
-                if let Some(hold) = context.hold() {
-                    return Outcome::Refused.because(format!("not rebuilt: {hold}"));
-                } else if record.rebuild.is_some()
-                    || record.surgery.as_ref().is_some_and(|it| it.stage != Stage::Booting)
-                {
-                    return Outcome::Refused
-                        .because("its VM is being rebooted or replaced already");
-                }
-                (record.rebuild, record.not_escalated) =
-                    (Some(Rebuild { image: image.clone() }), None);
-                "accepted".into()
-            }
-            RouterAction::Debug => {
-                record.stand_down();
-                (record.hands_off, record.state, record.since) = (true, State::Debug, context.now);
-                record.reason = "hands off until `router manage`".into();
-                record.reason.clone()
-            }
-            RouterAction::Manage => {
-                record.hands_off = false;
-                "managed again".into()
-            }
-            RouterAction::Approve => {
-                let ports = self.unapproved(unit);
-                let done = format!("{} detaches are approved", ports.len());
-                record.approved.extend(ports);
-                record.withheld = false;
-                done
-            }
-        };
-        let outcome = match unit.job.clone() {
-            _ if *action == RouterAction::Debug => Outcome::Succeeded,
-            Job::Queued { .. } | Job::Working { .. } => {
-                self.schedule(name, context.now, Next::Look);
-                Outcome::Joined
-            }
-            Job::None | Job::Due { .. } if self.offer(name, Next::Look, context.now).is_ok() => {
-                Outcome::Queued
-            }
-            Job::None | Job::Due { .. } => {
-                context.count("refusals_total", "lane=\"routers\"".into());
-                return Outcome::Busy.because(
-                    "the pool is full; the router is unchanged, and the request can be repeated",
+            let is_disrupted = record
+                .disruption
+                .as_ref()
+                .is_some_and(|disruption| disruption.stage != Stage::Booting);
+            if record.rebuild.is_some() || is_disrupted {
+                return Err(
+                    "its VM is already being rebooted or replaced; follow it with `router show`"
+                        .into(),
                 );
             }
-        };
-        // Names and tags may stand for other ports by now.
-        if *action == RouterAction::Update {
-            self.sweep_now(context.now);
+            record.rebuild = Some(Rebuild { image: image.clone(), asked_at: context.now });
+            record.not_escalated = None;
+            "accepted".into()
         }
-        if let Some(unit) = self.units.get_mut(name).filter(|unit| unit.record != record) {
-            context.save_router(name, Some(&record));
-            unit.record = record;
+        RouterAction::Debug => {
+            record.cancel_disruption("the router was put in debug");
+            record.hands_off = true;
+            record.state = State::Debug;
+            record.since = context.now;
+            record.is_unanswered = false;
+            record.would_do.0 = None;
+            record.reason = IN_DEBUG.into();
+            IN_DEBUG.into()
         }
-        outcome.because(done)
-    }
+        RouterAction::Manage => {
+            record.hands_off = false;
+            "managed again".into()
+        }
+        RouterAction::Approve => {
+            let ports = router.unapproved(max_nics);
+            let message = format!("{} detaches are approved", ports.len());
+            record.approved.extend(ports);
+            record.withheld = false;
+            message
+        }
+    };
+    Ok((record, message))
 }

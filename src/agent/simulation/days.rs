@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::host::Host;
-use super::routers::{Deed, operate};
+use super::routers::{CallKind, operate};
 use super::wire::World;
 use crate::api::{Reply, Request, RouterRequest};
 use crate::routers::rules::record::State;
@@ -48,8 +48,8 @@ fn day(escalate: &str, bad_rounds: u32) -> [usize; 3] {
         }
         if !host.step(end) {
             let calls = &host.world().calls;
-            let count = |deed| calls.iter().filter(|call| Deed::of(call).0 == deed).count();
-            return [Deed::Attach, Deed::Reboot, Deed::Create].map(count);
+            let count = |kind| calls.iter().filter(|call| CallKind::of(call).0 == kind).count();
+            return [CallKind::Attach, CallKind::Reboot, CallKind::Create].map(count);
         }
     }
 }

@@ -45,14 +45,11 @@ impl Lease {
         if self.group.is_empty() || !self.group.chars().all(is_plain) {
             return Err("write the lease's `group` with letters, digits and -_.".into());
         }
-        let is_url = |url: &String| {
-            let uri = url.parse::<ureq::http::Uri>();
-            uri.is_ok_and(|it| {
-                matches!(it.scheme_str(), Some("http" | "https")) && !url.contains('@')
-            })
-        };
-        if self.endpoints.is_empty() || !self.endpoints.iter().all(is_url) {
+        if self.endpoints.is_empty() {
             return Err("write the lease's `endpoints` like [\"https://etcd-1:2379\"]".into());
+        }
+        for endpoint in &self.endpoints {
+            crate::credentials::url(endpoint).map_err(|_| "write the lease's `endpoints` like [\"https://etcd-1:2379\"], with no user or password")?;
         }
         if self.key.is_some() && self.cert.is_none() {
             return Err("the lease has a `key` and no `cert`; add that".into());

@@ -277,20 +277,20 @@ impl Routers {
         logins: &Logins<'_>,
         config: &mut Config,
     ) -> Result<Self, Error> {
-        let (span, mut it) = (section.span(), section.into_inner());
+        let (span, mut rules) = (section.span(), section.into_inner());
         let fail = |why: String| file.error(span.clone(), format!("[routers]: {why}"));
-        let guest = it.guest.take().map_or(Ok(None), GuestSection::resolve).map_err(fail)?;
-        let Self { exclusive, release_ports, escalate, .. } = it;
+        let guest = rules.guest.take().map_or(Ok(None), GuestSection::resolve).map_err(fail)?;
+        let Self { exclusive, release_ports, escalate, .. } = rules;
         let policy = Policy {
             exclusive,
             release_ports,
             escalate,
-            management_network: it.management_network.clone(),
+            management_network: rules.management_network.clone(),
             guest,
         };
         let model =
-            Router { cloud: it.cloud.clone(), policy: Arc::new(policy), ..Router::default() };
-        if it.max_cooldown < it.cooldown {
+            Router { cloud: rules.cloud.clone(), policy: Arc::new(policy), ..Router::default() };
+        if rules.max_cooldown < rules.cooldown {
             config
                 .warnings
                 .push("max_cooldown is below cooldown, so cooldowns will not grow".into());
@@ -308,7 +308,9 @@ impl Routers {
                 claim(&mut owners, &router)?;
                 log_in(&router.cloud).map(|()| router)
             });
-            router.map(|router| it.list.push(Arc::new(router))).map_err(|why| file.error(span, why))
+            router
+                .map(|router| rules.list.push(Arc::new(router)))
+                .map_err(|why| file.error(span, why))
         };
         for router in declared {
             let span = router.span();
@@ -321,19 +323,19 @@ impl Routers {
                 add(router, &file, span)?;
             }
         }
-        if let Some(lease) = &mut it.lease {
-            let policies = it.list.iter().map(|router| &router.policy).chain([&model.policy]);
+        if let Some(lease) = &mut rules.lease {
+            let policies = rules.list.iter().map(|router| &router.policy).chain([&model.policy]);
             let pushes = policies
-                .filter(|it| it.pushes())
-                .flat_map(|it| &it.guest)
+                .filter(|policy| policy.pushes())
+                .flat_map(|policy| &policy.guest)
                 .map(|guest| guest.timeout);
-            lease.resolve(pushes.fold(it.request_timeout, Duration::max), file).map_err(fail)?;
+            lease.resolve(pushes.fold(rules.request_timeout, Duration::max), file).map_err(fail)?;
         }
-        if let Some(tag) = it.discover_tag.clone() {
+        if let Some(tag) = rules.discover_tag.clone() {
             log_in(&model.cloud).map_err(fail)?;
-            it.discovery = Some((tag, model));
+            rules.discovery = Some((tag, model));
         }
-        Ok(it)
+        Ok(rules)
     }
 }
 
@@ -372,7 +374,8 @@ fn drop_ins(folder: &Path) -> Result<Vec<PathBuf>, String> {
         path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
     };
     paths.retain(|path| {
-        path.extension().is_some_and(|it| it.eq_ignore_ascii_case("toml")) && !is_hidden(path)
+        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+            && !is_hidden(path)
     });
     paths.sort();
     Ok(paths)

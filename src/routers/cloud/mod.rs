@@ -16,12 +16,12 @@ use crate::credentials::Service;
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
+use crate::routers::rules::disruption::{Preflight, PreflightPlan, ServerSpec};
 use crate::routers::rules::facts::{Holder, MADE_FOR, Port, Server, View};
-use crate::routers::rules::focus::Focus;
 use crate::routers::rules::goal::Goal;
+use crate::routers::rules::inventory::Inventory;
+use crate::routers::rules::read_plan::ReadPlan;
 use crate::routers::rules::record::Change;
-use crate::routers::rules::surgery::{Blueprint, Clearance, Plan};
-use crate::routers::rules::survey::Survey;
 use crate::secret::Secret;
 use crate::sync::lock;
 use neutron::Neutron;
@@ -34,7 +34,7 @@ pub struct RouterCloud {
     rescoped: Mutex<BTreeMap<String, Arc<Session>>>,
 }
 
-/// What a survey has to cover.
+/// What an inventory has to cover.
 #[derive(Debug, Default)]
 pub struct Scope {
     own_project: bool,
@@ -45,9 +45,9 @@ pub struct Scope {
 }
 
 impl Scope {
-    pub fn add(&mut self, router: &Router, spanned: &[String]) {
-        self.own_project |= router.project.is_none() && spanned.is_empty();
-        self.projects.extend(router.project.iter().chain(spanned).cloned());
+    pub fn add(&mut self, router: &Router, projects: &[String]) {
+        self.own_project |= router.project.is_none() && projects.is_empty();
+        self.projects.extend(router.project.iter().chain(projects).cloned());
         self.routers |= matches!(router.source, Source::NeutronRouter(_));
         self.documents |= router.policy.pushes();
         self.networks |= self.documents || router.policy.management_network.is_some();
@@ -74,18 +74,21 @@ impl RouterCloud {
         &self.nova.0.session
     }
 
-    pub fn survey(&self, scope: &Scope) -> Result<Survey, Fault> {
-        let mut survey = Survey::default();
+    pub fn inventory(&self, scope: &Scope) -> Result<Inventory, Fault> {
+        let mut inventory = Inventory::default();
         for name in &scope.projects {
-            survey.projects.insert(name.clone(), self.session().project_id(name)?);
+            inventory.projects.insert(name.clone(), self.session().project_id(name)?);
         }
         let own = self.session().identity()?.project_id;
         let mut projects: BTreeSet<Option<&str>> =
-            survey.projects.values().map(|id| Some(id.as_str())).collect();
+            inventory.projects.values().map(|id| Some(id.as_str())).collect();
         projects.extend(scope.own_project.then_some(own.as_deref()));
         for project in &projects {
             let other = project.filter(|_| *project != own.as_deref());
-            survey.servers.load(|take| self.nova.scan(other, take)).map_err(blame("Nova"))?;
+            inventory
+                .servers
+                .load(|take| self.nova.scan(other, take))
+                .map_err(name_service("Nova"))?;
         }
         // A gateway port belongs to no project, and a subnet's tenants may belong to any.
         let filter = query(
@@ -95,27 +98,27 @@ impl RouterCloud {
                 .filter(|_| !scope.routers && !scope.documents)
                 .map(|id| ("project_id", *id)),
         );
-        let neutron = blame("Neutron");
-        survey.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
+        let neutron = name_service("Neutron");
+        inventory.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
         if scope.routers {
-            survey.routers = self.neutron.routers().map_err(neutron)?.into_iter().collect();
+            inventory.routers = self.neutron.routers().map_err(neutron)?.into_iter().collect();
         }
         if scope.networks {
-            survey.networks = self.neutron.networks().map_err(neutron)?.into_iter().collect();
+            inventory.networks = self.neutron.networks().map_err(neutron)?.into_iter().collect();
         }
         if scope.documents {
-            survey.add_subnets(self.neutron.subnets().map_err(neutron)?);
+            inventory.add_subnets(self.neutron.subnets().map_err(neutron)?);
         }
         if scope.documents && scope.routers {
-            survey.add_floating_ips(self.neutron.floating_ips().map_err(neutron)?);
+            inventory.add_floating_ips(self.neutron.floating_ips().map_err(neutron)?);
         }
-        Ok(survey)
+        Ok(inventory)
     }
 
-    /// A close view of one router.
-    pub fn look(&self, spec: &Router, goal: &Goal, focus: &Focus) -> Result<View, Fault> {
-        let (nova, neutron) = (blame("Nova"), blame("Neutron"));
-        let server = self.server(goal, focus).map_err(nova)?;
+    /// A direct reading of one router.
+    pub fn look(&self, spec: &Router, goal: &Goal, read_plan: &ReadPlan) -> Result<View, Fault> {
+        let (nova, neutron) = (name_service("Nova"), name_service("Neutron"));
+        let server = self.server(goal, read_plan).map_err(nova)?;
         // The log is read first, so that what it reports as done shows in the ports.
         let actions = server
             .as_ref()
@@ -129,7 +132,7 @@ impl RouterCloud {
             .map(String::as_str)
             .collect();
         let mut ports = self.neutron.ports_by("device_id", &devices).map_err(neutron)?;
-        let ids = focus.ports.iter().map(String::as_str);
+        let ids = read_plan.ports.iter().map(String::as_str);
         let others: BTreeSet<&str> =
             ids.filter(|id| !ports.iter().any(|port| port.id == *id)).collect();
         ports.extend(self.neutron.ports_named(&Vec::from_iter(others)).map_err(neutron)?);
@@ -160,13 +163,13 @@ impl RouterCloud {
         Ok(view)
     }
 
-    fn server(&self, goal: &Goal, focus: &Focus) -> Result<Option<Server>, Fault> {
-        for id in &focus.servers {
+    fn server(&self, goal: &Goal, read_plan: &ReadPlan) -> Result<Option<Server>, Fault> {
+        for id in &read_plan.servers {
             if let Some(server) = self.nova.server(id)? {
                 return Ok(Some(server));
             }
         }
-        let Some(name) = &focus.newborn else { return Ok(None) };
+        let Some(name) = &read_plan.fallback_name else { return Ok(None) };
         let mut named = self.nova_in(goal.project.as_deref())?.named(name)?;
         match named.len() {
             0 | 1 => Ok(named.pop()),
@@ -177,27 +180,27 @@ impl RouterCloud {
     /// A 404 proves a server gone only to those who could have seen it: to its own project, which
     /// can still read its log, and to those who may list every project's servers.
     fn holder(&self, id: &str) -> Result<Option<Holder>, Fault> {
-        if id.len() != 36 {
+        if uuid::Uuid::try_parse(id).is_err() {
             return Ok(None);
         }
         if let Some(server) = self.nova.server(id)? {
             return Ok(Some(Holder::Live { name: server.name }));
         }
-        let was_deleted = self.nova.actions(id)?.iter().any(|action| action.action == "delete");
-        let sees_all =
-            || self.nova.0.get::<serde_json::Value>("/servers?all_tenants=1&limit=1").is_ok();
-        Ok((was_deleted || sees_all()).then_some(Holder::Gone))
+        if self.nova.actions(id)?.iter().any(|action| action.action == "delete") {
+            return Ok(Some(Holder::Gone));
+        }
+        Ok(self.nova.sees_all_projects()?.then_some(Holder::Gone))
     }
 
     /// Finds out, without changing anything, whether `server` can be disrupted as planned.
     /// `known` is its user data, if the agent made it.
-    pub fn examine(
+    pub fn preflight(
         &self,
         spec: &Router,
         server: &str,
-        plan: &Plan,
+        plan: &PreflightPlan,
         known: Option<Option<Secret>>,
-    ) -> Clearance {
+    ) -> Preflight {
         let say = |fault: Fault| fault.to_string();
         for network in &plan.networks {
             if !self.neutron.has_network(network).map_err(say)? {
@@ -206,35 +209,38 @@ impl RouterCloud {
                 ));
             }
         }
-        let blueprint = plan.draft.then(|| self.draft(spec, server, plan, known)).transpose()?;
+        let server_spec = plan
+            .needs_server_spec
+            .then(|| self.server_spec(spec, server, plan, known))
+            .transpose()?;
         if plan.probe_host {
             self.nova.probe_host(server).map_err(|fault| {
                 format!("there is no sign that the compute host is up: {fault}")
             })?;
         }
-        Ok(blueprint.map(Box::new))
+        Ok(server_spec.map(Box::new))
     }
 
-    fn draft(
+    fn server_spec(
         &self,
         spec: &Router,
         server: &str,
-        plan: &Plan,
+        plan: &PreflightPlan,
         known: Option<Option<Secret>>,
-    ) -> Result<Blueprint, String> {
+    ) -> Result<ServerSpec, String> {
         let user = self.session().identity().map_err(|why| why.to_string())?.user_id;
-        let (mut blueprint, shown) = self.nova.describe(server, user.as_deref())?;
+        let (mut server_spec, shown) = self.nova.describe(server, user.as_deref())?;
         let hidden = "Nova shows the server's user data to admins only; set user_data to its file, or to \"\" if it has none";
-        blueprint.user_data = spec.user_data.clone().or(shown).or(known).ok_or(hidden)?;
-        blueprint.image = plan.image.clone().or(spec.image.clone()).unwrap_or(blueprint.image);
+        server_spec.user_data = spec.user_data.clone().or(shown).or(known).ok_or(hidden)?;
+        server_spec.image = plan.image.clone().or(spec.image.clone()).unwrap_or(server_spec.image);
         let cannot = |fault| format!("a new server could not be made: {fault}");
-        let nova = self.nova_in(blueprint.project.as_deref()).map_err(cannot)?;
-        nova.verify(&mut blueprint).map_err(cannot)?;
+        let nova = self.nova_in(server_spec.project.as_deref()).map_err(cannot)?;
+        nova.verify(&mut server_spec).map_err(cannot)?;
         // If the answer to the creation is lost, the name is all that finds the new server.
-        let named = nova.named(&blueprint.name).map_err(cannot)?;
+        let named = nova.named(&server_spec.name).map_err(cannot)?;
         match named.iter().find(|other| other.id != server) {
             Some(other) => Err(format!("server {} has the same name; rename one", other.id)),
-            None => Ok(blueprint),
+            None => Ok(server_spec),
         }
     }
 
@@ -257,11 +263,11 @@ impl RouterCloud {
             Change::Reboot => self.nova.act(server, json!({"reboot": {"type": "HARD"}})),
             Change::Stop => self.nova.act(server, json!({"os-stop": null})),
             Change::DeleteServer => self.nova.delete(server),
-            Change::CreateServer { blueprint, ports } => {
-                let (nova, mut blueprint) =
-                    (self.nova_in(blueprint.project.as_deref())?, Blueprint::clone(blueprint));
-                nova.verify(&mut blueprint).map_err(|fault| Fault::NotSent(fault.to_string()))?;
-                nova.create(&blueprint, ports)
+            Change::CreateServer { server_spec, ports } => {
+                let (nova, mut server_spec) =
+                    (self.nova_in(server_spec.project.as_deref())?, ServerSpec::clone(server_spec));
+                nova.verify(&mut server_spec).map_err(|fault| Fault::NotSent(fault.to_string()))?;
+                nova.create(&server_spec, ports)
             }
             Change::Push { .. } => Err(Fault::NotSent("a push goes to the guest".into())),
         }
@@ -278,18 +284,20 @@ impl RouterCloud {
             .or_insert_with(|| Arc::new(self.session().rescoped(project)))
             .clone();
         drop(sessions);
-        match session.identity() {
+        let cause = match session.identity() {
             Ok(identity) if identity.project_id.as_deref() == Some(project) => {
-                Ok(Nova(Api { session, ..self.nova.0.clone() }))
+                return Ok(Nova(Api { session, ..self.nova.0.clone() }));
             }
-            _ => Err(Fault::NotSent(format!(
-                "these credentials cannot log in to project {project}; give them a role there"
-            ))),
-        }
+            Ok(_) => "the token is for another project".into(),
+            Err(error) => error.to_string(),
+        };
+        Err(Fault::NotSent(format!(
+            "these credentials cannot log in to project {project} ({cause}); give them a role there"
+        )))
     }
 }
 
 /// Names the service in a fault, since a reading involves several.
-fn blame(service: &'static str) -> impl Fn(Fault) -> Fault + Copy {
+fn name_service(service: &'static str) -> impl Fn(Fault) -> Fault + Copy {
     move |fault| Fault::NotSent(format!("{service}: {fault}"))
 }

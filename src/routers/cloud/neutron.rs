@@ -103,7 +103,9 @@ impl Neutron {
             "fixed_ips": [],
             "port_security_enabled": false,
         });
-        project.into_iter().for_each(|project| port["project_id"] = project.into());
+        if let Some(project) = project {
+            port["project_id"] = project.into();
+        }
         self.0.create("/v2.0/ports", "port", json!({"port": port}))
     }
 

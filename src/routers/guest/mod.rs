@@ -15,14 +15,14 @@ use crate::routers::rules::goal::Goal;
 use crate::{process, text};
 
 /// One router's guest.
-pub struct Contact {
+pub struct GuestClient {
     driver: GuestDriver,
     http: Arc<dyn Transport>,
     /// The values of [`PLACEHOLDERS`].
     values: [Option<String>; 3],
 }
 
-impl Contact {
+impl GuestClient {
     /// `None` if the router has no guest driver or no running server.
     pub fn new(spec: &Router, goal: &Goal, view: &View, http: &Arc<dyn Transport>) -> Option<Self> {
         let server = view.server.as_ref().filter(|server| server.status == "ACTIVE")?;
@@ -130,13 +130,13 @@ mod tests {
     use super::*;
     use crate::http::client::Client;
 
-    fn contact(name: &str) -> Contact {
+    fn client(name: &str) -> GuestClient {
         let driver = GuestDriver {
             driver: Driver::Astara { port: 1 },
             push: false,
             timeout: Duration::from_secs(1),
         };
-        Contact {
+        GuestClient {
             driver,
             http: Arc::new(Client::plain()),
             values: [Some(name.into()), Some("id-1".into()), None],
@@ -146,15 +146,15 @@ mod tests {
     #[test]
     fn text_from_the_cloud_stays_data() {
         assert_eq!(
-            contact("edge-1").expand("{name}/{server_id}.{other}"),
+            client("edge-1").expand("{name}/{server_id}.{other}"),
             Ok("edge-1/id-1.{other}".into())
         );
         for name in ["-oProxyCommand=x", "a;b", "$(a)", "a b", "../a", "{address}"] {
-            assert!(contact(name).expand("{name}").is_err(), "{name}");
-            assert!(contact(name).expand("{server_id}").is_ok(), "{name}");
+            assert!(client(name).expand("{name}").is_err(), "{name}");
+            assert!(client(name).expand("{server_id}").is_ok(), "{name}");
         }
         assert!(
-            contact("edge-1").expand("{address}").unwrap_err().to_string().contains("no address")
+            client("edge-1").expand("{address}").unwrap_err().to_string().contains("no address")
         );
     }
 }

@@ -17,14 +17,14 @@ pub fn nics(text: &str) -> Vec<Nic> {
     nics.into_iter().map(|(_, nic)| nic).collect()
 }
 
-fn interface(it: &Value) -> Option<(bool, Nic)> {
+fn interface(entry: &Value) -> Option<(bool, Nic)> {
     // A bond gives its members one MAC, and `permaddr` keeps each one's own.
-    let mac = ["permaddr", "address", "lladdr"].iter().find_map(|key| mac(it[key].as_str()?))?;
-    let addresses = it["addresses"]
+    let mac = ["permaddr", "address", "lladdr"].iter().find_map(|key| mac(entry[key].as_str()?))?;
+    let addresses = entry["addresses"]
         .as_array()
         .map(|all| all.iter().filter_map(Value::as_str).map(Into::into).collect());
-    let is_virtual = it["link"].is_string() || it["linkinfo"]["info_kind"].is_string();
-    Some((is_virtual, Nic { mac, name: it["ifname"].as_str().map(Into::into), addresses }))
+    let is_virtual = entry["link"].is_string() || entry["linkinfo"]["info_kind"].is_string();
+    Some((is_virtual, Nic { mac, name: entry["ifname"].as_str().map(Into::into), addresses }))
 }
 
 fn scan(text: &str) -> Vec<Nic> {

@@ -52,7 +52,7 @@ fn pairs(answer: &Value) -> Result<Vec<(String, String)>, Fault> {
         String::from_utf8(BASE64_STANDARD.decode(value.as_str().unwrap_or_default()).ok()?).ok()
     };
     let found = answer["kvs"].as_array().into_iter().flatten();
-    found.map(|it| text(&it["key"]).zip(text(&it["value"])).ok_or_else(unreadable)).collect()
+    found.map(|pair| text(&pair["key"]).zip(text(&pair["value"])).ok_or_else(unreadable)).collect()
 }
 
 impl Etcd {
@@ -113,7 +113,7 @@ impl Etcd {
     /// The lease's new time to live, which is zero if it has ended.
     pub fn keep_alive(&self, lease: i64) -> Result<Duration, Fault> {
         let answer = self.ask("lease/keepalive", &json!({"ID": lease.to_string()}))?;
-        let seconds = number(&answer["TTL"]).and_then(|it| it.try_into().ok()).unwrap_or(0);
+        let seconds = number(&answer["TTL"]).and_then(|ttl| ttl.try_into().ok()).unwrap_or(0);
         Ok(Duration::from_secs(seconds).min(limits::LONGEST_DURATION))
     }
 

@@ -19,6 +19,7 @@ pub use fence::Fence;
 
 /// One agent's time as the holder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(test, derive(Default))]
 pub struct Term {
     lease: i64,
     /// The revision that created `holder`.
@@ -28,9 +29,9 @@ pub struct Term {
 /// Records as JSON, by name. `None` removes one.
 pub type Changes = BTreeMap<String, Option<String>>;
 
-pub enum Bid {
+pub enum Acquisition {
     /// With every record of the group.
-    Won(Term, BTreeMap<String, String>),
+    Acquired(Term, BTreeMap<String, String>),
     HeldBy(String),
 }
 
@@ -44,8 +45,11 @@ pub struct Lease {
 
 impl Lease {
     pub fn new(rules: config::Lease, transport: Arc<dyn Transport>) -> Self {
-        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        let name = format!("{} (pid {})", host.trim(), std::process::id());
+        let host = nix::unistd::gethostname().unwrap_or_else(|error| {
+            log::warn!("the host name cannot be read, so the lease shows only the pid: {error}");
+            Default::default()
+        });
+        let name = format!("{} (pid {})", host.display(), std::process::id());
         let etcd = Etcd::new(
             transport,
             rules.endpoints.clone(),
@@ -65,28 +69,33 @@ impl Lease {
 
     pub fn holder(&self) -> Result<Option<String>, Fault> {
         let signed = self.etcd.get(&self.key("holder"))?;
-        Ok(signed.map(|it| crate::text::one_line(it.split_once(' ').map_or(&it, |(_, name)| name))))
+        Ok(signed.map(|text| {
+            crate::text::one_line(text.split_once(' ').map_or(&text, |(_, name)| name))
+        }))
     }
 
     /// Takes the lease if nobody has it.
-    pub fn bid(&self) -> Result<Bid, Fault> {
+    pub fn try_acquire(&self) -> Result<Acquisition, Fault> {
         if let Some(holder) = self.holder()? {
-            return Ok(Bid::HeldBy(holder));
+            return Ok(Acquisition::HeldBy(holder));
         }
         let (key, lease) = (self.key("holder"), self.etcd.grant(self.rules.ttl)?);
         let won = self
             .etcd
             .txn(&[If::Created(&key, 0)], &[Write::Put(key.clone(), &self.sign(0, 0), lease)]);
-        let bid = won.and_then(|began| match began {
-            Some(began) => {
-                Ok(Bid::Won(Term { lease, began }, self.etcd.all(&self.key("records/"))?))
-            }
-            None => Ok(Bid::HeldBy("another agent".into())),
+        let acquisition = won.and_then(|began| match began {
+            Some(began) => Ok(Acquisition::Acquired(
+                Term { lease, began },
+                self.etcd.all(&self.key("records/"))?,
+            )),
+            None => Ok(Acquisition::HeldBy("another agent".into())),
         });
-        if !matches!(bid, Ok(Bid::Won(..))) {
-            let _ = self.etcd.revoke(lease);
+        if !matches!(acquisition, Ok(Acquisition::Acquired(..)))
+            && let Err(fault) = self.etcd.revoke(lease)
+        {
+            log::warn!("an unused etcd lease was not revoked, and will expire by itself: {fault}");
         }
-        bid
+        acquisition
     }
 
     /// Renews the lease and stores `changes`, unless the term is over. `step` grows with each call.

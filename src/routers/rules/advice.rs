@@ -9,7 +9,7 @@ pub fn advise(
     spec: &Router,
     record: &Record,
     diagnosis: &Diagnosis<'_>,
-    out_of_boots: bool,
+    max_boots: u32,
 ) -> Vec<Advice> {
     let run = |text: &str, verb: &str| Advice {
         command: Some(format!("pointsman router {verb} {}", spec.name)),
@@ -24,27 +24,30 @@ pub fn advise(
     }
     if !diagnosis.stuck.is_empty() {
         steps.push(Advice::say(
-            "Find in Neutron's log why the port does not bind, and mend that. Then set release_ports = true, or clear \
+            "Find in Neutron's log why the port does not bind, and fix that. Then set release_ports = true, or clear \
              the port's device_id. Until then do not detach the port, and neither reboot nor delete the server: Nova \
              would delete the port, or leave the server in ERROR.",
         ));
     }
-    if diagnosis.obstacles.iter().any(|obstacle| obstacle.contains("is held by")) {
+    if diagnosis.has_held_port {
         steps.push(Advice::say(
             "Detach the port from its holder, and it is plugged at the next sweep. If the holder is gone, \
              release_ports = true lets the agent free it.",
         ));
     }
     let guest_lacks = diagnosis.unseen.iter().any(|port| port.is_active());
-    if let Some(id) = record.server_id(spec).filter(|_| {
-        guest_lacks && record.state == State::Cooldown && spec.policy.escalate == Escalate::Never
-    }) {
+    if guest_lacks
+        && record.state == State::Cooldown
+        && spec.policy.escalate == Escalate::Never
+        && let Some(id) = record.server_id(spec)
+    {
         steps.push(Advice {
-            text: "A hard reboot gives the guest its NICs anew. escalate = \"reboot\" lets the agent do that.".into(),
+            text: "A hard reboot makes the guest see its NICs again. escalate = \"reboot\" lets the agent do that.".into(),
             command: Some(format!("openstack server reboot --hard {id}")),
             warning: Some("this interrupts the router's traffic".into()),
         });
     }
+    let out_of_boots = record.state == State::Blocked && record.boots >= max_boots;
     if record.state == State::Cooldown || out_of_boots {
         steps
             .push(run("Once the cause is gone, clear the counters to try again at once.", "reset"));

@@ -1,14 +1,24 @@
 //! The configuration that a guest is handed, in the Astara appliance's format.
 
+use ipnet::IpNet;
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::facts::{Nic, Port, Subnet, View};
 use super::goal::{Goal, Slot};
-use super::survey::{Key, Survey};
+use super::inventory::{Inventory, Key};
 use crate::config::Router;
 
 /// The appliance ignores everything to do with routing unless it has one.
 const ASN: u32 = 64512;
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum NetworkType {
+    Management,
+    External,
+    Internal,
+}
 
 /// The part that the cloud decides. Interface names are the guest's, and are filled in last.
 #[derive(Clone, Debug, Hash)]
@@ -18,71 +28,73 @@ pub struct Document {
 }
 
 impl Document {
-    /// Fails if the survey is seen to be partial, so that a part is not pushed as the whole.
-    pub fn new(survey: &Survey, spec: &Router, goal: &Goal) -> Result<Self, String> {
+    /// Fails if the inventory is seen to be partial, so that a part is not pushed as the whole.
+    pub fn new(inventory: &Inventory, spec: &Router, goal: &Goal) -> Result<Self, String> {
         let (mut gateway, mut networks) = (None, Vec::new());
         for slot in &goal.slots {
             // Where a Neutron router is the source, the VM takes that router's addresses.
             let holders: Vec<Port> = match (slot, &goal.neutron_router) {
-                (Slot::Network(id), Some(router)) => survey
+                (Slot::Network(id), Some(router)) => inventory
                     .ports
                     .find(Key::Device(router))
                     .filter(|port| port.network_id == *id)
                     .collect(),
                 (Slot::Port(id) | Slot::Network(id), _) => {
-                    survey.ports.find(Key::NameOrId(id)).collect()
+                    inventory.ports.find(Key::NameOrId(id)).collect()
                 }
             };
             let Some(first) = holders.first() else { continue };
-            let network = survey
+            let network = inventory
                 .networks
                 .find(Key::NameOrId(&first.network_id))
-                .find(|it| it.id == first.network_id);
+                .find(|network| network.id == first.network_id);
             let network = network.ok_or(format!("network {} cannot be read", first.network_id))?;
 
             if goal.neutron_router.is_some()
-                && survey.floating_ips.is_empty()
-                && survey.ports.find(Key::Floating(&network.id)).next().is_some()
+                && inventory.floating_ips.is_empty()
+                && inventory.ports.find(Key::Floating(&network.id)).next().is_some()
             {
                 return Err("Neutron lists no floating IPs, though their ports exist".into());
             }
             let kind = match slot.port() {
-                Some(id) if Some(id) == goal.management.as_deref() => "management",
+                Some(id) if Some(id) == goal.management.as_deref() => NetworkType::Management,
                 _ if network.external || first.device_owner == "network:router_gateway" => {
-                    "external"
+                    NetworkType::External
                 }
-                _ => "internal",
+                _ => NetworkType::Internal,
             };
             let (mut addresses, mut subnets) = (Vec::new(), Vec::new());
             for ip in holders.iter().flat_map(|port| &port.fixed_ips) {
-                let subnet =
-                    survey.subnets.get(&ip.subnet_id).filter(|it| it.network_id == network.id);
+                let subnet = inventory
+                    .subnets
+                    .get(&ip.subnet_id)
+                    .filter(|subnet| subnet.network_id == network.id);
                 let subnet = subnet.ok_or(format!("subnet {} cannot be read", ip.subnet_id))?;
-                addresses.push(format!(
-                    "{}/{}",
-                    ip.ip_address,
-                    subnet.cidr.rsplit('/').next().unwrap_or_default()
-                ));
+                let cidr: IpNet = subnet.cidr.parse().map_err(|_| {
+                    format!("subnet {} has an invalid CIDR, {}", subnet.id, subnet.cidr)
+                })?;
+                addresses.push(format!("{}/{}", ip.ip_address, cidr.prefix_len()));
                 subnets.push(subnet);
-                if kind == "external" && !subnet.cidr.contains(':') {
+                if kind == NetworkType::External && matches!(cidr, IpNet::V4(_)) {
                     gateway = gateway.or(subnet.gateway_ip.as_deref());
                 }
             }
             addresses.sort();
             subnets.sort_by_key(|subnet| &subnet.id);
             subnets.dedup_by_key(|subnet| &subnet.id);
+            let mtu = network.mtu.filter(|mtu| *mtu > 0);
             let entry = json!({
-                "network_id": network.id, "mtu": network.mtu, "network_type": kind,
+                "network_id": network.id, "mtu": mtu, "network_type": kind,
                 "v4_conf_service": "static", "v6_conf_service": "static",
-                "interface": {"addresses": addresses, "mtu": network.mtu},
+                "interface": {"addresses": addresses, "mtu": mtu},
                 "subnets": subnets.iter().map(|subnet| describe(subnet)).collect::<Value>(),
-                "allocations": if kind == "internal" { allocations(survey, goal, &network.id, &subnets) } else { Vec::new() },
+                "allocations": if kind == NetworkType::Internal { allocations(inventory, goal, &network.id, &subnets) } else { Vec::new() },
             });
             networks.push((slot.clone(), entry));
         }
         // Listings promise no order, and an order that changed would look like a new document.
-        networks.sort_by_key(|(slot, entry)| (entry["network_type"] != "management", slot.clone()));
-        let ours = survey
+        networks.sort_by_key(|(slot, _)| (!goal.is_management(slot), slot.clone()));
+        let ours = inventory
             .floating_ips
             .get(&goal.neutron_router)
             .filter(|_| goal.neutron_router.is_some())
@@ -131,7 +143,7 @@ pub fn is_applied(document: &Value, nics: &[Nic]) -> Option<bool> {
         .as_array()?
         .iter()
         .filter_map(|network| network["interface"]["addresses"].as_array());
-    Some(interfaces.flatten().all(|address| held.iter().any(|it| address == *it)))
+    Some(interfaces.flatten().all(|address| held.iter().any(|reported| address == *reported)))
 }
 
 fn serves_dhcp(subnet: &Subnet) -> bool {
@@ -145,12 +157,17 @@ fn describe(subnet: &Subnet) -> Value {
     })
 }
 
-fn allocations(survey: &Survey, goal: &Goal, network: &str, subnets: &[&Subnet]) -> Vec<Value> {
+fn allocations(
+    inventory: &Inventory,
+    goal: &Goal,
+    network: &str,
+    subnets: &[&Subnet],
+) -> Vec<Value> {
     let is_tenant = |port: &Port| {
         !port.device_owner.starts_with("network:") && goal.server.as_ref() != Some(&port.device_id)
     };
     let mut ports: Vec<_> =
-        survey.ports.find(Key::Network(network)).filter(|port| is_tenant(port)).collect();
+        inventory.ports.find(Key::Network(network)).filter(|port| is_tenant(port)).collect();
     ports.sort_by(|a, b| a.id.cmp(&b.id));
     let allocate = |port: &Port| {
         let dhcp =

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::time::Time;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Server {
     pub id: String,
     pub name: String,
@@ -41,7 +41,7 @@ impl Server {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Port {
     pub id: String,
     pub name: String,
@@ -65,7 +65,7 @@ pub struct Port {
     pub vif_type: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FixedIp {
     pub subnet_id: String,
     pub ip_address: String,
@@ -111,7 +111,7 @@ impl Port {
 /// written by the call that creates the port, so no crash can leave a port unmarked.
 pub const MADE_FOR: &str = "made by pointsman for ";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Named {
     pub id: String,
     pub name: String,
@@ -142,7 +142,7 @@ pub struct FloatingIp {
     pub fixed_ip_address: Option<String>,
 }
 
-/// What concerns one router, taken from a survey or read for it alone.
+/// What concerns one router, taken from an inventory or read for it alone.
 #[derive(Clone, Debug, Default, Hash)]
 pub struct View {
     pub server: Option<Arc<Server>>,
@@ -150,13 +150,14 @@ pub struct View {
     /// The servers that hold ports of the goal, where that is known.
     pub holders: BTreeMap<String, Holder>,
     /// The server's log, newest first. It is there only if the view was read for this router alone,
-    /// just now: nothing is changed on a survey's word.
+    /// just now: a sweep alone never leads to a call.
     pub actions: Option<Vec<Action>>,
     pub guest: Guest,
 }
 
 impl View {
-    pub fn is_close(&self) -> bool {
+    /// Whether it was read for this router alone, just now.
+    pub fn is_direct(&self) -> bool {
         self.actions.is_some()
     }
 

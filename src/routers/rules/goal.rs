@@ -1,4 +1,4 @@
-//! From names and tags to ids: what each router should have, by one survey.
+//! From names and tags to ids: what each router should have, by one inventory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,8 +6,8 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::document::Document;
-use super::facts::{Holder, Named, Port, Server, View};
-use super::survey::{Key, Survey, Table};
+use super::facts::{Holder, Named, Port, View};
+use super::inventory::{Inventory, Key, Table};
 use crate::config::{Router, Source};
 
 /// Marks the management port of a router that is declared by tags.
@@ -43,6 +43,10 @@ impl Goal {
         self.project.as_ref() == Some(&port.project)
     }
 
+    pub fn is_management(&self, slot: &Slot) -> bool {
+        slot.port().is_some() && slot.port() == self.management.as_deref()
+    }
+
     /// What no other router may have too, the server first.
     pub fn claims(&self) -> impl Iterator<Item = &String> {
         let ports = self.slots.iter().filter_map(|slot| match slot {
@@ -53,7 +57,7 @@ impl Goal {
     }
 
     /// Gives up what several routers claim: a port alone, and a server with all its ports.
-    pub fn cede(&mut self, contested: &BTreeMap<String, Vec<String>>) {
+    pub fn drop_contested(&mut self, contested: &BTreeMap<String, Vec<String>>) {
         let lost: Vec<_> = self.claims().filter_map(|id| contested.get_key_value(id)).collect();
         for (id, claimants) in lost {
             let names = claimants.join(" and ");
@@ -67,129 +71,128 @@ impl Goal {
     }
 }
 
-impl Survey {
-    fn server(&self, name_or_id: &str) -> Option<Server> {
-        self.servers.find(Key::NameOrId(name_or_id)).next()
+/// The router's goal and view. `known` is the id of the server that the router had when it was last read.
+pub fn resolve(inventory: &Inventory, spec: &Router, known: Option<&str>) -> (Goal, View) {
+    let mut goal = Goal::default();
+    goal.refusal = fill(inventory, &mut goal, spec, known).err();
+    let server = goal.server.as_deref().and_then(|id| inventory.server(id));
+    let mut view = View { server: server.map(Arc::new), ..View::default() };
+    let devices = goal.server.iter().chain(&goal.neutron_router).map(|id| Key::Device(id));
+    view.ports.extend(devices.flat_map(|key| inventory.ports.find(key)).map(Arc::new));
+    let loose = goal.slots.iter().filter_map(Slot::port).filter(|id| view.port(id).is_none());
+    let loose: Vec<_> = loose.flat_map(|id| inventory.ports.find(Key::NameOrId(id))).collect();
+    let own = inventory.ports.find(Key::MadeFor(&spec.name)).filter(|port| goal.covers(port));
+    for port in loose.into_iter().chain(own) {
+        if view.port(&port.id).is_none() {
+            let holder = inventory
+                .server(&port.device_id)
+                .map(|server| (server.id, Holder::Live { name: server.name }));
+            view.holders.extend(holder);
+            view.ports.push(Arc::new(port));
+        }
     }
+    (goal, view)
+}
 
-    /// Whether the list of servers lacks one that ports still name.
-    pub fn misses(&self, server: &str) -> bool {
-        self.server(server).is_none() && self.ports.find(Key::Device(server)).next().is_some()
-    }
+fn fill(
+    inventory: &Inventory,
+    goal: &mut Goal,
+    spec: &Router,
+    known: Option<&str>,
+) -> Result<(), String> {
+    let project = spec.project.as_ref().and_then(|name| inventory.projects.get(name));
+    let matches = inventory
+        .servers
+        .find(Key::NameOrId(&spec.server))
+        .filter(|server| project.is_none_or(|id| *id == server.project));
+    let named = only("server", &spec.server, matches, |server| &server.id)?;
+    // A replacement has a new id, and a listing can miss a server that exists.
+    let server = named.or_else(|| inventory.server(known?));
+    goal.server = server.as_ref().map(|server| server.id.as_str()).or(known).map(Into::into);
+    let of_its_ports =
+        || Some(inventory.ports.find(Key::Device(goal.server.as_ref()?)).next()?.project);
+    goal.project = server.map(|server| server.project).or(project.cloned()).or_else(of_its_ports);
 
-    /// `known` is the id of the server that the router had when it was last read.
-    pub fn resolve(&self, spec: &Router, known: Option<&str>) -> (Goal, View) {
-        let mut goal = Goal::default();
-        goal.refusal = self.fill(&mut goal, spec, known).err();
-        let server = goal.server.as_deref().and_then(|id| self.server(id));
-        let mut view = View { server: server.map(Arc::new), ..View::default() };
-        let devices = goal.server.iter().chain(&goal.neutron_router).map(|id| Key::Device(id));
-        view.ports.extend(devices.flat_map(|key| self.ports.find(key)).map(Arc::new));
-        let loose = goal.slots.iter().filter_map(Slot::port).filter(|id| view.port(id).is_none());
-        let loose: Vec<_> = loose.flat_map(|id| self.ports.find(Key::NameOrId(id))).collect();
-        let own = self.ports.find(Key::MadeFor(&spec.name)).filter(|port| goal.covers(port));
-        for port in loose.into_iter().chain(own) {
-            if view.port(&port.id).is_none() {
-                let holder =
-                    self.server(&port.device_id).map(|it| (it.id, Holder::Live { name: it.name }));
-                view.holders.extend(holder);
-                view.ports.push(Arc::new(port));
+    let project = goal.project.clone();
+    let in_project = |port: &Port| project.as_ref().is_none_or(|id| *id == port.project);
+    let mut listed = |name: &String| {
+        let matches = inventory
+            .ports
+            .find(Key::NameOrId(name))
+            .filter(|port| port.id == *name || in_project(port));
+        let found = only("port", name, matches, |port| &port.id)
+            .and_then(|port| port.ok_or(format!("port {name} is not found")));
+        found.map_err(|gap| goal.gaps.push(gap)).ok().map(|port| port.id)
+    };
+    goal.management = spec.management_port.as_ref().and_then(&mut listed);
+    goal.slots = match &spec.source {
+        Source::List(names) => names.iter().filter_map(listed).map(Slot::Port).collect(),
+        Source::Tag(tag) => inventory
+            .ports
+            .find(Key::Tag(tag))
+            .filter(in_project)
+            .map(|port| Slot::Port(port.id))
+            .collect(),
+        Source::NeutronRouter(name) => {
+            let router = &existing("Neutron router", name, &inventory.routers)?.id;
+            let interfaces = || {
+                inventory.ports.find(Key::Device(router)).filter(|port| port.is_router_interface())
+            };
+            if let Some(port) = interfaces().find(|port| port.is_bound()) {
+                return Err(format!(
+                    "another back end serves Neutron router {name}: its port {} is bound",
+                    port.id
+                ));
             }
+            goal.neutron_router = Some(router.clone());
+            interfaces().map(|port| Slot::Network(port.network_id.clone())).collect()
         }
-        (goal, view)
+    };
+    if spec.management_port.is_none() {
+        goal.management = management_port(inventory, goal, spec)?;
     }
-
-    fn fill(&self, goal: &mut Goal, spec: &Router, known: Option<&str>) -> Result<(), String> {
-        let project = spec.project.as_ref().and_then(|name| self.projects.get(name));
-        let matches = self
-            .servers
-            .find(Key::NameOrId(&spec.server))
-            .filter(|server| project.is_none_or(|id| *id == server.project));
-        let named = only("server", &spec.server, matches, |server| &server.id)?;
-        // A replacement has a new id, and a listing can miss a server that exists.
-        let server = named.or_else(|| self.server(known?));
-        goal.server = server.as_ref().map(|server| server.id.as_str()).or(known).map(Into::into);
-        let of_its_ports =
-            || Some(self.ports.find(Key::Device(goal.server.as_ref()?)).next()?.project);
-        goal.project = server.map(|it| it.project).or(project.cloned()).or_else(of_its_ports);
-
-        let project = goal.project.clone();
-        let in_project = |port: &Port| project.as_ref().is_none_or(|id| *id == port.project);
-        let mut listed = |name: &String| {
-            let matches = self
-                .ports
-                .find(Key::NameOrId(name))
-                .filter(|port| port.id == *name || in_project(port));
-            let found = only("port", name, matches, |port| &port.id)
-                .and_then(|port| port.ok_or(format!("port {name} is not found")));
-            found.map_err(|gap| goal.gaps.push(gap)).ok().map(|port| port.id)
-        };
-        goal.management = spec.management_port.as_ref().and_then(&mut listed);
-        goal.slots = match &spec.source {
-            Source::List(names) => names.iter().filter_map(listed).map(Slot::Port).collect(),
-            Source::Tag(tag) => self
-                .ports
-                .find(Key::Tag(tag))
-                .filter(in_project)
-                .map(|port| Slot::Port(port.id))
-                .collect(),
-            Source::NeutronRouter(name) => {
-                let router = &existing("Neutron router", name, &self.routers)?.id;
-                let interfaces = || {
-                    self.ports.find(Key::Device(router)).filter(|port| port.is_router_interface())
-                };
-                if let Some(port) = interfaces().find(|port| port.is_bound()) {
-                    return Err(format!(
-                        "another back end serves Neutron router {name}: its port {} is bound",
-                        port.id
-                    ));
-                }
-                goal.neutron_router = Some(router.clone());
-                interfaces().map(|port| Slot::Network(port.network_id.clone())).collect()
-            }
-        };
-        if spec.management_port.is_none() {
-            goal.management = self.management_port(goal, spec)?;
-        }
-        goal.slots.extend(goal.management.clone().map(Slot::Port));
-        // The management port comes first: a new VM gets its NICs in this order.
-        let mut seen = BTreeSet::new();
-        goal.slots.retain(|slot| seen.insert(slot.clone()));
-        goal.slots
-            .sort_by_key(|slot| slot.port().is_none() || slot.port() != goal.management.as_deref());
-        // A router that has no VM yet lives where its ports do.
-        let first = goal.slots.first().and_then(Slot::port).map(Key::NameOrId);
-        goal.project = project.or_else(|| Some(self.ports.find(first?).next()?.project));
-        if spec.policy.pushes() {
-            goal.document = Some(Box::new(Document::new(self, spec, goal)?));
-        }
-        Ok(())
+    goal.slots.extend(goal.management.clone().map(Slot::Port));
+    // The management port comes first: a new VM gets its NICs in this order.
+    let mut seen = BTreeSet::new();
+    goal.slots.retain(|slot| seen.insert(slot.clone()));
+    goal.slots
+        .sort_by_key(|slot| slot.port().is_none() || slot.port() != goal.management.as_deref());
+    // A router that has no VM yet lives where its ports do.
+    let first = goal.slots.first().and_then(Slot::port).map(Key::NameOrId);
+    goal.project = project.or_else(|| Some(inventory.ports.find(first?).next()?.project));
+    if spec.policy.pushes() {
+        goal.document = Some(Box::new(Document::new(inventory, spec, goal)?));
     }
+    Ok(())
+}
 
-    fn management_port(&self, goal: &Goal, spec: &Router) -> Result<Option<String>, String> {
-        let network = spec
-            .policy
-            .management_network
-            .as_ref()
-            .map(|name| existing("network", name, &self.networks));
-        let network = network.transpose()?.map(|network| network.id);
-        if network.is_none() && self.ports.find(Key::Tag(MANAGEMENT_TAG)).next().is_none() {
-            return Ok(None);
-        }
-        let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
-        let mut candidates = goal
-            .server
-            .as_deref()
-            .map(Key::Device)
-            .into_iter()
-            .chain(listed)
-            .flat_map(|key| self.ports.find(key));
-        let found = candidates.find(|port| {
-            Some(&port.network_id) == network.as_ref()
-                || port.tags.iter().any(|tag| tag == MANAGEMENT_TAG)
-        });
-        Ok(found.map(|port| port.id))
+fn management_port(
+    inventory: &Inventory,
+    goal: &Goal,
+    spec: &Router,
+) -> Result<Option<String>, String> {
+    let network = spec
+        .policy
+        .management_network
+        .as_ref()
+        .map(|name| existing("network", name, &inventory.networks));
+    let network = network.transpose()?.map(|network| network.id);
+    if network.is_none() && inventory.ports.find(Key::Tag(MANAGEMENT_TAG)).next().is_none() {
+        return Ok(None);
     }
+    let listed = goal.slots.iter().filter_map(|slot| slot.port().map(Key::NameOrId));
+    let mut candidates = goal
+        .server
+        .as_deref()
+        .map(Key::Device)
+        .into_iter()
+        .chain(listed)
+        .flat_map(|key| inventory.ports.find(key));
+    let found = candidates.find(|port| {
+        Some(&port.network_id) == network.as_ref()
+            || port.tags.iter().any(|tag| tag == MANAGEMENT_TAG)
+    });
+    Ok(found.map(|port| port.id))
 }
 
 impl Slot {
@@ -243,6 +246,6 @@ fn only<T>(
 }
 
 fn existing(kind: &str, name: &str, all: &Table<Named>) -> Result<Named, String> {
-    only(kind, name, all.find(Key::NameOrId(name)), |it| &it.id)?
+    only(kind, name, all.find(Key::NameOrId(name)), |named| &named.id)?
         .ok_or(format!("{kind} {name} is not found"))
 }

@@ -3,16 +3,19 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::disruption::{Preflight, PreflightPlan};
 use super::facts::{Action, Guest, Server, View};
 use super::goal::Goal;
 use super::ports::{self, Diagnosis};
-use super::record::{Change, Hotplug, Record, Standing, State};
-use super::surgery::{Clearance, Plan};
+use super::record::{Change, Hotplug, PortStatus, Record, State};
+use super::{disruption, escalation, push};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
 use crate::config::{self, Router};
+use crate::hold::Hold;
 use crate::time::Time;
 
+pub const IN_DEBUG: &str = "the agent leaves it alone until `router manage`";
 pub(super) const NO_PORTS: &str = "Neutron suddenly lists none of its ports";
 
 /// Everything that one decision rests on.
@@ -21,15 +24,14 @@ pub struct Situation<'a> {
     pub rules: &'a config::Routers,
     pub goal: &'a Goal,
     pub view: &'a View,
-    /// Why the agent may change nothing at all just now.
-    pub halt: Option<&'a str>,
-    pub paused: bool,
+    /// Why the agent may change nothing just now.
+    pub hold: Option<Hold>,
     /// Why the state of the fleet forbids disruption that nobody asked for.
     pub fleet_veto: Option<&'a str>,
     /// Why the state of the router's partner forbids any disruption.
     pub pair_veto: Option<&'a str>,
-    /// The result of [`Next::Examine`], if it has just come.
-    pub examined: Option<&'a (Plan, Clearance)>,
+    /// The result of [`Next::Preflight`], if it has just come.
+    pub preflight: Option<&'a (PreflightPlan, Preflight)>,
     pub now: Time,
 }
 
@@ -44,67 +46,74 @@ pub enum Next {
     /// Read the server, its ports and the guest.
     Look,
     /// Look, and check that the VM can be disrupted and brought back.
-    Examine(Plan),
+    Preflight(PreflightPlan),
     /// The call is charged. Store the record, then send it.
     Call(Change),
 }
 
 /// Decides the router's next step, and notes in `record` what that costs.
 pub fn step(record: &mut Record, situation: &Situation<'_>) -> Next {
-    Machine { record, at: situation }.decide()
+    Machine { record, situation }.decide()
 }
 
 pub(super) struct Machine<'a, 's> {
     pub record: &'a mut Record,
-    pub at: &'a Situation<'s>,
+    pub situation: &'a Situation<'s>,
 }
 
 impl<'a> Machine<'a, '_> {
     fn decide(&mut self) -> Next {
-        let Situation { spec, goal, view, .. } = self.at;
+        let Situation { spec, goal, view, .. } = self.situation;
+        if self
+            .record
+            .rebuild
+            .as_ref()
+            .is_some_and(|rebuild| rebuild.expires() <= self.situation.now)
+        {
+            self.record.give_up_rebuild("the request expired before it could begin; ask again");
+        }
         if self.record.hands_off {
-            return self.enter(State::Debug, "hands off until `router manage`", Next::Rest);
+            return self.enter(State::Debug, IN_DEBUG, Next::Rest);
         }
         if let Some(refusal) = &goal.refusal {
-            if self.record.rebuild.take().is_some() {
-                self.record.not_escalated = Some(refusal.clone());
-            }
+            self.record.give_up_rebuild(refusal);
             return self.enter(State::Blocked, refusal, Next::Rest);
         }
         // A port is ours to take off once it has been listed, even if that was between two VMs.
         for port in goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)) {
             if !self.record.managed.contains_key(&port.id) {
-                self.record.managed.insert(port.id.clone(), Standing::Listed);
+                self.record.managed.insert(port.id.clone(), PortStatus::Listed);
             }
         }
-        if let Some(next) = self.continue_surgery() {
+        if let Some(next) = disruption::advance(self) {
             return next;
         }
-        let Some(server) = &view.server else { return self.create() };
+        let Some(server) = &view.server else { return disruption::create(self) };
         if view.ports.is_empty() && !self.record.managed.is_empty() {
             return self.enter(State::Unknown, NO_PORTS, Next::Rest);
         }
         self.record.adopt(spec, &server.id);
-        self.learn_goal();
-        self.learn_ports();
+        self.note_goal();
+        self.note_ports();
         if let Some(next) = self.watch_hotplug() {
             return next;
         }
-        if let Some(newest) = self.news().first() {
+        if let Some(newest) = self.new_actions().first() {
             self.record.last_action = Some(newest.request_id.clone());
         }
-        if let Some(next) = self.rebuild(server) {
+        if let Some(next) = escalation::rebuild(self, server) {
             return next;
         }
         if let Some(outage) = server.outage() {
             return self.enter(State::Blocked, outage, Next::Rest);
         }
 
-        let mut diagnosis = ports::diagnose(spec, goal, view, self.record, self.at.rules.max_nics);
+        let mut diagnosis =
+            ports::diagnose(spec, goal, view, self.record, self.situation.rules.max_nics);
         match &view.guest {
             Guest::NotAsked if spec.policy.guest.is_some() => return Next::AskGuest,
             Guest::Silent(cause) => {
-                // Only the way to the guest may be mended without the guest's word.
+                // While the guest is silent, only its management port may be attached.
                 diagnosis.calls.retain(|call| {
                     matches!(call, Change::Attach { .. })
                         && call.subject() == goal.management.as_ref()
@@ -116,11 +125,12 @@ impl<'a> Machine<'a, '_> {
                         Next::Rest,
                     );
                 }
-                (diagnosis.unseen, diagnosis.stuck) = Default::default();
+                diagnosis.unseen.clear();
+                diagnosis.stuck.clear();
             }
             Guest::NotAsked | Guest::Sees { .. } => {}
         }
-        if diagnosis.wants_proof && !view.is_close() {
+        if diagnosis.needs_direct_reading && !view.is_direct() {
             return Next::Look;
         }
         self.note_found(&diagnosis);
@@ -133,28 +143,47 @@ impl<'a> Machine<'a, '_> {
 
     pub fn enter(&mut self, state: State, reason: impl Into<String>, next: Next) -> Next {
         if self.record.state != state {
-            (self.record.state, self.record.since) = (state, self.at.now);
+            self.record.state = state;
+            self.record.since = self.situation.now;
         }
         if state != State::Configured {
             self.record.healthy_since.0 = None;
         }
+        self.record.is_unanswered = state == State::Unknown;
+        self.record.would_do.0 = None;
         self.record.reason = reason.into();
         next
     }
 
-    /// Why no call may be made. A pause must not leave a router between its old VM and its new one.
-    pub fn hold(&self) -> Option<&'a str> {
-        let is_paused = self.at.paused && !self.record.is_between_servers(self.at.view);
-        self.at.halt.or(is_paused.then_some("paused"))
+    /// Makes no call because of `hold`, and says which one it would have made.
+    pub fn hold_back(&mut self, state: State, hold: Hold, intent: &str) -> Next {
+        let next = self.enter(state, format!("{hold}; would {intent}"), Next::Rest);
+        if hold == Hold::DryRun {
+            self.record.would_do.0 = Some(intent.into());
+        }
+        next
     }
 
-    /// What has to happen before a call, if anything: it needs a close view, and a free hand.
-    pub fn not_yet(&mut self, state: State, intent: &str, server: Option<&Server>) -> Option<Next> {
-        let due = self
-            .record
-            .last_call
-            .filter(|_| self.record.pass.is_none())
-            .map(|last| last + self.at.rules.retry_delay);
+    /// Why no call may be made. A pause must not leave a router between its old VM and its new one.
+    pub fn hold(&self) -> Option<Hold> {
+        match self.situation.hold {
+            Some(Hold::Paused) if self.record.is_between_servers(self.situation.view) => None,
+            hold => hold,
+        }
+    }
+
+    /// What has to happen before a call, if anything. A call needs an unlocked server, no hold,
+    /// `retry_delay` since the last pass, and a direct reading.
+    pub fn wait_before_call(
+        &mut self,
+        state: State,
+        intent: &str,
+        server: Option<&Server>,
+    ) -> Option<Next> {
+        let due = match (self.record.last_call, &self.record.pass) {
+            (Some(last), None) => Some(last + self.situation.rules.retry_delay),
+            _ => None,
+        };
         if server.is_some_and(|server| server.locked) {
             Some(self.enter(
                 State::Blocked,
@@ -162,8 +191,8 @@ impl<'a> Machine<'a, '_> {
                 Next::Rest,
             ))
         } else if let Some(hold) = self.hold() {
-            Some(self.enter(state, format!("{hold}; would {intent}"), Next::Rest))
-        } else if let Some(due) = due.filter(|due| self.at.now < *due) {
+            Some(self.hold_back(state, hold, intent))
+        } else if let Some(due) = due.filter(|due| self.situation.now < *due) {
             let cause = self
                 .record
                 .last_error
@@ -172,35 +201,36 @@ impl<'a> Machine<'a, '_> {
                 .unwrap_or_default();
             Some(self.enter(state, format!("about to {intent}{cause}"), Next::Until(due)))
         } else {
-            (!self.at.view.is_close()).then_some(Next::Look)
+            (!self.situation.view.is_direct()).then_some(Next::Look)
         }
     }
 
     /// A timer for something that Nova is doing: quick at first, and slower as it drags on.
     pub fn watch(&self, since: Time) -> Next {
-        let pause =
-            ((self.at.now - since) / 4).clamp(Duration::from_millis(500), Duration::from_secs(15));
-        Next::Until(self.at.now + pause.min(self.at.rules.sweep_interval))
+        let pause = ((self.situation.now - since) / 4)
+            .clamp(Duration::from_millis(500), Duration::from_secs(15));
+        Next::Until(self.situation.now + pause.min(self.situation.rules.sweep_interval))
     }
 
     /// What has entered the server's log since it was last accounted for.
-    fn news(&self) -> &'a [Action] {
-        let log = self.at.view.actions.as_deref().unwrap_or_default();
-        let is_known = |it: &Action| Some(&it.request_id) == self.record.last_action.as_ref();
+    fn new_actions(&self) -> &'a [Action] {
+        let log = self.situation.view.actions.as_deref().unwrap_or_default();
+        let is_known =
+            |action: &Action| Some(&action.request_id) == self.record.last_action.as_ref();
         &log[..log.iter().position(is_known).unwrap_or(log.len())]
     }
 
-    fn learn_goal(&mut self) {
-        let Situation { spec, goal, now, .. } = self.at;
+    fn note_goal(&mut self) {
+        let Situation { spec, goal, now, .. } = self.situation;
         let record = &mut *self.record;
         let slots: BTreeSet<_> = goal.slots.iter().collect();
         let current = Some(fingerprint(&(slots, spec.policy.exclusive, spec.policy.release_ports)));
         if goal.gaps.is_empty() && record.goal != current {
             match record.goal {
-                // The last goal was reached without a hitch, so the next is a request and no repair.
+                // The last goal was reached without a failure, so the next is a request and no repair.
                 Some(_)
                     if record.state == State::Configured
-                        && !record.blemished
+                        && !record.had_failure
                         && record.replugs.failed_rounds() == 0 =>
                 {
                     record.replugs.end_cooldown();
@@ -208,76 +238,80 @@ impl<'a> Machine<'a, '_> {
                 Some(_) => record.replugs.new_goal(*now),
                 None => {}
             }
-            (record.goal, record.pass) = (current, None);
+            record.goal = current;
+            record.pass = None;
         }
     }
 
-    fn learn_ports(&mut self) {
-        let Situation { spec, goal, view, .. } = self.at;
+    fn note_ports(&mut self) {
+        let Situation { spec, goal, view, .. } = self.situation;
         // A boot or an attach by someone else may have really plugged a port whose binding failed.
-        let replugged = self.news().iter().any(|action| {
+        let replugged = self.new_actions().iter().any(|action| {
             action.message.is_none() && (action.is_boot() || action.action == "attach_interface")
         });
         let record = &mut *self.record;
-        for (id, standing) in &mut record.managed {
+        for (id, status) in &mut record.managed {
             let is_up = view.port(id).is_some_and(|port| port.is_active());
-            if *standing == Standing::BindingFailed && replugged && is_up {
-                *standing = Standing::Doubtful;
+            if *status == PortStatus::BindingFailed && replugged && is_up {
+                *status = PortStatus::Doubtful;
             }
         }
         let expected: Vec<_> =
             goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)).collect();
         for port in &expected {
-            let standing = record.managed.entry(port.id.clone()).or_insert(Standing::Listed);
+            let status = record.managed.entry(port.id.clone()).or_insert(PortStatus::Listed);
             if !view.is_attached(port) {
-                *standing = Standing::Listed;
-            } else if ports::attach_failed(port, Some(*standing)) && view.is_close() {
-                *standing = Standing::BindingFailed;
+                *status = PortStatus::Listed;
+            } else if ports::attach_failed(port, Some(*status)) && view.is_direct() {
+                *status = PortStatus::BindingFailed;
             }
             record.approved.remove(&port.id);
         }
-        // A port is forgotten once it is off the server, and no new VM will be born with it. One that
+        // A port is forgotten once it is off the server, and no new VM will be created with it. One that
         // a sweep's view lacks may only be missing from a listing.
         let is_kept = |id: &String| match view.port(id) {
-            _ if record.blueprint.as_ref().is_some_and(|it| it.ports.contains(id)) => true,
-            Some(port) => view.is_attached(port) || expected.iter().any(|it| it.id == *id),
-            None => !view.is_close() || goal.slots.iter().any(|slot| slot.port() == Some(id)),
+            _ if record.server_spec.as_ref().is_some_and(|saved| saved.ports.contains(id)) => true,
+            Some(port) => view.is_attached(port) || expected.iter().any(|wanted| wanted.id == *id),
+            None => !view.is_direct() || goal.slots.iter().any(|slot| slot.port() == Some(id)),
         };
         record.managed.retain(|id, _| is_kept(id));
         record
             .approved
-            .retain(|id| view.port(id).map_or(!view.is_close(), |port| view.is_attached(port)));
+            .retain(|id| view.port(id).map_or(!view.is_direct(), |port| view.is_attached(port)));
     }
 
     fn note_found(&mut self, diagnosis: &Diagnosis<'_>) {
-        let by_guest = self.at.spec.policy.guest.is_some();
+        let by_guest = self.situation.spec.policy.guest.is_some();
         for port in &diagnosis.found {
-            let standing = self.record.managed.entry(port.id.clone()).or_insert(Standing::Listed);
-            *standing = match *standing {
-                Standing::Listed => Standing::Sound,
-                Standing::BindingFailed if by_guest => Standing::Doubtful,
+            let status = self.record.managed.entry(port.id.clone()).or_insert(PortStatus::Listed);
+            *status = match *status {
+                PortStatus::Listed => PortStatus::Working,
+                PortStatus::BindingFailed if by_guest => PortStatus::Doubtful,
                 other => other,
             };
         }
-        self.record.unseen_since =
-            (!diagnosis.unseen.is_empty()).then(|| self.record.unseen_since.unwrap_or(self.at.now));
+        self.record.unseen_since = (!diagnosis.unseen.is_empty())
+            .then(|| self.record.unseen_since.unwrap_or(self.situation.now));
     }
 
     /// Follows an attach or detach to its end. It is never sent twice in a pass.
     fn watch_hotplug(&mut self) -> Option<Next> {
         let Hotplug { port: id, attach, since } = self.record.hotplug.clone()?;
-        let Situation { view, rules, now, .. } = self.at;
-        if !view.is_close() {
+        let Situation { view, rules, now, .. } = self.situation;
+        if !view.is_direct() {
             return Some(Next::Look);
         }
         let (verb, action) =
             if attach { ("attach", "attach_interface") } else { ("detach", "detach_interface") };
         let port = view.port(&id).filter(|port| view.is_attached(port));
-        let failed = self.news().iter().any(|it| it.action == action && it.message.is_some());
+        let failed = self
+            .new_actions()
+            .iter()
+            .any(|entry| entry.action == action && entry.message.is_some());
         // A port is ACTIVE before its attach has ended, and Nova's log may yet show that failing.
         let has_lasted = !failed && *now - since >= rules.retry_delay.min(rules.hotplug_timeout);
         let is_done = if attach {
-            has_lasted && port.is_some_and(|it| it.is_active())
+            has_lasted && port.is_some_and(|port| port.is_active())
         } else {
             port.is_none()
         };
@@ -292,25 +326,27 @@ impl<'a> Machine<'a, '_> {
         if is_done {
             return None;
         }
-        let cause = match failed {
-            true => "Nova accepted it and then failed",
-            false => "it had no effect within hotplug_timeout",
+        let cause = if failed {
+            "Nova accepted it and then failed"
+        } else {
+            "it had no effect within hotplug_timeout"
         };
         // An attach that got no answer has a better error already.
         if !attach || failed || record.last_error.is_none() {
             record.last_error = Some(format!("{verb} {id}: {cause}"));
         }
         if attach && failed && port.is_some() {
-            record.managed.insert(id, Standing::Doubtful);
+            record.managed.insert(id, PortStatus::Doubtful);
         }
-        (record.last_call, record.blemished) = (Some(*now), true);
+        record.last_call = Some(*now);
+        record.had_failure = true;
         record.hypervisor_refused = failed && !attach;
         None
     }
 
     /// ReplugVM. A pass is charged before its first call, and touches each port once.
     fn replug(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
-        let Situation { rules, view, now, .. } = self.at;
+        let Situation { rules, view, now, .. } = self.situation;
         let is_new = |call: &&Change| {
             self.record
                 .pass
@@ -330,7 +366,7 @@ impl<'a> Machine<'a, '_> {
             None => call.to_string(),
         };
         let intent = diagnosis.calls.iter().map(describe).collect::<Vec<_>>().join(", ");
-        if let Some(next) = self.not_yet(State::ReplugVm, &intent, Some(server)) {
+        if let Some(next) = self.wait_before_call(State::ReplugVm, &intent, Some(server)) {
             return next;
         }
         if self.record.pass.is_none()
@@ -354,7 +390,7 @@ impl<'a> Machine<'a, '_> {
 
     /// There is no call to make: waits for what is on its way, or names what is in the way.
     fn settle(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
-        let Situation { rules, now, view, .. } = self.at;
+        let Situation { rules, now, view, .. } = self.situation;
         let faults = diagnosis.faults().collect::<Vec<_>>().join("; ");
         let waited = self.record.unseen_since.map(|since| (since, *now - since));
         match waited {
@@ -366,7 +402,7 @@ impl<'a> Machine<'a, '_> {
             }
             None if faults.is_empty() => self.configure(server),
             // A round fails only on a reading of the router's own.
-            _ if self.record.replugs.cooling(*now).is_none() && !view.is_close() => Next::Look,
+            _ if self.record.replugs.cooling(*now).is_none() && !view.is_direct() => Next::Look,
             _ => {
                 let Cooling { until } = self.record.replugs.give_up(&rules.allowance(), *now);
                 self.cool_down(server, diagnosis, until)
@@ -378,12 +414,12 @@ impl<'a> Machine<'a, '_> {
         self.record.pass = None;
         let failed_calls = diagnosis.calls.first().map(|call| match &self.record.last_error {
             Some(error) => error.clone(),
-            None => format!("the passes are used up, with this left to do: {call}"),
+            None => format!("max_replugs is used up; still to do: {call}"),
         });
         let mut causes: Vec<_> = failed_calls.into_iter().chain(diagnosis.faults()).collect();
-        match self.escalate(server, diagnosis) {
-            Ok(Next::Examine(plan)) => {
-                return self.enter(State::Cooldown, causes.join("; "), Next::Examine(plan));
+        match escalation::escalate(self, server, diagnosis) {
+            Ok(Next::Preflight(plan)) => {
+                return self.enter(State::Cooldown, causes.join("; "), Next::Preflight(plan));
             }
             Ok(next) => return next,
             Err(why_not) => causes.extend(why_not.map(|why| format!("not escalated: {why}"))),
@@ -393,22 +429,28 @@ impl<'a> Machine<'a, '_> {
 
     /// ConfigureVM, once the MACs match.
     fn configure(&mut self, server: &Server) -> Next {
-        if let Guest::Sees { nics, boot } = &self.at.view.guest
-            && let Some(next) = self.push(server, nics, *boot)
+        if let Guest::Sees { nics, boot } = &self.situation.view.guest
+            && let Some(next) = push::push(self, server, nics, *boot)
         {
             return next;
         }
         let record = &mut *self.record;
-        (record.last_error, record.last_call, record.hypervisor_refused) = Default::default();
-        (record.blueprint, record.boot_is_paid) = Default::default();
-        if self.at.now - *record.healthy_since.0.get_or_insert(self.at.now)
-            >= self.at.rules.healthy_after
+        record.last_error = None;
+        record.last_call = None;
+        record.hypervisor_refused = false;
+        record.server_spec = None;
+        record.boot_is_charged = false;
+        if self.situation.now - *record.healthy_since.0.get_or_insert(self.situation.now)
+            >= self.situation.rules.healthy_after
         {
             record.clear_counters();
         }
-        let has_failed = |it: &Standing| matches!(it, Standing::BindingFailed | Standing::Doubtful);
-        let is_blind = self.at.spec.policy.guest.is_none();
-        let doubtful = record.managed.iter().find(|(_, standing)| is_blind && has_failed(standing));
+        let has_failed = |status: &PortStatus| {
+            matches!(status, PortStatus::BindingFailed | PortStatus::Doubtful)
+        };
+        let has_no_guest_driver = self.situation.spec.policy.guest.is_none();
+        let doubtful =
+            record.managed.iter().find(|(_, status)| has_no_guest_driver && has_failed(status));
         let caveat = doubtful.map(|(id, _)| {
             format!("port {id} is ACTIVE, but its attach failed, so the guest may lack it")
         });

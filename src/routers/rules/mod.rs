@@ -2,21 +2,21 @@
 //!
 //! A sweep turns the configuration into a [`goal::Goal`] for each router. [`machine`] compares that
 //! with a [`facts::View`], by way of [`ports`], and keeps what it must remember in a
-//! [`record::Record`]. [`surgery`] holds the steps that interrupt the VM.
+//! [`record::Record`]. [`disruption`] holds the steps that interrupt the VM.
 
 pub mod advice;
+pub mod disruption;
 pub mod document;
 mod escalation;
 pub mod facts;
-pub mod focus;
 pub mod goal;
+pub mod inventory;
 pub mod machine;
-pub mod packed;
 pub mod ports;
 mod push;
+pub mod read_plan;
 pub mod record;
-pub mod surgery;
-pub mod survey;
+mod refusal;
 
 #[cfg(test)]
 mod tests;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::facts::{Guest, Holder, Port, View};
 use super::goal::{Goal, Slot};
-use super::record::{Change, Record, Standing};
+use super::record::{Change, PortStatus, Record};
 use crate::config::Router;
 
 #[derive(Debug, Default)]
@@ -14,7 +14,7 @@ pub struct Diagnosis<'a> {
     pub found: Vec<&'a Port>,
     /// Attached, and not found. No hot-plug call is safe for these.
     pub unseen: Vec<&'a Port>,
-    /// Attached, and none of our business.
+    /// Attached, and never listed in the configuration.
     pub unmanaged: Vec<&'a Port>,
     /// To be detached once that is approved.
     pub unapproved: Vec<&'a Port>,
@@ -24,16 +24,21 @@ pub struct Diagnosis<'a> {
     pub obstacles: Vec<String>,
     /// Ports whose binding failed, and which may not be released.
     pub stuck: Vec<String>,
-    /// A closer look could prove something that a survey cannot.
-    pub wants_proof: bool,
+    /// One of the obstacles is a port that something else holds.
+    pub has_held_port: bool,
+    /// A direct reading could prove something that a sweep cannot.
+    pub needs_direct_reading: bool,
 }
 
 impl Diagnosis<'_> {
     /// Everything that is wrong, in words.
     pub fn faults(&self) -> impl Iterator<Item = String> {
-        let unseen = self.unseen.iter().map(|port| match port.is_active() {
-            true => format!("port {} is attached, but the guest does not see it", port.label()),
-            false => format!("port {} is attached, but {}", port.label(), port.status),
+        let unseen = self.unseen.iter().map(|port| {
+            if port.is_active() {
+                format!("port {} is attached, but the guest does not see it", port.label())
+            } else {
+                format!("port {} is attached, but {}", port.label(), port.status)
+            }
         });
         self.stuck.iter().cloned().chain(unseen).chain(self.obstacles.iter().cloned())
     }
@@ -46,7 +51,7 @@ pub fn diagnose<'a>(
     record: &Record,
     max_nics: usize,
 ) -> Diagnosis<'a> {
-    let mut it = Diagnosis { obstacles: goal.gaps.clone(), ..Diagnosis::default() };
+    let mut diagnosis = Diagnosis { obstacles: goal.gaps.clone(), ..Diagnosis::default() };
     let mut complete = goal.gaps.is_empty();
     let (mut releases, mut additions) = (Vec::new(), Vec::new());
     let may_release = spec.policy.release_ports;
@@ -75,21 +80,21 @@ pub fn diagnose<'a>(
                 continue;
             }
             (None, Slot::Port(id)) => {
-                it.obstacles.push(format!("port {id} is not found"));
+                diagnosis.obstacles.push(format!("port {id} is not found"));
                 complete = false;
                 continue;
             }
         };
-        it.expected.push(port);
+        diagnosis.expected.push(port);
         if view.is_attached(port) {
-            it.wants_proof |= failed(port) && port.is_active();
+            diagnosis.needs_direct_reading |= failed(port) && port.is_active();
             match (is_found(port), failed(port)) {
-                (true, _) => it.found.push(port),
+                (true, _) => diagnosis.found.push(port),
                 (false, true) if may_release => releases.push(release(port)),
                 (false, true) if !port.is_active() => {
-                    it.stuck.push(format!("the binding of port {} failed", port.label()))
+                    diagnosis.stuck.push(format!("the binding of port {} failed", port.label()))
                 }
-                (false, _) => it.unseen.push(port),
+                (false, _) => diagnosis.unseen.push(port),
             }
         } else if port.is_free() {
             additions.push(Change::Attach { port: port.id.clone() });
@@ -97,19 +102,19 @@ pub fn diagnose<'a>(
             let holder = view.holders.get(&port.device_id);
             let is_server =
                 port.device_owner.is_empty() || port.device_owner.starts_with("compute:");
-            it.wants_proof |= is_server && holder.is_none();
+            diagnosis.needs_direct_reading |= is_server && holder.is_none();
             match holder {
                 Some(Holder::Gone) if may_release && is_server => releases.push(release(port)),
-                _ => it.obstacles.push(format!(
-                    "port {} is held by {}",
-                    port.label(),
-                    name_holder(port, holder, is_server)
-                )),
+                _ => {
+                    let holder = name_holder(port, holder, is_server);
+                    diagnosis.obstacles.push(format!("port {} is held by {holder}", port.label()));
+                    diagnosis.has_held_port = true;
+                }
             }
         }
     }
 
-    let is_surplus = |port: &&Port| !it.expected.iter().any(|wanted| wanted.id == port.id);
+    let is_surplus = |port: &&Port| !diagnosis.expected.iter().any(|wanted| wanted.id == port.id);
     let surplus: Vec<&Port> = view.ports.iter().map(Arc::as_ref).filter(is_surplus).collect();
     // The view is newer than the goal: if it shows the Neutron router on this network, the goal is
     // stale or came from a partial list.
@@ -123,58 +128,63 @@ pub fn diagnose<'a>(
     let mut working = view.attached().filter(works).count();
     for port in surplus {
         let (own, label) = (port.was_made_for(&spec.name), port.label());
-        let standing = record.managed.get(&port.id);
+        let status = record.managed.get(&port.id);
         if !view.is_attached(port) {
             if own && port.is_free() && complete && !is_routed(port) {
-                it.calls.push(Change::DeletePort {
+                diagnosis.calls.push(Change::DeletePort {
                     port: port.id.clone(),
                     revision: port.revision_number,
                 });
             }
-        } else if !(own || standing.is_some() || spec.policy.exclusive)
+        } else if !(own || status.is_some() || spec.policy.exclusive)
             || is_management_address(port, spec)
         {
-            it.unmanaged.push(port);
+            diagnosis.unmanaged.push(port);
         } else if !complete || own && is_routed(port) {
             // It may be the very port that did not resolve.
         } else if failed(port) && may_release {
             releases.push(release(port));
-        } else if failed(port) || standing == Some(&Standing::Doubtful) {
-            it.obstacles.push(format!(
+        } else if failed(port) || status == Some(&PortStatus::Doubtful) {
+            diagnosis.obstacles.push(format!(
                 "port {label} is not detached, as its attach failed and Nova would delete it"
             ));
         } else if !has_worked(port, record) {
-            it.obstacles.push(format!(
+            diagnosis.obstacles.push(format!(
                 "port {label} is not detached, as it is {} and its binding may have failed",
                 port.status
             ));
-        } else if spec.policy.exclusive && goal.management.is_none() && standing.is_none() && !own {
-            it.obstacles
+        } else if spec.policy.exclusive && goal.management.is_none() && status.is_none() && !own {
+            diagnosis
+                .obstacles
                 .push(format!("port {label} is not detached, as management_port is not set"));
         } else if working <= 1 {
-            it.obstacles.push(format!("port {label} is not detached, as it is the server's last"));
+            diagnosis
+                .obstacles
+                .push(format!("port {label} is not detached, as it is the server's last"));
         } else {
             working -= 1;
-            match record.approved.contains(&port.id) {
-                true => it.calls.push(Change::Detach { port: port.id.clone() }),
-                false => it.unapproved.push(port),
+            if record.approved.contains(&port.id) {
+                diagnosis.calls.push(Change::Detach { port: port.id.clone() });
+            } else {
+                diagnosis.unapproved.push(port);
             }
         }
     }
-    it.obstacles.extend(
-        it.unapproved
-            .iter()
-            .map(|port| format!("the detach of port {} waits for approval", port.label())),
-    );
+    diagnosis.obstacles.extend(diagnosis.unapproved.iter().map(|port| {
+        format!(
+            "the detach of port {} waits for approval; run `pointsman router approve`",
+            port.label()
+        )
+    }));
 
     // Only what is detached by now makes room: a detach can fail.
     let room = max_nics.saturating_sub(view.attached().count());
     if additions.len() > room {
-        it.obstacles.push(format!("the server may have at most {max_nics} NICs (max_nics)"));
+        diagnosis.obstacles.push(format!("the server may have at most {max_nics} NICs (max_nics)"));
         additions.truncate(room);
     }
-    it.calls.extend(releases.into_iter().chain(additions));
-    it
+    diagnosis.calls.extend(releases.into_iter().chain(additions));
+    diagnosis
 }
 
 fn has_failed_binding(port: &Port) -> bool {
@@ -183,18 +193,18 @@ fn has_failed_binding(port: &Port) -> bool {
 
 /// Whether the port is proved to name its server without Nova having attached it. One that once
 /// worked was really attached, and must not be released whatever its binding says now.
-pub fn attach_failed(port: &Port, standing: Option<Standing>) -> bool {
-    match standing {
-        Some(Standing::BindingFailed) => true,
-        Some(Standing::Sound | Standing::Plugged | Standing::Doubtful) => false,
-        Some(Standing::Listed) | None => has_failed_binding(port),
+pub fn attach_failed(port: &Port, status: Option<PortStatus>) -> bool {
+    match status {
+        Some(PortStatus::BindingFailed) => true,
+        Some(PortStatus::Working | PortStatus::Plugged | PortStatus::Doubtful) => false,
+        Some(PortStatus::Listed) | None => has_failed_binding(port),
     }
 }
 
 /// Whether Nova can be trusted to have really attached the port.
 pub fn has_worked(port: &Port, record: &Record) -> bool {
     port.is_bound()
-        || matches!(record.managed.get(&port.id), Some(Standing::Sound | Standing::Plugged))
+        || matches!(record.managed.get(&port.id), Some(PortStatus::Working | PortStatus::Plugged))
             && !has_failed_binding(port)
 }
 

@@ -7,55 +7,63 @@ use super::record::{Change, Pushed, State};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
 
-impl Machine<'_, '_> {
-    /// `None` if nothing is to be pushed, or the guest has it.
-    pub fn push(&mut self, server: &Server, nics: &[Nic], guest_boot: Option<u64>) -> Option<Next> {
-        let Situation { spec, goal, view, rules, now, .. } = self.at;
-        let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
-        let digest = fingerprint(&document);
-        let boot = view.actions.as_ref().map(|log| {
-            let last = log.iter().find(|action| action.is_boot());
-            fingerprint(&(&server.id, last.map(|action| &action.request_id)))
-        });
-        let applied = document::is_applied(&document, nics);
-        let may_hold = |it: &&mut Pushed| {
-            let has_lost_it = it.applied && applied == Some(false);
-            it.document == digest && it.guest_boot == guest_boot && !it.spoilt && !has_lost_it
-        };
-        if let Some(pushed) = self.record.pushed.as_mut().filter(may_hold) {
-            if boot.map_or(pushed.server_updated == server.updated, |boot| boot == pushed.boot) {
-                (pushed.server_updated, pushed.applied) = (server.updated, applied == Some(true));
-                return None;
-            } else if boot.is_none() {
-                return Some(Next::Look);
-            }
+/// `None` if nothing is to be pushed, or the guest has it.
+pub(super) fn push(
+    machine: &mut Machine<'_, '_>,
+    server: &Server,
+    nics: &[Nic],
+    guest_boot: Option<u64>,
+) -> Option<Next> {
+    let Situation { spec, goal, view, rules, now, .. } = machine.situation;
+    let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
+    let digest = fingerprint(&document);
+    let boot = view.actions.as_ref().map(|log| {
+        let last = log.iter().find(|action| action.is_boot());
+        fingerprint(&(&server.id, last.map(|action| &action.request_id)))
+    });
+    let applied = document::is_applied(&document, nics);
+    let may_hold = |pushed: &&mut Pushed| {
+        let has_lost_it = pushed.applied && applied == Some(false);
+        pushed.document == digest
+            && pushed.guest_boot == guest_boot
+            && !pushed.superseded
+            && !has_lost_it
+    };
+    if let Some(pushed) = machine.record.pushed.as_mut().filter(may_hold) {
+        if boot.map_or(pushed.server_updated == server.updated, |boot| boot == pushed.boot) {
+            pushed.server_updated = server.updated;
+            pushed.applied = applied == Some(true);
+            return None;
+        } else if boot.is_none() {
+            return Some(Next::Look);
         }
-
-        if self.record.offered.is_some_and(|offered| offered != digest) {
-            self.record.pushes.new_goal(*now);
-        }
-        if self.record.pushes.cooling(*now).is_none()
-            && let Some(next) = self.not_yet(State::ConfigureVm, "push the configuration", None)
-        {
-            return Some(next);
-        }
-        if let Err(Cooling { until }) = self.record.pushes.charge(&rules.allowance(), *now) {
-            let cause = self.record.last_error.clone();
-            let cause = cause.unwrap_or("the guest keeps losing its configuration".into());
-            return Some(self.enter(State::Cooldown, cause, Next::Until(until)));
-        }
-        self.record.offered = Some(digest);
-        if let Some(earlier) = &mut self.record.pushed {
-            earlier.spoilt = true;
-        }
-        let version = Pushed {
-            document: digest,
-            boot: boot.unwrap_or_default(),
-            guest_boot,
-            server_updated: server.updated,
-            ..Pushed::default()
-        };
-        let push = Next::Call(Change::Push { document, version });
-        Some(self.enter(State::ConfigureVm, "pushing the configuration", push))
     }
+
+    if machine.record.offered.is_some_and(|offered| offered != digest) {
+        machine.record.pushes.new_goal(*now);
+    }
+    if machine.record.pushes.cooling(*now).is_none()
+        && let Some(next) =
+            machine.wait_before_call(State::ConfigureVm, "push the configuration", None)
+    {
+        return Some(next);
+    }
+    if let Err(Cooling { until }) = machine.record.pushes.charge(&rules.allowance(), *now) {
+        let cause = machine.record.last_error.clone();
+        let cause = cause.unwrap_or("the guest keeps losing its configuration".into());
+        return Some(machine.enter(State::Cooldown, cause, Next::Until(until)));
+    }
+    machine.record.offered = Some(digest);
+    if let Some(earlier) = &mut machine.record.pushed {
+        earlier.superseded = true;
+    }
+    let version = Pushed {
+        document: digest,
+        boot: boot.unwrap_or_default(),
+        guest_boot,
+        server_updated: server.updated,
+        ..Pushed::default()
+    };
+    let push = Next::Call(Change::Push { document, version });
+    Some(machine.enter(State::ConfigureVm, "pushing the configuration", push))
 }

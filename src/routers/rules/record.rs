@@ -7,11 +7,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::disruption::{Disruption, ServerSpec, Stage};
 use super::facts::View;
-use super::surgery::{Blueprint, Stage, Surgery};
+use super::refusal::Refusal;
 use crate::budget::Budget;
-use crate::call::{CallResult, Fault, request_id};
+use crate::call::{CallResult, request_id};
 use crate::config::{self, Router};
+use crate::limits;
 use crate::secret::Secret;
 use crate::time::Time;
 
@@ -45,7 +47,7 @@ impl State {
 
 impl fmt::Display for State {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").replace("Vm", "_vm").to_lowercase())
+        self.serialize(f)
     }
 }
 
@@ -78,7 +80,7 @@ pub enum Change {
     Stop,
     DeleteServer,
     CreateServer {
-        blueprint: Box<Blueprint>,
+        server_spec: Box<ServerSpec>,
         ports: Vec<String>,
     },
 }
@@ -126,10 +128,11 @@ impl fmt::Display for Change {
 /// What is known of a port that has been in the router's goal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Standing {
+pub enum PortStatus {
     Listed,
     /// It has been seen working on this server.
-    Sound,
+    #[serde(rename = "sound")]
+    Working,
     /// We attached it, so Nova will keep it when the server goes.
     Plugged,
     /// It names the server, but Nova never gave it to the guest, and would delete it on a detach.
@@ -158,7 +161,8 @@ pub struct Pushed {
     /// The guest has since been seen to hold the addresses.
     pub applied: bool,
     /// Another push has since been begun, and may have undone a part of this one.
-    pub spoilt: bool,
+    #[serde(rename = "spoilt")]
+    pub superseded: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -167,26 +171,30 @@ pub struct Record {
     pub state: State,
     pub reason: String,
     pub since: Time,
+    /// The state is `Unknown` because the guest or Neutron gave no usable answer.
+    pub is_unanswered: bool,
+    /// Set by `router debug`.
     pub hands_off: bool,
     /// The configuration's name for the server, and the id that it stands for.
     pub server: Option<(String, String)>,
     /// The fingerprint of the last complete goal.
     pub goal: Option<u64>,
-    pub managed: BTreeMap<String, Standing>,
+    pub managed: BTreeMap<String, PortStatus>,
     /// Ports whose detach has passed the limit on mass changes.
     pub approved: BTreeSet<String>,
     /// Its other detaches were part of a mass change, and only an operator lets them through.
     pub withheld: bool,
 
     pub replugs: Budget,
-    /// What the pass under way has touched. The pass is paid for.
+    /// What the pass under way has touched. The pass is already charged to `replugs`.
     pub pass: Option<BTreeSet<String>>,
     pub hotplug: Option<Hotplug>,
-    /// When the last call ended that the next pass or push has to keep its distance from.
+    /// The next pass or push waits for `retry_delay` from this time.
     pub last_call: Option<Time>,
     pub last_error: Option<String>,
     /// A call is known to have failed since the counters were cleared.
-    pub blemished: bool,
+    #[serde(rename = "blemished")]
+    pub had_failure: bool,
     /// The last error came from the hypervisor, where a fresh guest may help.
     pub hypervisor_refused: bool,
     /// The newest entry in the server's log that is accounted for.
@@ -202,29 +210,46 @@ pub struct Record {
     pub reboots: u32,
     pub boots: u32,
     /// The next VM was charged to `boots` before the old one was touched.
-    pub boot_is_paid: bool,
+    #[serde(rename = "boot_is_paid")]
+    pub boot_is_charged: bool,
     /// The failed round for which escalation has been tried: each earns one try.
     pub escalated_round: u32,
     /// Why the last reboot or replacement was not begun or not finished.
     pub not_escalated: Option<String>,
     /// The operator's request for a new VM, with the image asked for.
     pub rebuild: Option<Rebuild>,
-    pub surgery: Option<Surgery>,
+    #[serde(rename = "surgery")]
+    pub disruption: Option<Disruption>,
     /// Kept from before the old VM stops until the new one works.
-    pub blueprint: Option<Box<Blueprint>>,
+    #[serde(rename = "blueprint")]
+    pub server_spec: Option<Box<ServerSpec>>,
     /// The configuration made this VM, so it also knows the user data.
-    pub born_here: bool,
+    #[serde(rename = "born_here")]
+    pub created_by_agent: bool,
 
     /// When the router left the configuration. Its counters are kept in case it returns.
     pub dropped: Option<Time>,
     /// Not stored: health has to be watched to count, and a healthy sweep writes nothing.
     #[serde(skip)]
     pub healthy_since: Unstored<Option<Time>>,
+    /// The change that only a dry run has kept the last decision from making.
+    #[serde(skip)]
+    pub would_do: Unstored<Option<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rebuild {
     pub image: Option<String>,
+    /// A request that was stored without its time may be of any age, and so counts as expired.
+    #[serde(default)]
+    pub asked_at: Time,
+}
+
+impl Rebuild {
+    /// When it is given up, unless it has begun.
+    pub fn expires(&self) -> Time {
+        self.asked_at + limits::REBUILD_EXPIRY
+    }
 }
 
 /// A part of a record whose change is no reason to write it.
@@ -245,31 +270,56 @@ impl Record {
     /// Makes `id` the router's server. What was known of another server does not carry over.
     pub fn adopt(&mut self, spec: &Router, id: &str) {
         if self.server.as_ref().is_some_and(|(_, known)| known != id) {
-            self.managed.values_mut().for_each(|standing| *standing = Standing::Listed);
-            (self.hotplug, self.pushed, self.last_action, self.unseen_since, self.born_here) =
-                Default::default();
+            for status in self.managed.values_mut() {
+                *status = PortStatus::Listed;
+            }
+            self.hotplug = None;
+            self.pushed = None;
+            self.last_action = None;
+            self.unseen_since = None;
+            self.created_by_agent = false;
         }
         self.server = Some((spec.server.clone(), id.into()));
     }
 
     /// The VM's user data, if that is known without asking Nova.
     pub fn user_data(&self, spec: &Router) -> Option<Option<Secret>> {
-        let drafted = self.blueprint.as_ref().map(|blueprint| blueprint.user_data.clone());
-        drafted.or(self.born_here.then(|| spec.user_data.clone().flatten()))
+        let saved = self.server_spec.as_ref().map(|server_spec| server_spec.user_data.clone());
+        saved.or(self.created_by_agent.then(|| spec.user_data.clone().flatten()))
     }
 
-    /// Forgets every failure, after lasting health or at the operator's word.
+    /// Forgets every failure, after `healthy_after` or on `router reset`.
     pub fn clear_counters(&mut self) {
-        (
-            self.replugs,
-            self.pushes,
-            self.reboots,
-            self.boots,
-            self.escalated_round,
-            self.blemished,
-        ) = Default::default();
-        (self.pass, self.last_call, self.last_error, self.not_escalated, self.hypervisor_refused) =
-            Default::default();
+        self.replugs = Budget::default();
+        self.pushes = Budget::default();
+        self.reboots = 0;
+        self.boots = 0;
+        self.escalated_round = 0;
+        self.had_failure = false;
+        self.pass = None;
+        self.last_call = None;
+        self.last_error = None;
+        self.not_escalated = None;
+        self.hypervisor_refused = false;
+    }
+
+    /// Drops the operator's request for a new VM, if one is pending, and keeps the reason.
+    pub fn give_up_rebuild(&mut self, why: &str) {
+        if self.rebuild.take().is_some() {
+            self.not_escalated = Some(why.into());
+            // Restarts the `healthy_after` clock, which would otherwise clear the reason unseen.
+            self.healthy_since.0 = None;
+        }
+    }
+
+    /// Gives up every plan to delete the VM, because the agent stops managing it and the plan may
+    /// be wrong by the time it does again. If the VM is gone already, its server spec stays.
+    pub fn cancel_disruption(&mut self, why: &str) {
+        self.give_up_rebuild(why);
+        let given_up = self.disruption.take_if(|disruption| disruption.stage != Stage::Creating);
+        if given_up.is_some_and(|disruption| disruption.stage == Stage::Stopping) {
+            self.server_spec = None;
+        }
     }
 
     pub fn end_cooldowns(&mut self, now: Time) {
@@ -282,23 +332,19 @@ impl Record {
 
     /// Whether it is healthy, with nothing under way and nothing counted against it.
     pub fn needs_nothing(&self) -> bool {
-        let Self { since, goal, last_action, born_here, .. } = self;
-        let (server, managed, last_action) =
-            (self.server.clone(), self.managed.clone(), last_action.clone());
-        let (pushed, offered, state) = (self.pushed.clone(), self.offered, State::Configured);
-        *self
-            == Self {
-                state,
-                since: *since,
-                server,
-                goal: *goal,
-                managed,
-                last_action,
-                pushed,
-                offered,
-                born_here: *born_here,
-                ..Self::default()
-            }
+        let healthy = Self {
+            state: State::Configured,
+            since: self.since,
+            server: self.server.clone(),
+            goal: self.goal,
+            managed: self.managed.clone(),
+            last_action: self.last_action.clone(),
+            pushed: self.pushed.clone(),
+            offered: self.offered,
+            created_by_agent: self.created_by_agent,
+            ..Self::default()
+        };
+        *self == healthy
     }
 
     pub fn cooling(&self, now: Time) -> Option<Time> {
@@ -306,9 +352,8 @@ impl Record {
     }
 
     /// Whether its next call is likely to fail or hang.
-    pub fn is_sick(&self) -> bool {
-        let is_silent = self.state == State::Unknown && !self.reason.is_empty();
-        self.last_error.is_some() || self.state == State::Cooldown || is_silent
+    pub fn is_troubled(&self) -> bool {
+        self.last_error.is_some() || self.state == State::Cooldown || self.is_unanswered
     }
 
     /// Whether it counts towards the fleet breaker. A NIC is given half its time to show.
@@ -316,24 +361,24 @@ impl Record {
         let has_vanished =
             self.server.is_some() && view.server.is_none() && self.state == State::Blocked;
         let is_overdue = self.unseen_since.is_some_and(|since| now - since >= hotplug_timeout / 2);
-        let is_in_repair =
-            self.surgery.as_ref().is_some_and(|it| !it.asked) && self.replugs.failed_rounds() > 0;
-        !self.hands_off && (self.is_sick() || has_vanished || is_overdue || is_in_repair)
+        let is_in_repair = self.disruption.as_ref().is_some_and(|disruption| !disruption.asked)
+            && self.replugs.failed_rounds() > 0;
+        !self.hands_off && (self.is_troubled() || has_vanished || is_overdue || is_in_repair)
     }
 
-    /// Whether its partner may be all that routes.
+    /// Whether it may be out of service, so that its partner must not be disrupted.
     pub fn is_disrupted(&self, view: &View) -> bool {
         let is_down = view.server.as_ref().is_none_or(|server| server.outage().is_some())
             || self.state == State::Unknown;
         is_down
-            || self.surgery.is_some()
+            || self.disruption.is_some()
             || self.reboots + self.boots > 0 && self.state != State::Configured
     }
 
     pub fn is_between_servers(&self, view: &View) -> bool {
-        match &self.surgery {
-            Some(surgery) => matches!(surgery.stage, Stage::Stopping | Stage::Deleting),
-            None => self.blueprint.is_some() && view.server.is_none(),
+        match &self.disruption {
+            Some(disruption) => matches!(disruption.stage, Stage::Stopping | Stage::Deleting),
+            None => self.server_spec.is_some() && view.server.is_none(),
         }
     }
 
@@ -341,15 +386,17 @@ impl Record {
     pub fn is_mid_work(&self) -> bool {
         self.pass.is_some()
             || self.hotplug.is_some()
-            || self.surgery.is_some()
-            || self.blueprint.is_some()
+            || self.disruption.is_some()
+            || self.server_spec.is_some()
     }
 
     /// Whether Nova is still busy with something that we sent.
     pub fn is_in_flight(&self, view: &View) -> bool {
         let is_followed = !matches!(self.state, State::Blocked | State::Debug);
         is_followed
-            && (self.hotplug.is_some() || self.surgery.is_some() || self.is_between_servers(view))
+            && (self.hotplug.is_some()
+                || self.disruption.is_some()
+                || self.is_between_servers(view))
     }
 
     /// Takes up a stored record after a restart. The clock may have been set either way, so each
@@ -358,32 +405,41 @@ impl Record {
         self.replugs.rewind(&rules.allowance(), now);
         self.pushes.rewind(&rules.allowance(), now);
         self.last_call = self.last_call.min(Some(now));
-        self.waits().for_each(|since| *since = now);
+        for since in self.waits() {
+            *since = now;
+        }
+        if let Some(rebuild) = &mut self.rebuild {
+            rebuild.asked_at = rebuild.asked_at.min(now);
+        }
     }
 
     /// When each wait for Nova began.
     pub(super) fn waits(&mut self) -> impl Iterator<Item = &mut Time> {
-        let hotplug = self.hotplug.as_mut().map(|it| &mut it.since);
-        let surgery = self.surgery.as_mut().map(|it| &mut it.since);
-        [hotplug, surgery, self.unseen_since.as_mut()].into_iter().flatten()
+        let hotplug = self.hotplug.as_mut().map(|hotplug| &mut hotplug.since);
+        let disruption = self.disruption.as_mut().map(|disruption| &mut disruption.since);
+        [hotplug, disruption, self.unseen_since.as_mut()].into_iter().flatten()
     }
 
     /// Takes in the result of a call.
     pub fn called(&mut self, spec: &Router, change: &Change, result: &CallResult, now: Time) {
         let fault = result.as_ref().err();
-        // Nova may carry on with a call that it could not finish in time.
-        let unclear = fault.is_some_and(|it| {
-            matches!(it, Fault::Lost(_)) || it.status() > Some(501) || it.says("MessagingTimeout")
+        let refusal = fault.map(|fault| match change {
+            Change::Release { .. }
+            | Change::CreatePort { .. }
+            | Change::DeletePort { .. }
+            | Change::Push { .. } => Refusal::by_status(fault),
+            _ => Refusal::of_nova(fault),
         });
+        let unclear = refusal.is_some_and(Refusal::may_have_acted);
         if let Some(fault) = fault {
-            let silent_host = if fault.says("MessagingTimeout") {
-                "the compute host did not answer: "
-            } else {
-                ""
-            };
-            self.last_error = Some(format!("{change}: {silent_host}{fault}"));
-            self.blemished |= !unclear;
-            self.hypervisor_refused = fault.says("Failed to attach network adapter");
+            self.last_error = Some(match refusal {
+                Some(Refusal::HostTimeout) => {
+                    format!("{change}: the compute host did not answer: {fault}")
+                }
+                _ => format!("{change}: {fault}"),
+            });
+            self.had_failure |= !unclear;
+            self.hypervisor_refused = refusal == Some(Refusal::Hypervisor);
         }
         if fault.is_some() || matches!(change, Change::Attach { .. } | Change::Detach { .. }) {
             self.last_call = Some(now);
@@ -397,12 +453,10 @@ impl Record {
                 if attach && fault.is_none() {
                     self.last_action =
                         request_id(result).map(Into::into).or(self.last_action.take());
-                    self.managed.insert(port.clone(), Standing::Plugged);
+                    self.managed.insert(port.clone(), PortStatus::Plugged);
                     self.unseen_since = None;
-                } else if fault
-                    .is_some_and(|it| it.says("PortBindingFailed") || it.says("Binding failed"))
-                {
-                    self.managed.insert(port.clone(), Standing::BindingFailed);
+                } else if refusal == Some(Refusal::BindingFailed) {
+                    self.managed.insert(port.clone(), PortStatus::BindingFailed);
                 }
             }
             Change::Push { version, .. } if fault.is_none() => {
@@ -413,7 +467,14 @@ impl Record {
                 self.pushed = Some(version.clone());
             }
             Change::Reboot | Change::Stop | Change::DeleteServer | Change::CreateServer { .. } => {
-                self.operated(spec, change, result, unclear, now);
+                let Some(disruption) = &mut self.disruption else { return };
+                disruption.since = now;
+                disruption.refused = fault.is_some() && !unclear;
+                if let (Change::CreateServer { .. }, Ok(receipt)) = (change, result)
+                    && let Some(id) = &receipt.created
+                {
+                    self.adopt(spec, id);
+                }
             }
             Change::Release { .. }
             | Change::CreatePort { .. }

@@ -10,15 +10,16 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::disruption::{Preflight, PreflightPlan, ServerSpec};
 use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
-use super::focus::Focus;
-use super::goal::{Goal, Slot};
+use super::goal::{self, Goal, Slot};
+use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
-use super::record::{Change, Record, Standing, State};
-use super::surgery::{Blueprint, Clearance, Plan};
-use super::survey::Survey;
+use super::read_plan::ReadPlan;
+use super::record::{Change, PortStatus, Rebuild, Record, State};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Router, Source};
+use crate::hold::Hold;
 use crate::time::Time;
 
 /// A router whose server `vm` has the port `mgmt`, seen from close by.
@@ -30,8 +31,7 @@ struct Scene {
     view: View,
     record: Record,
     fleet_veto: Option<&'static str>,
-    paused: bool,
-    halt: Option<&'static str>,
+    hold: Option<Hold>,
     now: Time,
 }
 
@@ -90,8 +90,7 @@ impl Scene {
             view,
             record: Record::default(),
             fleet_veto: None,
-            paused: false,
-            halt: None,
+            hold: None,
             now: Time::default(),
         }
         .expecting(port("mgmt", "vm"))
@@ -110,9 +109,9 @@ impl Scene {
     }
 
     /// The port was listed once, and its detach is approved.
-    fn dropping(mut self, port: Port, standing: Standing) -> Self {
+    fn dropping(mut self, port: Port, status: PortStatus) -> Self {
         self.goal.slots.retain(|slot| slot.port() != Some(&port.id));
-        self.record.managed.insert(port.id.clone(), standing);
+        self.record.managed.insert(port.id.clone(), status);
         self.record.approved.insert(port.id.clone());
         self.with(port)
     }
@@ -138,18 +137,18 @@ impl Scene {
 
     /// The guest lacks `wan`, and the time for it to show has run out.
     fn overdue(self, escalate: Escalate) -> Self {
-        let mut it = self.expecting(port("wan", "vm")).guest_sees(&["mgmt"]);
-        Arc::make_mut(&mut it.spec.policy).escalate = escalate;
-        it.record.unseen_since = Some(it.now);
-        it.now = it.now + it.rules.hotplug_timeout;
-        it
+        let mut scene = self.expecting(port("wan", "vm")).guest_sees(&["mgmt"]);
+        Arc::make_mut(&mut scene.spec.policy).escalate = escalate;
+        scene.record.unseen_since = Some(scene.now);
+        scene.now = scene.now + scene.rules.hotplug_timeout;
+        scene
     }
 
     /// An attach of `wan` has failed to bind.
     fn unbound(self) -> Self {
-        let mut it = self.expecting(port("wan", ""));
-        it.call(refusal(500, "<class 'PortBindingFailed_Remote'>"));
-        it.with(down("wan"))
+        let mut scene = self.expecting(port("wan", ""));
+        scene.call(refusal(500, "<class 'PortBindingFailed_Remote'>"));
+        scene.with(down("wan"))
     }
 
     fn log(&mut self, action: &str, failed: bool) {
@@ -158,21 +157,10 @@ impl Scene {
         log.insert(0, Action { action: action.into(), request_id, message });
     }
 
-    fn decide(&mut self, examined: Option<&(Plan, Clearance)>) -> Next {
-        let Self { spec, rules, goal, view, record, fleet_veto, paused, halt, now } = self;
-        let (halt, pair_veto, fleet_veto, now) = (*halt, None, *fleet_veto, *now);
-        let at = Situation {
-            spec,
-            rules,
-            goal,
-            view,
-            halt,
-            paused: *paused,
-            fleet_veto,
-            pair_veto,
-            examined,
-            now,
-        };
+    fn decide(&mut self, preflight: Option<&(PreflightPlan, Preflight)>) -> Next {
+        let Self { spec, rules, goal, view, record, fleet_veto, hold, now } = self;
+        let (hold, pair_veto, fleet_veto, now) = (*hold, None, *fleet_veto, *now);
+        let at = Situation { spec, rules, goal, view, hold, fleet_veto, pair_veto, preflight, now };
         machine::step(record, &at)
     }
 
@@ -189,12 +177,12 @@ impl Scene {
         change
     }
 
-    /// The next step must be an examination, which passes. Returns the step after it.
+    /// The next step must be an preflight check, which passes. Returns the step after it.
     #[track_caller]
-    fn examine(&mut self) -> Next {
-        let Next::Examine(plan) = self.step() else { panic!("no plan: {:?}", self.record) };
-        let blueprint = Blueprint { name: "edge".into(), ..Blueprint::default() };
-        let found = Ok(plan.draft.then(|| Box::new(blueprint)));
+    fn preflight(&mut self) -> Next {
+        let Next::Preflight(plan) = self.step() else { panic!("no plan: {:?}", self.record) };
+        let server_spec = ServerSpec { name: "edge".into(), ..ServerSpec::default() };
+        let found = Ok(plan.needs_server_spec.then(|| Box::new(server_spec)));
         self.decide(Some(&(plan, found)))
     }
 

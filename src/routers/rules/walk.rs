@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::disruption::ServerSpec;
 use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, View};
 use super::goal::{Goal, Slot};
+use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
 use super::record::{Change, Record, State};
-use super::surgery::Blueprint;
-use super::survey::Survey;
 use super::tests::{parse, port, refusal, server};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Policy, Router};
@@ -33,7 +33,7 @@ struct World {
     ports: Vec<Option<Port>>,
     guests: Vec<Guest>,
     /// What Nova's log may newly show, and whether that failed.
-    news: Vec<(&'static str, bool)>,
+    new_actions: Vec<(&'static str, bool)>,
 }
 
 fn sees(ports: &[&str], addresses: &[&str]) -> Guest {
@@ -64,7 +64,8 @@ impl World {
             wan("live", "ACTIVE", "ovs"),
             None,
         ];
-        let news = vec![("attach_interface", true), ("detach_interface", true), ("reboot", false)];
+        let new_actions =
+            vec![("attach_interface", true), ("detach_interface", true), ("reboot", false)];
         Self {
             spec,
             passes: PASSES,
@@ -72,7 +73,7 @@ impl World {
             servers: vec![Some(server())],
             ports,
             guests: vec![Guest::NotAsked],
-            news,
+            new_actions,
         }
     }
 
@@ -86,7 +87,7 @@ impl World {
         };
         // A sweep's view has no log.
         let logs: Vec<_> =
-            self.news.iter().map(action).map(Some).chain([Some(Vec::new()), None]).collect();
+            self.new_actions.iter().map(action).map(Some).chain([Some(Vec::new()), None]).collect();
         let holders =
             [("gone".into(), Holder::Gone), ("live".into(), Holder::Live { name: "x".into() })];
         let mut views = Vec::new();
@@ -119,7 +120,7 @@ impl World {
         (rules.max_replugs, rules.max_boots) = (self.passes, BOOTS);
         let (now, views) = (Time::default() + Duration::from_hours(100), self.views());
         let mut start = Record::default();
-        start.managed.insert("wan".into(), super::record::Standing::Sound);
+        start.managed.insert("wan".into(), super::record::PortStatus::Working);
         let graph = Graph::explore(
             start,
             |it| key(it, now),
@@ -147,11 +148,11 @@ impl World {
         now: Time,
         to: &mut dyn FnMut(Record, Step),
     ) {
-        let step = |record: &mut Record, examined: Option<&_>| {
+        let step = |record: &mut Record, preflight: Option<&_>| {
             let Self { spec, goal, .. } = self;
             record.last_action = None;
             record.approved.insert("wan".into());
-            let [halt, fleet_veto, pair_veto] = [None; 3];
+            let [fleet_veto, pair_veto] = [None; 2];
             machine::step(
                 record,
                 &Situation {
@@ -159,29 +160,29 @@ impl World {
                     rules,
                     goal,
                     view,
-                    halt,
-                    paused: false,
+                    hold: None,
                     fleet_veto,
                     pair_veto,
-                    examined,
+                    preflight,
                     now,
                 },
             )
         };
         let mut record = before.clone();
         let mut next = step(&mut record, None);
-        if let (Next::Examine(plan), true) = (&next, view.is_close()) {
+        if let (Next::Preflight(plan), true) = (&next, view.is_direct()) {
             let mut refused = record.clone();
             step(&mut refused, Some(&(plan.clone(), Err(String::new()))));
             to(refused, Step::default());
-            let cleared = (plan.clone(), Ok(plan.draft.then(Box::<Blueprint>::default)));
+            let cleared =
+                (plan.clone(), Ok(plan.needs_server_spec.then(Box::<ServerSpec>::default)));
             next = step(&mut record, Some(&cleared));
         }
         // Lasting health may have cleared the counters, and then it counts as a rest.
         let rests =
             before.healthy_since.0 == Some(Time::default()) && record.state == State::Configured;
         let Next::Call(change) = next else { return to(record, Step { rests, ..Step::default() }) };
-        assert!(view.is_close(), "unknown is not missing: {change} on a sweep's word");
+        assert!(view.is_direct(), "unknown is not missing: {change} on a sweep's word");
         let charges = [(&before.replugs, &record.replugs), (&before.pushes, &record.pushes)]
             .into_iter()
             .any(|(old, new)| new.spent() > 0 && (new.spent() > old.spent() || new != old))
@@ -211,25 +212,32 @@ fn results(change: &Change) -> Vec<CallResult> {
 
 /// Every wait that is shorter than a cooldown has run out.
 fn aged(record: &Record) -> Record {
-    let mut it = record.clone();
-    it.waits().for_each(|since| *since = Time::default());
-    (it.last_call, it.since) = (None, Time::default());
-    it
+    let mut record = record.clone();
+    record.waits().for_each(|since| *since = Time::default());
+    (record.last_call, record.since) = (None, Time::default());
+    record
 }
 
 /// All of a record that the machine decides by. The rest is for reports.
-fn key(it: &Record, now: Time) -> impl std::hash::Hash + Eq + use<> {
-    let budgets = (it.replugs.outline(now), it.pushes.outline(now), it.reboots, it.boots);
-    let may_escalate = (it.escalated_round < it.replugs.failed_rounds(), it.hypervisor_refused);
-    let pass = (it.pass.clone(), it.hotplug.clone(), it.managed.get("wan").copied());
+fn key(record: &Record, now: Time) -> impl std::hash::Hash + Eq + use<> {
+    let budgets =
+        (record.replugs.outline(now), record.pushes.outline(now), record.reboots, record.boots);
+    let may_escalate =
+        (record.escalated_round < record.replugs.failed_rounds(), record.hypervisor_refused);
+    let pass = (record.pass.clone(), record.hotplug.clone(), record.managed.get("wan").copied());
     let waits = (
-        it.last_call == Some(now),
-        it.unseen_since,
-        it.healthy_since.0,
-        it.state == State::Replacing && it.since == now,
+        record.last_call == Some(now),
+        record.unseen_since,
+        record.healthy_since.0,
+        record.state == State::Replacing && record.since == now,
     );
-    let vm = (it.surgery.clone(), it.blueprint.is_some(), it.server.is_some(), it.boot_is_paid);
-    (budgets, may_escalate, pass, waits, vm, it.pushed.clone())
+    let vm = (
+        record.disruption.clone(),
+        record.server_spec.is_some(),
+        record.server.is_some(),
+        record.boot_is_charged,
+    );
+    (budgets, may_escalate, pass, waits, vm, record.pushed.clone())
 }
 
 fn guest(push: bool) -> Option<GuestDriver> {
@@ -272,15 +280,15 @@ fn no_endless_loop_whatever_becomes_of_a_port_of_our_own() {
 #[test]
 fn no_endless_loop_whatever_a_guest_does_with_its_configuration() {
     let mut world = World::new(&[], Policy { guest: guest(true), ..Policy::default() });
-    let mut survey = Survey {
+    let mut inventory = Inventory {
         ports: [port("mgmt", "vm")].into_iter().collect(),
         networks: [Named::default()].into_iter().collect(),
-        ..Survey::default()
+        ..Inventory::default()
     };
-    survey.add_subnets(parse(
+    inventory.add_subnets(parse(
         json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
     ));
-    let document = super::document::Document::new(&survey, &world.spec, &world.goal);
+    let document = super::document::Document::new(&inventory, &world.spec, &world.goal);
     world.goal.document = Some(document.unwrap().into());
     world.ports = vec![None];
     world.guests =
@@ -305,7 +313,7 @@ fn no_endless_loop_whatever_becomes_of_a_vm() {
     world.guests =
         vec![Guest::Silent(String::new()), sees(&["mgmt"], &[]), sees(&["mgmt", "wan"], &[])];
     world.ports.truncate(2);
-    world.news.clear();
+    world.new_actions.clear();
     world.passes = 1;
     check(
         &world,

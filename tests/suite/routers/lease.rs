@@ -137,7 +137,7 @@ fn no_endless_loop_a_take_over_from_a_killed_holder_grants_no_fresh_budget() {
     stands_by(&first, &second);
     second.signal(Signal::SIGTERM);
     takes_over(&first);
-    assert!(second.log().contains("is over: stopping"), "{}", second.log());
+    assert!(second.log().contains("is over: the agent is stopping"), "{}", second.log());
     assert_eq!(first.reaches(&router, "cooldown")["cooldown_until"], cooling["cooldown_until"]);
     assert_eq!(rig.sent("POST", &router.server_id), 3);
 }

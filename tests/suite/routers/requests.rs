@@ -46,7 +46,11 @@ fn good_news_is_true_a_router_whose_own_reading_fails_needs_attention() {
         if request.path.contains("os-instance-actions") { unavailable() } else { Rule::Pass }
     });
     let port = &router.ports[0].id;
-    rig.by_hand("DELETE", &format!("/servers/{}/os-interface/{port}", router.server_id), json!(null));
+    rig.by_hand(
+        "DELETE",
+        &format!("/servers/{}/os-interface/{port}", router.server_id),
+        json!(null),
+    );
     let report = agent.when(&router, |report| text(&report["reason"]).contains("reading failed"));
     assert_eq!(report["state"], "unknown");
     agent.idle();

@@ -12,7 +12,7 @@ use crate::store::Kind;
 const STALENESS: Duration = Duration::from_secs(70);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Deed {
+pub enum CallKind {
     Attach,
     Detach,
     Release,
@@ -23,7 +23,7 @@ pub enum Deed {
     Create,
 }
 
-impl Deed {
+impl CallKind {
     /// What the call does, and to which port.
     pub fn of(call: &Call) -> (Self, &str) {
         let path: Vec<&str> = call.path.split('/').collect();
@@ -67,11 +67,11 @@ impl Track {
 }
 
 impl Routers {
-    pub(super) fn judge_call(&mut self, host: &mut Host, call: &Call) {
-        let (deed, port) = Deed::of(call);
+    pub(super) fn check_call(&mut self, host: &mut Host, call: &Call) {
+        let (kind, port) = CallKind::of(call);
         let index = self.routers.iter().position(|router| router.is_meant_by(call, &host.world()));
         let index = index.unwrap_or_else(|| panic!("no harm unasked: {call:?} is for no router"));
-        self.check_consent(host, index, deed, port, call);
+        self.check_consent(host, index, kind, port, call);
         let router = &mut self.routers[index];
 
         let record: Record = host
@@ -80,15 +80,15 @@ impl Routers {
             .get(Kind::Router, &router.it.name)
             .unwrap()
             .expect("no endless loop: no record is stored");
-        let (charges, most, span) = match deed {
-            Deed::Attach | Deed::Detach | Deed::Release => {
+        let (charges, most, span) = match kind {
+            CallKind::Attach | CallKind::Detach | CallKind::Release => {
                 (record.replugs.spent(), MAX_REPLUGS, COOLDOWN)
             }
-            Deed::Push => (record.pushes.spent(), MAX_REPLUGS, COOLDOWN),
-            Deed::Reboot => (record.reboots, 1, HEALTHY_AFTER),
-            Deed::Create => (record.boots, MAX_BOOTS, HEALTHY_AFTER),
-            Deed::Stop | Deed::Delete => {
-                (record.surgery.map_or(0, |it| it.tries), usize::MAX, Duration::ZERO)
+            CallKind::Push => (record.pushes.spent(), MAX_REPLUGS, COOLDOWN),
+            CallKind::Reboot => (record.reboots, 1, HEALTHY_AFTER),
+            CallKind::Create => (record.boots, MAX_BOOTS, HEALTHY_AFTER),
+            CallKind::Stop | CallKind::Delete => {
+                (record.disruption.map_or(0, |it| it.tries), usize::MAX, Duration::ZERO)
             }
         };
         // An operator's reset can come between a call's charge and the call.
@@ -96,33 +96,35 @@ impl Routers {
             charges > 0 || router.grants > 0,
             "no endless loop: no charge is stored for {call:?}"
         );
-        let (rate, excess) = router.rates.entry(format!("{deed:?} {port}")).or_default();
+        let (rate, excess) = router.rates.entry(format!("{kind:?} {port}")).or_default();
         *excess += usize::from(!rate.admits(host.credited(), most, span));
         assert!(*excess <= router.grants.saturating_mul(most), "no endless loop: {call:?}");
 
-        let is_new = deed == Deed::Push
+        let is_new = kind == CallKind::Push
             && std::mem::replace(&mut router.document, call.body.clone()) != call.body;
-        router.grants += usize::from(is_new || deed == Deed::Create);
-        if deed >= Deed::Reboot {
+        router.grants += usize::from(is_new || kind == CallKind::Create);
+        if kind >= CallKind::Reboot {
             router.disrupted = Some(call.number);
         }
     }
 
     /// Each call needs a setting or a request that allows it, and a cause that really exists.
-    fn check_consent(&self, host: &Host, index: usize, deed: Deed, port: &str, call: &Call) {
+    fn check_consent(&self, host: &Host, index: usize, kind: CallKind, port: &str, call: &Call) {
         let (router, partner, policy) =
             (&self.routers[index], &self.routers[1 - index], &self.policy);
-        let is_paused = host.is_paused() && deed < Deed::Delete;
+        let is_paused = host.is_paused() && kind < CallKind::Delete;
         let world = &mut *host.world();
         let ails = call.at - router.ailed < STALENESS;
-        let is_allowed = match deed {
-            Deed::Attach => true,
-            Deed::Detach => router.unlisted.get(port).is_some_and(|at| call.at - *at <= LATENCY),
-            Deed::Release => policy.release_ports,
-            Deed::Push => policy.push,
-            Deed::Reboot => policy.escalate != "never" && ails,
-            Deed::Stop => router.rebuilds_asked > 0 || policy.escalate == "replace" && ails,
-            Deed::Delete | Deed::Create => {
+        let is_allowed = match kind {
+            CallKind::Attach => true,
+            CallKind::Detach => {
+                router.unlisted.get(port).is_some_and(|at| call.at - *at <= LATENCY)
+            }
+            CallKind::Release => policy.release_ports,
+            CallKind::Push => policy.push,
+            CallKind::Reboot => policy.escalate != "never" && ails,
+            CallKind::Stop => router.rebuilds_asked > 0 || policy.escalate == "replace" && ails,
+            CallKind::Delete | CallKind::Create => {
                 router.rebuilds_asked > 0 || policy.escalate == "replace" || policy.image
             }
         };
@@ -133,7 +135,7 @@ impl Routers {
             .is_some_and(|it| world.calls[it].granted.is_some_and(|at| call.at - at < 4 * LATENCY));
         let is_down =
             partner.server(world).is_none_or(|it| it.vm_state != "active" || it.task.is_some());
-        let takes_both = matches!(deed, Deed::Reboot | Deed::Stop) && is_ours && is_down;
+        let takes_both = matches!(kind, CallKind::Reboot | CallKind::Stop) && is_ours && is_down;
         assert!(
             !(policy.pair && takes_both),
             "no harm unasked: {call:?} while its partner is down"

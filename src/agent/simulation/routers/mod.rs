@@ -16,7 +16,7 @@ use crate::api::{Reply, Request, RouterAction, RouterRequest};
 use crate::routers::rules::record::State;
 use crate::sim::{self, Work};
 use crate::time::Time;
-pub use checks::Deed;
+pub use checks::CallKind;
 
 const MAX_REPLUGS: usize = 2;
 const MAX_BOOTS: usize = 2;
@@ -264,7 +264,7 @@ impl Scene for Routers {
 
     fn judge(&mut self, host: &mut Host, call: &Call) {
         if !call.path.starts_with("/baremetal") {
-            self.judge_call(host, call);
+            self.check_call(host, call);
         }
     }
 

@@ -38,19 +38,19 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         let (outer, inner) = ("192.0.2.20", "10.0.0.7");
         json!({"id": "", "router_id": router, "floating_ip_address": outer, "fixed_ip_address": inner})
     };
-    let mut survey = Survey {
+    let mut inventory = Inventory {
         servers: [server()].into_iter().collect(),
         ports: ports.iter().cloned().collect(),
         routers: [named("nr")].into_iter().collect(),
         networks: ["lan", "wan", "oob"].into_iter().map(named).collect(),
-        ..Survey::default()
+        ..Inventory::default()
     };
-    survey.add_subnets(vec![
+    inventory.add_subnets(vec![
         subnet("lan", "10.0.0.0/24", Some("10.0.0.1"), None),
         subnet("wan", "192.0.2.0/24", Some("192.0.2.1"), None),
         subnet("oob", "fd00::/64", None, Some("slaac")),
     ]);
-    survey.add_floating_ips(parse(json!([floating("nr"), floating("another")])));
+    inventory.add_floating_ips(parse(json!([floating("nr"), floating("another")])));
     let mut spec = Scene::new().guest_sees(&[]).spec;
     (spec.source, spec.management_port) = (Source::NeutronRouter("nr".into()), Some("mgmt".into()));
     Arc::make_mut(&mut spec.policy).guest.as_mut().unwrap().push = true;
@@ -59,12 +59,12 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         name: Some(name.into()),
         addresses: None,
     });
-    let document = |survey: &Survey| {
-        let (goal, view) = survey.resolve(&spec, None);
+    let document = |inventory: &Inventory| {
+        let (goal, view) = goal::resolve(&inventory, &spec, None);
         goal.document.map(|it| it.complete("edge", &view, &nics)).ok_or(goal.refusal)
     };
 
-    let whole = document(&survey).unwrap();
+    let whole = document(&inventory).unwrap();
     let [management, internal, external] = [0, 1, 2].map(|index| &whole["networks"][index]);
     assert_eq!([&whole["tenant_id"], &whole["default_v4_gateway"]], ["ours", "192.0.2.1"]);
     assert_eq!(
@@ -92,11 +92,13 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     assert_eq!(management["network_type"], "management");
     assert_eq!(management["subnets"][0]["dhcp_enabled"], false);
 
-    survey.ports = ports.into_iter().rev().collect();
-    assert_eq!(document(&survey), Ok(whole), "the order of a listing is no change");
-    assert!(document(&Survey { floating_ips: Default::default(), ..survey.clone() }).is_err());
-    survey.subnets.remove("oob");
-    assert_eq!(document(&survey), Err(Some("subnet oob cannot be read".into())));
+    inventory.ports = ports.into_iter().rev().collect();
+    assert_eq!(document(&inventory), Ok(whole), "the order of a listing is no change");
+    assert!(
+        document(&Inventory { floating_ips: Default::default(), ..inventory.clone() }).is_err()
+    );
+    inventory.subnets.remove("oob");
+    assert_eq!(document(&inventory), Err(Some("subnet oob cannot be read".into())));
 }
 
 #[test]

@@ -53,7 +53,7 @@ fn a_port_set_by_hand_to_name_this_server_is_reported_since_down_proves_nothing(
     scene.rests(State::ConfigureVm, "attached, but DOWN");
     scene.now = scene.now + scene.rules.hotplug_timeout;
     scene.rests(State::Cooldown, "attached, but DOWN");
-    scene.dropping(down("wan"), Standing::Listed).rests(State::Blocked, "may have failed");
+    scene.dropping(down("wan"), PortStatus::Listed).rests(State::Blocked, "may have failed");
 }
 
 #[test]
@@ -61,19 +61,19 @@ fn no_harm_unasked_a_port_that_a_reboot_gave_the_guest_is_neither_released_nor_l
     let mut scene = Scene::new().unbound().with(port("wan", "vm")).releasing();
     scene.log("reboot", false);
     scene.rests(State::Configured, "");
-    let standing = scene.record.managed["wan"];
+    let status = scene.record.managed["wan"];
     scene.record.rebuild = Some(Default::default());
     scene.rests(State::Configured, "");
     assert_eq!(
         scene.record.not_escalated.as_deref(),
         Some("Nova may delete port wan with the server")
     );
-    scene.dropping(port("wan", "vm"), standing).rests(State::Blocked, "Nova would delete it");
+    scene.dropping(port("wan", "vm"), status).rests(State::Blocked, "Nova would delete it");
 }
 
 #[test]
 fn no_harm_unasked_the_last_working_port_and_the_way_to_the_guest_stay() {
-    let last = || Scene::new().dropping(port("mgmt", "vm"), Standing::Sound);
+    let last = || Scene::new().dropping(port("mgmt", "vm"), PortStatus::Working);
     last().rests(State::Blocked, "the server's last");
     last().expecting(down("wan")).rests(State::ConfigureVm, "the server's last");
     assert_eq!(last().expecting(port("wan", "")).step(), attach("wan"));
@@ -87,7 +87,7 @@ fn no_harm_unasked_the_last_working_port_and_the_way_to_the_guest_stay() {
 #[test]
 fn everything_has_a_ceiling_only_a_finished_detach_makes_room_for_a_nic() {
     let mut scene =
-        Scene::new().expecting(port("wan", "")).dropping(port("old", "vm"), Standing::Sound);
+        Scene::new().expecting(port("wan", "")).dropping(port("old", "vm"), PortStatus::Working);
     scene.rules.max_nics = 2;
     assert_eq!(Next::Call(scene.call(refusal(500, "No."))), detach("old"));
     assert_eq!(Next::Call(scene.call(Ok(Receipt::default()))), detach("old"));
@@ -99,7 +99,7 @@ fn everything_has_a_ceiling_only_a_finished_detach_makes_room_for_a_nic() {
 
 #[test]
 fn unknown_is_not_missing_no_call_rests_on_a_survey_or_a_goal_with_gaps() {
-    let dropped = || Scene::new().dropping(port("old", "vm"), Standing::Sound);
+    let dropped = || Scene::new().dropping(port("old", "vm"), PortStatus::Working);
     for mut scene in [dropped(), Scene::new().expecting(port("wan", ""))] {
         scene.view.actions = None;
         assert_eq!((scene.step(), scene.record.replugs.spent()), (Next::Look, 0));
@@ -123,8 +123,9 @@ fn no_harm_unasked_only_free_ports_of_our_own_making_are_deleted() {
 
     let elsewhere = Port { id: "elsewhere".into(), project: "theirs".into(), ..own.clone() };
     let ports = [own, elsewhere].into_iter().collect();
-    let survey = Survey { servers: [server()].into_iter().collect(), ports, ..Survey::default() };
-    let (_, view) = survey.resolve(&Scene::new().spec, None);
+    let inventory =
+        Inventory { servers: [server()].into_iter().collect(), ports, ..Inventory::default() };
+    let (_, view) = goal::resolve(&inventory, &Scene::new().spec, None);
     assert_eq!(view.ports.iter().map(|port| &port.id).collect::<Vec<_>>(), ["own"]);
 }
 
@@ -136,7 +137,7 @@ fn no_endless_loop_whatever_the_calls_answer_a_round_is_bounded() {
             .releasing()
             .held_by(Holder::Gone)
             .expecting(port("lan", ""))
-            .dropping(port("old", "vm"), Standing::Sound);
+            .dropping(port("old", "vm"), PortStatus::Working);
         let (mut calls, mut subjects) = (0, BTreeSet::new());
         for _ in 0..2000 {
             match scene.step() {
@@ -168,42 +169,42 @@ fn no_harm_unasked_our_port_stays_while_its_neutron_router_shows_on_that_network
 #[test]
 fn no_endless_loop_a_new_goal_is_a_fresh_round_only_for_a_router_that_has_never_failed() {
     for (result, spent) in [(Ok(Receipt::default()), 1), (refusal(409, "no"), 2)] {
-        let mut it = Scene::new().expecting(port("wan", ""));
-        it.call(result);
-        let mut it = it.with(port("wan", "vm"));
-        it.rests(State::Configured, "");
-        let mut it = it.expecting(port("lan", ""));
-        assert_eq!((it.step(), it.record.replugs.spent()), (attach("lan"), spent));
+        let mut scene = Scene::new().expecting(port("wan", ""));
+        scene.call(result);
+        let mut scene = scene.with(port("wan", "vm"));
+        scene.rests(State::Configured, "");
+        let mut scene = scene.expecting(port("lan", ""));
+        assert_eq!((scene.step(), scene.record.replugs.spent()), (attach("lan"), spent));
     }
 }
 
 #[test]
 fn no_harm_unasked_only_a_failed_detach_in_the_log_blames_the_hypervisor() {
-    let detaching = Scene::new().dropping(port("wan", "vm"), Standing::Sound);
-    for (mut it, action, is_blamed) in [
+    let detaching = Scene::new().dropping(port("wan", "vm"), PortStatus::Working);
+    for (mut scene, action, is_blamed) in [
         (detaching.clone(), "detach_interface", true),
         (detaching, "", false),
         (Scene::new().expecting(port("wan", "")), "attach_interface", false),
     ] {
-        it.call(Err(Fault::Lost("lost".into())));
-        it.log(action, true);
-        it.now = it.now + it.rules.hotplug_timeout;
-        it.step();
-        assert_eq!(it.record.hypervisor_refused, is_blamed, "{action}");
+        scene.call(Err(Fault::Lost("lost".into())));
+        scene.log(action, true);
+        scene.now = scene.now + scene.rules.hotplug_timeout;
+        scene.step();
+        assert_eq!(scene.record.hypervisor_refused, is_blamed, "{action}");
     }
 }
 
 #[test]
 fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
-    let mut it = Scene::new().expecting(port("wan", ""));
-    it.call(Ok(Receipt::default()));
-    it.log("attach_interface", false);
-    let mut it = it.with(port("wan", "vm"));
-    (it.record.born_here, it.record.offered) = (true, Some(1));
-    it.record.pushed = Some(Default::default());
+    let mut scene = Scene::new().expecting(port("wan", ""));
+    scene.call(Ok(Receipt::default()));
+    scene.log("attach_interface", false);
+    let mut scene = scene.with(port("wan", "vm"));
+    (scene.record.created_by_agent, scene.record.offered) = (true, Some(1));
+    scene.record.pushed = Some(Default::default());
     for needs_nothing in [false, true] {
-        assert_eq!((it.step(), it.record.reason.as_str()), (Next::Rest, ""));
-        assert_eq!(it.record.needs_nothing(), needs_nothing, "{:?}", it.record);
-        it.now = it.now + it.rules.healthy_after;
+        assert_eq!((scene.step(), scene.record.reason.as_str()), (Next::Rest, ""));
+        assert_eq!(scene.record.needs_nothing(), needs_nothing, "{:?}", scene.record);
+        scene.now = scene.now + scene.rules.healthy_after;
     }
 }

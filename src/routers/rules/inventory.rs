@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
-use std::time::Duration;
 
-use super::facts::{FixedIp, FloatingIp, Named, Port, Server, Subnet};
-use super::packed::{Packer, Unpacker};
-use crate::time::Time;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::facts::{FloatingIp, Named, Port, Server, Subnet};
 
 #[derive(Clone, Debug, Default)]
-pub struct Survey {
+pub struct Inventory {
     pub servers: Table<Server>,
     pub ports: Table<Port>,
     /// The ids of the projects that the configuration names.
@@ -23,7 +23,16 @@ pub struct Survey {
     pub floating_ips: BTreeMap<Option<String>, Vec<FloatingIp>>,
 }
 
-impl Survey {
+impl Inventory {
+    pub fn server(&self, name_or_id: &str) -> Option<Server> {
+        self.servers.find(Key::NameOrId(name_or_id)).next()
+    }
+
+    /// Whether the list of servers lacks one that ports still name.
+    pub fn misses(&self, server: &str) -> bool {
+        self.server(server).is_none() && self.ports.find(Key::Device(server)).next().is_some()
+    }
+
     pub fn add_subnets(&mut self, subnets: Vec<Subnet>) {
         self.subnets.extend(subnets.into_iter().map(|subnet| (subnet.id.clone(), subnet)));
     }
@@ -47,16 +56,24 @@ pub enum Key<'a> {
     MadeFor(&'a str),
 }
 
-pub trait Row {
+pub trait Row: Serialize + DeserializeOwned {
     fn keys(&self) -> Vec<Key<'_>>;
-    fn pack(&self, to: &mut Packer);
-    fn unpack(from: &mut Unpacker<'_>) -> Self;
 }
 
-/// Rows that take a fifth of the room that they would unpacked, and can be found by their keys.
+/// `value` in few bytes, for what is kept in memory of a whole fleet.
+pub fn pack(value: &impl Serialize) -> Box<[u8]> {
+    postcard::to_allocvec(value).expect("every list has a known length").as_slice().into()
+}
+
+/// Reads what [`pack`] wrote at the start of `bytes`.
+pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> T {
+    postcard::from_bytes(bytes).expect("this process packed it from the same type")
+}
+
+/// Rows that are packed to save memory, and can be found by their keys.
 #[derive(Clone, Debug, Default)]
 pub struct Table<T> {
-    rows: Packer,
+    rows: Vec<u8>,
     /// A part of each key's hash, with the place of its row. Sorted.
     index: Vec<(u32, u32)>,
     kind: PhantomData<T>,
@@ -72,10 +89,10 @@ fn short(key: Key<'_>) -> u32 {
 }
 
 /// A list that grew by doubling would leave its old copies in the heap. Past 32 MiB, glibc maps it
-/// apart instead: only the pages in use count, and they go back to the system with the survey.
+/// apart instead: only the pages in use count, and they go back to the system with the inventory.
 fn make_room<T>(list: &mut Vec<T>) {
     if size_of_val(list.as_slice()) > 64 << 10 && list.capacity() * size_of::<T>() < 32 << 20 {
-        let _ = list.try_reserve((32 << 20) / size_of::<T>());
+        list.reserve((32 << 20) / size_of::<T>());
     }
 }
 
@@ -83,11 +100,11 @@ impl<T: Row> Table<T> {
     /// Takes in the rows that `fill` offers.
     pub fn load<R>(&mut self, fill: impl FnOnce(&mut dyn FnMut(T)) -> R) -> R {
         let filled = fill(&mut |row| {
-            make_room(&mut self.rows.0);
+            make_room(&mut self.rows);
             make_room(&mut self.index);
-            let place = self.rows.0.len().try_into().unwrap_or(u32::MAX);
+            let place = self.rows.len().try_into().unwrap_or(u32::MAX);
             self.index.extend(row.keys().into_iter().map(|key| (short(key), place)));
-            row.pack(&mut self.rows);
+            self.rows.extend_from_slice(&pack(&row));
         });
         self.index.sort_unstable();
         self.index.dedup();
@@ -101,11 +118,11 @@ impl<T: Row> Table<T> {
     /// In the order of the listing.
     pub fn find<'k>(&'k self, key: Key<'k>) -> impl Iterator<Item = T> {
         let hash = short(key);
-        let found = self.index[self.index.partition_point(|it| it.0 < hash)..].iter();
-        let rows = found
-            .take_while(move |it| it.0 == hash)
-            .filter_map(|it| self.rows.0.get(it.1 as usize..));
-        rows.map(|bytes| T::unpack(&mut Unpacker(bytes)))
+        let first = self.index.partition_point(|(other, _)| *other < hash);
+        self.index[first..]
+            .iter()
+            .take_while(move |(other, _)| *other == hash)
+            .map(|(_, place)| unpack::<T>(&self.rows[*place as usize..]))
             .filter(move |row| row.keys().contains(&key))
     }
 }
@@ -118,30 +135,9 @@ impl<T: Row + Default> FromIterator<T> for Table<T> {
     }
 }
 
-fn pack_time(time: Option<Time>, to: &mut Packer) {
-    let micros = time.map_or(0, |time| (time - Time::default()).as_micros() + 1);
-    to.number(micros.try_into().unwrap_or(u64::MAX));
-}
-
-fn unpack_time(from: &mut Unpacker<'_>) -> Option<Time> {
-    from.number().checked_sub(1).map(|micros| Time::default() + Duration::from_micros(micros))
-}
-
 impl Row for Named {
     fn keys(&self) -> Vec<Key<'_>> {
         vec![Key::NameOrId(&self.id), Key::NameOrId(&self.name)]
-    }
-
-    fn pack(&self, to: &mut Packer) {
-        to.word(&self.id)
-            .word(&self.name)
-            .number(self.mtu.unwrap_or(0).into())
-            .number(self.external.into());
-    }
-
-    fn unpack(from: &mut Unpacker<'_>) -> Self {
-        let (id, name, mtu) = (from.word(), from.word(), from.number().try_into().ok());
-        Self { id, name, mtu: mtu.filter(|mtu| *mtu > 0), external: from.number() > 0 }
     }
 }
 
@@ -149,22 +145,6 @@ impl Row for Server {
     fn keys(&self) -> Vec<Key<'_>> {
         let tags = self.tags.iter().map(|tag| Key::Tag(tag));
         tags.chain([Key::NameOrId(&self.id), Key::NameOrId(&self.name)]).collect()
-    }
-
-    fn pack(&self, to: &mut Packer) {
-        let Self { id, name, status, project, task, locked, host_status, tags, created, updated } =
-            self;
-        to.word(id).word(name).word(status).word(project);
-        to.words(task).number((*locked).into()).words(host_status).words(tags);
-        [created, updated].into_iter().for_each(|time| pack_time(*time, to));
-    }
-
-    fn unpack(from: &mut Unpacker<'_>) -> Self {
-        let [id, name, status, project] = [(); 4].map(|()| from.word());
-        let (task, locked) = (from.words().pop(), from.number() > 0);
-        let (host_status, tags) = (from.words().pop(), from.words());
-        let [created, updated] = [(); 2].map(|()| unpack_time(from));
-        Self { id, name, status, project, task, locked, host_status, tags, created, updated }
     }
 }
 
@@ -181,42 +161,6 @@ impl Row for Port {
         ];
         let tags = self.tags.iter().map(|tag| Key::Tag(tag));
         own.into_iter().chain(tags).chain(self.made_for().map(Key::MadeFor)).collect()
-    }
-
-    fn pack(&self, to: &mut Packer) {
-        to.word(&self.id)
-            .word(&self.name)
-            .word(&self.mac)
-            .word(&self.network_id)
-            .word(&self.project);
-        to.word(&self.device_id).word(&self.device_owner).word(&self.status);
-        to.number(self.revision_number).number(self.fixed_ips.len() as u64);
-        for FixedIp { subnet_id, ip_address } in &self.fixed_ips {
-            to.word(subnet_id).word(ip_address);
-        }
-        to.words(&self.tags).words(&self.description).words(&self.vif_type);
-        pack_time(self.created_at, to);
-    }
-
-    fn unpack(from: &mut Unpacker<'_>) -> Self {
-        Self {
-            id: from.word(),
-            name: from.word(),
-            mac: from.word(),
-            network_id: from.word(),
-            project: from.word(),
-            device_id: from.word(),
-            device_owner: from.word(),
-            status: from.word(),
-            revision_number: from.number(),
-            fixed_ips: (0..from.number())
-                .map(|_| FixedIp { subnet_id: from.word(), ip_address: from.word() })
-                .collect(),
-            tags: from.words(),
-            description: from.words().pop(),
-            vif_type: from.words().pop(),
-            created_at: unpack_time(from),
-        }
     }
 }
 

@@ -1,0 +1,141 @@
+//! The router lane as the agent sees it.
+
+use std::sync::Arc;
+
+use super::leadership::Leadership;
+use super::queue::WorkQueue;
+use super::registry::{Registry, Update};
+use super::sweeper::Sweeper;
+use super::{Done, RouterClients, report, requests, standby, steps, sweep};
+use crate::api::{RouterRequest, Status};
+use crate::config;
+use crate::engine::{Context, Outbox, PoolKind, Requester};
+use crate::hold::Hold;
+use crate::time::Time;
+
+pub struct Routers {
+    pub outbox: Outbox<Done>,
+    pub(super) rules: Arc<config::Routers>,
+    pub(super) clients: RouterClients,
+    pub(super) registry: Registry,
+    pub(super) queue: WorkQueue,
+    pub(super) sweeper: Sweeper,
+    /// `None` if there is no lease to take turns by.
+    pub(super) leadership: Option<Leadership>,
+}
+
+impl Routers {
+    pub(super) fn new(
+        rules: Arc<config::Routers>,
+        clients: RouterClients,
+        registry: Registry,
+        context: &Context,
+    ) -> Self {
+        let leadership =
+            if context.dry_run { None } else { clients.lease.clone().map(Leadership::new) };
+        Self {
+            outbox: Outbox::new(),
+            queue: WorkQueue::new(rules.workers, rules.queue),
+            sweeper: Sweeper::new(),
+            rules,
+            clients,
+            registry,
+            leadership,
+        }
+    }
+
+    pub(super) fn configure(&mut self, rules: Arc<config::Routers>, clients: RouterClients) {
+        self.queue.resize(rules.workers, rules.queue);
+        if let (Some(leadership), Some(lease)) = (&mut self.leadership, &clients.lease) {
+            leadership.use_client(Arc::clone(lease));
+        }
+        self.rules = rules;
+        self.clients = clients;
+    }
+
+    /// Adds and removes routers. Those that leave lose their place in the queue.
+    pub(super) fn apply(&mut self, update: Update, context: &mut Context) {
+        self.queue.remove(&self.registry.apply(update, context));
+    }
+
+    /// Whether this agent manages the routers, rather than standing by.
+    pub(super) fn is_leader(&self) -> bool {
+        self.leadership.as_ref().is_none_or(Leadership::is_held)
+    }
+
+    /// Why no router may be changed. A pause comes last, since some work goes on in it.
+    pub(super) fn hold(&self, context: &Context) -> Option<Hold> {
+        match context.held() {
+            pause @ (None | Some(Hold::Paused)) => {
+                self.leadership.as_ref().and_then(Leadership::hold).or(pause)
+            }
+            hold => hold,
+        }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        if self.is_leader() {
+            self.registry.has(name)
+        } else {
+            self.rules.list.iter().any(|spec| spec.name == name)
+        }
+    }
+
+    /// Whether a reload may bring this lease.
+    pub fn accepts_lease(&self, lease: Option<&config::Lease>) -> bool {
+        let fixed = |lease: &config::Lease| (lease.group.clone(), lease.ttl);
+        self.rules.lease.as_ref().map(fixed) == lease.map(fixed)
+    }
+
+    pub fn pools(&self) -> Vec<(PoolKind, usize)> {
+        let mut pools = vec![(PoolKind::Routers, self.rules.workers), (PoolKind::RouterWatch, 1)];
+        if self.leadership.is_some() {
+            pools.push((PoolKind::Lease, 1));
+        }
+        pools
+    }
+
+    /// Whether a stop has to wait for a call, or for the lease to be handed back.
+    pub fn is_calling(&self) -> bool {
+        self.queue.is_any_calling() || self.leadership.as_ref().is_some_and(Leadership::delays_stop)
+    }
+
+    pub fn done(&mut self, done: Done, context: &mut Context) {
+        match done {
+            Done::Swept { began, inventories } => sweep::finish(self, began, inventories, context),
+            Done::Read { name, goal, began, result } => {
+                steps::finish_reading(self, &name, &goal, began, result, context)
+            }
+            Done::Called { name, change, result } => {
+                steps::finish_call(self, &name, &change, &result, context)
+            }
+            Done::Lease(answer) => standby::finish(self, answer, context),
+        }
+    }
+
+    pub fn advance(&mut self, context: &mut Context) {
+        standby::check_deadlines(self, context);
+        if !context.stopping && self.is_leader() {
+            self.outbox.extend(self.sweeper.start_if_due(&self.rules, &self.clients, context));
+            steps::dispatch(self, context);
+        }
+        standby::start_if_due(self, context);
+    }
+
+    pub fn request(&mut self, request: RouterRequest, requester: Requester, context: &mut Context) {
+        requests::serve(self, request, requester, context);
+    }
+
+    pub fn report(&self, status: &mut Status) {
+        report::add_to_status(self, status);
+    }
+
+    pub fn sweep_now(&mut self, now: Time) {
+        self.sweeper.request(now);
+    }
+
+    pub fn clear_cooldowns(&mut self, context: &mut Context) {
+        self.registry.end_cooldowns(context);
+        self.sweeper.request(context.now);
+    }
+}

@@ -1,0 +1,162 @@
+//! One router in memory. Only the registry changes these.
+
+use std::sync::Arc;
+
+use super::queue::Rank;
+use super::rules::facts::{Port, View};
+use super::rules::goal::Goal;
+use super::rules::inventory::{digest, pack, unpack};
+use super::rules::ports::{self, Diagnosis};
+use super::rules::record::{Record, State};
+use crate::config::Router;
+use crate::time::Time;
+
+/// What declares a router.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Config,
+    /// A server with `discover_tag`.
+    Tag,
+}
+
+#[derive(Clone, Debug)]
+pub struct ReadError {
+    pub message: String,
+    /// When the failed reading began.
+    pub began: Time,
+}
+
+/// A router that has work, counters or a guest to ask.
+pub struct ActiveRouter {
+    pub spec: Arc<Router>,
+    pub origin: Origin,
+    pub record: Record,
+    /// `None` until a sweep has resolved the current `spec`.
+    pub goal: Option<Arc<Goal>>,
+    pub view: View,
+    /// When a step of its own last ended. A sweep that began earlier does not replace its view.
+    pub last_step: Time,
+    /// When an operator last asked something of it.
+    pub last_request: Time,
+    /// Why its last direct reading failed. A good sweep does not show that another would succeed.
+    pub read_error: Option<ReadError>,
+    /// It was idle and healthy, and no sweep has given it a view since.
+    pub was_healthy: bool,
+}
+
+impl ActiveRouter {
+    pub fn new(spec: Arc<Router>, origin: Origin, record: Record) -> Box<Self> {
+        Box::new(Self {
+            spec,
+            origin,
+            record,
+            goal: None,
+            view: View::default(),
+            last_step: Time::default(),
+            last_request: Time::default(),
+            read_error: None,
+            was_healthy: false,
+        })
+    }
+
+    pub fn rank(&self) -> Rank {
+        Rank {
+            is_new_work: !self.record.is_mid_work(),
+            is_troubled: self.record.is_troubled() || self.read_error.is_some(),
+        }
+    }
+
+    /// The state to show. A router that needs a reading and cannot get one is not `configured`.
+    pub fn state(&self) -> State {
+        match self.record.state {
+            State::Configured if self.read_error.is_some() => State::Unknown,
+            state => state,
+        }
+    }
+
+    pub fn diagnose(&self, max_nics: usize) -> Diagnosis<'_> {
+        match &self.goal {
+            Some(goal) if goal.refusal.is_none() => {
+                ports::diagnose(&self.spec, goal, &self.view, &self.record, max_nics)
+            }
+            _ => Diagnosis::default(),
+        }
+    }
+
+    /// The ids of the ports whose detach is not approved yet.
+    pub fn unapproved(&self, max_nics: usize) -> Vec<String> {
+        if self.record.hands_off {
+            return Vec::new();
+        }
+        self.diagnose(max_nics).unapproved.iter().map(|port| port.id.clone()).collect()
+    }
+
+    pub fn port_summary(&self, diagnosis: &Diagnosis<'_>) -> PortSummary {
+        let macs = |ports: &[&Port]| ports.iter().map(|port| port.mac.clone()).collect();
+        PortSummary {
+            macs_expected: macs(&diagnosis.expected),
+            macs_attached: self.view.attached().map(|port| port.mac.clone()).collect(),
+            unmanaged: diagnosis.unmanaged.iter().map(|port| port.label().into()).collect(),
+        }
+    }
+}
+
+#[derive(Default, serde::Serialize, serde::Deserialize)]
+pub struct PortSummary {
+    pub macs_expected: Vec<String>,
+    pub macs_attached: Vec<String>,
+    pub unmanaged: Vec<String>,
+}
+
+/// A router that needs nothing. Its record stays in the store, so a large fleet takes little memory.
+pub struct IdleRouter {
+    pub spec: Arc<Router>,
+    pub origin: Origin,
+    /// `Configured`, or `Unknown` for a router that has no record yet.
+    pub state: State,
+    /// Of the goal and the view in which it was found healthy. `None` once they have changed.
+    digest: Option<u64>,
+    claims: Box<[u8]>,
+    ports: Box<[u8]>,
+}
+
+impl IdleRouter {
+    /// A router that no sweep has seen yet.
+    pub fn unread(spec: Arc<Router>, origin: Origin, record: &Record) -> Self {
+        let claims = pack(&Vec::from_iter(record.server_id(&spec)));
+        let ports = pack(&PortSummary::default());
+        Self { spec, origin, state: record.state, digest: None, claims, ports }
+    }
+
+    pub fn healthy(router: &ActiveRouter, goal: &Goal, max_nics: usize) -> Self {
+        Self {
+            spec: Arc::clone(&router.spec),
+            origin: router.origin,
+            state: router.record.state,
+            digest: Some(digest(&(goal, &router.view))),
+            claims: pack(&Vec::from_iter(goal.claims())),
+            ports: pack(&router.port_summary(&router.diagnose(max_nics))),
+        }
+    }
+
+    /// Whether the last sweep found it as it was when it was healthy.
+    pub fn is_unchanged(&self) -> bool {
+        self.digest.is_some()
+    }
+
+    /// The ids that its goal claims, the server's first.
+    pub fn claims(&self) -> Vec<String> {
+        unpack(&self.claims)
+    }
+
+    pub fn port_summary(&self) -> PortSummary {
+        unpack(&self.ports)
+    }
+
+    pub fn compare(&mut self, goal: &Goal, view: &View) {
+        if self.digest != Some(digest(&(goal, view))) {
+            self.digest = None;
+            self.claims = pack(&Vec::from_iter(goal.claims()));
+        }
+    }
+}

@@ -1,0 +1,328 @@
+//! A router's steps on a worker, and the decision after each.
+
+use std::sync::Arc;
+
+use super::cloud::RouterCloud;
+use super::guest::GuestClient;
+use super::queue::Released;
+use super::router::{ActiveRouter, ReadError};
+use super::rules::disruption::{Preflight, PreflightPlan};
+use super::rules::facts::{Guest, View};
+use super::rules::goal::Goal;
+use super::rules::machine::{self, Next, Situation};
+use super::rules::read_plan::ReadPlan;
+use super::rules::record::{Change, Record, State};
+use super::{Done, RouterClients, Routers, report};
+use crate::call::{CallResult, Fault};
+use crate::engine::{Context, Notice, PoolKind, Step};
+use crate::limits;
+use crate::time::Time;
+
+const UNSHARED_USER_DATA: &str =
+    "the next holder of the lease would lack the server's user data; set user_data to its file";
+
+/// A reading of one router, and the result of the preflight check that came before it.
+pub struct Reading {
+    view: View,
+    preflight: Option<(PreflightPlan, Preflight)>,
+}
+
+/// A change that is charged, and has a worker.
+pub struct Call {
+    pub router: String,
+    pub change: Change,
+    send: Box<dyn FnOnce() -> CallResult + Send>,
+}
+
+impl Call {
+    fn new(
+        router: &ActiveRouter,
+        goal: Arc<Goal>,
+        cloud: Arc<RouterCloud>,
+        clients: &RouterClients,
+        change: Change,
+    ) -> Self {
+        let spec = Arc::clone(&router.spec);
+        let server = router.view.server_id().unwrap_or_default().to_owned();
+        let guest = GuestClient::new(&spec, &goal, &router.view, &clients.guests);
+        let lease = clients.lease.clone();
+        let sent = change.clone();
+        let send = Box::new(move || match (&sent, guest) {
+            (Change::Push { document, .. }, Some(guest)) => {
+                if let Some(lease) = lease {
+                    lease.fence.admits(guest.timeout())?;
+                }
+                guest.push(document)
+            }
+            _ => cloud.apply(&spec, &server, goal.project.as_deref(), &sent),
+        });
+        Self { router: router.spec.name.clone(), change, send }
+    }
+
+    pub fn into_step(self) -> Step<Done> {
+        let Self { router: name, change, send } = self;
+        Step::change(PoolKind::Routers, send, |result| Done::Called { name, change, result })
+    }
+}
+
+/// Puts every free worker to use.
+pub fn dispatch(lane: &mut Routers, context: &mut Context) {
+    let rank_of = |name: &str| {
+        let router = lane.registry.active(name)?;
+        router.goal.is_some().then(|| router.rank())
+    };
+    for (name, step) in lane.queue.dispatch(rank_of, context) {
+        run(lane, &name, step, context.now);
+    }
+}
+
+/// Schedules what the machine has decided.
+pub fn schedule(lane: &mut Routers, name: &str, next: Next, now: Time) {
+    let Some(router) = lane.registry.active(name) else { return };
+    match next {
+        Next::Rest => {}
+        Next::Until(time) => lane.queue.schedule(name, router.rank(), time, Next::Look),
+        step => lane.queue.schedule(name, router.rank(), now, step),
+    }
+}
+
+/// Hands `step` to the worker that the router has just been assigned.
+fn run(lane: &mut Routers, name: &str, step: Next, now: Time) {
+    if let Some(router) = lane.registry.active(name)
+        && let Some(goal) = router.goal.clone()
+        && let Some(cloud) = lane.clients.clouds.get(&router.spec.cloud).cloned()
+    {
+        if let Next::Call(change) = step {
+            let call = Call::new(router, goal, cloud, &lane.clients, change);
+            match &mut lane.leadership {
+                Some(leadership) => leadership.defer_call(call),
+                None => lane.outbox.push(call.into_step()),
+            }
+        } else {
+            let reading = reading_step(lane, router, goal, cloud, step, now);
+            lane.outbox.push(reading);
+        }
+    } else {
+        lane.queue.release(name);
+    }
+}
+
+fn reading_step(
+    lane: &Routers,
+    router: &ActiveRouter,
+    goal: Arc<Goal>,
+    cloud: Arc<RouterCloud>,
+    step: Next,
+    began: Time,
+) -> Step<Done> {
+    let name = router.spec.name.clone();
+    let spec = Arc::clone(&router.spec);
+    let guests = Arc::clone(&lane.clients.guests);
+    let server = router.view.server_id().unwrap_or_default().to_owned();
+    let read_plan = ReadPlan::new(&spec, &goal, &router.record, &router.view);
+    let user_data = router.record.user_data(&spec);
+    let has_lease = lane.leadership.is_some();
+    let last_view = (step == Next::AskGuest).then(|| router.view.clone());
+    let read_goal = Arc::clone(&goal);
+    let read = move || {
+        // The preflight check can take a minute, so the view is read after it.
+        let mut preflight = None;
+        if let Next::Preflight(plan) = step {
+            let mut result = cloud.preflight(&spec, &server, &plan, user_data);
+            if has_lease
+                && let Ok(Some(server_spec)) = &result
+                && server_spec.user_data != spec.user_data.clone().flatten()
+            {
+                result = Err(UNSHARED_USER_DATA.into());
+            }
+            preflight = Some((plan, result));
+        }
+        let mut view = match last_view {
+            Some(view) => view,
+            None => cloud.look(&spec, &read_goal, &read_plan)?,
+        };
+        view.guest = GuestClient::new(&spec, &read_goal, &view, &guests)
+            .map_or(Guest::NotAsked, |guest| guest.observe());
+        if view.server_id() != Some(&server) {
+            preflight = None;
+        }
+        Ok(Reading { view, preflight })
+    };
+    Step::read(PoolKind::Routers, read, move |result| Done::Read { name, goal, began, result })
+}
+
+/// `goal` is the one that the reading was made for.
+pub fn finish_reading(
+    lane: &mut Routers,
+    name: &str,
+    goal: &Goal,
+    began: Time,
+    result: Result<Reading, Fault>,
+    context: &mut Context,
+) {
+    let now = context.now;
+    let Some(Released { kind, read_again }) = lane.queue.release(name) else { return };
+    lane.registry.note_step_end(name, now);
+    let reading = match result {
+        Ok(reading) => reading,
+        Err(fault) => {
+            log::debug!("router {name} cannot be read: {fault}");
+            let error = ReadError { message: fault.to_string(), began };
+            lane.registry.note_unreadable(name, &error, context);
+            lane.registry.set_read_error(name, Some(error));
+            let delay = limits::RETRY_DELAY.min(lane.rules.sweep_interval);
+            let retry = if read_again { Next::Look } else { Next::Until(now + delay) };
+            return schedule(lane, name, retry, now);
+        }
+    };
+    lane.registry.set_read_error(name, None);
+    let current = lane.registry.active(name).and_then(|router| router.goal.as_ref());
+    let is_current =
+        current.is_some_and(|current| current.slots == goal.slots && current.server == goal.server);
+    if !is_current || !lane.queue.has_free_worker() {
+        return schedule(lane, name, Next::Look, now);
+    }
+    lane.registry.set_view(name, reading.view);
+    match decide(lane, name, reading.preflight.as_ref(), context) {
+        Next::Rest | Next::Until(_) if read_again => schedule(lane, name, Next::Look, now),
+        // The worker goes straight on, while what it saw is fresh.
+        step @ Next::Call(_) => {
+            lane.queue.assign(name, &step, kind, now);
+            run(lane, name, step, now);
+        }
+        next => schedule(lane, name, next, now),
+    }
+    lane.registry.expire_view(name);
+}
+
+pub fn finish_call(
+    lane: &mut Routers,
+    name: &str,
+    change: &Change,
+    result: &CallResult,
+    context: &mut Context,
+) {
+    let now = context.now;
+    let outcome = if result.is_ok() { "ok" } else { "error" };
+    let labels = format!("call=\"{}\",result=\"{outcome}\"", change.name());
+    context.record(Notice {
+        log: result.is_err().then_some(log::Level::Warn),
+        counter: Some(("router_calls_total", labels)),
+        ..Notice::of_call(name, &change.to_string(), result)
+    });
+    if lane.queue.release(name).is_some()
+        && let Some(router) = lane.registry.active(name)
+    {
+        let spec = Arc::clone(&router.spec);
+        lane.registry.note_step_end(name, now);
+        lane.registry.edit(name, context, |record| record.called(&spec, change, result, now));
+        schedule(lane, name, Next::Look, now);
+    }
+}
+
+/// Runs the machine on a sweep's view, which takes no worker unless there is something to do.
+pub fn evaluate(lane: &mut Routers, name: &str, context: &mut Context) {
+    // What the guest said last stays for reports, but is too old to decide on.
+    let guest = lane.registry.replace_guest(name, Guest::NotAsked);
+    let next = decide(lane, name, None, context);
+    lane.registry.replace_guest(name, guest);
+    let has_read_error =
+        lane.registry.active(name).is_some_and(|router| router.read_error.is_some());
+    if has_read_error && !lane.queue.is_scheduled(name) {
+        // Only a direct reading clears that error.
+        schedule(lane, name, Next::Look, context.now);
+    }
+    schedule(lane, name, next, context.now);
+    if !lane.queue.is_scheduled(name) {
+        lane.registry.idle_if_healthy(name, lane.rules.max_nics);
+    }
+}
+
+/// Runs the machine, and stores and logs what it changed.
+fn decide(
+    lane: &mut Routers,
+    name: &str,
+    preflight: Option<&(PreflightPlan, Preflight)>,
+    context: &mut Context,
+) -> Next {
+    let may_disrupt =
+        lane.registry.active(name).is_some_and(|ActiveRouter { record, view, .. }| {
+            view.is_direct()
+                && (preflight.is_some() || record.disruption.is_some() || view.server.is_none())
+        });
+    if may_disrupt {
+        lane.registry.review_breaker(&lane.rules, context);
+    }
+    let Some(ActiveRouter { spec, goal: Some(goal), view, record: before, .. }) =
+        lane.registry.active(name)
+    else {
+        return Next::Rest;
+    };
+    let fleet_veto = if lane.registry.is_breaker_open() {
+        Some("the fleet breaker is open")
+    } else if !lane.sweeper.is_steady() {
+        Some("two sweeps in a row have to succeed first")
+    } else {
+        None
+    };
+    let partner = lane.registry.disrupted_partner(spec);
+    let pair_veto = partner.map(|name| format!("its partner {name} is down, or has not recovered"));
+    let situation = Situation {
+        spec,
+        rules: &lane.rules,
+        goal,
+        view,
+        hold: lane.hold(context),
+        fleet_veto,
+        pair_veto: pair_veto.as_deref(),
+        preflight,
+        now: context.now,
+    };
+    let mut record = Record { dropped: None, ..before.clone() };
+    let next = machine::step(&mut record, &situation);
+
+    let is_call = matches!(next, Next::Call(_));
+    // Each call of a pass adds one entry to it, so this is the first.
+    if is_call && record.state == State::ReplugVm && record.pass.iter().flatten().count() == 1 {
+        context.count("replugs_total", String::new());
+    }
+    let from = before.state;
+    let has_new_reason =
+        record.reason != before.reason && (record.state == State::Blocked || is_call);
+    let is_worth_logging = record.state != from || has_new_reason;
+    lane.registry.set_record(name, record, context);
+    if is_worth_logging {
+        log_transition(lane, name, from, context);
+    }
+    next
+}
+
+fn log_transition(lane: &Routers, name: &str, from: State, context: &mut Context) {
+    let Some(router) = lane.registry.active(name) else { return };
+    let report = report::describe(lane, router, context.now);
+    let to = router.record.state;
+    let mut transition = format!("{from} -> {to}");
+    if to == State::Cooldown
+        && let Some(until) = report.cooldown_until
+    {
+        transition += &format!(" until {until}");
+    }
+    if !report.reason.is_empty() {
+        transition += &format!(": {}", report.reason);
+    }
+    let level = match to {
+        State::Blocked | State::Cooldown | State::Unknown => log::Level::Warn,
+        _ => log::Level::Info,
+    };
+    let found = report.macs_found.join(" ");
+    let expected = report.macs_expected.join(" ");
+    log::log!(level, "router {name}: {transition}; MACs found [{found}], expected [{expected}]");
+    if from != to {
+        context.record(Notice {
+            subject: name,
+            event: "state",
+            detail: transition,
+            ..Notice::default()
+        });
+    }
+}

@@ -1,0 +1,181 @@
+//! When the whole fleet is read, and how the last reading went.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::cloud::Scope;
+use super::router::ReadError;
+use super::rules::inventory::Inventory;
+use super::{CloudName, Done, RouterClients};
+use crate::call::Fault;
+use crate::engine::{Context, Outage, PoolKind, Step};
+use crate::time::Time;
+use crate::{config, limits};
+
+/// What one sweep has read with each credential.
+pub type Inventories = Vec<(CloudName, Result<Inventory, Fault>)>;
+
+pub struct Sweeper {
+    is_running: bool,
+    next: Time,
+    /// A sweep that began before this was made for another configuration.
+    valid_from: Time,
+    /// An operator, or a new configuration, has asked for a sweep that has not ended.
+    requested_at: Option<Time>,
+    /// The first and the last sweep of the current run of good ones. An outage clears the first.
+    first_good: Option<Time>,
+    last_good: Option<Time>,
+    errors: BTreeMap<CloudName, ReadError>,
+    outage: Outage<String>,
+}
+
+impl Sweeper {
+    pub fn new() -> Self {
+        Self {
+            is_running: false,
+            next: Time::default(),
+            valid_from: Time::default(),
+            requested_at: None,
+            first_good: None,
+            last_good: None,
+            errors: BTreeMap::new(),
+            outage: Outage::of("reading Nova and Neutron"),
+        }
+    }
+
+    /// Makes the next sweep due now.
+    pub fn bring_forward(&mut self, now: Time) {
+        self.next = now;
+    }
+
+    /// The same, and `--wait` goes on until that sweep has ended.
+    pub fn request(&mut self, now: Time) {
+        self.next = now;
+        self.requested_at = Some(now);
+    }
+
+    /// The same, and the sweep that may be running is ignored.
+    pub fn restart(&mut self, now: Time) {
+        self.request(now);
+        self.valid_from = now;
+    }
+
+    pub fn forget_all(&mut self, now: Time) {
+        *self = Self { is_running: self.is_running, valid_from: now, ..Self::new() };
+    }
+
+    pub fn is_requested(&self) -> bool {
+        self.requested_at.is_some()
+    }
+
+    pub fn last_good(&self) -> Option<Time> {
+        self.last_good
+    }
+
+    /// Whether the last two sweeps have succeeded.
+    pub fn is_steady(&self) -> bool {
+        self.last_good.zip(self.first_good).is_some_and(|(last, first)| last > first)
+    }
+
+    /// Why the last sweep failed, for all clouds together.
+    pub fn error(&self) -> Option<&String> {
+        self.outage.error()
+    }
+
+    pub fn error_of(&self, cloud: &CloudName) -> Option<&ReadError> {
+        self.errors.get(cloud)
+    }
+
+    pub fn start_if_due(
+        &mut self,
+        rules: &config::Routers,
+        clients: &RouterClients,
+        context: &mut Context,
+    ) -> Option<Step<Done>> {
+        if self.is_running || !context.is_due(self.next) {
+            return None;
+        }
+        self.is_running = true;
+        self.next = context.now + rules.sweep_interval;
+        let mut scopes = BTreeMap::<CloudName, Scope>::new();
+        let discovered = rules.discovery.as_ref().map(|(_, model)| model);
+        for spec in rules.list.iter().map(Arc::as_ref).chain(discovered) {
+            let is_default = spec.cloud == *rules.default_cloud();
+            let projects = if is_default { rules.projects.as_slice() } else { &[] };
+            scopes.entry(spec.cloud.clone()).or_default().add(spec, projects);
+        }
+        let clouds = clients.clouds.clone();
+        let read = move || {
+            let read_one = |(name, scope)| {
+                let inventory = clouds.get(&name)?.inventory(&scope);
+                Some((name, inventory))
+            };
+            Ok(scopes.into_iter().filter_map(read_one).collect())
+        };
+        let began = context.now;
+        Some(Step::read(PoolKind::RouterWatch, read, move |inventories| Done::Swept {
+            began,
+            inventories,
+        }))
+    }
+
+    /// Takes in that a sweep has ended. Returns whether it was made for the current configuration.
+    pub fn finish(&mut self, began: Time) -> bool {
+        self.is_running = false;
+        if began < self.valid_from {
+            return false;
+        }
+        self.requested_at.take_if(|requested| *requested <= began);
+        true
+    }
+
+    /// Takes in which clouds the sweep could not read. After a failure the next comes sooner.
+    pub fn note_errors(&mut self, errors: BTreeMap<CloudName, ReadError>, now: Time) {
+        let messages = errors.iter().map(|(cloud, error)| match cloud {
+            Some(cloud) => format!("cloud {cloud}: {}", error.message),
+            None => error.message.clone(),
+        });
+        self.outage.note(messages.reduce(|all, next| format!("{all}; {next}")));
+        if errors.is_empty() {
+            self.first_good.get_or_insert(now);
+            self.last_good = Some(now);
+        } else {
+            self.first_good = None;
+            self.next = self.next.min(now + limits::RETRY_DELAY);
+        }
+        self.errors = errors;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn second(count: u64) -> Time {
+        Time::default() + Duration::from_secs(count)
+    }
+
+    #[test]
+    fn only_a_sweep_that_began_after_a_request_answers_it() {
+        let mut sweeper = Sweeper::new();
+        sweeper.request(second(2));
+        assert!(sweeper.finish(second(1)) && sweeper.is_requested());
+        assert!(sweeper.finish(second(3)) && !sweeper.is_requested());
+        sweeper.restart(second(5));
+        assert!(!sweeper.finish(second(4)));
+    }
+
+    #[test]
+    fn it_is_steady_after_two_good_sweeps_in_a_row() {
+        let mut sweeper = Sweeper::new();
+        let failed = [(None, ReadError { message: "down".into(), began: second(0) })].into();
+        let steady =
+            [(1, [].into()), (2, failed), (3, [].into()), (4, [].into())].map(|(at, errors)| {
+                sweeper.note_errors(errors, second(at));
+                sweeper.is_steady()
+            });
+        assert_eq!(steady, [false, false, false, true]);
+    }
+}
