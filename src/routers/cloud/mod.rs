@@ -84,20 +84,18 @@ impl RouterCloud {
             inventory.projects.values().map(|id| Some(id.as_str())).collect();
         projects.extend(scope.own_project.then_some(own.as_deref()));
         for project in &projects {
-            let other = project.filter(|_| *project != own.as_deref());
+            let other = if *project == own.as_deref() { None } else { *project };
             inventory
                 .servers
                 .load(|take| self.nova.scan(other, take))
                 .map_err(name_service("Nova"))?;
         }
         // A gateway port belongs to no project, and a subnet's tenants may belong to any.
-        let filter = query(
-            projects
-                .iter()
-                .flatten()
-                .filter(|_| !scope.routers && !scope.documents)
-                .map(|id| ("project_id", *id)),
-        );
+        let filter = if scope.routers || scope.documents {
+            String::new()
+        } else {
+            query(projects.iter().flatten().map(|id| ("project_id", *id)))
+        };
         let neutron = name_service("Neutron");
         inventory.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
         if scope.routers {

@@ -147,7 +147,7 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
     }
     // A first VM harms nothing, and a router whose VM we deleted has to get one back.
     let may_wait = machine.record.server.is_some() && !in_progress && asked.is_none();
-    if let Some(veto) = machine.situation.fleet_veto.filter(|_| may_wait) {
+    if may_wait && let Some(veto) = machine.situation.fleet_veto {
         return machine.enter(
             State::Blocked,
             format!("{missing}; not created: {veto}"),
@@ -163,13 +163,12 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
         !port.is_free()
             && (!in_progress && !port.is_router_interface() || server_spec.ports.contains(&port.id))
     });
-    let lost =
-        server_spec.ports.iter().find(|id| view.port(id).is_none()).filter(|_| ports.is_empty());
-    let obstacle = match (held, goal.gaps.first().filter(|_| !in_progress)) {
+    let lost = server_spec.ports.iter().find(|id| view.port(id).is_none());
+    let obstacle = match (held, goal.gaps.first()) {
         (Some(port), _) => {
             Some(format!("port {} is still held by {}", port.label(), port.device_id))
         }
-        (_, Some(gap)) => Some(gap.clone()),
+        (_, Some(gap)) if !in_progress => Some(gap.clone()),
         _ if ports.is_empty() => Some(lost.map_or("it has no port with an address".into(), |id| {
             format!("port {id} is not found")
         })),

@@ -94,13 +94,13 @@ impl Document {
         }
         // Listings promise no order, and an order that changed would look like a new document.
         networks.sort_by_key(|(slot, _)| (!goal.is_management(slot), slot.clone()));
-        let ours = inventory
-            .floating_ips
-            .get(&goal.neutron_router)
-            .filter(|_| goal.neutron_router.is_some())
-            .into_iter()
-            .flatten();
+        let ours = match goal.neutron_router {
+            Some(_) => inventory.floating_ips.get(&goal.neutron_router),
+            None => None,
+        };
         let mut floating: Vec<_> = ours
+            .into_iter()
+            .flatten()
             .filter_map(|ip| Some((&ip.floating_ip_address, ip.fixed_ip_address.as_ref()?)))
             .collect();
         floating.sort();

@@ -316,9 +316,10 @@ impl<'a> Machine<'a, '_> {
             port.is_none()
         };
         if !is_done && !failed && *now - since < rules.hotplug_timeout {
-            let error = self.record.last_error.as_ref().filter(|_| attach);
-            let error = error.map(|error| format!(" ({error})")).unwrap_or_default();
-            let reason = format!("waiting for the {verb} of port {id}{error}");
+            let mut reason = format!("waiting for the {verb} of port {id}");
+            if attach && let Some(error) = &self.record.last_error {
+                reason += &format!(" ({error})");
+            }
             return Some(self.enter(State::ReplugVm, reason, self.watch(since)));
         }
         let record = &mut *self.record;

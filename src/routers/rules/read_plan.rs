@@ -21,7 +21,7 @@ impl ReadPlan {
         let stage = record.disruption.as_ref().map(|disruption| disruption.stage);
         let server_spec = record.server_spec.as_deref();
         // A disruption stays with the server that it began on, whatever else takes that name.
-        let named = goal.server.as_deref().filter(|_| stage.is_none());
+        let named = if stage.is_none() { goal.server.as_deref() } else { None };
         let mut servers: Vec<_> =
             named.into_iter().chain(record.server_id(spec)).map(String::from).collect();
         servers.dedup();
