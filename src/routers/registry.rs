@@ -420,6 +420,14 @@ impl Registry {
         }
     }
 
+    /// Adds to the router's view the ports that only `older` has.
+    pub fn add_missing_ports(&mut self, name: &str, mut older: View) {
+        if let Some(router) = self.active.get_mut(name) {
+            older.ports.retain(|port| router.view.port(&port.id).is_none());
+            router.view.ports.append(&mut older.ports);
+        }
+    }
+
     /// Returns what the guest said before.
     pub fn replace_guest(&mut self, name: &str, guest: Guest) -> Guest {
         match self.active.get_mut(name) {

@@ -95,13 +95,21 @@ fn refresh_active(
         let known = router.record.server_id(&router.spec);
         let (goal, view) = goal::resolve(&read[&router.spec.cloud], &router.spec, known);
         let is_newest = router.last_step < began && !lane.queue.is_working(&name);
+        let is_new_goal = router.goal.as_ref().is_none_or(|old| old.slots != goal.slots);
         lane.registry.set_goal(&name, goal);
         if is_newest {
             // What the guest said last is shown until it is asked again.
             let guest = lane.registry.replace_guest(&name, Guest::NotAsked);
             lane.registry.set_view(&name, View { guest, ..view });
             refreshed.push(name);
-        } else if !lane.queue.is_scheduled(&name) {
+            continue;
+        }
+        if is_new_goal {
+            // Its own view was read for the old goal. While that lacks a new port no detach is
+            // approved, and the attach would then come before the detach.
+            lane.registry.add_missing_ports(&name, view);
+        }
+        if !lane.queue.is_scheduled(&name) {
             steps::schedule(lane, &name, Next::Look, now);
         }
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::CallKind;
 use crate::agent::simulation::host::Host;
 use crate::agent::simulation::wire::World;
 use crate::api::{Reply, Request, RouterAction, RouterRequest};
@@ -84,4 +85,26 @@ fn a_reload_that_fails_changes_nothing() {
     assert!(status.nodes.is_none());
     assert_eq!(status.routers.unwrap().lane.workers, 4);
     host.ask_now(Request::Router(RouterRequest::Show { name }));
+}
+
+#[test]
+fn a_detach_comes_first_even_if_the_router_was_being_read_during_the_sweep() {
+    for seed in 0..20 {
+        let mut world = World::new(Settings::default(), 0);
+        world.random.seed(seed);
+        let router = world.sim.seed_routers("routers", 1, world.now).unwrap().remove(0);
+        let settings = |index: usize| {
+            let (name, port) = (&router.name, &router.ports[index].id);
+            format!("[routers]\n[[router]]\nname = '{name}'\nports = ['{port}']")
+        };
+        let mut host = Host::start(world, settings(0));
+        run_for(&mut host, Duration::from_secs(20));
+        let action = RouterAction::Reset;
+        host.ask(Request::Router(RouterRequest::Act { names: None, action }));
+        host.advance();
+        host.reload(settings(1));
+        run_for(&mut host, Duration::from_mins(2));
+        let calls: Vec<_> = host.world().calls.iter().map(|call| CallKind::of(call).0).collect();
+        assert_eq!(calls, [CallKind::Attach, CallKind::Detach, CallKind::Attach], "seed {seed}");
+    }
 }
