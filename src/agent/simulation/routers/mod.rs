@@ -54,7 +54,7 @@ struct Policy {
 }
 
 struct Track {
-    it: sim::Router,
+    seeded: sim::Router,
     /// When each port that may come and go was last missing from the settings.
     unlisted: BTreeMap<String, Time>,
     /// The one that is missing now.
@@ -73,19 +73,19 @@ struct Track {
 
 impl Track {
     fn listed(&self) -> BTreeSet<&String> {
-        let all = self.it.ports.iter().chain([&self.it.management]).map(|port| &port.id);
+        let all = self.seeded.ports.iter().chain([&self.seeded.management]).map(|port| &port.id);
         all.filter(|id| Some(*id) != self.dropped.as_ref()).collect()
     }
 
     fn server<'w>(&self, world: &'w mut World) -> Option<&'w mut sim::Server> {
         let mut servers = world.sim.compute.servers.values_mut();
-        servers.find(|server| server.name == self.it.name && server.vm_state != "deleted")
+        servers.find(|server| server.name == self.seeded.name && server.vm_state != "deleted")
     }
 
     fn act(&mut self, host: &mut Host, action: RouterAction) {
         self.grants += usize::from(action != RouterAction::Update);
         self.rebuilds_asked += usize::from(matches!(action, RouterAction::Rebuild { .. }));
-        let names = Some(vec![self.it.name.clone()]);
+        let names = Some(vec![self.seeded.name.clone()]);
         host.ask(Request::Router(RouterRequest::Act { names, action }));
     }
 }
@@ -109,11 +109,11 @@ impl Routers {
     pub fn new(world: &mut World, random: &mut Rng) -> Self {
         let mut seeded = world.sim.seed_routers("routers", 3, world.now).unwrap();
         let bystander = seeded.pop().unwrap().server_id;
-        let track = |it| {
+        let track = |seeded| {
             let (unlisted, dropped, ailed, rebuilds_asked, disrupted, grants, rates, document) =
                 Default::default();
             Track {
-                it,
+                seeded,
                 unlisted,
                 dropped,
                 ailed,
@@ -138,7 +138,7 @@ impl Routers {
         world.silent.clear();
         for router in &self.routers {
             router.server(world).into_iter().for_each(|it| it.locked = false);
-            for port in &router.it.ports {
+            for port in &router.seeded.ports {
                 let held = &world.sim.compute.neutron.ports[&port.id];
                 if held.device_id == self.bystander {
                     operate(world, &self.bystander, Work::Detach(port.id.clone()));
@@ -151,7 +151,7 @@ impl Routers {
 
     /// What a person would do: have Nova make the VM anew, on the ports that it should have.
     fn help_out(router: &mut Track, host: &mut Host) {
-        log::debug!("the operator helps {} out", router.it.name);
+        log::debug!("the operator helps {} out", router.seeded.name);
         let mut guard = host.world();
         let (world, listed, mut cure) = (&mut *guard, router.listed(), RouterAction::Reset);
         if let Some(server) = router.server(world) {
@@ -184,7 +184,7 @@ impl Scene for Routers {
              guest = {{ driver = '{driver}', push = {push} }}\n"
         );
         for router in &self.routers {
-            let (name, management) = (&router.it.name, &router.it.management.name);
+            let (name, management) = (&router.seeded.name, &router.seeded.management.name);
             let ports = json!(router.listed());
             text += &format!(
                 "[[router]]\nname = '{name}'\nports = {ports}\nmanagement_port = '{management}'\nuser_data = ''\n"
@@ -197,7 +197,7 @@ impl Scene for Routers {
 
     fn disturb(&mut self, host: &mut Host, random: &mut Rng) -> bool {
         let router = &mut self.routers[random.usize(..2)];
-        let port = random.choice(&router.it.ports).unwrap().id.clone();
+        let port = random.choice(&router.seeded.ports).unwrap().id.clone();
         let choice = random.u8(..32);
         match choice {
             0 | 1 => router.act(host, RouterAction::Update),
@@ -213,7 +213,7 @@ impl Scene for Routers {
         let world = &mut *host.world();
         let (now, neutron) = (world.now, &world.sim.compute.neutron);
         let is_free = neutron.ports[&port].device_id.is_empty();
-        let address = neutron.ports[&router.it.management.id].ip.clone();
+        let address = neutron.ports[&router.seeded.management.id].ip.clone();
         let Some(server) = router.server(world) else { return false };
         let (id, has_port) = (
             server.id.clone(),
@@ -222,7 +222,7 @@ impl Scene for Routers {
         let is_quiet = server.actions.iter().all(|action| action.ended.is_some());
         let mut spoil = |step: &str, faults: &[&str]| {
             let fault = *random.choice(faults).unwrap();
-            log::debug!("lab:{step} of {} is {fault:?}", router.it.name);
+            log::debug!("lab:{step} of {} is {fault:?}", router.seeded.name);
             server.metadata.insert(format!("lab:{step}"), fault.into());
         };
         match choice {
@@ -264,13 +264,13 @@ impl Scene for Routers {
 
     fn judge(&mut self, host: &mut Host, call: &Call) {
         if !call.path.starts_with("/baremetal") {
-            self.check_call(host, call);
+            checks::check_call(self, host, call);
         }
     }
 
     fn check(&mut self, host: &mut Host) {
         let world = &mut *host.world();
-        self.check_cloud(world);
+        checks::check_cloud(self, world);
         // A new VM inherits its faults with the metadata of the old one.
         for (index, router) in self.routers.iter().enumerate().filter(|_| self.is_healing) {
             let stays = |key: &String| self.is_one_sick && index == 0 && key == "lab:attach";
@@ -286,7 +286,7 @@ impl Scene for Routers {
         };
         let mut unsettled = Vec::new();
         for (router, report) in self.routers.iter_mut().zip(reports).skip(self.is_one_sick.into()) {
-            let is_well = router.is_well(&mut host.world(), self.policy.push);
+            let is_well = checks::is_well(router, &mut host.world(), self.policy.push);
             if report.state == State::Configured && is_well {
                 continue;
             }

@@ -60,7 +60,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         addresses: None,
     });
     let document = |inventory: &Inventory| {
-        let (goal, view) = goal::resolve(&inventory, &spec, None);
+        let (goal, view) = goal::resolve(inventory, &spec, None);
         goal.document.map(|it| it.complete("edge", &view, &nics)).ok_or(goal.refusal)
     };
 

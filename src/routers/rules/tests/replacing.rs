@@ -2,34 +2,6 @@
 
 use super::*;
 
-impl Scene {
-    fn showing(&mut self, status: Option<&str>) -> &mut Self {
-        self.view.server = status.map(|status| Server { status: status.into(), ..server() }.into());
-        let device = if status.is_some_and(|it| it != "ERROR") { "vm" } else { "" };
-        self.view.ports = self.view.ports.iter().map(|it| port(&it.id, device).into()).collect();
-        self
-    }
-
-    /// The reboot has not helped, and the stop is about to be sent.
-    fn condemned() -> Self {
-        let mut scene = Self::new().overdue(Escalate::Replace);
-        scene.record.reboots = 1;
-        assert_eq!((scene.preflight(), scene.record.boots), (Next::Call(Change::Stop), 1));
-        scene
-    }
-
-    /// The new VM has been asked for.
-    fn reborn(mut self) -> Self {
-        assert_eq!(
-            self.showing(Some("SHUTOFF")).call(Ok(Receipt::default())),
-            Change::DeleteServer
-        );
-        let created = self.showing(None).call(Ok(Receipt::default()));
-        assert!(matches!(created, Change::CreateServer { .. }), "{created}");
-        self
-    }
-}
-
 #[test]
 fn no_endless_loop_a_replacement_is_charged_once_and_even_if_it_is_given_up() {
     assert_eq!(Scene::condemned().reborn().record.boots, 1);
