@@ -2,15 +2,16 @@
 //! fields may be added, and none may be renamed or removed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::limits;
+use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::{self as node, Node, Verb};
-use crate::outcome::Advice;
-use crate::outcome::Outcome;
+use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
+use crate::outcome::{Advice, Outcome, Verdict};
 use crate::routers::rules::record::State as RouterState;
 use crate::store::Entry;
 use crate::time::Time;
@@ -113,6 +114,19 @@ pub struct Filter {
     pub shard: Option<String>,
 }
 
+impl Filter {
+    pub fn matches(&self, node: &Node) -> bool {
+        let allows = |wanted: &Option<String>, value: &Option<Arc<str>>| {
+            wanted.is_none() || wanted.as_deref() == value.as_deref()
+        };
+        let group = self.conductor_group.as_ref().map(|group| group.to_lowercase());
+        self.provision_state.as_ref().is_none_or(|state| *state == node.provision_state)
+            && allows(&self.resource_class, &node.resource_class)
+            && allows(&group, &node.conductor_group)
+            && allows(&self.shard, &node.shard)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Submission {
     pub work: Work,
@@ -122,6 +136,20 @@ pub struct Submission {
     pub max_failures: Option<u32>,
     pub expire_after: Option<Duration>,
     pub dry_run: bool,
+}
+
+impl Submission {
+    /// A verb with no arguments, for one node.
+    pub fn of_one(verb: Verb, node: &str) -> Self {
+        Self {
+            work: Work::New(Order::plain(verb)),
+            targets: vec![Target { node: node.into(), ..Target::default() }],
+            payload: Payload::default(),
+            max_failures: None,
+            expire_after: None,
+            dry_run: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -139,7 +167,26 @@ pub struct Target {
     pub node: String,
     /// The state in which the node was selected. If it has left that state, it is skipped.
     pub selected_in: Option<node::State>,
+    /// The node as the operator was shown it, or first asked for it.
+    pub shown: Option<Snapshot>,
+    /// The plan to which the operator agreed did not have it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_left_out: bool,
     pub payload: Option<Payload>,
+}
+
+impl Target {
+    /// Why the request no longer holds for `node`, if it does not.
+    pub fn lapse(&self, node: &Node) -> Option<String> {
+        let now = &node.provision_state;
+        match &self.selected_in {
+            Some(then) if then != now => {
+                Some(format!("it was {then} when selected, and is now {now}"))
+            }
+            _ if self.was_left_out => Some("it was not eligible when the plan was shown".into()),
+            _ => self.shown.as_ref()?.change(node),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -312,7 +359,6 @@ pub struct NodesStatus {
     pub gate: Option<GateStatus>,
     /// The share of the fleet, in words, unless it is all of it.
     pub scope: Option<String>,
-    #[serde(default)]
     pub conductors: Vec<ConductorStatus>,
 }
 
@@ -385,6 +431,31 @@ pub struct NodeResult {
     pub uuid: Option<String>,
     pub outcome: Outcome,
     pub reason: String,
+    /// The machine that the result is about. A request that follows from the result is for that one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub snapshot: Option<Snapshot>,
+}
+
+impl NodeResult {
+    pub fn of_name(name: &str, Verdict { outcome, reason }: Verdict) -> Self {
+        Self { node: name.into(), uuid: None, outcome, reason, snapshot: None }
+    }
+
+    pub fn of_node(node: &Node, verdict: Verdict) -> Self {
+        Self {
+            uuid: Some(node.uuid.to_string()),
+            snapshot: Some(node.into()),
+            ..Self::of_name(node.label(), verdict)
+        }
+    }
+
+    pub fn of_job(job: &Job, verdict: Verdict) -> Self {
+        Self {
+            uuid: Some(job.node.clone()),
+            snapshot: Some(job.before.clone()),
+            ..Self::of_name(&job.name, verdict)
+        }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

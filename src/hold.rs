@@ -15,4 +15,12 @@ pub enum Hold {
     TakingOver,
     #[error("the agent is paused")]
     Paused,
+    #[error("the conductor is being restarted")]
+    ConductorRestarting,
+    #[error("its conductor is at the cap")]
+    ConductorFull,
+    #[error("every worker is making a call")]
+    NoThread,
+    #[error("Ironic's {0} is reached")]
+    ConcurrencyLimit(&'static str),
 }

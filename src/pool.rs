@@ -52,7 +52,10 @@ impl<T> Queue<T> {
         if self.sender.capacity() > Some(self.size.max(self.len())) {
             self.resize(self.size);
         }
-        self.sender.try_send(job).map_err(|refusal| Full(refusal.into_inner()))
+        let answer = self.sender.try_send(job);
+        #[cfg(test)]
+        REFUSALS.set(REFUSALS.get() + usize::from(answer.is_err()));
+        answer.map_err(|refusal| Full(refusal.into_inner()))
     }
 
     /// The oldest job. Take it only when it can start, so that a full queue means a full pool.
@@ -117,6 +120,15 @@ impl<T> Queue<T> {
     pub fn room(&self) -> usize {
         self.size.saturating_sub(self.len())
     }
+}
+
+#[cfg(test)]
+thread_local!(static REFUSALS: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+
+/// How often `try_send` has refused on this thread since the last call.
+#[cfg(test)]
+pub(crate) fn take_refusals() -> usize {
+    REFUSALS.take()
 }
 
 /// A fixed set of threads that takes work only while one of them is idle.

@@ -295,7 +295,6 @@ impl Agent {
             routers: None,
         };
         if let Some(nodes) = &self.nodes {
-            status.attention.extend(nodes.gate_finding(now));
             nodes.report(&mut status);
         }
         if let Some(routers) = &self.routers {

@@ -218,7 +218,7 @@ pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeRepor
     ];
     out.fields([
         ("name", or_blank(node.name.as_ref())),
-        ("uuid", node.uuid.clone()),
+        ("uuid", node.uuid.to_string()),
         ("provision_state", node.provision_state.to_string()),
         (
             "target_provision_state",

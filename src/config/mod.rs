@@ -4,6 +4,7 @@ mod gate;
 mod nodes;
 mod pool;
 mod routers;
+mod scope;
 mod source;
 mod values;
 
@@ -22,6 +23,7 @@ pub use nodes::{Nodes, Watchdog};
 #[cfg(test)]
 pub use routers::Policy;
 pub use routers::{Driver, Escalate, GuestDriver, Lease, PLACEHOLDERS, Router, Routers, Source};
+pub use scope::Scope;
 pub use source::Error;
 use source::File;
 

@@ -7,10 +7,9 @@ use serde::Deserialize;
 
 use super::pool::WorkerPool;
 use super::values::{command, conf_paths, count, duration, some_count};
-use super::{File, Logins};
+use super::{File, Logins, Scope};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
-use crate::nodes::rules::ring::Scope;
 
 /// The cap where the conductor's pool is not known.
 const DEFAULT_CAP: usize = 16;
@@ -163,13 +162,18 @@ impl Watchdog {
 }
 
 impl Nodes {
-    /// The most operations at each conductor.
+    /// The most operations at the conductor that `ironic_conf` belongs to, or the only one.
     pub fn cap(&self) -> usize {
         let derived = self
             .conductor
             .as_ref()
             .map(|conductor| conductor.pool.safe_cap().min(conductor.max_concurrent_deploy.max(1)));
         self.max_in_flight.or(derived).unwrap_or(DEFAULT_CAP)
+    }
+
+    /// The same for a conductor that `ironic_conf` does not belong to.
+    pub fn cap_elsewhere(&self) -> usize {
+        self.max_in_flight.unwrap_or(DEFAULT_CAP)
     }
 
     /// Where the cap comes from, in words.

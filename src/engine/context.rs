@@ -87,13 +87,17 @@ impl Context {
 
     /// Why nothing may be changed. A pause comes last, since some work may go on in it.
     pub fn held(&self) -> Option<Hold> {
+        self.holds().next()
+    }
+
+    pub fn holds(&self) -> impl Iterator<Item = Hold> + use<> {
         let holds = [
             (self.dry_run, Hold::DryRun),
             (self.stopping, Hold::Stopping),
             (self.store_error.is_some(), Hold::StoreFailing),
             (self.paused, Hold::Paused),
         ];
-        holds.into_iter().find_map(|(applies, hold)| applies.then_some(hold))
+        holds.into_iter().filter_map(|(applies, hold)| applies.then_some(hold))
     }
 
     /// Enters `notice` in the history, and logs and counts it if it asks for that.
@@ -115,6 +119,13 @@ impl Context {
     #[cfg(test)]
     pub fn for_test() -> Self {
         Self::new(Store::in_memory().unwrap(), false, 0, Time::default()).unwrap()
+    }
+
+    /// The next commit then tells whether the disk is full, or was only too full for that admission.
+    pub fn note_failed_admission(&mut self, error: String) {
+        log::error!("{error}");
+        self.admission_error = Some(error);
+        self.store.put(Kind::Agent, "last_write_failure", &self.now);
     }
 
     pub fn answer_once_stored(&mut self, requester: Requester, reply: Reply) {

@@ -8,7 +8,8 @@ use percent_encoding::percent_decode_str;
 use ureq::http::Uri;
 
 use crate::http::Method;
-use crate::nodes::rules::load::Priority;
+use crate::nodes::RequestKind;
+use crate::nodes::rules::capacity::Priority;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
@@ -27,8 +28,7 @@ pub enum Route {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Work {
-    /// A fixed word, fit for a metric's label.
-    pub kind: &'static str,
+    pub kind: RequestKind,
     pub priority: Option<Priority>,
     pub node: Option<String>,
     /// What the caller has to be able to read, if there is no node.
@@ -87,10 +87,13 @@ pub fn route(method: &Method, uri: &Uri, target: Option<&str>) -> Route {
         _ if mentions(&BMC_CALLS) => return Route::Bmc,
         _ => return Route::Ungated,
     };
-    let priority = match (kind, target) {
-        ("power", _) => Some(Priority::Power),
-        ("provision", Some("deleted" | "undeploy")) => Some(Priority::TearDown),
-        _ => None,
+    let (kind, priority) = match (kind, target) {
+        ("power", _) => (RequestKind::Power, Some(Priority::Power)),
+        ("provision", Some("deleted" | "undeploy")) => {
+            (RequestKind::Provision, Some(Priority::TearDown))
+        }
+        ("provision", _) => (RequestKind::Provision, None),
+        (other, _) => (RequestKind::Other(other), None),
     };
     let node = match rest.first() {
         Some(name) if collection == "nodes" && !by_query => Some((*name).to_owned()),
@@ -106,7 +109,7 @@ mod tests {
     fn kind(request: &str, target: &str) -> Option<(&'static str, Option<String>)> {
         let (method, uri) = request.split_once(' ').unwrap();
         match route(&method.parse().unwrap(), &uri.parse().unwrap(), Some(target)) {
-            Route::Gated(work) => Some((work.kind, work.node)),
+            Route::Gated(work) => Some((work.kind.name(), work.node)),
             Route::Urgent => None,
             Route::Ungated => Some(("ungated", None)),
             Route::Read => Some(("read", None)),

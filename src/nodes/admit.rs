@@ -2,296 +2,351 @@
 
 use std::collections::BTreeSet;
 
-use super::Nodes;
-use super::batches::Batch;
+use super::batches::{Batch, Batches};
+use super::cache::{Lookup, NodeCache};
+use super::conductors::Conductors;
+use super::jobs::{JobTable, QueueKind};
 use crate::api::{Failure, NodeResult, Results, Submission, Target, Work};
 use crate::call::fingerprint;
-use crate::engine::Context;
-use crate::limits;
-use crate::nodes::rules::job::{Job, Phase, Prepare};
-use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::watchdog::Repair;
-use crate::nodes::rules::{Node, Verb, admission};
+use crate::engine::{Context, Notice};
+use crate::nodes::rules::job::{Job, Phase};
+use crate::nodes::rules::order::Payload;
+use crate::nodes::rules::watchdog::{Prepare, Repair};
+use crate::nodes::rules::{Node, Verb, admission, is_possible_name, scope};
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Full;
 use crate::store::{Kind, numbered};
-use crate::time::Time;
+use crate::{config, limits};
 
-/// What one submission has done in memory and not yet on disk.
-#[derive(Default)]
+/// The last numbers given to a job and to a batch.
+type Serial = (u64, u64);
+
+/// One submission on its way in.
+pub struct Admission<'a> {
+    pub settings: &'a config::Nodes,
+    pub cache: &'a NodeCache,
+    pub conductors: &'a Conductors,
+    pub jobs: &'a mut JobTable,
+    pub batches: &'a mut Batches,
+    pub context: &'a mut Context,
+    pub submission: &'a Submission,
+    /// Set if the watchdog asks.
+    pub repair: Option<Repair>,
+}
+
+/// What a submission has done in memory and not yet on disk.
 struct Draft {
-    /// Each job that is marked and queued, with the job whose mark it took.
-    jobs: Vec<(Job, Option<u64>)>,
+    batch: Batch,
+    serial: Serial,
+    /// The new jobs, which are marked and queued.
+    jobs: Vec<u64>,
+    /// The older jobs that do the same as was asked.
     joins: Vec<u64>,
     /// The key under which the submission's common payload is stored.
     common_payload: Option<String>,
 }
 
 /// One node's part of a submission.
-struct Ask<'a> {
-    batch: &'a Batch,
+struct Item<'a> {
     target: &'a Target,
     payload: &'a Payload,
     /// The fingerprint of order and payload.
     request: u64,
-    repair: Option<Repair>,
-    dry_run: bool,
 }
 
-impl Nodes {
-    pub(super) fn is_full_for(&self, submission: &Submission) -> bool {
-        let verb = match &submission.work {
-            Work::New(order) => Some(order.verb),
-            Work::More(id) | Work::Retry(id) => self.batches.get(id).map(|batch| batch.order.verb),
-        };
-        !submission.dry_run
-            && if verb == Some(Verb::Abort) { &self.aborts } else { &self.queue }.room() == 0
-    }
+/// Whether the queue would refuse all of `submission`. That spares it a reading and a disk write.
+pub fn is_queue_full(submission: &Submission, jobs: &JobTable, batches: &Batches) -> bool {
+    let verb = match &submission.work {
+        Work::New(order) => Ok(order.verb),
+        Work::More(id) | Work::Retry(id) => batches.get(*id).map(|batch| batch.order.verb),
+    };
+    !submission.dry_run && verb.is_ok_and(|verb| jobs.queue(QueueKind::of(verb)).room() == 0)
+}
 
-    pub(super) fn admit(
-        &mut self,
-        submission: &Submission,
-        repair: Option<Repair>,
-        user: &str,
-        context: &mut Context,
-    ) -> Result<Results, Failure> {
-        let dry_run = submission.dry_run || context.dry_run;
-        if context.stopping {
+impl<'a> Admission<'a> {
+    pub fn admit(mut self, user: &str) -> Result<Results, Failure> {
+        if self.context.stopping {
             return Err(Failure::Unreachable(
                 "the agent is stopping, and nothing was accepted".into(),
             ));
         }
-        // With nothing else pending, a failed commit below can discard all that is. A refusal waits
-        // for no disk.
-        let flush = |context: &mut Context| {
-            if context.store.is_dirty() { context.commit() } else { Ok(()) }
-        };
-        let is_full = self.is_full_for(submission);
-        if !dry_run && !is_full {
-            flush(context)?;
+        // With nothing else pending, a failed commit below can discard all that is.
+        let is_full = is_queue_full(self.submission, self.jobs, self.batches);
+        if !self.is_dry_run() && !is_full {
+            self.flush()?;
         }
-        let mut batch = self.batch_for(submission, user, context.now)?;
-        let mut draft = Draft::default();
-        let results = self.admit_all(submission, &batch, repair, &mut draft, context);
+        let mut draft = self.draft(user)?;
+        let results = self.admit_all(&mut draft);
+        if self.is_dry_run() {
+            return Ok(Results { batch: None, results });
+        }
+        let (id, verb) = (draft.batch.id, draft.batch.order.verb);
         let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
-        let is_kept = !dry_run && (has_work || self.batches.contains_key(&batch.id));
+        let is_kept = has_work || self.batches.get(id).is_ok();
+        if is_full && has_work {
+            self.flush()?;
+        }
         if is_kept {
-            if is_full && has_work {
-                flush(context)?;
-            }
-            batch.secrets.extend(secret_flags(submission));
+            draft.batch.secrets.extend(secret_flags(self.submission));
             for ended in results.iter().filter(|result| !result.outcome.is_pending()) {
-                batch.record(ended, context);
+                draft.batch.add_result(ended, self.context);
             }
-            let mut retried = match submission.work {
-                Work::Retry(id) => self.batches.get(&id).cloned(),
-                Work::New(_) | Work::More(_) => None,
-            };
-            if let Some(earlier) = &mut retried {
-                earlier.retried_as = Some(batch.id);
-            }
+            draft.batch.save(self.context);
             if has_work {
-                self.commit(&batch, retried, draft, context)?;
-            } else {
-                context.store.put(Kind::Batch, &numbered(batch.id), &batch);
-                self.batches.insert(batch.id, batch.clone());
+                self.commit(&draft)?;
             }
-            self.prune_batches(context);
+            self.batches.insert(draft.batch);
+            self.batches.prune(self.jobs, self.context);
         }
-        let results = Results { batch: is_kept.then_some(batch.id), results };
-        if !dry_run {
-            note_request(batch.order.verb, &results, user, context);
-        }
+        let results = Results { batch: is_kept.then_some(id), results };
+        record_request(verb, &results, user, self.context);
         Ok(results)
     }
 
-    /// One result for each node, however many of the targets name it.
-    fn admit_all(
-        &mut self,
-        submission: &Submission,
-        batch: &Batch,
-        repair: Option<Repair>,
-        draft: &mut Draft,
-        context: &mut Context,
-    ) -> Vec<NodeResult> {
-        // A repair may go on to a second verb, so no operator's request is the same as one.
-        let identify = |payload: &Payload| fingerprint(&(&batch.order, payload, repair.is_some()));
-        let (common, dry_run) =
-            (identify(&submission.payload), submission.dry_run || context.dry_run);
-        let (mut asked, mut results) = (BTreeSet::new(), Vec::new());
-        for target in &submission.targets {
-            let known = self.fleet.find(&target.node).map(|known| &known.node);
-            let node = known.map_or(target.node.as_str(), |node| node.label()).to_owned();
-            let uuid = known.map(|node| node.uuid.clone());
-            if asked.insert(uuid.clone().unwrap_or(node.clone())) {
-                let own = target.payload.as_ref().map(|own| (own, identify(own)));
-                let (payload, request) = own.unwrap_or((&submission.payload, common));
-                let ask = Ask { batch, target, payload, request, repair, dry_run };
-                let Verdict { outcome, reason } = self.admit_one(&ask, draft, context);
-                results.push(NodeResult { node, uuid, outcome, reason });
+    /// Marks the node and asks the queue. If that is full, the mark is rolled back.
+    fn enqueue(&mut self, item: &Item<'_>, node: &Node, draft: &mut Draft) -> Verdict {
+        let job = self.new_job(item, node, draft);
+        let (id, queue, payload) = (job.id, QueueKind::of(job.verb), job.payload.clone());
+        self.jobs.mark(job);
+        if let Err(full) = self.jobs.try_send(queue, id) {
+            self.jobs.unmark(id);
+            return self.busy(full, queue);
+        }
+        draft.serial.0 = id;
+        draft.jobs.push(id);
+        if payload == Some(numbered(id)) {
+            self.context.store.put(Kind::Payload, &numbered(id), item.payload);
+        }
+        if item.target.payload.is_none() {
+            draft.common_payload = payload;
+        }
+        let reason = if self.context.paused { "accepted; the agent is paused" } else { "accepted" };
+        Outcome::Queued.because(reason)
+    }
+
+    /// Stores the draft in one transaction, or rolls all of it back.
+    fn commit(&mut self, draft: &Draft) -> Result<(), Failure> {
+        let (batch, store) = (draft.batch.id, &mut self.context.store);
+        for mut job in draft.joins.iter().filter_map(|id| self.jobs.get(*id)).cloned() {
+            job.batches.push(batch);
+            store.put(Kind::Job, &numbered(job.id), &job);
+        }
+        for job in draft.jobs.iter().filter_map(|id| self.jobs.get(*id)) {
+            store.put(Kind::Job, &numbered(job.id), job);
+        }
+        store.put(Kind::Agent, "serial", &draft.serial);
+        let retried = self.retried_batch(batch);
+        if let Some(earlier) = &retried {
+            earlier.save(self.context);
+        }
+        if let Err(error) = self.context.store.commit() {
+            self.context.store.discard();
+            for id in &draft.jobs {
+                self.jobs.unmark(*id);
             }
+            self.jobs.free_room();
+            self.context.note_failed_admission(format!("batch {batch} was not accepted: {error}"));
+            return Err(Failure::Failed(format!("nothing was accepted: {error}")));
+        }
+        self.context.admission_error = None;
+        for id in &draft.joins {
+            self.jobs.update(*id, self.context, |job| job.batches.push(batch));
+        }
+        if let Some(earlier) = retried {
+            self.batches.insert(earlier);
+        }
+        Ok(())
+    }
+
+    fn busy(&self, _refusal: Full<u64>, queue: QueueKind) -> Verdict {
+        Outcome::Busy.because(format!(
+            "the queue is full ({} jobs), so the node is unchanged; try again, or use --wait",
+            self.jobs.queue(queue).len()
+        ))
+    }
+
+    fn is_dry_run(&self) -> bool {
+        self.submission.dry_run || self.context.dry_run
+    }
+
+    fn flush(&mut self) -> Result<(), Failure> {
+        if self.context.store.is_dirty() { self.context.commit() } else { Ok(()) }
+    }
+
+    fn draft(&self, user: &str) -> Result<Draft, Failure> {
+        let Submission { work, max_failures, expire_after, .. } = self.submission;
+        let mut serial: Serial = self.context.store.get(Kind::Agent, "serial")?.unwrap_or_default();
+        let mut new_batch = |order, max_failures| {
+            serial.1 += 1;
+            let lifetime = expire_after.unwrap_or(self.settings.expire_after);
+            let mut batch = Batch::new(serial.1, order, user, lifetime, self.context.now);
+            batch.max_failures = max_failures;
+            batch
+        };
+        let batch = match work {
+            Work::New(order) => new_batch(order.clone(), *max_failures),
+            Work::More(id) => self.batches.get(*id)?.clone(),
+            Work::Retry(id) => {
+                let earlier = self.batches.get(*id)?;
+                // Its results are out of date, and would have a rebuild run again.
+                if let Some(later) = earlier.retried_as {
+                    let advice =
+                        format!("batch {id} has been retried as batch {later}; retry that one");
+                    return Err(Failure::Failed(advice));
+                }
+                new_batch(earlier.order.clone(), max_failures.or(earlier.max_failures))
+            }
+        };
+        Ok(Draft { batch, serial, jobs: Vec::new(), joins: Vec::new(), common_payload: None })
+    }
+
+    fn retried_batch(&self, retry: u64) -> Option<Batch> {
+        let Work::Retry(id) = self.submission.work else { return None };
+        let mut earlier = self.batches.get(id).ok()?.clone();
+        earlier.retried_as = Some(retry);
+        Some(earlier)
+    }
+
+    /// One result for each node, however many of the targets name it.
+    fn admit_all(&mut self, draft: &mut Draft) -> Vec<NodeResult> {
+        let Self { submission, cache, repair, .. } = *self;
+        let order = draft.batch.order.clone();
+        // A repair may go on to a second verb, so no operator's request is the same as one.
+        let identify = |payload: &Payload| fingerprint(&(&order, payload, repair.is_some()));
+        let common = identify(&submission.payload);
+        let (mut seen, mut results) = (BTreeSet::new(), Vec::new());
+        for target in &submission.targets {
+            let node = cache.find(&target.node).map(|cached| &*cached.node);
+            if !seen.insert(node.map_or(target.node.as_str(), |node| &node.uuid)) {
+                continue;
+            }
+            let item = match &target.payload {
+                Some(own) => Item { target, payload: own, request: identify(own) },
+                None => Item { target, payload: &submission.payload, request: common },
+            };
+            let verdict = self.admit_one(&item, node, draft);
+            let mut result = match node {
+                Some(node) => NodeResult::of_node(node, verdict),
+                None => NodeResult::of_name(&target.node, verdict),
+            };
+            // A retry has to compare the node with what the operator was shown.
+            result.snapshot = target.shown.clone().or(result.snapshot);
+            results.push(result);
         }
         results
     }
 
-    fn batch_for(&self, submission: &Submission, user: &str, now: Time) -> Result<Batch, Failure> {
-        let new = |order: &Order, max_failures| {
-            let lifetime = submission.expire_after.unwrap_or(self.rules.expire_after);
-            Batch::new(self.serial.1 + 1, order.clone(), user, max_failures, lifetime, now)
-        };
-        match &submission.work {
-            Work::New(order) => Ok(new(order, submission.max_failures)),
-            Work::More(id) => self.batch(*id).cloned(),
-            Work::Retry(id) => match self.batch(*id)? {
-                // Its results are out of date, and would have a rebuild run again.
-                Batch { retried_as: Some(later), .. } => Err(Failure::Failed(format!(
-                    "batch {id} has been retried as batch {later}; retry that one"
-                ))),
-                earlier => {
-                    Ok(new(&earlier.order, submission.max_failures.or(earlier.max_failures)))
-                }
-            },
-        }
-    }
-
-    fn admit_one(&mut self, ask: &Ask<'_>, draft: &mut Draft, context: &mut Context) -> Verdict {
-        let verb = ask.batch.order.verb;
-        if let Some(why) = &ask.batch.stopped {
+    fn admit_one(&mut self, item: &Item<'_>, cached: Option<&Node>, draft: &mut Draft) -> Verdict {
+        let (name, verb) = (&item.target.node, draft.batch.order.verb);
+        if let Some(why) = &draft.batch.stopped {
             return Outcome::Cancelled.because(why);
         }
-        let known = self.fleet.find(&ask.target.node);
-        // A repair comes straight from a sweep, however long that took. A manifest cannot be judged
-        // by a reading that lacks the image.
-        let is_fresh = ask.repair.is_some()
-            || self.fleet.fresh(&ask.target.node, context.now).is_some_and(|known| {
-                ask.payload.image().is_none() || known.node.instance_info.is_some()
-            });
-        let waits = known.is_some_and(|known| known.node.provision_state.is_waiting());
-        match known.and_then(|known| self.job_of(&known.node.uuid)) {
-            Some(job) if job.request == ask.request && job.batches.len() < limits::JOINS => {
-                draft.joins.extend(Some(job.id).filter(|_| !job.batches.contains(&ask.batch.id)));
-                return Outcome::Joined
-                    .because(format!("the same request is under way in batch {}", job.batches[0]));
+        if cached.is_none() && !is_possible_name(name) {
+            return Outcome::Refused.because("no node can have this name; check the spelling");
+        }
+        if let Some(verdict) = cached.and_then(|node| self.meet_earlier_job(item, node, draft)) {
+            return verdict;
+        }
+        let node = match self.lookup(item, verb) {
+            Lookup::Found(cached) => &cached.node,
+            Lookup::Missing(_) => return self.cache.access().verdict_on_absence(verb),
+            Lookup::Unreadable { error, .. } => {
+                return Outcome::Refused.because(format!("Ironic cannot show the node: {error}"));
             }
-            // These two exist to break off a wait, ours as well as anyone's.
-            Some(job)
-                if matches!(job.phase, Phase::Running { .. })
-                    && waits
-                    && matches!(verb, Verb::Abort | Verb::Undeploy)
-                    && job.verb != Verb::Abort => {}
-            Some(job) => {
-                return Outcome::Refused.because(format!(
-                    "another request, {} in batch {}, has not ended",
-                    job.verb, job.batches[0]
-                ));
-            }
-            None => {}
+            Lookup::Stale => return self.refuse_unread(QueueKind::of(verb), draft),
+        };
+        if let Err(verdict) = self.check(item, node, &draft.batch) {
+            return verdict;
         }
-        let node = known.map(|known| known.node.clone());
-        // Only "busy" may be said without a fresh reading, and then the queue is about to say it.
-        let is_full = self.queue(verb == Verb::Abort).room() == 0 && !ask.dry_run;
-        if !is_full || is_fresh && !self.fleet.is_unplaced(&ask.target.node) {
-            let Some(node) = node.as_ref().filter(|_| is_fresh) else {
-                let access = self.fleet.access();
-                let is_deleted = verb == Verb::Delete && !access.hides_nodes();
-                let outcome = if is_deleted { Outcome::Already } else { Outcome::Refused };
-                return outcome.because(access.absence());
-            };
-            if let Err(verdict) = self.check(ask, node) {
-                return verdict;
-            }
+        if self.is_dry_run() {
+            return Outcome::Planned.because(node.provision_state.as_str());
         }
-        if ask.dry_run {
-            return Outcome::Planned
-                .because(node.map(|node| node.provision_state.to_string()).unwrap_or_default());
-        }
-
-        let node = node.unwrap_or_default();
-        let id = self.serial.0 + 1 + draft.jobs.len() as u64;
-        let displaced = self.marks.insert(node.uuid.clone(), id);
-        if let Err(Full(_)) = self.queue(verb == Verb::Abort).offer(id) {
-            self.unmark(&node.uuid, displaced);
-            return Outcome::Busy.because(
-                "the pool is full; the node is unchanged, and the request can be repeated",
-            );
-        }
-        draft.add(id, ask, &node, displaced, context);
-        Outcome::Queued.because(if context.paused {
-            "accepted; the agent is paused"
-        } else {
-            "accepted"
-        })
+        self.enqueue(item, node, draft)
     }
 
-    fn check(&self, ask: &Ask<'_>, node: &Node) -> Result<(), Verdict> {
-        if let Some(why) = self.fleet.scope.excludes(node) {
+    /// The reading on which the request can be judged.
+    fn lookup(&self, item: &Item<'_>, verb: Verb) -> Lookup<'a> {
+        let name = &item.target.node;
+        // A repair comes straight from a sweep, however long that took.
+        if self.repair.is_some() {
+            return self.cache.find(name).map_or(Lookup::Stale, Lookup::Found);
+        }
+        let is_full = self.jobs.queue(QueueKind::of(verb)).room() == 0 && !self.is_dry_run();
+        match self.cache.lookup(name, self.context.now) {
+            Lookup::Found(cached)
+                if item.payload.image().is_some() && cached.node.instance_info.is_none()
+                    || is_full && self.conductors.is_unplaced(self.cache, name) =>
+            {
+                Lookup::Stale
+            }
+            lookup => lookup,
+        }
+    }
+
+    /// Only "busy" may be said without a fresh reading, so the queue is asked and nothing is marked.
+    fn refuse_unread(&mut self, queue: QueueKind, draft: &Draft) -> Verdict {
+        if !self.is_dry_run() {
+            if let Err(full) = self.jobs.try_send(queue, draft.serial.0 + 1) {
+                return self.busy(full, queue);
+            }
+            self.jobs.free_room();
+        }
+        Outcome::Refused
+            .because("it changed while it was being read, so nothing was done; try again")
+    }
+
+    /// Joins the node's job or is refused because of it. `None` if the request may go on.
+    fn meet_earlier_job(&self, item: &Item<'_>, node: &Node, draft: &mut Draft) -> Option<Verdict> {
+        let job = self.jobs.newest_of(&node.uuid)?;
+        let batch = job.batches[0];
+        if job.request == item.request
+            && job.cancelled.is_none()
+            && job.batches.len() < limits::JOINS
+        {
+            if !job.batches.contains(&draft.batch.id) {
+                draft.joins.push(job.id);
+            }
+            return Some(
+                Outcome::Joined.because(format!("the same request is under way in batch {batch}")),
+            );
+        }
+        let breaks_off_its_wait = matches!(draft.batch.order.verb, Verb::Abort | Verb::Undeploy)
+            && node.provision_state.is_waiting()
+            && matches!(job.phase, Phase::Running { .. })
+            && job.verb != Verb::Abort;
+        let refusal = format!("another request, {} in batch {batch}, has not ended", job.verb);
+        (!breaks_off_its_wait).then(|| Outcome::Refused.because(refusal))
+    }
+
+    fn check(&self, item: &Item<'_>, node: &Node, batch: &Batch) -> Result<(), Verdict> {
+        if let Some(why) = scope::exclusion(self.cache.scope(), node) {
             return Err(Outcome::Refused.because(why));
         }
         // A repair has rules of its own, which are stricter.
-        let checked = if ask.repair.is_some() {
-            Ok(())
-        } else {
-            admission::check(&ask.batch.order, ask.payload, node, self.fleet.version)
-        };
-        match ask.target.selected_in.as_ref().filter(|state| **state != node.provision_state) {
-            Some(state) if checked.is_ok() => Err(Outcome::Skipped.because(format!(
-                "it was {state} when selected, and is now {}",
-                node.provision_state
-            ))),
-            _ => checked,
+        if self.repair.is_none() {
+            admission::check(&batch.order, item.payload, node, self.cache.version())?;
         }
+        item.target.lapse(node).map_or(Ok(()), |why| Err(Outcome::Skipped.because(why)))
     }
 
-    fn unmark(&mut self, uuid: &str, displaced: Option<u64>) {
-        self.marks.remove(uuid);
-        self.marks.extend(displaced.map(|id| (uuid.to_owned(), id)));
-    }
-
-    /// Stores the draft and makes it the truth, or rolls all of it back.
-    fn commit(
-        &mut self,
-        batch: &Batch,
-        retried: Option<Batch>,
-        draft: Draft,
-        context: &mut Context,
-    ) -> Result<(), Failure> {
-        let serial = (self.serial.0 + draft.jobs.len() as u64, self.serial.1.max(batch.id));
-        let mut joined: Vec<Job> = draft.joins.iter().map(|id| self.jobs[id].clone()).collect();
-        joined.iter_mut().for_each(|job| job.batches.push(batch.id));
-        for job in draft.jobs.iter().map(|(job, _)| job).chain(&joined) {
-            context.store.put(Kind::Job, &numbered(job.id), job);
+    fn new_job(&self, item: &Item<'_>, node: &Node, draft: &Draft) -> Job {
+        let (id, batch) = (draft.serial.0 + 1, &draft.batch);
+        let mut job =
+            Job::new(id, batch.id, batch.order.verb, node, self.context.now, batch.lifetime);
+        job.request = item.request;
+        if let Some(repair) = self.repair {
+            job.prepare = repair.prepare;
+            job.then = repair.then;
         }
-        retried
-            .iter()
-            .chain([batch])
-            .for_each(|batch| context.store.put(Kind::Batch, &numbered(batch.id), batch));
-        context.store.put(Kind::Agent, "serial", &serial);
-        if let Err(error) = context.store.commit() {
-            let refusal = format!("batch {} was not accepted: {error}", batch.id);
-            log::error!("{refusal}");
-            context.admission_error = Some(refusal);
-            context.store.discard();
-            let last = self.serial.0;
-            self.queue(batch.order.verb == Verb::Abort).retain(|id| *id <= last);
-            draft.jobs.iter().for_each(|(job, displaced)| self.unmark(&job.node, *displaced));
-            // The next commit tells whether the disk is full, or only too full for this.
-            context.store.put(Kind::Agent, "serial", &self.serial);
-            return Err(Failure::Failed(format!("nothing was accepted: {error}")));
+        if item.payload.instance_info.is_some() {
+            job.prepare = Some(Prepare::InstanceInfo);
         }
-        (self.serial, context.admission_error) = (serial, None);
-        self.batches
-            .extend(retried.into_iter().chain([batch.clone()]).map(|batch| (batch.id, batch)));
-        self.jobs.extend(joined.into_iter().map(|job| (job.id, job)));
-        for (job, displaced) in draft.jobs {
-            self.next_expiry =
-                Some(self.next_expiry.map_or(job.expires, |time| time.min(job.expires)));
-            let why = format!("broken off by {} in batch {}", job.verb, batch.id);
-            self.hold(job);
-            displaced
-                .into_iter()
-                .for_each(|older| self.finish(older, Outcome::Cancelled.because(&why), context));
+        if !item.payload.is_empty() {
+            let shared =
+                if item.target.payload.is_none() { draft.common_payload.clone() } else { None };
+            job.payload = Some(shared.unwrap_or_else(|| numbered(id)));
         }
-        Ok(())
+        job
     }
 }
 
@@ -300,63 +355,23 @@ fn secret_flags(submission: &Submission) -> impl Iterator<Item = String> {
     submission.payload.flags().chain(has_manifest.then_some("--manifest")).map(String::from)
 }
 
-fn note_request(
-    verb: Verb,
-    Results { batch, results }: &Results,
-    user: &str,
-    context: &mut Context,
-) {
-    let within = batch.map(|id| format!(" in batch {id}")).unwrap_or_default();
-    let mut busy = 0;
-    for NodeResult { node, uuid, outcome, reason } in results {
-        let detail = format!("{verb}{within}: {outcome}: {reason}");
-        context.note(node, uuid.as_deref(), user, "asked", &detail, None);
-        if *outcome == Outcome::Busy {
-            context.count("refusals_total", "lane=\"nodes\"".into());
-            busy += 1;
-        }
+fn record_request(verb: Verb, results: &Results, user: &str, context: &mut Context) {
+    let within = results.batch.map(|id| format!(" in batch {id}")).unwrap_or_default();
+    let mut refused = 0;
+    for NodeResult { node, uuid, outcome, reason, .. } in &results.results {
+        let is_busy = *outcome == Outcome::Busy;
+        refused += usize::from(is_busy);
+        context.record(Notice {
+            subject: node,
+            id: uuid.as_deref(),
+            actor: user,
+            event: "asked",
+            detail: format!("{verb}{within}: {outcome}: {reason}"),
+            counter: is_busy.then(|| ("refusals_total", "lane=\"nodes\"".into())),
+            ..Notice::default()
+        });
     }
-    if busy > 0 {
-        log::info!("the node queue is full: refused to {verb} {busy} nodes for {user}");
-    }
-}
-
-impl Draft {
-    fn add(
-        &mut self,
-        id: u64,
-        ask: &Ask<'_>,
-        node: &Node,
-        displaced: Option<u64>,
-        context: &mut Context,
-    ) {
-        let mut store = || {
-            context.store.put(Kind::Payload, &numbered(id), ask.payload);
-            numbered(id)
-        };
-        let payload = match ask.target.payload {
-            _ if ask.payload.is_empty() => None,
-            Some(_) => Some(store()),
-            None => Some(self.common_payload.get_or_insert_with(store).clone()),
-        };
-        let job = Job {
-            then: ask.repair.and_then(|repair| repair.then),
-            prepare: ask.repair.and_then(|repair| repair.prepare).or(ask
-                .payload
-                .instance_info
-                .as_ref()
-                .map(|_| Prepare::InstanceInfo)),
-            payload,
-            request: ask.request,
-            ..Job::new(
-                id,
-                ask.batch.id,
-                ask.batch.order.verb,
-                node,
-                context.now,
-                ask.batch.lifetime,
-            )
-        };
-        self.jobs.push((job, displaced));
+    if refused > 0 {
+        log::info!("the node queue is full: refused to {verb} {refused} nodes for {user}");
     }
 }

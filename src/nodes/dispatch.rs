@@ -1,270 +1,327 @@
-//! Giving each conductor's free slots to jobs and to the gate's callers.
+//! Moving jobs on, and giving each conductor's free slots to jobs and to the gate's callers.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::Nodes;
-use super::line::only_waits;
-use crate::engine::Context;
-use crate::limits;
+use super::Done;
+use super::batches::Batches;
+use super::cache::{Lookup, NodeCache};
+use super::conductors::Conductors;
+use super::ending::Ending;
+use super::gate_queue::{Caller, GateQueue};
+use super::ironic::Ironic;
+use super::jobs::{JobTable, QueueKind};
+use super::view::View;
+use crate::call::CallResult;
+use crate::config;
+use crate::engine::{Context, Notice, Outbox, PoolKind, Step};
+use crate::hold::Hold;
 use crate::nodes::rules::Verb;
+use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
 use crate::nodes::rules::job::{Job, Next, Phase};
-use crate::nodes::rules::load::{Load, Priority, Usage};
-use crate::nodes::rules::ring::Placement;
-use crate::time::Time;
+use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::refusal::Refusal;
+use crate::outcome::Outcome;
+use crate::pool::Choice;
+use crate::store::Kind;
 
-/// Who waits for one conductor, oldest first.
-#[derive(Default)]
-struct Waiting {
-    jobs: VecDeque<(u64, Option<Priority>)>,
-    callers: VecDeque<(u64, Option<Priority>)>,
+pub struct Dispatch<'a> {
+    pub settings: &'a config::Nodes,
+    pub ironic: &'a Arc<Ironic>,
+    pub cache: &'a NodeCache,
+    pub conductors: &'a Conductors,
+    pub jobs: &'a mut JobTable,
+    pub batches: &'a mut Batches,
+    pub gate: &'a mut GateQueue,
+    pub outbox: &'a mut Outbox<Done>,
+    pub context: &'a mut Context,
+    pub is_conductor_restarting: bool,
+    /// Whether the count of other clients' work is recent. Without it, only aborts go ahead.
+    pub knows_load: bool,
+    /// Set once some work is held up only by a stale reading.
+    pub wants_reading: bool,
 }
 
-/// What one pass over the queue and the line has done.
-#[derive(Default)]
-struct Round {
-    /// The tickets of the callers who get a slot.
-    granted: BTreeSet<u64>,
-    has_started_job: bool,
-    wants_reading: bool,
-}
+impl Dispatch<'_> {
+    /// Moves all that can move. Returns whether a fresh reading would let more go ahead.
+    pub fn run(mut self) -> bool {
+        let now = self.context.now;
+        let expired = self.jobs.expired(self.context);
+        let verdicts = expired.iter().filter_map(|job| Some((job.id, job.stop(now)?))).collect();
+        self.ending().end_jobs(verdicts);
+        self.gate.tidy(self.cache, self.settings.poll_interval, self.context);
+        if self.jobs.is_empty() && self.gate.waiting() == 0 {
+            return false;
+        }
+        for queue in [QueueKind::Aborts, QueueKind::Ordinary] {
+            let started = self.jobs.started().filter(|job| QueueKind::of(job.verb) == queue);
+            let mut ids: Vec<u64> = started.map(|job| job.id).collect();
+            // A job that has just started may end at once or wait for a lock, which frees its slot.
+            loop {
+                // First the ends, so that the slots which they free go to the oldest jobs.
+                let eager: Vec<_> =
+                    ids.iter().filter_map(|id| Some((*id, self.step(*id)?))).collect();
+                let mut load = self.view().load(queue, self.holds(queue), now);
+                for (id, next) in eager {
+                    self.send_if_room(id, &next, &mut load);
+                }
+                ids = match queue {
+                    QueueKind::Aborts => self.start_jobs(queue, &mut load),
+                    QueueKind::Ordinary => self.fill(&mut load),
+                };
+                if ids.is_empty() {
+                    break;
+                }
+            }
+        }
+        self.wants_reading
+    }
 
-fn priority_of(verb: Verb) -> Option<Priority> {
-    verb.is_power().then_some(Priority::Power)
-}
+    /// Takes in Ironic's answer to a job's call. Returns the job as it was when the call went out.
+    pub fn sent(&mut self, id: u64, result: &CallResult) -> Option<Job> {
+        let job = self.jobs.get(id).filter(|job| job.phase == Phase::Sending)?.clone();
+        let is_repeat = job.refusals + job.unclear_calls > 0;
+        let log = match result {
+            Ok(_) => log::Level::Info,
+            Err(_) if is_repeat => log::Level::Debug,
+            Err(_) => log::Level::Warn,
+        };
+        let call = job.call_name();
+        let notice = Notice::of_call(&job.name, &call, result);
+        self.context.record(Notice { id: Some(&job.node), log: Some(log), ..notice });
 
-/// Removes the oldest entry that has this priority.
-fn take_first(entries: &mut VecDeque<(u64, Option<Priority>)>, wanted: Priority) -> Option<u64> {
-    let index = entries.iter().position(|(_, priority)| *priority == Some(wanted))?;
-    entries.remove(index).map(|(number, _)| number)
-}
+        let (now, jitter) = (self.context.now, self.context.random.f64());
+        let take_in = |job: &mut Job| job.sent(result, self.settings, now, jitter);
+        let mut verdict = self.jobs.update(id, self.context, take_in)?;
+        if let (Some(verdict), Err(fault)) = (&mut verdict, result)
+            && Refusal::of(fault) == Refusal::Forbidden
+            && let Some(cached) = self.cache.find(&job.node)
+            && let Some(why) = self.cache.access().why_forbidden(&cached.node)
+        {
+            verdict.reason = format!("{why}. {}", verdict.reason);
+        }
+        let mut verdicts = Vec::new();
+        if result.is_ok() && job.prepare.is_none() {
+            // Ironic has the verb, so the wait that it breaks off is over.
+            for older in self.jobs.of_node(&job.node).filter(|other| other.id < id) {
+                let why = format!("broken off by {} in batch {}", job.verb, job.batches[0]);
+                verdicts.push((older.id, Outcome::Cancelled.because(why)));
+            }
+        }
+        verdicts.extend(verdict.map(|verdict| (id, verdict)));
+        self.ending().end_jobs(verdicts);
+        Some(job)
+    }
 
-impl Round {
-    fn grant(&mut self, ticket: u64, priority: Option<Priority>, tally: &mut Usage) {
-        self.granted.insert(ticket);
-        tally.gated += 1;
-        tally.gate_calls += 1;
-        if priority.is_some() {
-            tally.priority_started += 1;
-            tally.priority_out += 1;
+    fn view(&self) -> View<'_> {
+        let Self { settings, cache, conductors, .. } = *self;
+        View { settings, cache, conductors, jobs: self.jobs, gate: self.gate }
+    }
+
+    fn ending(&mut self) -> Ending<'_> {
+        Ending { jobs: self.jobs, batches: self.batches, context: self.context }
+    }
+
+    /// An abort goes out in a pause, since it ends the waits that keep the pause from completing.
+    fn holds(&self, queue: QueueKind) -> Vec<Hold> {
+        let restart = self.is_conductor_restarting.then_some(Hold::ConductorRestarting);
+        let applies = |hold: &Hold| queue == QueueKind::Ordinary || *hold != Hold::Paused;
+        self.context.holds().chain(restart).filter(applies).collect()
+    }
+
+    /// Returns what a started job needs next, if that is a call or a reading.
+    fn step(&mut self, id: u64) -> Option<Next> {
+        let (job, now) = (self.jobs.get(id)?, self.context.now);
+        // What a reading shows now may be the work of the job that breaks off this one's wait.
+        let is_being_broken_off = |newer: &Job| {
+            newer.id > id && matches!(newer.phase, Phase::Sending | Phase::Unsure { .. })
+        };
+        if self.jobs.of_node(&job.node).any(is_being_broken_off) {
+            return None;
+        }
+        let is_held = !self.holds(QueueKind::of(job.verb)).is_empty();
+        let lookup = self.cache.lookup(&job.node, now);
+        let next = self.jobs.update(id, self.context, |job| {
+            let next = match lookup {
+                Lookup::Unreadable { error, since } => {
+                    job.step_unread(&error.to_string(), now - since, self.settings, now)
+                }
+                lookup => job.step(lookup.seen(), self.settings, now),
+            };
+            if is_held {
+                // A hold restarts the `retry_deadline` clock.
+                job.refused_since = None;
+            }
+            next
+        })?;
+        if let Some(&Job { phase: Phase::Ready { at }, expires, .. }) = self.jobs.get(id) {
+            self.context.is_due(at);
+            self.context.is_due(expires);
+        }
+        match next {
+            Next::Send | Next::Read => return Some(next),
+            Next::Wait => {}
+            Next::End(verdict) => self.ending().end_jobs(vec![(id, verdict)]),
+        }
+        None
+    }
+
+    fn send_if_room(&mut self, id: u64, next: &Next, load: &mut Load) {
+        // The end of an earlier job may have stopped this one's batch.
+        let Some(job) = self.jobs.get(id).filter(|job| job.cancelled.is_none()) else { return };
+        let applicant = self.view().applicant(job);
+        if load.may_send(&applicant).is_err() {
+            return;
+        }
+        if *next == Next::Read || !self.knows_load && job.verb != Verb::Abort {
+            self.wants_reading = true;
+            return;
+        }
+        let queue = QueueKind::of(job.verb);
+        match self.send(job.clone()) {
+            Some(()) => *load = self.view().load(queue, self.holds(queue), self.context.now),
+            None => {
+                let reason = "not sent: its arguments cannot be read from the state file";
+                self.ending().end_jobs(vec![(id, Outcome::Failed.because(reason))]);
+            }
         }
     }
-}
 
-impl Nodes {
-    fn cap(&self, desk: &Placement, now: Time) -> usize {
-        let full = self.rules.cap();
-        self.paces.get(desk).map_or(full, |pace| pace.cap(full, 2 * self.rules.poll_interval, now))
+    /// Stores the job as sending, and hands its call to a worker.
+    fn send(&mut self, job: Job) -> Option<()> {
+        let payload: Payload = match &job.payload {
+            Some(key) => {
+                let stored = self.context.store.get(Kind::Payload, key);
+                stored.inspect_err(|error| log::error!("{error}")).ok()??
+            }
+            None => Payload::default(),
+        };
+        let order =
+            Order { verb: job.verb, ..self.batches.get(job.batches[0]).ok()?.order.clone() };
+        let node = &self.cache.find(&job.node)?.node;
+        self.jobs.update(job.id, self.context, |job| job.send(node));
+
+        let pool = if job.verb == Verb::Abort { PoolKind::NodeWatch } else { PoolKind::Nodes };
+        let (ironic, id) = (Arc::clone(self.ironic), job.id);
+        let call = move || match job.prepare {
+            Some(prepare) => ironic.prepare(&job.node, prepare, &payload),
+            None => ironic.send(&job.node, &order, &payload),
+        };
+        self.outbox.push(Step::change(pool, call, move |result| Done::Sent { job: id, result }));
+        Some(())
     }
 
-    /// The busy nodes that neither a job nor the gate has made so.
-    pub(super) fn others(&self) -> impl Iterator<Item = &String> {
-        let gated: BTreeSet<&String> = self.line.nodes().collect();
-        self.fleet.busy().map(|node| &node.uuid).filter(move |uuid| {
-            !gated.contains(uuid) && !self.job_of(uuid).is_some_and(Job::is_out)
+    /// Gives out the free slots: first to work that may pass, then the gate's half, then to jobs, and
+    /// what is left to the gate. Returns the jobs that have started.
+    fn fill(&mut self, load: &mut Load) -> Vec<u64> {
+        self.grant(load, |load, caller| load.may_pass(caller));
+        let mut started = self.start_passing_jobs(load);
+
+        let gets_odd_slot = self.gate.gets_odd_slot();
+        let mut is_owed_everywhere = false;
+        self.grant(load, |load, caller| {
+            let is_owed = load.is_owed_to_gate(&caller.placement, gets_odd_slot);
+            let fits = load.may_start(caller).is_ok();
+            is_owed_everywhere |= is_owed && !fits && caller.placement.is_none();
+            is_owed && fits
+        });
+        // A caller who needs room at every conductor would never find it if each slot were refilled.
+        if is_owed_everywhere && self.conductors.ring().is_shared() {
+            load.add(&None, Cost { client: Client::Gate, stage: Stage::Ready, ..Cost::OF_OTHER });
+        }
+
+        started.extend(self.start_jobs(QueueKind::Ordinary, load));
+        if started.is_empty() {
+            self.grant(load, |load, caller| load.may_start(caller).is_ok());
+        } else {
+            self.gate.note_job_started();
+        }
+        started
+    }
+
+    /// Gives a slot to each waiting caller that `may_go`.
+    fn grant(&mut self, load: &mut Load, mut may_go: impl FnMut(&Load, &Applicant) -> bool) {
+        let Self { cache, conductors, knows_load, .. } = *self;
+        let (jobs, wants_reading) = (&*self.jobs, &mut self.wants_reading);
+        self.gate.grant(|caller: &Caller, gate_slots_of_node: usize| {
+            // Nova cancels a deploy with an undeploy, which must not wait for the slot that it frees.
+            let breaks_off_a_wait = |uuid: &str| {
+                let has_slot = |job: &&Job| job.is_sent() && job.verb != Verb::Abort;
+                gate_slots_of_node + jobs.of_node(uuid).filter(has_slot).count() == 1
+                    && cache
+                        .find(uuid)
+                        .is_some_and(|cached| cached.node.provision_state.is_waiting())
+            };
+            let applicant = Applicant {
+                client: Client::Gate,
+                placement: conductors.placement_of_call(cache, caller.uuid()),
+                priority: caller.priority,
+                shares_slot: caller.priority == Some(Priority::TearDown)
+                    && caller.uuid().is_some_and(breaks_off_a_wait),
+            };
+            if !may_go(load, &applicant) {
+                return false;
+            }
+            *wants_reading |= !knows_load;
+            if knows_load {
+                load.admit(&applicant);
+            }
+            knows_load
+        });
+    }
+
+    /// Starts power changes, and undeploys that end a wait, ahead of older jobs.
+    fn start_passing_jobs(&mut self, load: &mut Load) -> Vec<u64> {
+        let mut chosen = BTreeSet::new();
+        for job in self.jobs.passing() {
+            if !load.has_thread_for_jobs() {
+                break;
+            }
+            let applicant = self.view().applicant(job);
+            if load.may_pass(&applicant) {
+                if !self.knows_load {
+                    self.wants_reading = true;
+                    break;
+                }
+                load.admit(&applicant);
+                chosen.insert(job.id);
+            }
+        }
+        let Some(last) = chosen.last().copied() else { return Vec::new() };
+        self.jobs.start(QueueKind::Ordinary, self.context, |job| match job.id {
+            id if id == last => Choice::TakeLast,
+            id if chosen.contains(&id) => Choice::Take,
+            _ => Choice::Leave,
         })
     }
 
-    /// The work in the ordinary lane, or in that of the aborts.
-    pub(super) fn load_of(&self, aborts: bool, now: Time) -> Load {
-        let mut load = match aborts {
-            true => Load::new(&self.fleet.ring, 1, |_| limits::ABORTS_IN_FLIGHT),
-            false => Load::new(&self.fleet.ring, self.rules.workers, |desk| self.cap(desk, now)),
-        };
-        if !aborts {
-            self.others().for_each(|uuid| load.at(&self.fleet.desk(uuid)).others += 1);
-            self.line.count(&self.fleet, &mut load);
+    /// Starts the oldest jobs for which there is room.
+    fn start_jobs(&mut self, queue: QueueKind, load: &mut Load) -> Vec<u64> {
+        if self.jobs.queue(queue).is_empty() || !load.has_room(Client::Job) {
+            return Vec::new();
         }
-        for job in self.started().filter(|job| (job.verb == Verb::Abort) == aborts) {
-            self.count(job, load.at(&self.fleet.desk(&job.node)));
+        if queue == QueueKind::Ordinary && !self.knows_load {
+            self.wants_reading = true;
+            return Vec::new();
         }
-        load
-    }
-
-    fn count(&self, job: &Job, tally: &mut Usage) {
-        let is_locked = self.fleet.find(&job.node).is_some_and(|it| it.node.reservation.is_some());
-        // An abort that Ironic has only noted, for a step that cannot be broken off, holds nothing.
-        if job.verb != Verb::Abort || !matches!(job.phase, Phase::Running { .. }) || is_locked {
-            tally.started += 1;
-            tally.out += usize::from(job.is_out());
-            tally.calls += usize::from(job.phase == Phase::Sending);
-            let is_locked_out = !job.is_out() && is_locked;
-            tally.locked_out += usize::from(is_locked_out);
-            if priority_of(job.verb).is_some() {
-                let stands_aside = is_locked_out && tally.locked_out <= limits::LOCK_WAITERS;
-                tally.priority_started += usize::from(!stands_aside);
-                tally.priority_out += usize::from(job.is_out());
-            } else if let Phase::Running { at } = job.phase {
-                tally.waiting += usize::from(only_waits(&self.fleet, &job.node, at));
+        if queue == QueueKind::Ordinary && self.jobs.is_stalled(load) {
+            return Vec::new();
+        }
+        let reached_limits = self.view().reached_limits();
+        let started = self.jobs.start(queue, self.context, |job| {
+            let applicant =
+                Applicant::of_job(job, self.conductors.placement(self.cache, &job.node));
+            let is_limited =
+                job.verb.concurrency_limit().is_some_and(|limit| reached_limits.contains(limit));
+            if is_limited || load.may_start(&applicant).is_err() {
+                return Choice::Leave;
             }
+            load.admit(&applicant);
+            if load.has_room(Client::Job) { Choice::Take } else { Choice::TakeLast }
+        });
+        if queue == QueueKind::Ordinary && started.is_empty() {
+            self.jobs.note_stall(load.clone());
         }
-    }
-
-    /// Moves every job that can move. Returns whether one is held up only by a stale reading.
-    pub(super) fn dispatch(&mut self, context: &mut Context) -> bool {
-        self.expire(context);
-        self.tend_line(context);
-        if self.jobs.is_empty() && !self.line.is_waiting() {
-            return false;
-        }
-        // First the ends, so that the slots which they free go to the oldest jobs.
-        let started: Vec<u64> = self.started.iter().copied().collect();
-        let eager: Vec<_> =
-            started.into_iter().filter_map(|id| Some((id, self.step(id, context)?))).collect();
-        if self.watch.restarting {
-            return false;
-        }
-        let mut urgent = false;
-        for aborts in [true, false] {
-            let mut load = self.load_of(aborts, context.now);
-            for (id, next) in &eager {
-                if self.jobs.get(id).is_some_and(|job| (job.verb == Verb::Abort) == aborts) {
-                    urgent |= self.go_on(*id, next, &mut load, context);
-                }
-            }
-            urgent |= self.fill(aborts, &mut load, context);
-        }
-        urgent
-    }
-
-    /// Sends the job if there is room. Returns whether it could go on with a fresh reading.
-    fn go_on(&mut self, id: u64, next: &Next, load: &mut Load, context: &mut Context) -> bool {
-        let Job { node, verb, .. } = &self.jobs[&id];
-        let desk = self.fleet.desk(node);
-        let priority = priority_of(*verb);
-        if !load.may_call(&desk, priority) {
-            return false;
-        }
-        let is_informed =
-            *next == Next::Send && (*verb == Verb::Abort || self.reads.knows_load(context.now));
-        if is_informed && self.send(id, context) {
-            let tally = load.at(&desk);
-            tally.out += 1;
-            tally.calls += 1;
-            tally.priority_out += usize::from(priority.is_some());
-        }
-        !is_informed
-    }
-
-    /// Takes jobs from their queue and callers from the line, in one pass over each.
-    fn fill(&mut self, aborts: bool, load: &mut Load, context: &mut Context) -> bool {
-        // An abort is how an operator ends the waits that keep a pause from completing.
-        let hold = if aborts { context.halt() } else { context.hold() };
-        let jobs = hold.is_none() && !self.queue(aborts).is_empty();
-        // The gate's callers are not stored, so a store that fails does not hold them up.
-        let callers = !aborts && self.line.is_waiting() && !context.paused;
-        if !(callers || jobs && load.has_worker()) {
-            return false;
-        }
-        let has_slot = load.desks().any(|(desk, _)| load.may_start(desk));
-        if !has_slot && (aborts || !self.may_any_pass(load)) {
-            return false;
-        }
-        if !aborts && !self.reads.knows_load(context.now) {
-            return true;
-        }
-        let mut waiting: BTreeMap<Placement, Waiting> = BTreeMap::new();
-        // Jobs are numbered as they come.
-        for job in self
-            .jobs
-            .values()
-            .filter(|job| jobs && job.phase == Phase::Queued && (job.verb == Verb::Abort) == aborts)
-        {
-            let entry = (job.id, priority_of(job.verb));
-            waiting.entry(self.fleet.desk(&job.node)).or_default().jobs.push_back(entry);
-        }
-        if callers {
-            self.line.visit(|caller| {
-                let entry = (caller.ticket, caller.priority);
-                waiting.entry(caller.desk(&self.fleet)).or_default().callers.push_back(entry);
-            });
-        }
-        let mut round = Round::default();
-        for (desk, waiting) in &mut waiting {
-            self.fill_share(desk, waiting, load, &mut round, context);
-        }
-        for (desk, Waiting { mut jobs, mut callers }) in waiting {
-            while load.may_start(&desk) {
-                // The next slot goes to the side that holds fewer, if it can use one now.
-                let Usage { gated, started, .. } = *load.at(&desk);
-                let is_owed = gated < started || gated == started && self.line.goes_first;
-                let may_call = !jobs.is_empty() && load.may_call(&desk, None);
-                if (is_owed || !may_call)
-                    && load.may_seat(&desk)
-                    && let Some((ticket, priority)) = callers.pop_front()
-                {
-                    round.grant(ticket, priority, load.at(&desk));
-                    self.line.goes_first = false;
-                } else if may_call && let Some((id, _)) = jobs.pop_front() {
-                    self.line.goes_first |= !aborts;
-                    self.start(id, &desk, load, &mut round, context);
-                } else {
-                    break;
-                }
-            }
-            // A caller who needs room everywhere would never find it if each slot were refilled.
-            if desk.is_none() && !callers.is_empty() {
-                load.at(&desk).gated += 1;
-            }
-        }
-        self.line.grant(&round.granted);
-        if round.has_started_job {
-            self.purge_queues();
-        }
-        round.wants_reading
-    }
-
-    /// Whether some share is open, and work with a priority waits.
-    fn may_any_pass(&self, load: &Load) -> bool {
-        let is_queued_power = |job: &Job| job.phase == Phase::Queued && job.verb.is_power();
-        load.desks().any(|(desk, _)| load.may_pass(desk))
-            && (self.line.has_priority_caller() || self.jobs.values().any(is_queued_power))
-    }
-
-    /// Starts power changes, and then tear-downs, ahead of older work while the share has room.
-    fn fill_share(
-        &mut self,
-        desk: &Placement,
-        waiting: &mut Waiting,
-        load: &mut Load,
-        round: &mut Round,
-        context: &mut Context,
-    ) {
-        for priority in [Priority::Power, Priority::TearDown] {
-            while load.may_pass(desk) {
-                if load.may_seat(desk)
-                    && let Some(ticket) = take_first(&mut waiting.callers, priority)
-                {
-                    round.grant(ticket, Some(priority), load.at(desk));
-                } else if load.may_call(desk, Some(priority))
-                    && let Some(id) = take_first(&mut waiting.jobs, priority)
-                {
-                    self.start(id, desk, load, round, context);
-                } else {
-                    break;
-                }
-            }
-        }
-    }
-
-    fn start(
-        &mut self,
-        id: u64,
-        desk: &Placement,
-        load: &mut Load,
-        round: &mut Round,
-        context: &mut Context,
-    ) {
-        round.has_started_job = true;
-        // The end of an earlier job may have stopped its batch.
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        job.phase = Phase::Ready { at: context.now };
-        self.started.insert(id);
-        self.save(id, context);
-        let next = self.step(id, context);
-        let Some(job) = self.jobs.get(&id) else { return };
-        self.count(job, load.at(desk));
-        if let Some(next) = next {
-            round.wants_reading |= self.go_on(id, &next, load, context);
-        }
+        started
     }
 }

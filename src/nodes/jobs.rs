@@ -1,237 +1,403 @@
-//! Sending a job, and following it to its end.
+//! The accepted jobs. No node is marked without a job, and the channels hold exactly the queued ones.
 
-use std::sync::Arc;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
-use super::{Done, Nodes};
 use crate::api::NodeResult;
-use crate::call::{CallResult, Fault};
-use crate::engine::{Context, PoolKind};
+use crate::engine::{Context, Notice};
+use crate::limits;
 use crate::nodes::rules::Verb;
-use crate::nodes::rules::job::{Job, Next, Phase, Prepare};
-use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::capacity::Load;
+use crate::nodes::rules::job::{Job, Phase};
 use crate::outcome::{Outcome, Verdict};
-use crate::store::{Kind, numbered};
+use crate::pool::{Choice, Full, Queue};
+use crate::store::{self, Kind, numbered};
 use crate::time::Time;
 
-impl Nodes {
-    /// Takes in a job that is stored.
-    pub(super) fn hold(&mut self, job: Job) {
-        job.payload.iter().for_each(|key| *self.payloads.entry(key.clone()).or_default() += 1);
+/// Aborts have a queue and a cap of their own, since they free what the other jobs are short of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QueueKind {
+    Ordinary,
+    Aborts,
+}
+
+impl QueueKind {
+    pub fn of(verb: Verb) -> Self {
+        if verb == Verb::Abort { Self::Aborts } else { Self::Ordinary }
+    }
+}
+
+/// A job that has ended, for the batches that wait for it.
+pub struct Ended {
+    pub batches: Vec<u64>,
+    pub result: NodeResult,
+}
+
+pub struct JobTable {
+    jobs: BTreeMap<u64, Job>,
+    /// The admission marks: each node's jobs by UUID, oldest first. A job whose wait a later one
+    /// breaks off lives until Ironic has accepted the later one.
+    marks: BTreeMap<String, Vec<u64>>,
+    queue: Queue<u64>,
+    aborts: Queue<u64>,
+    /// The jobs that have left their queue.
+    started: BTreeSet<u64>,
+    /// The queued jobs that may go ahead of older ones.
+    passing: BTreeSet<u64>,
+    /// The queued jobs, by when they expire.
+    expiries: BTreeSet<(Time, u64)>,
+    by_batch: BTreeMap<u64, BTreeSet<u64>>,
+    /// How many jobs need each stored payload.
+    payloads: BTreeMap<String, usize>,
+    /// The load under which the last turn of the queue found nothing to start.
+    stalled_under: Option<Load>,
+    /// How long each verb has lately taken at least.
+    quickest: HashMap<Verb, Duration>,
+}
+
+impl JobTable {
+    /// Takes up the stored jobs, even if they are more than `size`.
+    pub fn load(size: usize, context: &Context) -> Result<Self, store::Error> {
+        let jobs: Vec<Job> = context.store.all(Kind::Job)?.into_values().collect();
+        let queued = |kind| {
+            let is_in_it =
+                |job: &&Job| job.phase == Phase::Queued && QueueKind::of(job.verb) == kind;
+            jobs.iter().filter(is_in_it).map(|job| job.id).collect()
+        };
+        let mut table = Self {
+            jobs: BTreeMap::new(),
+            marks: BTreeMap::new(),
+            queue: Queue::holding(size, queued(QueueKind::Ordinary)),
+            aborts: Queue::holding(limits::ABORTS_QUEUED, queued(QueueKind::Aborts)),
+            started: BTreeSet::new(),
+            passing: BTreeSet::new(),
+            expiries: BTreeSet::new(),
+            by_batch: BTreeMap::new(),
+            payloads: BTreeMap::new(),
+            stalled_under: None,
+            quickest: HashMap::new(),
+        };
+        for mut job in jobs {
+            job.resume(context.now);
+            table.mark(job);
+        }
+        Ok(table)
+    }
+
+    pub fn resize(&mut self, size: usize) {
+        self.queue.resize(size);
+    }
+
+    pub fn get(&self, id: u64) -> Option<&Job> {
+        self.jobs.get(&id)
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> impl ExactSizeIterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.jobs.is_empty()
+    }
+
+    pub fn started(&self) -> impl Iterator<Item = &Job> {
+        self.started.iter().map(|id| &self.jobs[id])
+    }
+
+    pub fn passing(&self) -> impl Iterator<Item = &Job> {
+        self.passing.iter().map(|id| &self.jobs[id])
+    }
+
+    /// Oldest first.
+    pub fn of_node(&self, uuid: &str) -> impl DoubleEndedIterator<Item = &Job> + use<'_> {
+        self.marks.get(uuid).into_iter().flatten().map(|id| &self.jobs[id])
+    }
+
+    /// The job whose mark the node shows.
+    pub fn newest_of(&self, uuid: &str) -> Option<&Job> {
+        self.of_node(uuid).next_back()
+    }
+
+    pub fn of_batch(&self, batch: u64) -> impl Iterator<Item = &Job> {
+        self.by_batch.get(&batch).into_iter().flatten().map(|id| &self.jobs[id])
+    }
+
+    pub fn count_in_batch(&self, batch: u64) -> usize {
+        self.by_batch.get(&batch).map_or(0, BTreeSet::len)
+    }
+
+    pub fn queue(&self, kind: QueueKind) -> &Queue<u64> {
+        match kind {
+            QueueKind::Ordinary => &self.queue,
+            QueueKind::Aborts => &self.aborts,
+        }
+    }
+
+    fn queue_mut(&mut self, kind: QueueKind) -> &mut Queue<u64> {
+        match kind {
+            QueueKind::Ordinary => &mut self.queue,
+            QueueKind::Aborts => &mut self.aborts,
+        }
+    }
+
+    /// The queued jobs whose time is up. The agent wakes for the next.
+    pub fn expired(&self, context: &mut Context) -> Vec<&Job> {
+        let due = self.expiries.iter().take_while(|(time, _)| context.is_due(*time));
+        due.map(|(_, id)| &self.jobs[id]).collect()
+    }
+
+    /// When the first started job is likely to end, if that can be foreseen for all of them.
+    pub fn first_end(&self) -> Option<Time> {
+        let end = |job: &Job| match job.phase {
+            Phase::Running { at } => Some(at + *self.quickest.get(&job.verb)?),
+            _ => None,
+        };
+        // A job that is being sent has its result to wake the agent.
+        self.started().filter(|job| job.phase != Phase::Sending).map(end).min()?
+    }
+
+    /// The first step of admission. It changes memory only.
+    pub fn mark(&mut self, job: Job) {
+        self.marks.entry(job.node.clone()).or_default().push(job.id);
+        if let Some(key) = &job.payload {
+            *self.payloads.entry(key.clone()).or_default() += 1;
+        }
+        self.index(&job);
         self.jobs.insert(job.id, job);
     }
 
-    pub(super) fn expire(&mut self, context: &mut Context) {
-        if self.next_expiry.is_some_and(|time| context.is_due(time)) {
-            let overdue: Vec<u64> = self
-                .jobs
-                .values()
-                .filter(|job| job.expires <= context.now)
-                .map(|job| job.id)
-                .collect();
-            for id in overdue {
-                self.step(id, context);
-            }
-            self.purge_queues();
-            self.next_expiry =
-                self.jobs.values().map(|job| job.expires).filter(|time| *time > context.now).min();
-            self.next_expiry.map(|time| context.is_due(time));
-        }
+    /// The admission decision.
+    pub fn try_send(&mut self, kind: QueueKind, id: u64) -> Result<(), Full<u64>> {
+        self.queue_mut(kind).offer(id)?;
+        self.reconsider();
+        Ok(())
     }
 
-    /// Frees the room of the queued jobs that have started or ended.
-    pub(super) fn purge_queues(&mut self) {
-        let is_queued = |id: &u64| self.jobs.get(id).is_some_and(|job| job.phase == Phase::Queued);
-        for queue in [&mut self.queue, &mut self.aborts].into_iter().filter(|it| !it.is_empty()) {
-            queue.retain(is_queued);
-        }
-    }
-
-    /// Returns what the job needs next, if that is a call or a reading and nothing holds it back.
-    pub(super) fn step(&mut self, id: u64, context: &mut Context) -> Option<Next> {
-        let job = self.jobs.get_mut(&id)?;
-        let (phase, is_abort) = (job.phase, job.verb == Verb::Abort);
-        // Its batches may have stopped during a call that Ironic then refused.
-        let stops: Option<Vec<_>> =
-            job.batches.iter().map(|id| self.batches.get(id)?.stopped.as_ref()).collect();
-        if let Some(why) =
-            stops.and_then(|stops| stops.first().copied()).filter(|_| job.can_cancel())
-        {
-            self.finish(id, Outcome::Cancelled.because(why), context);
-            return None;
-        }
-        // A pause lets a job finish that has changed the node already, and uses up nobody's patience.
-        let hold = if is_abort || job.is_prepared { context.halt() } else { context.hold() };
-        job.refused_since.take_if(|_| hold.is_some());
-        let next = job.step(self.fleet.seen(&job.node, context.now), &self.rules, context.now);
-        if let Phase::Ready { at } = job.phase {
-            context.is_due(at);
-        }
-        if job.phase != phase {
-            self.save(id, context);
-        }
-        match next {
-            Next::End(verdict) => self.finish(id, verdict, context),
-            Next::Wait => {}
-            Next::Send | Next::Read => return hold.is_none().then_some(next),
-        }
-        None
-    }
-
-    /// Returns whether a call is on its way.
-    pub(super) fn send(&mut self, id: u64, context: &mut Context) -> bool {
-        let job = &self.jobs[&id];
-        let payload = job
-            .payload
-            .as_ref()
-            .map_or(Ok(Some(Payload::default())), |key| context.store.get(Kind::Payload, key));
-        let order = self
-            .batches
-            .get(&job.batches[0])
-            .map(|batch| Order { verb: job.verb, ..batch.order.clone() });
-        let (Ok(Some(payload)), Some(order), Some(known)) =
-            (payload, order, self.fleet.find(&job.node))
-        else {
-            self.finish(
-                id,
-                Outcome::Failed
-                    .because("not sent: its arguments cannot be read from the state file"),
-                context,
-            );
-            return false;
-        };
-        let (ironic, uuid, prepare) = (Arc::clone(&self.ironic), job.node.clone(), job.prepare);
-        let pool = if job.verb == Verb::Abort { PoolKind::NodeWatch } else { PoolKind::Nodes };
-        self.jobs.entry(id).and_modify(|job| job.send(&known.node));
-        self.save(id, context);
-        let call = move || match prepare {
-            Some(prepare) => ironic.prepare(&uuid, prepare, &payload),
-            None => ironic.send(&uuid, &order, &payload),
-        };
-        self.outbox.push(crate::engine::Step::change(pool, call, move |result| Done::Sent {
-            job: id,
-            result,
-        }));
-        true
-    }
-
-    pub(super) fn sent(&mut self, id: u64, result: &CallResult, context: &mut Context) {
-        let Some(job) = self.jobs.get_mut(&id).filter(|job| job.phase == Phase::Sending) else {
-            return;
-        };
-        let (node, takes_worker) =
-            (job.node.clone(), job.prepare.is_none() && job.verb != Verb::Delete);
-        let call = match job.prepare {
-            Some(Prepare::InstanceInfo) => "set instance_info".into(),
-            Some(Prepare::EndMaintenance) => "unset maintenance".into(),
-            None => job.verb.to_string(),
-        };
-        context.note_call(&job.name, Some(&node), &call, result);
-        match result {
-            Ok(_) => log::info!("node {}: {call} sent", job.name),
-            Err(fault) if job.refusals + job.doubts == 0 => {
-                log::warn!("node {}: {call}: {fault}", job.name)
-            }
-            Err(fault) => log::debug!("node {}: {call}: {fault}", job.name),
-        }
-        match job.sent(result, &self.rules, context.now, context.random.f64()) {
-            Some(mut verdict) => {
-                if result.as_ref().is_err_and(|fault| fault.status() == Some(403))
-                    && let Some(known) = self.fleet.find(&node)
-                    && let Some(why) = self.fleet.access().why_forbidden(&known.node)
-                {
-                    verdict.reason = format!("{why}. {}", verdict.reason);
-                }
-                self.finish(id, verdict, context);
-            }
-            None => self.save(id, context),
-        }
-        self.learn_load(&node, result, takes_worker, context.now);
-    }
-
-    /// What an answer says about the conductor.
-    pub(super) fn learn_load(
-        &mut self,
-        node: &str,
-        result: &CallResult,
-        takes_worker: bool,
-        now: Time,
-    ) {
-        match result {
-            Ok(_) if takes_worker => self.watch.accepted(&self.fleet, node),
-            // That limit counts nodes in the whole cloud, and says nothing about free workers.
-            Err(fault) if fault.says("concurrent action limit") => {}
-            Err(fault @ Fault::Answered { status: 503 | 429, .. }) => {
-                let pace = self.paces.entry(self.fleet.desk(node)).or_default();
-                pace.slow_down(self.rules.cap(), 2 * self.rules.poll_interval, now);
-                if fault.says("free conductor workers") {
-                    self.note_refusal(node.into(), now);
-                }
-            }
-            _ => {}
-        }
-    }
-
-    /// Stores the job. Once Ironic has its secrets, we drop them.
-    pub(super) fn save(&mut self, id: u64, context: &mut Context) {
-        let Some(job) = self.jobs.get_mut(&id) else { return };
-        let is_accepted = matches!(job.phase, Phase::Running { .. });
-        let spent = job.payload.take_if(|_| is_accepted);
-        context.store.put(Kind::Job, &numbered(id), job);
-        self.drop_payload(spent, context);
-    }
-
-    fn drop_payload(&mut self, key: Option<String>, context: &mut Context) {
-        let Some(key) = key else { return };
-        match self.payloads.get_mut(&key) {
-            Some(users @ 2..) => *users -= 1,
-            _ => {
-                self.payloads.remove(&key);
-                context.store.remove(Kind::Payload, &key);
+    /// Rolls back [`Self::mark`]. Returns the job, and its payload's key if no other job needs that.
+    pub fn unmark(&mut self, id: u64) -> Option<(Job, Option<String>)> {
+        let job = self.jobs.remove(&id)?;
+        self.unindex(&job);
+        if let Some(ids) = self.marks.get_mut(&job.node) {
+            ids.retain(|other| *other != id);
+            if ids.is_empty() {
+                self.marks.remove(&job.node);
             }
         }
+        let unused = self.release_payload(job.payload.clone());
+        Some((job, unused))
     }
 
-    /// Ends a job with its one outcome, which also rolls back the mark of one that was not sent.
-    /// After ending queued jobs, call [`Self::purge_queues`].
-    pub(super) fn finish(
+    /// Takes out of the channels the ids that have no job any more, which frees their room.
+    pub fn free_room(&mut self) {
+        for queue in [&mut self.queue, &mut self.aborts] {
+            queue.retain(|id| self.jobs.contains_key(id));
+        }
+    }
+
+    /// Changes a job, and stores it if it has changed. Once Ironic has its secrets, we drop them.
+    pub fn update<T>(
         &mut self,
         id: u64,
-        Verdict { outcome, mut reason }: Verdict,
         context: &mut Context,
-    ) {
-        let Some(job) = self.jobs.remove(&id) else { return };
-        self.started.remove(&id);
-        if outcome == Outcome::Succeeded {
-            self.reads.cadence.succeeded(&job, context.now);
+        change: impl FnOnce(&mut Job) -> T,
+    ) -> Option<T> {
+        let mut job = self.jobs.get(&id)?.clone();
+        let returned = change(&mut job);
+        if job != self.jobs[&id] {
+            let is_accepted = matches!(job.phase, Phase::Running { .. });
+            if let Some(key) = self.release_payload(job.payload.take_if(|_| is_accepted)) {
+                context.store.remove(Kind::Payload, &key);
+            }
+            context.store.put(Kind::Job, &numbered(id), &job);
+            let old = self.jobs.remove(&id)?;
+            self.unindex(&old);
+            self.index(&job);
+            self.jobs.insert(id, job);
         }
-        if job.is_prepared && !matches!(job.phase, Phase::Running { .. }) {
-            reason += "; its instance_info already names the new image";
-        }
-        if self.marks.get(&job.node) == Some(&id) {
-            self.marks.remove(&job.node);
-        }
-        if job.verb == Verb::Delete && outcome.is_success() {
-            self.fleet.remove(&job.node);
-        }
-        context.store.remove(Kind::Job, &numbered(id));
-        self.drop_payload(job.payload, context);
-        let level = if outcome.is_success() || outcome == Outcome::Cancelled {
-            log::Level::Info
-        } else {
-            log::Level::Warn
+        Some(returned)
+    }
+
+    /// Starts the jobs that are chosen in one turn of a channel. There is no other way to start.
+    pub fn start(
+        &mut self,
+        kind: QueueKind,
+        context: &mut Context,
+        mut choose: impl FnMut(&Job) -> Choice,
+    ) -> Vec<u64> {
+        let queue = match kind {
+            QueueKind::Ordinary => &mut self.queue,
+            QueueKind::Aborts => &mut self.aborts,
         };
-        log::log!(level, "node {}: {} {outcome}: {reason}", job.name, job.verb);
-        context.note(
-            &job.name,
-            Some(&job.node),
-            "agent",
-            &outcome.to_string(),
-            &format!("{}: {reason}", job.verb),
-            None,
-        );
-        context
-            .count("node_outcomes_total", format!("verb=\"{}\",outcome=\"{outcome}\"", job.verb));
-        let result = NodeResult { node: job.name, uuid: Some(job.node), outcome, reason };
-        job.batches.into_iter().for_each(|batch| self.settle(batch, &result, context));
+        let ids = queue.turn(|id| choose(&self.jobs[id]));
+        let now = context.now;
+        for id in &ids {
+            self.update(*id, context, |job| job.phase = Phase::Ready { at: now });
+        }
+        ids
+    }
+
+    /// Whether a turn of the queue under `load` is known to find nothing.
+    pub fn is_stalled(&self, load: &Load) -> bool {
+        self.stalled_under.as_ref() == Some(load)
+    }
+
+    pub fn note_stall(&mut self, load: Load) {
+        self.stalled_under = Some(load);
+    }
+
+    /// Something other than the load has changed, so a job that had to wait may be able to start.
+    pub fn reconsider(&mut self) {
+        self.stalled_under = None;
+    }
+
+    /// Ends jobs, each with its one outcome. That also rolls back the mark of one that was not sent.
+    pub fn finish(&mut self, verdicts: Vec<(u64, Verdict)>, context: &mut Context) -> Vec<Ended> {
+        let mut ended = Vec::new();
+        let mut was_any_queued = false;
+        for (id, verdict) in verdicts {
+            let Some((job, unused_payload)) = self.unmark(id) else { continue };
+            was_any_queued |= job.phase == Phase::Queued;
+            context.store.remove(Kind::Job, &numbered(id));
+            if let Some(key) = unused_payload {
+                context.store.remove(Kind::Payload, &key);
+            }
+            if let (Phase::Running { at }, Outcome::Succeeded) = (job.phase, verdict.outcome) {
+                self.note_duration(job.verb, context.now - at);
+            }
+            let mut result = NodeResult::of_job(&job, verdict);
+            if let Some(effect) = job.side_effect() {
+                result.reason = format!("{}; {effect}", result.reason);
+            }
+            record_end(job.verb, &result, context);
+            ended.push(Ended { batches: job.batches, result });
+        }
+        if was_any_queued {
+            self.free_room();
+        }
+        ended
+    }
+
+    /// A slower run raises the estimate a little, so that one lucky run does not count for ever.
+    fn note_duration(&mut self, verb: Verb, took: Duration) {
+        let known = self.quickest.entry(verb).or_insert(took);
+        *known = took.min(*known + (took.saturating_sub(*known)) / 16);
+    }
+
+    fn release_payload(&mut self, key: Option<String>) -> Option<String> {
+        let key = key?;
+        let users = self.payloads.get_mut(&key)?;
+        *users -= 1;
+        if *users > 0 {
+            return None;
+        }
+        self.payloads.remove(&key);
+        Some(key)
+    }
+
+    fn index(&mut self, job: &Job) {
+        for batch in &job.batches {
+            self.by_batch.entry(*batch).or_default().insert(job.id);
+        }
+        if job.phase != Phase::Queued {
+            self.started.insert(job.id);
+            return;
+        }
+        self.expiries.insert((job.expires, job.id));
+        if job.verb.is_power() || job.tears_down_a_wait() {
+            self.passing.insert(job.id);
+        }
+    }
+
+    fn unindex(&mut self, job: &Job) {
+        for batch in &job.batches {
+            let ids = self.by_batch.entry(*batch).or_default();
+            ids.remove(&job.id);
+            if ids.is_empty() {
+                self.by_batch.remove(batch);
+            }
+        }
+        self.started.remove(&job.id);
+        self.passing.remove(&job.id);
+        self.expiries.remove(&(job.expires, job.id));
+    }
+
+    /// The jobs, once it is checked that marks and channels match them.
+    #[cfg(test)]
+    pub fn audit(&mut self) -> &BTreeMap<u64, Job> {
+        let mut marks: BTreeMap<String, Vec<u64>> = BTreeMap::new();
+        for job in self.jobs.values() {
+            marks.entry(job.node.clone()).or_default().push(job.id);
+        }
+        assert_eq!(self.marks, marks, "refused means unchanged: no mark without its job");
+        for kind in [QueueKind::Ordinary, QueueKind::Aborts] {
+            let is_in_it =
+                |job: &&Job| job.phase == Phase::Queued && QueueKind::of(job.verb) == kind;
+            let queued: Vec<u64> = self.jobs.values().filter(is_in_it).map(|job| job.id).collect();
+            let mut held = Vec::new();
+            self.queue_mut(kind).retain(|id| {
+                held.push(*id);
+                true
+            });
+            assert_eq!(held, queued, "the channel holds exactly the waiting jobs, in order");
+        }
+        &self.jobs
+    }
+}
+
+fn record_end(verb: Verb, result: &NodeResult, context: &mut Context) {
+    let NodeResult { node, uuid, outcome, reason, .. } = result;
+    let is_as_asked = outcome.is_success() || *outcome == Outcome::Cancelled;
+    context.record(Notice {
+        subject: node,
+        id: uuid.as_deref(),
+        event: &outcome.to_string(),
+        detail: format!("{verb}: {reason}"),
+        log: Some(if is_as_asked { log::Level::Info } else { log::Level::Warn }),
+        counter: Some(("node_outcomes_total", format!("verb=\"{verb}\",outcome=\"{outcome}\""))),
+        ..Notice::default()
+    });
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::nodes::rules::Node;
+
+    /// A queue of `size`, filled with deploys of batch 1 that are numbered from 1.
+    pub fn full_table(size: u64, context: &mut Context) -> JobTable {
+        let mut table = JobTable::load(usize::try_from(size).unwrap(), context).unwrap();
+        for id in 1..=size {
+            let node = Node { uuid: format!("node-{id}").into(), ..Node::default() };
+            let job = Job::new(id, 1, Verb::Deploy, &node, context.now, Duration::from_secs(id));
+            context.store.put(Kind::Job, &numbered(id), &job);
+            table.mark(job);
+            table.try_send(QueueKind::Ordinary, id).unwrap();
+        }
+        table
+    }
+
+    #[test]
+    fn a_job_that_starts_or_ends_frees_its_room_and_the_others_keep_their_order() {
+        let context = &mut Context::for_test();
+        let mut table = full_table(4, context);
+        assert_eq!(table.try_send(QueueKind::Ordinary, 5), Err(Full(5)));
+        let third = |job: &Job| if job.id == 3 { Choice::TakeLast } else { Choice::Leave };
+        assert_eq!(table.start(QueueKind::Ordinary, context, third), [3]);
+        table.finish(vec![(1, Outcome::Cancelled.because("no"))], context);
+        assert_eq!(table.queue(QueueKind::Ordinary).room(), 2);
+        assert_eq!(table.audit().len(), 3);
+        assert!(table.newest_of("node-1").is_none());
+    }
+
+    #[test]
+    fn accepted_means_finished_a_smaller_queue_keeps_every_stored_job() {
+        let context = &mut Context::for_test();
+        full_table(3, context);
+        let mut table = JobTable::load(1, context).unwrap();
+        assert_eq!(table.audit().len(), 3);
+        assert_eq!(table.try_send(QueueKind::Ordinary, 4), Err(Full(4)));
+        context.tick(Time::default() + Duration::from_secs(2));
+        assert_eq!(table.expired(context).len(), 2);
     }
 }

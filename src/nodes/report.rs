@@ -3,280 +3,342 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::Nodes;
-use super::fleet::Known;
+use super::cache::{CachedNode, Lookup};
+use super::ironic::ReadError;
+use super::jam::JamDetector;
+use super::jobs::QueueKind;
+use super::reader::NodeReader;
+use super::restart::Restarter;
+use super::view::View;
+use super::watchdog::{Watchdog, allowed_repairs};
 use crate::api::{
     ConductorStatus, Explanation, Failure, Filter, Finding, JobReport, Lane, NodeReport,
     NodesStatus, Status,
 };
-use crate::budget::Budget;
+use crate::config::Scope;
 use crate::engine::Context;
+use crate::hold::Hold;
 use crate::limits;
-use crate::nodes::ironic::ReadError;
+use crate::nodes::rules::capacity::{Client, Stage};
 use crate::nodes::rules::job::{Job, Phase};
-use crate::nodes::rules::ring::Scope;
-use crate::nodes::rules::{Node, State, advice};
+use crate::nodes::rules::watchdog::NoRestart;
+use crate::nodes::rules::{Node, State, advice, scope};
 use crate::time::Time;
 
-impl Nodes {
+pub struct Report<'a> {
+    pub view: View<'a>,
+    pub reader: &'a NodeReader,
+    pub watchdog: &'a Watchdog,
+    pub jam: &'a JamDetector,
+    pub restarter: &'a Restarter,
+}
+
+impl Report<'_> {
     /// The provision state and target that the node's job gives it, until a reading shows Ironic's.
-    fn mark(&self, known: &Known) -> Option<(State, State)> {
-        let job = self.job_of(&known.node.uuid)?;
-        let is_overtaken = matches!(job.phase, Phase::Running { at } if known.age.asked > at);
-        job.verb.mark(&job.before.state).filter(|_| !is_overtaken)
+    fn mark(&self, cached: &CachedNode) -> Option<(State, State)> {
+        let job = self.view.jobs.newest_of(&cached.node.uuid)?;
+        match job.phase {
+            Phase::Running { at } if cached.age.asked > at => None,
+            _ => job.verb.mark(&job.before.state),
+        }
     }
 
-    fn describe(&self, known: &Known) -> NodeReport {
-        let mut node = Node::clone(&known.node);
-        if let Some((state, target)) = self.mark(known) {
-            (node.provision_state, node.target_provision_state) = (state, Some(target));
+    fn describe(&self, cached: &CachedNode) -> NodeReport {
+        let mut node = Node::clone(&cached.node);
+        if let Some((state, target)) = self.mark(cached) {
+            node.provision_state = state;
+            node.target_provision_state = Some(target);
         }
-        let job = self.job_of(&node.uuid).map(|job| JobReport {
+        let job = self.view.jobs.newest_of(&node.uuid).map(|job| JobReport {
             verb: job.verb,
             batch: job.batches[0],
             phase: phase(job).into(),
             accepted: job.accepted,
-            detail: job.hitch.clone(),
+            detail: job.last_problem.clone(),
         });
-        NodeReport {
-            node,
-            job,
-            trouble: known.trouble.as_ref().map(ToString::to_string),
-            read_at: known.age.asked,
-        }
+        let trouble = cached.trouble.as_ref().map(ToString::to_string);
+        NodeReport { node, job, trouble, read_at: cached.age.asked }
     }
 
-    pub(super) fn list(&self, filter: &Filter) -> Vec<NodeReport> {
-        let allows = |wanted: &Option<String>, value: &Option<Arc<str>>| {
-            wanted.is_none() || wanted.as_deref() == value.as_deref()
-        };
-        let group = filter.conductor_group.as_ref().map(|group| group.to_lowercase());
-        let matches =
-            |Node { provision_state, resource_class, conductor_group, shard, .. }: &Node| {
-                filter.provision_state.as_ref().is_none_or(|state| state == provision_state)
-                    && allows(&filter.resource_class, resource_class)
-                    && allows(&group, conductor_group)
-                    && allows(&filter.shard, shard)
-            };
-        let mut nodes: Vec<_> = self
-            .fleet
-            .all()
-            .map(|known| self.describe(known))
-            .filter(|report| matches(&report.node))
-            .collect();
+    pub fn list(&self, filter: &Filter) -> Vec<NodeReport> {
+        let all = self.view.cache.in_scope().map(|cached| self.describe(cached));
+        let mut nodes: Vec<_> = all.filter(|report| filter.matches(&report.node)).collect();
         nodes.sort_by(|a, b| a.node.label().cmp(b.node.label()));
         nodes
     }
 
-    fn known(&self, name: &str) -> Result<&Known, Failure> {
-        let known = self
-            .fleet
-            .find(name)
-            .ok_or_else(|| Failure::Failed(format!("{name}: {}", self.fleet.access().absence())))?;
+    fn find(&self, name: &str, now: Time) -> Result<&CachedNode, Failure> {
+        let cache = self.view.cache;
+        let fail = |why: String| Err(Failure::Failed(format!("{name}: {why}")));
+        if let Lookup::Unreadable { error, .. } = cache.lookup(name, now) {
+            return fail(format!("Ironic cannot show the node: {error}"));
+        }
+        let Some(cached) = cache.find(name) else { return fail(cache.access().absence()) };
         // A job that was accepted before the node moved away is still ours.
-        match self
-            .fleet
-            .scope
-            .excludes(&known.node)
-            .filter(|_| self.job_of(&known.node.uuid).is_none())
-        {
-            Some(why) => Err(Failure::Failed(format!("{name}: {why}"))),
-            None => Ok(known),
+        match scope::exclusion(cache.scope(), &cached.node) {
+            Some(why) if self.view.jobs.newest_of(&cached.node.uuid).is_none() => fail(why),
+            _ => Ok(cached),
         }
     }
 
-    pub(super) fn show(&self, name: &str) -> Result<NodeReport, Failure> {
-        self.known(name).map(|known| self.describe(known))
+    pub fn show(&self, name: &str, now: Time) -> Result<NodeReport, Failure> {
+        self.find(name, now).map(|cached| self.describe(cached))
     }
 
-    pub(super) fn explain(&self, name: &str, context: &Context) -> Result<Explanation, Failure> {
-        let known @ Known { node, trouble, .. } = self.known(name)?;
-        let rules = &self.rules.watchdog;
-        let jammed = self.watch.is_jammed();
-        let group = node.conductor_group.as_deref().unwrap_or_default();
-        let problems = [
-            trouble.as_ref().map(ToString::to_string),
-            known.is_suspect().then(|| "no conductor holds it; if that lasts, it is stuck".into()),
-            node.last_error.as_deref().map(Into::into).filter(|_| node.provision_state.is_failed()),
-            self.job_of(&node.uuid).map(|job| {
-                let hitch =
-                    job.hitch.as_ref().map(|hitch| format!(" ({hitch})")).unwrap_or_default();
-                format!("its {} in batch {} is {}{hitch}", job.verb, job.batches[0], phase(job))
-            }),
-            jammed.then(|| "the conductor is jammed".into()),
-            (self.watch.conductors.unserved_groups.contains(group))
-                .then(|| "no running conductor serves it".into()),
-            (known.age.fresh_until + limits::FRESH_ANSWER_WAIT < context.now
-                || self.reads.error().is_some())
-            .then(|| format!("not known for now: Ironic last showed it at {}", known.age.asked)),
-        ];
-        let problems: Vec<String> = problems.into_iter().flatten().collect();
-        let repairs =
-            self.watch.repairs.get(&node.uuid).map(|it| it.budget.clone()).unwrap_or_default();
-        let mut budget =
-            vec![match rules.abort_overdue || rules.retry_clean || rules.retry_teardown {
-                true => left("repairs", &repairs, rules.max_repairs, context.now),
-                false => "no repair rule is on".into(),
-            }];
-        budget.extend(self.watch.breaker.is_open().then(|| "the fleet breaker is open".into()));
-        budget.extend(rules.restart_command.as_ref().map(|_| {
-            left("conductor restarts", &self.watch.restarts.budget, rules.max_restarts, context.now)
-        }));
-        budget.extend(
-            self.watch
-                .no_restart
-                .as_ref()
-                .map(|why| format!("the conductor is not restarted, as {why}")),
-        );
+    pub fn explain(&self, name: &str, context: &Context) -> Result<Explanation, Failure> {
+        let cached @ CachedNode { node, trouble, .. } = self.find(name, context.now)?;
+        let problems = self.problems(cached, context.now);
         Ok(Explanation {
             kind: "node".into(),
             name: node.label().into(),
-            state: self.describe(known).node.provision_state.into(),
+            state: self.describe(cached).node.provision_state.into(),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             since: node.provision_updated_at,
-            budget: budget.join("; "),
+            budget: self.budgets(&node.uuid, context.now).join("; "),
             tried: context.store.history(Some(&node.uuid), 10)?,
-            advice: advice::advise(node, trouble.as_deref(), jammed),
+            advice: advice::advise(node, trouble.as_deref(), self.jam.seems_jammed()),
         })
     }
 
-    /// What is wrong with Ironic itself, or with our view of it.
-    fn service_findings(&self) -> Vec<Finding> {
-        let Self { watch, reads, rules, fleet, .. } = self;
-        let mut findings = Vec::new();
-        let mut add = |kind, subject: &str, message, since| {
-            findings.push(Finding::new(kind, subject, message, since));
-        };
-        match reads.error() {
-            Some(blind @ ReadError::Blind(_)) => add("blind", "Ironic", blind.to_string(), None),
-            Some(error) => add("unreachable", "Ironic", error.to_string(), reads.last_sweep),
-            None => {}
+    fn problems(&self, cached: &CachedNode, now: Time) -> Vec<String> {
+        let (node, state) = (&cached.node, &cached.node.provision_state);
+        let mut problems: Vec<String> = cached.trouble.iter().map(ToString::to_string).collect();
+        if cached.is_suspect() {
+            problems.push("no conductor holds it; if that lasts, it is stuck".into());
         }
-        if let Some(error) = &watch.conductors.error {
-            add("unreachable", "conductors", format!("they cannot be listed: {error}"), None);
+        if state.is_failed() {
+            problems.extend(node.last_error.as_deref().map(String::from));
         }
-        let is_dead = |name: &&Arc<str>| {
-            watch.conductors.dead.contains(*name)
-                && fleet.ring.serves(&Some(Arc::clone(name)), &rules.scope)
-        };
-        for name in fleet.ring.0.iter().map(|member| &member.hostname).filter(is_dead) {
-            let message = "the conductor has stopped its heartbeats; start it again";
-            add("dead_conductor", name, message.into(), None);
+        if node.is_redacted && (state.is_failed() || state.is_working() || state.is_waiting()) {
+            problems.push("not known: its lock and its error are hidden from this login".into());
         }
-        let unregistered = rules
-            .watchdog
-            .conductor
-            .as_ref()
-            .filter(|host| !fleet.ring.0.is_empty() && fleet.ring.named(host).is_none());
-        if let Some(host) = unregistered {
-            let message = format!(
-                "the conductor is not registered with Ironic, which has only {}; start it, or correct its name",
-                fleet.ring
-            );
-            add("no_conductor", host, message, None);
+        if let Some(job) = self.view.jobs.newest_of(&node.uuid) {
+            let detail =
+                job.last_problem.as_ref().map(|text| format!(" ({text})")).unwrap_or_default();
+            problems.push(format!(
+                "its {} in batch {} is {}{detail}",
+                job.verb,
+                job.batches[0],
+                phase(job)
+            ));
         }
-        for group in &watch.conductors.unserved_groups {
-            let message = format!(
-                "no conductor is running for {}, so its nodes take no request; start one",
-                Scope::Group(group.to_string())
-            );
-            add("no_conductor", "conductor", message, None);
+        if self.jam.seems_jammed() {
+            problems.push("the conductor is jammed".into());
         }
-        let no_restart =
-            watch.no_restart.as_ref().map(|why| format!(" ({why})")).unwrap_or_default();
-        if let Some(since) = watch.jammed_since {
-            let message = format!("it is idle and refuses work; only a restart helps{no_restart}");
-            add("jammed", "conductor", message, Some(since));
+        if self.view.conductors.health().is_unserved(node) {
+            problems.push("no running conductor serves it".into());
+        }
+        if cached.age.fresh_until + limits::FRESH_ANSWER_WAIT < now || self.reader.error().is_some()
+        {
+            problems
+                .push(format!("not known for now: Ironic last showed it at {}", cached.age.asked));
+        }
+        problems
+    }
+
+    fn budgets(&self, uuid: &str, now: Time) -> Vec<String> {
+        let settings = &self.view.settings.watchdog;
+        let mut lines = Vec::new();
+        if settings.abort_overdue || settings.retry_clean || settings.retry_teardown {
+            lines.push(format!(
+                "repairs: {}",
+                self.watchdog.budget(uuid).summary(settings.max_repairs, now)
+            ));
         } else {
-            for (desk, silence) in watch.silences() {
-                let message = format!(
-                    "it seems jammed: the heartbeats of all its {} waiting nodes have stopped. \
-                     Unless their network is down, only a restart helps{no_restart}",
-                    silence.nodes
-                );
-                add("jammed", desk.as_deref().unwrap_or("conductor"), message, Some(silence.since));
+            lines.push("no repair rule is on".into());
+        }
+        if self.watchdog.is_breaker_open() {
+            lines.push("the fleet breaker is open".into());
+        }
+        if settings.restart_command.is_some() {
+            let left = self.restarter.budget().summary(settings.max_restarts, now);
+            lines.push(format!("conductor restarts: {left}"));
+        }
+        if let Some(why) = self.restarter.obstacle() {
+            lines.push(format!("the conductor is not restarted, as {why}"));
+        }
+        lines
+    }
+
+    pub fn add_to(&self, status: &mut Status) {
+        let View { settings, jobs, gate, cache, conductors } = self.view;
+        let lane = self.lane();
+        status.attention.extend(gate.finding(status.now));
+        status.attention.extend(self.reading_findings());
+        status.attention.extend(self.conductor_findings());
+        status.attention.extend(self.jam_findings());
+        if lane.breaker_open {
+            let message = "many nodes fail together, so none is repaired";
+            status.attention.push(Finding::new("breaker", "nodes", message.into(), None));
+        }
+        status.attention.extend(lane.staleness("Ironic", settings.sweep_interval, status.now));
+        if status.dry_run {
+            status.would_change.extend(self.planned_changes(status.now));
+        }
+
+        let (mut states, mut stuck) = (BTreeMap::new(), Vec::new());
+        for cached @ CachedNode { node, trouble, .. } in cache.in_scope() {
+            let state = self
+                .mark(cached)
+                .map_or(node.provision_state.to_string(), |(state, _)| state.into());
+            *states.entry(state).or_default() += 1;
+            if let Some(trouble) = trouble {
+                let message = format!("{}: {trouble}", node.provision_state);
+                stuck.push(Finding::new(
+                    trouble.name(),
+                    node.label(),
+                    message,
+                    node.provision_updated_at,
+                ));
             }
         }
-        if watch.breaker.is_open() {
-            add("breaker", "nodes", "many nodes fail together, so none is repaired".into(), None);
+        stuck.sort_by(|a, b| a.subject.cmp(&b.subject));
+
+        let mut notes: Vec<String> = cache.access().caveat().into_iter().collect();
+        let reached_limits = self.view.reached_limits();
+        for limit in &reached_limits {
+            notes.push(format!(
+                "jobs wait, as {}; they go on as other nodes finish",
+                Hold::ConcurrencyLimit(limit)
+            ));
+        }
+        if reached_limits.is_empty() {
+            notes.extend(settings.cure_for_cap(jobs.all().len()));
+        }
+
+        let load = self.view.load(QueueKind::Ordinary, Vec::new(), status.now);
+        let ours = load
+            .conductors()
+            .filter(|(placement, _)| conductors.ring().serves(placement, &settings.scope));
+        let ours = ours.map(|(placement, usage)| ConductorStatus {
+            name: placement.as_deref().unwrap_or_default().into(),
+            dead: usage.is_dead,
+            in_flight: usage.slots(Client::Job, Stage::Calling)
+                + usage.slots(Client::Gate, Stage::Calling),
+            others_in_flight: usage.slots(Client::Other, Stage::Calling),
+            current_cap: usage.cap,
+        });
+        let live = load.conductors().filter(|(_, usage)| !usage.is_dead);
+        status.nodes = Some(NodesStatus {
+            lane,
+            api_version: (cache.version() > 0).then(|| format!("1.{}", cache.version())),
+            max_in_flight: settings.cap(),
+            current_cap: live.map(|(_, usage)| usage.cap).min().unwrap_or_default(),
+            others_in_flight: self.view.others().count(),
+            scope: (settings.scope != Scope::All).then(|| settings.scope.to_string()),
+            conductors: ours.collect(),
+            stuck: stuck.len(),
+            jammed: self.jam.seems_jammed(),
+            notes,
+            gate: gate.status(),
+            states,
+        });
+        status.attention.append(&mut stuck);
+    }
+
+    fn lane(&self) -> Lane {
+        let View { settings, jobs, gate, .. } = self.view;
+        Lane {
+            workers: settings.workers,
+            busy_workers: jobs.started().filter(|job| job.phase == Phase::Sending).count(),
+            queue: settings.queue,
+            queued: jobs.queue(QueueKind::Ordinary).len(),
+            in_flight: jobs.started().filter(|job| job.is_sent()).count()
+                + gate.slots().count()
+                + usize::from(self.restarter.is_restarting()),
+            oldest_job: jobs.all().next().map(|job| job.accepted),
+            breaker_open: self.watchdog.is_breaker_open(),
+            last_sweep: self.reader.last_sweep(),
+            error: self.reader.error().map(ToString::to_string),
+        }
+    }
+
+    /// What going live would do.
+    fn planned_changes(&self, now: Time) -> Vec<Finding> {
+        let would =
+            |name: &str, what: String| Finding::new("node", name, format!("would {what} it"), None);
+        let unsent = self.view.jobs.all().filter(|job| !job.is_sent());
+        let mut changes: Vec<_> =
+            unsent.map(|job| would(&job.name, job.verb.to_string())).collect();
+        if let Some(NoRestart::Held(_)) = self.restarter.obstacle() {
+            changes.push(would("conductor", "restart".into()));
+        }
+        for (node, repair) in allowed_repairs(self.view, now) {
+            if !self.watchdog.is_breaker_open() && !self.jam.affects(self.view, &node.uuid) {
+                changes.push(would(node.label(), repair.verb.to_string()));
+            }
+        }
+        changes
+    }
+
+    fn reading_findings(&self) -> impl Iterator<Item = Finding> {
+        let of_nodes = self.reader.error().map(|error| match error {
+            ReadError::Blind(_) => Finding::new("blind", "Ironic", error.to_string(), None),
+            ReadError::Fault(_) => {
+                Finding::new("unreachable", "Ironic", error.to_string(), self.reader.last_sweep())
+            }
+        });
+        let of_conductors = self.view.conductors.health().error.as_ref().map(|error| {
+            Finding::new(
+                "unreachable",
+                "conductors",
+                format!("they cannot be listed: {error}"),
+                None,
+            )
+        });
+        of_nodes.into_iter().chain(of_conductors)
+    }
+
+    fn conductor_findings(&self) -> Vec<Finding> {
+        let View { settings, conductors, .. } = self.view;
+        let (ring, health) = (conductors.ring(), conductors.health());
+        let mut findings = Vec::new();
+        for name in ring.0.iter().map(|member| &member.hostname) {
+            if health.dead.contains(name) && ring.serves(&Some(Arc::clone(name)), &settings.scope) {
+                let message = "the conductor has stopped its heartbeats; start it again";
+                findings.push(Finding::new("dead_conductor", name, message.into(), None));
+            }
+        }
+        if let Some(host) = &settings.watchdog.conductor
+            && !ring.0.is_empty()
+            && ring.named(host).is_none()
+        {
+            let message = format!(
+                "the conductor is not registered with Ironic, which has only {ring}; start it, or correct its name"
+            );
+            findings.push(Finding::new("no_conductor", host, message, None));
+        }
+        for group in &health.unserved_groups {
+            let group = Scope::Group(group.to_string());
+            let message = format!(
+                "no conductor is running for {group}, so its nodes take no request; start one"
+            );
+            findings.push(Finding::new("no_conductor", "conductor", message, None));
         }
         findings
     }
 
-    pub fn report(&self, status: &mut Status) {
-        let finding = Finding::new;
-        let Self { watch, reads, rules, .. } = self;
-        status.attention.extend(self.service_findings());
-        let (mut states, mut stuck) = (BTreeMap::new(), Vec::new());
-        for known @ Known { node, trouble, .. } in self.fleet.all() {
-            *states
-                .entry(
-                    self.mark(known)
-                        .map_or(node.provision_state.to_string(), |(state, _)| state.into()),
-                )
-                .or_default() += 1;
-            let message = |trouble| format!("{}: {trouble}", node.provision_state);
-            stuck.extend(trouble.as_ref().map(|it| {
-                finding(it.name(), node.label(), message(it), node.provision_updated_at)
-            }));
+    fn jam_findings(&self) -> Vec<Finding> {
+        if let Some(since) = self.jam.jammed_since() {
+            let obstacle =
+                self.restarter.obstacle().map(|why| format!(" ({why})")).unwrap_or_default();
+            let message = format!("it is idle and refuses work; only a restart helps{obstacle}");
+            return vec![Finding::new("jammed", "conductor", message, Some(since))];
         }
-        stuck.sort_by(|a, b| a.subject.cmp(&b.subject));
-        if status.dry_run {
-            let unsent = self
-                .jobs
-                .values()
-                .filter(|job| !job.is_out())
-                .map(|job| (job.name.clone(), format!("would {} it", job.verb)));
-            status.would_change.extend(
-                unsent
-                    .chain(watch.would.clone())
-                    .map(|(name, what)| finding("node", &name, what, None)),
+        let findings = self.jam.silences().map(|(placement, silence)| {
+            let message = format!(
+                "it seems jammed: the heartbeats of all its {} waiting nodes have stopped. \
+                 Check their network; if that is up, restart the conductor",
+                silence.nodes
             );
-        }
-        let lane = Lane {
-            workers: rules.workers,
-            busy_workers: self.started().filter(|job| job.phase == Phase::Sending).count(),
-            queue: rules.queue,
-            queued: self.queue.len(),
-            in_flight: self.started().filter(|job| job.is_out() || job.is_prepared).count()
-                + self.line.in_flight()
-                + usize::from(watch.restarting),
-            oldest_job: self.jobs.values().next().map(|job| job.accepted),
-            breaker_open: watch.breaker.is_open(),
-            last_sweep: reads.last_sweep,
-            error: reads.error().map(ToString::to_string),
-        };
-        status.attention.extend(lane.staleness("Ironic", rules.sweep_interval, status.now));
-        let notes = [self.fleet.access().caveat(), rules.cure_for_cap(self.jobs.len())];
-        let load = self.load_of(false, status.now);
-        let conductors = load
-            .desks()
-            .filter(|(desk, _)| self.fleet.ring.serves(desk, &rules.scope))
-            .filter_map(|(desk, it)| {
-                Some(ConductorStatus {
-                    name: desk.as_deref()?.into(),
-                    dead: it.is_dead,
-                    in_flight: it.out + it.gated,
-                    others_in_flight: it.others,
-                    current_cap: it.cap,
-                })
-            });
-        let caps = load.desks().filter(|(_, it)| !it.is_dead).map(|(_, it)| it.cap);
-        status.nodes = Some(NodesStatus {
-            lane,
-            api_version: (self.fleet.version > 0).then(|| format!("1.{}", self.fleet.version)),
-            max_in_flight: rules.cap(),
-            current_cap: caps.min().unwrap_or_default(),
-            others_in_flight: load.total(|it| it.others),
-            scope: (rules.scope != Scope::All).then(|| rules.scope.to_string()),
-            conductors: conductors.collect(),
-            stuck: stuck.len(),
-            jammed: watch.is_jammed(),
-            notes: notes.into_iter().flatten().collect(),
-            gate: self.line.status(),
-            states,
+            Finding::new(
+                "jammed",
+                placement.as_deref().unwrap_or("conductor"),
+                message,
+                Some(silence.since),
+            )
         });
-        status.attention.append(&mut stuck);
+        findings.collect()
     }
 }
 
@@ -288,8 +350,4 @@ fn phase(job: &Job) -> &'static str {
         Phase::Unsure { .. } => "unconfirmed",
         Phase::Running { .. } => "running",
     }
-}
-
-fn left(what: &str, budget: &Budget, most: u32, now: Time) -> String {
-    format!("{what}: {}", budget.summary(most, now))
 }

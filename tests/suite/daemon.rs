@@ -156,7 +156,7 @@ fn it_starts_without_a_cloud_and_reports_to_systemd_and_prometheus() {
     agent.until("metrics", |samples| {
         samples["pointsman_api_errors_total{service=\"baremetal\"}"].as_u64() > Some(5)
     });
-    assert_eq!(agent.log().matches("cannot be read").count(), 1);
+    assert_eq!(agent.log().matches("will be tried again").count(), 1);
     agent.run("node deploy any").exits(69).says("nothing was changed");
     let get =
         |path| http::send("GET", &format!("http://{metrics}{path}"), &[], &Value::Null).status;

@@ -150,15 +150,15 @@ fn the_sick_do_not_starve_the_healthy_power_and_tear_downs_pass_a_full_line_of_d
     let settings = format!("max_in_flight = 1\n[gate]\nlisten = '{gate}'\nline = 1");
     let site = Site::start(Options::default(), 6, &settings);
     let Site { agent, ironic, proxy, .. } = &site;
-    agent.run("node deploy node-0003 node-0004 node-0005 --wait").exits(0);
+    agent.run("node deploy node-0003 node-0004 --wait").exits(0);
     site.occupy("node-0000");
     assert_eq!(agent.json("status")["attention"], json!([]));
     let deploy = call(gate, "node-0001");
     await_line(agent, 1);
     agent.run("status").says("its line is full");
 
-    // Each tear-down ends in a cleaning that waits, and that holds up nothing that follows.
-    for node in ["node-0003", "node-0004", "node-0005"] {
+    // The tear-downs fill their share with cleanings that wait, which holds up no power change.
+    for node in ["node-0003", "node-0004"] {
         ironic.patch(node, "/driver_info/lab_clean", "wait");
         assert_eq!(provision(gate, node, json!({"target": "deleted"})).status, 202);
         ironic.wait_state(node, "clean wait");

@@ -187,11 +187,11 @@ pub fn manifest(
     let target = |(node, entry): (String, Value)| match manifest_entry(entry, folder) {
         Ok(own) => Ok(Target {
             node,
-            selected_in: None,
             payload: Some(Payload {
                 config_drive: own.config_drive.or(default_drive.cloned()),
                 ..own
             }),
+            ..Target::default()
         }),
         Err(why) => Err(invalid(&source, format!("{node}: {why}"))),
     };

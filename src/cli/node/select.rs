@@ -121,11 +121,11 @@ impl Selection {
                 Nodes
             )?;
             let known: std::collections::BTreeSet<&str> =
-                found.iter().flat_map(|report| [&report.node.uuid, report.node.label()]).collect();
+                found.iter().flat_map(|report| [&*report.node.uuid, report.node.label()]).collect();
             let all = || {
                 found
                     .iter()
-                    .map(|report| Target { node: report.node.uuid.clone(), ..Target::default() })
+                    .map(|report| Target { node: report.node.uuid.to_string(), ..Target::default() })
                     .collect()
             };
             let targets = targets.get_or_insert_with(all);

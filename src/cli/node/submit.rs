@@ -185,15 +185,16 @@ impl Run<'_> {
         let plan = self.submit(targets, true)?;
         let hit: Vec<&NodeResult> =
             plan.iter().filter(|result| result.outcome == Outcome::Planned).collect();
-        let states: BTreeMap<&String, &String> = hit
-            .iter()
-            .flat_map(|it| it.uuid.iter().chain([&it.node]).map(|key| (key, &it.reason)))
+        let planned: BTreeMap<String, &NodeResult> = (hit.iter())
+            .flat_map(|result| {
+                result.uuid.iter().chain([&result.node]).map(|key| (key.to_lowercase(), *result))
+            })
             .collect();
         for target in targets {
-            let shown =
-                states.get(&target.node).or_else(|| states.get(&target.node.to_lowercase()));
-            target.selected_in =
-                Some(shown.map_or("not eligible".into(), |state| String::clone(state)).into());
+            let result = planned.get(&target.node.to_lowercase());
+            target.was_left_out = result.is_none();
+            target.shown =
+                target.shown.take().or(result.and_then(|result| result.snapshot.clone()));
         }
         if hit.is_empty() {
             return Ok(());

@@ -7,29 +7,34 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::call::Fault;
+use crate::config::Scope;
 use crate::limits;
-use crate::nodes::rules::ring::{Member, Ring, Scope, is_named};
-use crate::nodes::rules::{Node, watchdog};
+use crate::nodes::rules::ring::{Member, Ring, is_named};
+use crate::nodes::rules::{Node, scope, watchdog};
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
 
 /// The conductors' health, as one sweep found it.
 #[derive(Clone, Debug, Default)]
-pub struct Conductors {
+pub struct Health {
     pub running: BTreeSet<Arc<str>>,
-    /// Conductors, and holders of locks, that are proved dead.
+    /// Health, and holders of locks, that are proved dead.
     pub dead: BTreeSet<Arc<str>>,
     /// The conductor groups that have nodes and no running conductor.
     pub unserved_groups: BTreeSet<Arc<str>>,
     /// The conductor of each node that looks orphaned, and of the refused one, by UUID.
-    pub owners: BTreeMap<String, Arc<str>>,
+    pub owners: BTreeMap<Arc<str>, Arc<str>>,
     /// Why nothing is known about them.
     pub error: Option<Fault>,
 }
 
-impl Conductors {
+impl Health {
     pub fn unreadable(fault: Fault) -> Self {
         Self { error: Some(fault), ..Self::default() }
+    }
+
+    pub fn is_unserved(&self, node: &Node) -> bool {
+        self.unserved_groups.contains(node.conductor_group.as_deref().unwrap_or_default())
     }
 }
 
@@ -43,7 +48,7 @@ pub fn list(api: &Api) -> Result<Ring, Fault> {
         api.decode(reply)
             .map(|List { conductors, next }| Page { items: conductors, has_more: next.is_some() })
     };
-    api.list("/v1/conductors?", |it: &Member| &it.hostname, page).map(Ring)
+    api.list("/v1/conductors?", |member: &Member| &member.hostname, page).map(Ring)
 }
 
 /// Finds the conductor of each of `nodes` that has none, which are the page that `filter` selects.
@@ -71,9 +76,9 @@ pub fn place(
         if let [only] = candidates[..] {
             node.conductor = Some(Arc::clone(&only.hostname));
         } else if let Scope::Conductor(host) = scope {
-            candidates.retain(|it| is_named(&it.hostname, host));
+            candidates.retain(|member| is_named(&member.hostname, host));
         }
-        node.conductor.take_if(|name| !candidates.iter().any(|it| it.hostname == *name));
+        node.conductor.take_if(|name| !candidates.iter().any(|member| member.hostname == *name));
         for Member { hostname, .. } in candidates {
             if node.conductor.is_none() && !shares.contains_key(&**hostname) {
                 // Without the fields that the ring goes by, the answer is a 500.
@@ -82,9 +87,9 @@ pub fn place(
                     limits::PAGE_ITEMS,
                     query([("conductor", &**hostname)])
                 ))?;
-                shares.insert(hostname, nodes.into_iter().map(|it| it.uuid).collect());
+                shares.insert(hostname, nodes.into_iter().map(|node| node.uuid).collect());
             }
-            if shares.get(&**hostname).is_some_and(|share| share.contains(&node.uuid)) {
+            if shares.get(&**hostname).is_some_and(|share| share.contains(&*node.uuid)) {
                 node.conductor = Some(Arc::clone(hostname));
             }
         }
@@ -103,14 +108,14 @@ pub fn examine(
     scope: &Scope,
     nodes: &[Arc<Node>],
     refused: Option<&str>,
-) -> Result<Conductors, Fault> {
+) -> Result<Health, Fault> {
     let members = ring.map_or(&[][..], |ring| &ring.0);
     let alive = || members.iter().filter(|member| member.alive);
-    let mut found = Conductors::default();
+    let mut found = Health::default();
     found.running.extend(alive().map(|member| Arc::clone(&member.hostname)));
 
     let mut groups: BTreeMap<Arc<str>, &Node> = BTreeMap::new();
-    for node in nodes.iter().filter(|node| scope.holds(node)) {
+    for node in nodes.iter().filter(|node| scope::contains(scope, node)) {
         groups.entry(node.conductor_group.clone().unwrap_or_default()).or_insert(node);
     }
     groups.retain(|group, _| !alive().any(|live| live.conductor_group.eq_ignore_ascii_case(group)));
@@ -144,9 +149,8 @@ pub fn examine(
             };
         }
     }
-    let ailing = nodes
-        .iter()
-        .filter(|node| watchdog::looks_orphaned(node) || Some(node.uuid.as_str()) == refused);
+    let ailing =
+        nodes.iter().filter(|node| watchdog::looks_orphaned(node) || Some(&*node.uuid) == refused);
     for (index, node) in ailing.enumerate() {
         if let [only] = members {
             found.owners.insert(node.uuid.clone(), Arc::clone(&only.hostname));

@@ -11,16 +11,16 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::call::{CallResult, Fault};
+use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::Method;
 use crate::nodes::rules::Verb;
-use crate::nodes::rules::job::Prepare;
 use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::ring::Scope;
+use crate::nodes::rules::watchdog::Prepare;
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Session;
-pub use conductors::Conductors;
+pub use conductors::Health;
 use reader::Reader;
 pub use reader::{Memory, ReadError, Reading, Wanted};
 
@@ -206,9 +206,9 @@ impl Ironic {
             "configdrive": payload.config_drive,
             "rescue_password": payload.rescue_password,
         });
-        body.as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        if let Some(fields) = body.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         let states = if verb.is_power() { "power" } else { "provision" };
         self.with_api(|api, _| {
             api.change(Method::PUT, &format!("{path}/states/{states}"), Some(body))

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::conductors::{self, Conductors};
+use super::conductors::{self, Health};
 use super::steps;
 use crate::call::Fault;
+use crate::config::Scope;
 use crate::http::Method;
 use crate::limits;
-use crate::nodes::rules::Node;
 use crate::nodes::rules::access::Access;
-use crate::nodes::rules::ring::{Ring, Scope};
+use crate::nodes::rules::ring::Ring;
 use crate::nodes::rules::steps::Steps;
+use crate::nodes::rules::{Node, is_possible_name, scope};
 use crate::openstack::rest::{Api, Page, escape, query, without_secrets};
 use crate::openstack::session::Reply;
 use crate::text::{self, is_uuid};
@@ -44,13 +45,17 @@ const CONDUCTORS: u32 = 49;
 pub struct Reading {
     pub nodes: Vec<Arc<Node>>,
     /// Names and UUIDs that Ironic, asked for each, said it does not know.
-    pub missing: Vec<String>,
+    pub missing: BTreeSet<String>,
+    /// Those for which it answered with an error.
+    pub unreadable: Vec<(String, Fault)>,
+    /// Those under which it found a node that is spelt otherwise, with that node's UUID.
+    pub aliases: BTreeMap<String, Arc<str>>,
     pub version: u32,
     /// Ironic's clock.
     pub date: Option<Time>,
     /// `None` if it was not read.
     pub ring: Option<Ring>,
-    pub conductors: Conductors,
+    pub health: Health,
     /// `None` if that was not looked into.
     pub access: Option<Access>,
     /// By UUID. Only a sweep reads them.
@@ -143,19 +148,22 @@ impl<'a> Reader<'a> {
         self.all(None)?;
         // An empty list is believed only if a node that was there before is gone too.
         let mut known = self.memory.nodes.iter().filter(|_| self.reading.nodes.is_empty());
-        if let Some(witness) = known.find(|node| self.scope.holds(node)) {
-            self.one(witness.uuid.clone())?;
-            if self.reading.nodes.iter().any(|node| self.scope.holds(node)) {
+        if let Some(witness) = known.find(|node| scope::contains(self.scope, node)) {
+            self.one(witness.uuid.to_string())?;
+            if let Some((_, fault)) = self.reading.unreadable.pop() {
+                return Err(fault);
+            }
+            if self.reading.nodes.iter().any(|node| scope::contains(self.scope, node)) {
                 return Err(Fault::Lost("its list of nodes is suddenly empty".into()));
             }
         }
         self.reading.found_none = self.reading.nodes.is_empty();
         let (version, filter) = (self.reading.version, self.filter(false));
-        let Reading { nodes, ring, conductors, steps, .. } = &mut self.reading;
+        let Reading { nodes, ring, health, steps, .. } = &mut self.reading;
         *steps = steps::read(self.api, version, &filter, nodes)?;
-        if version >= CONDUCTORS && conductors.error.is_none() {
-            *conductors = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
-                .unwrap_or_else(Conductors::unreadable);
+        if version >= CONDUCTORS && health.error.is_none() {
+            *health = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
+                .unwrap_or_else(Health::unreadable);
         }
         Ok(self.reading)
     }
@@ -179,7 +187,11 @@ impl<'a> Reader<'a> {
             && !self.reading.nodes.is_empty()
             && lacking.len() > limits::POLL_NODES
         {
-            self.reading.missing.extend(lacking.extract_if(.., |name| !is_uuid(name)));
+            let listed: BTreeSet<String> =
+                self.reading.nodes.iter().map(|node| node.label().to_lowercase()).collect();
+            let is_absent =
+                |name: &String| !is_uuid(name) && !listed.contains(&name.to_lowercase());
+            self.reading.missing.extend(lacking.extract_if(.., is_absent));
         }
         lacking.into_iter().try_for_each(|name| self.one(name))?;
         // The login may have lost its rights since the last sweep, and then every node is missing.
@@ -224,7 +236,7 @@ impl<'a> Reader<'a> {
             // Releases that have no list of conductors hide no nodes.
             _ if self.reading.version < CONDUCTORS => Access::Everything,
             _ => {
-                self.reading.conductors = Conductors::unreadable(fault);
+                self.reading.health = Health::unreadable(fault);
                 self.memory.access.clone().unwrap_or(limited)
             }
         });
@@ -264,22 +276,25 @@ impl<'a> Reader<'a> {
         let page = |reply: &Reply| {
             let Page { mut items, has_more } = self.page(reply)?;
             for node in items.iter_mut().filter(|_| is_placed) {
-                memory.find(&node.uuid).into_iter().for_each(|old| node.inherit_place(old));
+                if let Some(old) = memory.find(&node.uuid) {
+                    node.inherit_place(old);
+                }
             }
             conductors::place(api, &ring, placed_for, &format!("{filter}{marker}"), &mut items)?;
             let last = items.last().map(|node| node.uuid.clone()).unwrap_or_default();
-            marker = query([("marker", last.as_str())]);
+            marker = query([("marker", &*last)]);
             items.retain(|node| {
                 let is_sought = sought
                     .as_mut()
-                    .is_some_and(|it| it.remove(&node.uuid) | it.remove(node.label()));
+                    .is_some_and(|names| names.remove(&*node.uuid) | names.remove(node.label()));
                 // The agent has to hear that a node has left its share.
-                let was_ours = memory.find(&node.uuid).is_some_and(|old| scope.holds(old));
+                let was_ours =
+                    memory.find(&node.uuid).is_some_and(|old| scope::contains(scope, old));
                 // The next page begins after the last.
-                scope.feels(node) || is_sought || was_ours || node.uuid == last
+                scope::adds_load(scope, node) || is_sought || was_ours || node.uuid == last
             });
             self.complete = !has_more;
-            let has_more = has_more && sought.as_ref().is_none_or(|it| !it.is_empty());
+            let has_more = has_more && sought.as_ref().is_none_or(|names| !names.is_empty());
             Ok(Page { items: items.into_iter().map(|node| self.keep(node)).collect(), has_more })
         };
         let mut nodes = api.list(&path, |node: &Arc<Node>| &node.uuid, page)?;
@@ -308,24 +323,27 @@ impl<'a> Reader<'a> {
     }
 
     fn one(&mut self, name: String) -> Result<(), Fault> {
-        // Any other name would be taken for another path of the API.
-        let is_plain = !matches!(name.as_str(), "" | "." | ".." | "detail" | "validate")
-            && !name.contains('/')
-            && name.len() <= 255;
+        // Any other name could be taken for another path of the API.
+        if !is_possible_name(&name) {
+            self.reading.missing.insert(name);
+            return Ok(());
+        }
         let conductor = if self.reading.version >= CONDUCTORS { ",conductor" } else { "" };
         let path = format!("/v1/nodes/{}?fields={}{conductor}", escape(&name), self.fields);
-        match is_plain.then(|| self.api.find(&path)) {
-            Some(Ok(Some(node))) => {
+        match self.api.find(&path) {
+            Ok(Some(node)) => {
                 let node = self.keep(Node { is_placed: true, ..node });
+                if *node.uuid != name && node.label() != name {
+                    self.reading.aliases.insert(name, Arc::clone(&node.uuid));
+                }
                 self.reading.nodes.push(node);
             }
-            // A name may be one that Ironic reserves. A job's node is gone only if Ironic says so.
-            Some(Err(fault))
-                if is_uuid(&name) || !matches!(fault.status(), Some(400 | 404 | 405)) =>
-            {
-                return Err(fault);
+            Ok(None) => drop(self.reading.missing.insert(name)),
+            // Ironic works, so the other nodes can still be read.
+            Err(fault) if matches!(fault.status(), Some(400 | 403..=405 | 500)) => {
+                self.reading.unreadable.push((name, fault));
             }
-            _ => self.reading.missing.push(name),
+            Err(fault) => return Err(fault),
         }
         Ok(())
     }
@@ -333,7 +351,7 @@ impl<'a> Reader<'a> {
     fn lacking(&self, wanted: &Wanted) -> BTreeSet<String> {
         let mut lacking = wanted.nodes.clone();
         for node in &self.reading.nodes {
-            for name in [&node.uuid, node.label()] {
+            for name in [&*node.uuid, node.label()] {
                 if node.is_placed || !wanted.unplaced.contains(name) {
                     lacking.remove(name);
                 }
@@ -355,8 +373,10 @@ impl<'a> Reader<'a> {
             &mut node;
         let words = [power_state, resource_class, conductor_group, shard, owner, lessee];
         for word in words.into_iter().flatten() {
-            self.words.insert(Arc::clone(word));
-            self.words.get(word).into_iter().for_each(|shared| word.clone_from(shared));
+            match self.words.get(word) {
+                Some(shared) => word.clone_from(shared),
+                None => drop(self.words.insert(Arc::clone(word))),
+            }
         }
         Arc::new(node)
     }
@@ -369,6 +389,6 @@ fn is_redacted(text: &str) -> bool {
 
 impl Memory {
     fn find(&self, uuid: &str) -> Option<&Arc<Node>> {
-        self.nodes.get(self.nodes.binary_search_by(|node| node.uuid.as_str().cmp(uuid)).ok()?)
+        self.nodes.get(self.nodes.binary_search_by(|node| (*node.uuid).cmp(uuid)).ok()?)
     }
 }

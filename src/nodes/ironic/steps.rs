@@ -104,14 +104,50 @@ impl Record {
         let is_rebooting = ["deployment", "cleaning", "servicing"].iter().any(|kind| {
             info[format!("{kind}_reboot")] == true || info[format!("{kind}_polling")] == true
         });
-        let has_looked_up = info["agent_secret_token"].is_string()
-            && info["agent_secret_token_pregenerated"] != true;
+        // The API masks this key's value, so only its presence tells.
+        let is_pregenerated = !info["agent_secret_token_pregenerated"].is_null();
+        let has_looked_up = info["agent_secret_token"].is_string() && !is_pregenerated;
+        // Anaconda calls only at its start and its end.
+        let is_installing = info["agent_status"] == "start";
         match time("agent_last_heartbeat") {
-            _ if is_rebooting => Ramdisk::NotUp,
+            _ if is_rebooting || is_installing => Ramdisk::NotUp,
             // Ironic keeps the last heartbeat of an earlier boot.
             Some(at) if Some(at) >= time("last_power_state_change") => Ramdisk::Heartbeat(at),
             _ if has_looked_up => Ramdisk::LookedUp,
             _ => Ramdisk::NotUp,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_ramdisk_that_should_be_calling_can_fall_silent() {
+        let (early, late) = ("2026-01-01T10:00:00", "2026-01-01T11:00:00");
+        for (info, expected) in [
+            (
+                json!({"agent_last_heartbeat": late, "last_power_state_change": early}),
+                Ramdisk::Heartbeat(late.parse().unwrap()),
+            ),
+            (
+                json!({"agent_last_heartbeat": early, "last_power_state_change": late}),
+                Ramdisk::NotUp,
+            ),
+            (json!({"agent_last_heartbeat": late, "cleaning_reboot": true}), Ramdisk::NotUp),
+            (json!({"agent_last_heartbeat": late, "agent_status": "start"}), Ramdisk::NotUp),
+            (json!({"agent_secret_token": "******"}), Ramdisk::LookedUp),
+            (
+                json!({"agent_secret_token": "******", "agent_secret_token_pregenerated": "******"}),
+                Ramdisk::NotUp,
+            ),
+            (json!({"content": "** Redacted **"}), Ramdisk::NotUp),
+        ] {
+            let record = Record { driver_internal_info: info.clone(), ..Record::default() };
+            assert_eq!(record.ramdisk(), expected, "{info}");
         }
     }
 }

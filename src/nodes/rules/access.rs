@@ -5,7 +5,8 @@
 
 use std::sync::Arc;
 
-use super::Node;
+use super::{Node, Verb};
+use crate::outcome::{Outcome, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -30,12 +31,18 @@ impl Access {
         }
     }
 
+    /// How a request for a node ends that Ironic answers with 404.
+    pub fn verdict_on_absence(&self, verb: Verb) -> Verdict {
+        let is_deleted = verb == Verb::Delete && !self.hides_nodes();
+        if is_deleted { Outcome::Already } else { Outcome::Refused }.because(self.absence())
+    }
+
     /// What is hidden, if anything is.
     pub fn caveat(&self) -> Option<String> {
         let Self::Project(id) = self else { return None };
         Some(format!(
             "this login sees only the nodes of which project {id} is the owner or lessee. Other \
-             projects' load is hidden from it, so the cap cannot allow for that"
+             projects' load is hidden from it, and so are the locks and errors of leased nodes"
         ))
     }
 

@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::watchdog::Trouble;
-use super::{Node, State, Verb, admission};
-use crate::call::{CallResult, Fault};
-use crate::config;
-use crate::limits;
+use super::refusal::Refusal;
+use super::watchdog::{Prepare, Trouble};
+use super::{Node, Snapshot, Verb, admission, progress};
+use crate::call::CallResult;
 use crate::outcome::{Outcome, Verdict};
 use crate::time::{Time, format_duration};
+use crate::{config, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Job {
@@ -32,67 +32,43 @@ pub struct Job {
     pub then: Option<Verb>,
     /// A call that has to succeed before the verb is sent.
     pub prepare: Option<Prepare>,
-    /// Its `instance_info` has been written, so the node is no longer as it was.
+    /// Its `instance_info` may have been written.
     pub is_prepared: bool,
+    /// It may have ended the node's maintenance, or has run an earlier verb.
+    #[serde(default)]
+    pub is_half_done: bool,
+    /// Why nothing more may be sent for it.
+    pub cancelled: Option<String>,
     /// The key of the job's secrets in the store.
     pub payload: Option<String>,
     /// The fingerprint of order and payload, by which a repeat is recognised.
     pub request: u64,
     pub accepted: Time,
     pub expires: Time,
-    pub before: Before,
+    /// The node as it was last seen before the verb went out, or as a failed verb left it.
+    pub before: Snapshot,
     pub phase: Phase,
-    /// Calls that were refused for now, and when the first of them was.
+    /// Calls that were refused for now, and when the `retry_deadline` clock started.
     pub refusals: u32,
     pub refused_since: Option<Time>,
+    #[serde(skip)]
+    pub last_refusal: Option<Refusal>,
     /// When the last call ended. An older reading may not show its effect.
     pub last_call: Time,
-    /// Calls whose result was unclear.
-    pub doubts: u32,
-    /// The same, for the call that prepares.
-    #[serde(default)]
-    pub doubtful_preparations: u32,
-    /// Ironic refused the last call for want of a worker, and no reading has shown the node since.
-    #[serde(skip)]
-    pub was_rolled_back: bool,
-    /// Why the last call did not go through.
-    pub hitch: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Prepare {
-    InstanceInfo,
-    /// Ends the maintenance that Ironic itself set when cleaning failed.
-    EndMaintenance,
-}
-
-/// The node as it was last seen before the verb went out.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Before {
-    pub state: State,
-    moved_at: Option<Time>,
-    owner: Option<String>,
-    was_refused: bool,
-}
-
-impl From<&Node> for Before {
-    fn from(node: &Node) -> Self {
-        let state = node.provision_state.clone();
-        Self {
-            state,
-            moved_at: node.provision_updated_at,
-            owner: node.claim(),
-            was_refused: node.was_refused(),
-        }
-    }
+    #[serde(rename = "doubts")]
+    pub unclear_calls: u32,
+    #[serde(rename = "doubtful_preparations", default)]
+    pub unclear_preparations: u32,
+    /// Why the last call did not go through, or why the next has to wait.
+    #[serde(rename = "hitch")]
+    pub last_problem: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "phase", rename_all = "snake_case")]
 pub enum Phase {
     Queued,
-    /// It holds a slot, and may be sent from `at`.
+    /// It has left the queue, and may be sent from `at`.
     Ready {
         at: Time,
     },
@@ -109,7 +85,7 @@ pub enum Phase {
     },
 }
 
-/// A reading of the job's node that is recent enough to act on.
+/// A reading of one node.
 #[derive(Clone, Copy, Debug)]
 pub struct Seen<'a> {
     /// `None` if Ironic answered that there is no such node.
@@ -142,12 +118,14 @@ impl Job {
         Self {
             id,
             batches: vec![batch],
-            node: node.uuid.clone(),
+            node: node.uuid.to_string(),
             name: node.label().into(),
             verb,
             then: None,
             prepare: None,
             is_prepared: false,
+            is_half_done: false,
+            cancelled: None,
             payload: None,
             request: 0,
             accepted: now,
@@ -156,66 +134,132 @@ impl Job {
             phase: Phase::Queued,
             refusals: 0,
             refused_since: None,
+            last_refusal: None,
             last_call: Time::default(),
-            doubts: 0,
-            doubtful_preparations: 0,
-            was_rolled_back: false,
-            hitch: None,
+            unclear_calls: 0,
+            unclear_preparations: 0,
+            last_problem: None,
         }
     }
 
-    /// Whether Ironic may have the verb.
-    pub fn is_out(&self) -> bool {
+    /// Whether the verb is on its way to Ironic, or there.
+    pub fn is_sent(&self) -> bool {
         !matches!(self.phase, Phase::Queued | Phase::Ready { .. })
     }
 
-    /// Whether the job can be dropped with the node as it was.
-    pub fn can_cancel(&self) -> bool {
-        !self.is_out() && !self.is_prepared && self.doubts == 0
+    /// Whether Ironic is sure not to have the verb, so that the job can end without a reading.
+    pub fn can_end_at_once(&self) -> bool {
+        !self.is_sent() && self.unclear_calls == 0
     }
 
-    /// Moves the job on by what has been `seen`.
-    pub fn step(&mut self, seen: Option<Seen<'_>>, rules: &config::Nodes, now: Time) -> Next {
-        if self.can_cancel() && now >= self.expires {
-            let waited = format_duration(now - self.accepted);
-            return Next::End(
-                Outcome::Expired
-                    .because(format!("not started within {waited}; the node is unchanged")),
-            );
+    /// Whether a call may still go out for it, for the first time or again.
+    pub fn may_send_more(&self) -> bool {
+        self.then.is_some() || !matches!(self.phase, Phase::Running { .. })
+    }
+
+    pub fn tears_down_a_wait(&self) -> bool {
+        self.verb == Verb::Undeploy && self.before.state.is_waiting()
+    }
+
+    /// Its next call, in words.
+    pub fn call_name(&self) -> String {
+        match self.prepare {
+            Some(Prepare::InstanceInfo) => "set instance_info".into(),
+            Some(Prepare::EndMaintenance) => "unset maintenance".into(),
+            None => self.verb.to_string(),
         }
-        if let Some(Seen { node: Some(node), asked, .. }) = seen
-            && self.was_rolled_back
-            && asked > self.last_call
+    }
+
+    /// Nothing more is sent for it. Returns its verdict, if it can end without a reading.
+    pub fn cancel(&mut self, why: &str, now: Time) -> Option<Verdict> {
+        if self.may_send_more() {
+            self.cancelled.get_or_insert_with(|| why.into());
+        }
+        if self.can_end_at_once() { self.stop(now) } else { None }
+    }
+
+    pub fn waits_for_limit(&self) -> bool {
+        !self.is_sent() && self.last_refusal == Some(Refusal::ConcurrencyLimit)
+    }
+
+    /// What the job has done to the node, short of running its last verb.
+    pub fn side_effect(&self) -> Option<&'static str> {
+        match self.phase {
+            Phase::Running { .. } => None,
+            _ if self.is_prepared => Some("its instance_info already names the new image"),
+            _ if self.is_half_done => Some("its earlier steps have run, and are not undone"),
+            _ => None,
+        }
+    }
+
+    /// How the job ends, if it has been cancelled or has expired.
+    pub fn stop(&self, now: Time) -> Option<Verdict> {
+        let mut verdict = match &self.cancelled {
+            Some(why) => Outcome::Cancelled.because(why),
+            None if now >= self.expires => {
+                let waited = format_duration(now - self.accepted);
+                Outcome::Expired.because(format!("not sent within {waited}"))
+            }
+            None => return None,
+        };
+        if self.side_effect().is_none() {
+            verdict.reason += "; the node is unchanged";
+        }
+        Some(verdict)
+    }
+
+    /// Moves the job on by what has been `seen`, if there is a reading that is recent enough.
+    pub fn step(&mut self, seen: Option<Seen<'_>>, settings: &config::Nodes, now: Time) -> Next {
+        if self.can_end_at_once()
+            && let Some(verdict) = self.stop(now)
         {
+            return Next::End(verdict);
+        }
+        let since_call = seen.filter(|seen| seen.asked > self.last_call);
+        if let Some(Seen { node: Some(node), asked, .. }) = since_call {
             self.adopt_rollback(node, asked);
         }
         match (self.phase, seen) {
             (Phase::Queued | Phase::Sending, _) => Next::Wait,
             (Phase::Ready { at }, _) if now < at => Next::Wait,
-            (Phase::Ready { .. }, Some(seen)) if seen.asked > self.last_call => {
-                self.check_again(seen, rules, now)
+            (Phase::Ready { .. }, _) => {
+                since_call.map_or(Next::Read, |seen| self.check_before_sending(seen, settings, now))
             }
             (Phase::Unsure { at, again }, Some(seen)) if seen.asked > at => {
-                self.read_back(seen, at, again, rules, now)
+                self.read_back(seen, at, again, settings, now)
             }
             (Phase::Running { at }, Some(seen)) if seen.asked > at => match seen.node {
-                Some(node) if self.has_left_no_trace(node) => {
-                    self.await_trace(seen.asked - at, rules)
+                Some(node) if progress::has_left_no_trace(self.verb, &self.before, node) => {
+                    // A database replica may lag.
+                    if seen.asked - at < settings.settle_time {
+                        return Next::Wait;
+                    }
+                    let reason = "Ironic accepted the request, but the node is unchanged";
+                    Next::End(Outcome::Failed.because(reason))
                 }
                 _ => self.follow(seen, now),
             },
-            (Phase::Ready { .. }, _) => Next::Read,
             (Phase::Unsure { .. } | Phase::Running { .. }, _) => Next::Wait,
         }
     }
 
-    /// A rollback moves the node's time stamp. Its only other trace is `last_error`, which power sync
-    /// erases and a lessee cannot see, so the stamp that is read right after it counts as our own.
-    fn adopt_rollback(&mut self, node: &Node, read_at: Time) {
-        self.was_rolled_back = false;
-        let is_prompt = read_at - self.last_call < limits::RETRY_DELAY;
-        if is_prompt && self.doubts == 0 && node.provision_state == self.before.state {
-            self.before.moved_at = node.provision_updated_at;
+    /// In place of [`Self::step`], while Ironic answers for other nodes and not for this one.
+    pub fn step_unread(
+        &mut self,
+        error: &str,
+        failing_for: Duration,
+        settings: &config::Nodes,
+        now: Time,
+    ) -> Next {
+        let problem = format!("Ironic cannot show the node: {error}");
+        if self.phase != Phase::Sending && failing_for >= settings.retry_deadline {
+            let outcome = if self.can_end_at_once() { Outcome::Failed } else { Outcome::Unknown };
+            return Next::End(outcome.because(problem));
+        }
+        self.last_problem = Some(problem);
+        match self.step(None, settings, now) {
+            Next::Read => Next::Wait,
+            next => next,
         }
     }
 
@@ -229,53 +273,46 @@ impl Job {
     pub fn sent(
         &mut self,
         result: &CallResult,
-        rules: &config::Nodes,
+        settings: &config::Nodes,
         now: Time,
         jitter: f64,
     ) -> Option<Verdict> {
         self.last_call = now;
-        let Err(fault) = result else {
-            self.is_prepared |= self.prepare == Some(Prepare::InstanceInfo);
-            (self.hitch, self.refused_since, self.refusals) = (None, None, 0);
-            self.phase = match self.prepare.take() {
-                Some(_) => Phase::Ready { at: now },
-                None => Phase::Running { at: now },
-            };
-            return (self.verb == Verb::Delete).then(|| Outcome::Succeeded.because("deleted"));
+        self.last_refusal = result.as_ref().err().map(Refusal::of);
+        let (Err(fault), Some(refusal)) = (result, self.last_refusal) else {
+            return self.accepted_by_ironic(now);
         };
-        self.hitch = Some(fault.to_string());
-        let unreachable =
-            fault.says("Unable to establish connection") || fault.says("MessagingTimeout");
-        // A 503 of Ironic's own is a refusal; one from a proxy in front of it may follow a call
-        // that went through.
-        let busy = ["free conductor workers", "temporarily unavailable"];
-        self.was_rolled_back = fault.says("free conductor workers");
-        match fault.status() {
-            None if matches!(fault, Fault::NotSent(_)) => self.back_off(rules, now, jitter),
-            Some(401 | 429) => self.back_off(rules, now, jitter),
-            Some(409) if fault.says("is locked by") || fault.says("state transition") => {
-                self.back_off(rules, now, jitter)
+        self.last_problem = Some(fault.to_string());
+        match refusal {
+            // Preparing twice does no harm, so that is repeated without being read back.
+            _ if refusal.may_have_acted() && self.prepare.is_some() => {
+                self.note_preparation();
+                self.unclear_preparations += 1;
             }
-            // Other nodes' cleaning may take hours, so this restarts the `retry_deadline` clock.
-            Some(503) if fault.says("concurrent action limit") => {
-                self.refused_since = None;
-                let verdict = self.back_off(rules, now, jitter);
-                self.refused_since = None;
-                verdict
+            _ if refusal.may_have_acted() => {
+                self.become_unsure(now, refusal != Refusal::ServerError);
+                return None;
             }
-            Some(503) if busy.iter().any(|text| fault.says(text)) => {
-                self.back_off(rules, now, jitter)
-            }
-            None | Some(500..) if self.prepare.is_some() => {
-                self.doubt_preparation();
-                self.back_off(rules, now, jitter)
-            }
-            None | Some(501..) => self.doubt(now, true),
-            Some(500) => self.doubt(now, unreachable),
             // An earlier call may have arrived late, and be the reason for this refusal.
-            Some(_) if self.doubts > 0 => self.doubt(now, false),
-            Some(_) => Some(Outcome::Failed.because(format!("Ironic refused: {fault}"))),
+            Refusal::Forbidden | Refusal::Final if self.unclear_calls > 0 => {
+                self.become_unsure(now, false);
+                return None;
+            }
+            Refusal::Forbidden | Refusal::Final => {
+                return Some(Outcome::Failed.because(format!("Ironic refused: {fault}")));
+            }
+            _ => {}
         }
+        let doubled = settings.poll_interval.saturating_mul(1 << self.refusals.min(16));
+        let delay = doubled.min(limits::RETRY_DELAY).mul_f64(0.5 + jitter / 2.0);
+        self.refusals += 1;
+        self.phase = Phase::Ready { at: now + delay };
+        if refusal == Refusal::ConcurrencyLimit {
+            // Other nodes' cleaning may take hours, so this restarts the `retry_deadline` clock.
+            self.refused_since = None;
+            return None;
+        }
+        self.check_deadline(settings, now)
     }
 
     /// Takes up a stored job after a restart. The clock may have been set either way, so the wait
@@ -284,115 +321,105 @@ impl Job {
         match &mut self.phase {
             Phase::Queued => {}
             Phase::Sending if self.prepare.is_some() => {
-                self.doubt_preparation();
+                self.note_preparation();
+                self.unclear_preparations += 1;
+                self.last_problem = Some("the agent stopped during the call".into());
                 self.phase = Phase::Ready { at: now };
             }
             Phase::Sending => {
-                self.hitch = Some("the agent stopped during the call".into());
-                self.doubt(now, true);
+                self.last_problem = Some("the agent stopped during the call".into());
+                self.become_unsure(now, true);
             }
             Phase::Ready { at } => *at = now.min(*at),
             Phase::Unsure { at, .. } | Phase::Running { at } => *at = now,
         }
-        (self.refused_since, self.last_call) = (None, now.min(self.last_call));
+        self.refused_since = None;
+        self.last_call = now.min(self.last_call);
     }
 
-    fn doubt(&mut self, now: Time, again: bool) -> Option<Verdict> {
-        self.doubts += 1;
+    fn accepted_by_ironic(&mut self, now: Time) -> Option<Verdict> {
+        self.note_preparation();
+        self.last_problem = None;
+        self.refused_since = None;
+        self.refusals = 0;
+        if self.prepare.take().is_some() {
+            self.phase = Phase::Ready { at: now };
+            return None;
+        }
+        self.phase = Phase::Running { at: now };
+        (self.verb == Verb::Delete).then(|| Outcome::Succeeded.because("deleted"))
+    }
+
+    fn note_preparation(&mut self) {
+        match self.prepare {
+            Some(Prepare::InstanceInfo) => self.is_prepared = true,
+            Some(Prepare::EndMaintenance) => self.is_half_done = true,
+            None => {}
+        }
+    }
+
+    fn become_unsure(&mut self, now: Time, again: bool) {
+        self.unclear_calls += 1;
         self.phase = Phase::Unsure { at: now, again };
-        None
     }
 
-    /// Preparing twice does no harm, so that is repeated without being read back.
-    fn doubt_preparation(&mut self) {
-        self.is_prepared |= self.prepare == Some(Prepare::InstanceInfo);
-        self.doubtful_preparations += 1;
-    }
-
-    fn back_off(&mut self, rules: &config::Nodes, now: Time, jitter: f64) -> Option<Verdict> {
-        let longest =
-            rules.poll_interval.saturating_mul(1 << self.refusals.min(16)).min(limits::RETRY_DELAY);
-        self.refusals += 1;
-        self.phase = Phase::Ready { at: now + longest.mul_f64(0.5 + jitter / 2.0) };
-        self.out_of_patience(rules, now)
-    }
-
-    fn out_of_patience(&mut self, rules: &config::Nodes, now: Time) -> Option<Verdict> {
+    fn check_deadline(&mut self, settings: &config::Nodes, now: Time) -> Option<Verdict> {
         let waited = now - *self.refused_since.get_or_insert(now);
-        let hitch = self.hitch.as_deref().unwrap_or_default();
-        (waited >= rules.retry_deadline).then(|| {
-            Outcome::Failed.because(format!("gave up after {}: {hitch}", format_duration(waited)))
-        })
+        let reason = || format!("gave up after {}: {}", format_duration(waited), self.problem());
+        (waited >= settings.retry_deadline).then(|| Outcome::Failed.because(reason()))
     }
 
-    /// Ironic also moves the time stamp for a ramdisk's heartbeat, and when it rolls a refusal back.
-    fn has_moved(&self, node: &Node) -> bool {
-        let touched = node.provision_updated_at != self.before.moved_at;
-        node.provision_state != self.before.state
-            || touched && !node.was_refused() && !self.before.state.is_waiting()
+    fn problem(&self) -> &str {
+        self.last_problem.as_deref().unwrap_or("no answer")
     }
 
-    /// Whether a call with an unclear result has left its trace on the node.
-    fn took_effect(&self, node: &Node) -> bool {
-        match self.verb {
-            Verb::Delete => false,
-            Verb::Reboot => node.target_power_state.is_some(),
-            Verb::PowerOn | Verb::PowerOff => {
-                node.target_power_state.is_some() || self.verb.has_reached(node)
-            }
-            _ => self.has_moved(node),
+    /// A rollback moves the node's time stamp. Its only other trace is `last_error`, which power sync
+    /// erases and a lessee cannot see, so the stamp that is read right after it counts as our own.
+    fn adopt_rollback(&mut self, node: &Node, read_at: Time) {
+        if self.last_refusal.take_if(|refusal| *refusal == Refusal::NoWorker).is_some()
+            && read_at - self.last_call < limits::RETRY_DELAY
+            && self.can_end_at_once()
+            && node.provision_state == self.before.state
+        {
+            self.before.moved_at = node.provision_updated_at;
         }
     }
 
-    /// Ironic stores a new state before it answers, so this is no call that it really accepted.
-    fn has_left_no_trace(&self, node: &Node) -> bool {
-        let Before { state, moved_at, .. } = &self.before;
-        self.verb.mark(state).is_some()
-            && (state, moved_at) == (&node.provision_state, &node.provision_updated_at)
-    }
-
-    /// A database replica may lag.
-    fn await_trace(&self, waited: Duration, rules: &config::Nodes) -> Next {
-        match waited < rules.settle_time {
-            true => Next::Wait,
-            false => Next::End(
-                Outcome::Failed.because("Ironic reported success, but the node is unchanged"),
-            ),
-        }
-    }
-
-    fn check_again(&mut self, seen: Seen<'_>, rules: &config::Nodes, now: Time) -> Next {
-        let Some(node) = seen.node else { return self.gone() };
-        if self.doubts > 0 && self.took_effect(node) {
+    /// The one check that every call passes, the first time and each time again.
+    fn check_before_sending(
+        &mut self,
+        seen: Seen<'_>,
+        settings: &config::Nodes,
+        now: Time,
+    ) -> Next {
+        let Some(node) = seen.node else { return self.node_is_gone() };
+        if self.unclear_calls > 0 && progress::took_effect(self.verb, &self.before, node) {
             self.phase = Phase::Running { at: now };
             return self.follow(seen, now);
         }
-        let skip = |why: String| Next::End(Outcome::Skipped.because(format!("not sent: {why}")));
-        if self.has_moved(node) {
-            return skip(format!(
-                "someone else moved it while it was queued, and it is now {}",
-                node.provision_state
-            ));
+        if let Some(verdict) = self.stop(now) {
+            return Next::End(verdict);
         }
-        if let Some(owner) = node.claim().filter(|owner| self.before.owner.as_ref() != Some(owner))
-        {
-            return skip(format!("{owner} claimed it while it was queued"));
+        let unsent =
+            |outcome: Outcome, why: &str| Next::End(outcome.because(format!("not sent: {why}")));
+        if let Some(change) = self.before.change(node) {
+            return unsent(Outcome::Skipped, &change);
         }
-        let ours_to_end = self.prepare == Some(Prepare::EndMaintenance) && node.fault.is_some();
-        if let Some(why) = admission::off_limits(self.verb, node).filter(|_| !ours_to_end) {
-            return skip(why);
+        let ends_maintenance =
+            self.prepare == Some(Prepare::EndMaintenance) && node.fault.is_some();
+        if !ends_maintenance && let Some(why) = admission::off_limits(self.verb, node) {
+            return unsent(Outcome::Skipped, &why);
         }
         if let Some(trouble @ Trouble::DeadLock(_)) = seen.trouble {
-            return Next::End(Outcome::Failed.because(format!("not sent: {trouble}")));
+            return unsent(Outcome::Failed, &trouble.to_string());
         }
-        if self.doubtful_preparations >= limits::UNCLEAR_CALLS {
-            let hitch = self.hitch.as_deref().unwrap_or("the agent stopped during the call");
-            return Next::End(Outcome::Failed.because(format!("not sent: {hitch}")));
+        if self.unclear_preparations >= limits::UNCLEAR_CALLS {
+            return unsent(Outcome::Failed, self.problem());
         }
         // A call now would only keep one of the API's few threads waiting for the lock.
         let Some(holder) = &node.reservation else { return Next::Send };
-        self.hitch = Some(format!("it is locked by {holder}"));
-        self.out_of_patience(rules, now).map_or(Next::Wait, Next::End)
+        self.last_problem = Some(format!("it is locked by {holder}"));
+        self.check_deadline(settings, now).map_or(Next::Wait, Next::End)
     }
 
     fn read_back(
@@ -400,103 +427,63 @@ impl Job {
         seen: Seen<'_>,
         sent: Time,
         again: bool,
-        rules: &config::Nodes,
+        settings: &config::Nodes,
         now: Time,
     ) -> Next {
-        let Some(node) = seen.node else { return self.gone() };
-        if self.took_effect(node) {
+        let Some(node) = seen.node else { return self.node_is_gone() };
+        if progress::took_effect(self.verb, &self.before, node) {
             self.phase = Phase::Running { at: now };
             return self.follow(seen, now);
         }
-        // The call may still sit in the server's queue, or wait there for the lock.
+        // The call may still sit in the server's queue, or wait there for the lock. Ironic refuses a
+        // second deploy, but would run a second rebuild, so that gets longer to show.
+        let would_run_twice = self.verb.runs_again() && self.verb != Verb::Reboot;
+        let settle_time = settings.settle_time * if would_run_twice { 4 } else { 1 };
         let waited = seen.asked - sent;
-        if waited < self.settle_time(rules)
-            || node.reservation.is_some() && waited < rules.retry_deadline
-        {
+        if waited < settle_time || node.reservation.is_some() && waited < settings.retry_deadline {
             return Next::Wait;
         }
-        // An old refusal's text can outlive a run, so then a new refusal and a run look alike.
-        let touched = node.provision_updated_at != self.before.moved_at;
-        let untraceable = self.verb == Verb::Reboot
-            || self.verb.runs_again() && touched && self.before.was_refused;
-        let hitch = self.hitch.as_deref().unwrap_or_default();
-        if untraceable {
-            let verb = self.verb;
+        let (verb, problem) = (self.verb, self.problem());
+        if progress::is_untraceable(verb, &self.before, node) {
             Next::End(Outcome::Unknown.because(format!(
-                "{hitch}; Ironic does not show whether the {verb} ran, so it was not sent again"
+                "{problem}; Ironic does not show whether the {verb} ran, so it was not sent again"
             )))
-        } else if again && self.doubts < limits::UNCLEAR_CALLS {
+        } else if again && self.unclear_calls < limits::UNCLEAR_CALLS {
             self.phase = Phase::Ready { at: now };
-            self.check_again(seen, rules, now)
+            self.check_before_sending(seen, settings, now)
         } else {
-            Next::End(Outcome::Failed.because(format!("{hitch}; the node is unchanged")))
+            Next::End(Outcome::Failed.because(format!("{problem}; the {verb} has not begun")))
         }
-    }
-
-    /// Ironic refuses a second deploy, but would run a second rebuild: that earns a longer wait.
-    fn settle_time(&self, rules: &config::Nodes) -> Duration {
-        rules.settle_time * if self.verb.runs_again() && self.verb != Verb::Reboot { 4 } else { 1 }
     }
 
     fn follow(&mut self, seen: Seen<'_>, now: Time) -> Next {
-        let Some(node) = seen.node else { return self.gone() };
-        let state = &node.provision_state;
-        let under_way = match self.verb {
-            Verb::PowerOn | Verb::PowerOff | Verb::Reboot => node.target_power_state.is_some(),
-            // Ironic answers first and changes the state later.
-            Verb::Abort | Verb::Unhold if *state == self.before.state && !self.has_moved(node) => {
-                true
-            }
-            _ => state.is_working() || state.is_waiting(),
+        let Some(node) = seen.node else { return self.node_is_gone() };
+        let Some(verdict) = progress::verdict(self.verb, &self.before, node, seen.trouble) else {
+            return Next::Wait;
         };
-        // Ironic clears `last_error` when a power change begins, and a failed reboot may leave it on.
-        let power_failed = self.verb == Verb::Reboot && node.last_error.is_some();
-        let verdict = match seen.trouble {
-            // A wait that is overdue does not keep the power from changing.
-            Some(trouble) if trouble.is_overdue() && under_way && self.verb.is_power() => {
-                return Next::Wait;
-            }
-            Some(trouble) if under_way && trouble.is_stuck() => {
-                Outcome::Failed.because(format!("stuck in {state}: {trouble}"))
-            }
-            _ if under_way => return Next::Wait,
-            _ if self.verb.is_power() => {
-                match node.power_state.as_deref().unwrap_or("power unknown") {
-                    power if self.verb.has_reached(node) && !power_failed => {
-                        Outcome::Succeeded.because(power)
-                    }
-                    power => Outcome::Failed.because(format!(
-                        "{power}: {}",
-                        node.last_error.as_deref().unwrap_or("no cause given")
-                    )),
-                }
-            }
-            _ if state.is_held() => {
-                Outcome::Succeeded.because(format!("{state}; `node unhold` continues"))
-            }
-            _ if self.verb.has_reached(node) => Outcome::Succeeded.because(state.as_str()),
-            _ if state.is_failed() || *state == self.before.state => {
-                Outcome::Failed.because(node.condition())
-            }
-            _ => Outcome::Unknown
-                .because(format!("it ended in {state}; someone else may have moved it")),
-        };
-        match self.then.filter(|_| verdict.outcome == Outcome::Succeeded) {
-            Some(verb) => {
-                (self.verb, self.then, self.doubts) = (verb, None, 0);
-                (self.before, self.phase) = (node.into(), Phase::Ready { at: now });
-                Next::Read
-            }
-            None => Next::End(verdict),
+        if verdict.outcome == Outcome::Failed {
+            self.before = node.into();
         }
+        if verdict.outcome != Outcome::Succeeded {
+            return Next::End(verdict);
+        }
+        let Some(next_verb) = self.then.take() else { return Next::End(verdict) };
+        self.verb = next_verb;
+        self.is_half_done = true;
+        self.unclear_calls = 0;
+        self.before = node.into();
+        self.phase = Phase::Ready { at: now };
+        Next::Read
     }
 
-    fn gone(&self) -> Next {
-        Next::End(match self.verb {
-            Verb::Delete if self.doubts > 0 => Outcome::Succeeded.because("deleted"),
-            _ if self.can_cancel() => Outcome::Skipped
-                .because("not sent: the node was deleted, or hidden from this login, meanwhile"),
-            _ => Outcome::Failed.because("the node was deleted, or hidden from this login"),
+    fn node_is_gone(&self) -> Next {
+        const GONE: &str = "the node was deleted, or hidden from this login";
+        Next::End(if self.can_end_at_once() {
+            Outcome::Skipped.because(format!("not sent: {GONE}"))
+        } else if self.verb == Verb::Delete {
+            Outcome::Succeeded.because("deleted")
+        } else {
+            Outcome::Failed.because(GONE)
         })
     }
 }

@@ -1,133 +1,28 @@
-//! Deciding what to do with bare-metal nodes. Nothing here reads a clock or does I/O.
+//! Deciding what to do with bare-metal nodes. Nothing here reads a clock, logs or does I/O.
 
 pub mod access;
 pub mod admission;
 pub mod advice;
-pub mod cadence;
+pub mod capacity;
 pub mod job;
-pub mod load;
+mod node;
 pub mod order;
-pub mod pace;
+mod progress;
 pub mod refusal;
 pub mod ring;
+pub mod schedule;
+pub mod scope;
+mod snapshot;
 mod state;
 pub mod steps;
+pub mod throttle;
 mod verb;
 pub mod watchdog;
 
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
-use crate::time::Time;
+pub use node::{Image, Node, is_possible_name};
+pub use snapshot::Snapshot;
 pub use state::State;
 pub use verb::Verb;
-
-/// Ironic's `last_error` after it refused work for want of a worker and rolled the node back.
-pub const NO_WORKERS: &str = "No free conductor workers available";
-
-/// A node as Ironic lists it. Fields that the server is too old to know keep their defaults.
-///
-/// A whole fleet of these is kept, so texts that many nodes have in common are shared.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Node {
-    pub uuid: String,
-    pub name: Option<Box<str>>,
-    pub provision_state: State,
-    pub target_provision_state: Option<State>,
-    pub provision_updated_at: Option<Time>,
-    pub power_state: Option<Arc<str>>,
-    pub target_power_state: Option<Arc<str>>,
-    /// The conductor that holds the node's lock.
-    pub reservation: Option<Arc<str>>,
-    pub last_error: Option<Box<str>>,
-    /// The login may see neither `reservation` nor `last_error`, so their being `None` says nothing.
-    #[serde(skip)]
-    pub is_redacted: bool,
-    pub maintenance: bool,
-    /// Set when Ironic, and not a person, put the node in maintenance.
-    pub fault: Option<Arc<str>>,
-    #[serde(default)]
-    pub protected: bool,
-    #[serde(default)]
-    pub retired: bool,
-    pub automated_clean: Option<bool>,
-    /// An allocation puts its own UUID here. Asking a list for `allocation_uuid` gets a 500.
-    pub instance_uuid: Option<Box<str>>,
-    /// The ids of projects.
-    pub owner: Option<Arc<str>>,
-    pub lessee: Option<Arc<str>>,
-    pub resource_class: Option<Arc<str>>,
-    pub conductor_group: Option<Arc<str>>,
-    pub shard: Option<Arc<str>>,
-    /// The hash ring's choice. No list has it, so it is asked for apart, and then `is_placed` is set.
-    pub conductor: Option<Arc<str>>,
-    #[serde(skip)]
-    pub is_placed: bool,
-    /// Read only where a manifest has to be compared with it.
-    #[serde(default, skip_serializing)]
-    pub instance_info: Option<Box<Image>>,
-}
-
-/// What a node boots. Anyone may write anything to `instance_info`, so the values have no type.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct Image {
-    image_source: Value,
-    boot_iso: Value,
-    kernel: Value,
-}
-
-impl Image {
-    /// Whether `running` has each part that this names. Ironic may have filled in others.
-    pub fn is_run_by(&self, running: &Self) -> bool {
-        let parts = [
-            (&self.image_source, &running.image_source),
-            (&self.boot_iso, &running.boot_iso),
-            (&self.kernel, &running.kernel),
-        ];
-        parts.into_iter().all(|(wanted, found)| wanted.is_null() || wanted == found)
-    }
-}
-
-impl Node {
-    pub fn label(&self) -> &str {
-        self.name.as_deref().unwrap_or(&self.uuid)
-    }
-
-    /// Keeps the conductor of an `earlier` reading, if this one does not say and it can still hold.
-    pub fn inherit_place(&mut self, earlier: &Self) {
-        if !self.is_placed && self.conductor_group == earlier.conductor_group {
-            (self.conductor, self.is_placed) = (earlier.conductor.clone(), earlier.is_placed);
-        }
-    }
-
-    /// What has claimed the node, in words.
-    pub fn claim(&self) -> Option<String> {
-        self.instance_uuid.as_ref().map(|id| format!("instance or allocation {id}"))
-    }
-
-    /// Whether a conductor's worker is, or should be, busy with the node.
-    pub fn takes_worker(&self) -> bool {
-        self.provision_state.is_working() || self.target_power_state.is_some()
-    }
-
-    pub fn was_refused(&self) -> bool {
-        self.last_error.as_deref() == Some(NO_WORKERS)
-    }
-
-    /// The state, with Ironic's last error if it has one.
-    pub fn condition(&self) -> String {
-        match &self.last_error {
-            Some(error) => format!("{}: {error}", self.provision_state),
-            None if self.is_redacted => {
-                format!("{}; the cause is hidden from this login", self.provision_state)
-            }
-            None => self.provision_state.to_string(),
-        }
-    }
-}
 
 #[cfg(test)]
 mod tests;

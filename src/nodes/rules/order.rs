@@ -14,13 +14,10 @@ pub struct Order {
     /// Deploy, clean or service steps, whichever the verb takes, if they have no arguments.
     pub steps: Option<Secret<Vec<Value>>>,
     pub runbook: Option<String>,
-    #[serde(default)]
     pub disable_ramdisk: bool,
-    #[serde(default)]
     pub soft: bool,
     pub power_timeout: Option<u32>,
     /// Act even on a node that an instance or an allocation has claimed.
-    #[serde(default)]
     pub override_owner: bool,
 }
 

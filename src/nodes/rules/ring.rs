@@ -1,4 +1,4 @@
-//! Which conductor does a node's work, and which nodes are this agent's.
+//! Which conductor does a node's work.
 
 use std::fmt;
 use std::sync::Arc;
@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 
 use super::Node;
+use crate::config::Scope;
 
 /// The conductor that some work counts against. `None` if it could be any.
 pub type Placement = Option<Arc<str>>;
@@ -24,7 +25,7 @@ pub struct Ring(pub Vec<Member>);
 
 impl Ring {
     pub fn named(&self, host: &str) -> Option<&Member> {
-        self.0.iter().find(|it| is_named(&it.hostname, host))
+        self.0.iter().find(|member| is_named(&member.hostname, host))
     }
 
     /// The one that the settings name, or else the only one.
@@ -41,16 +42,18 @@ impl Ring {
         !member.alive && self.has_live()
     }
 
-    fn has_live(&self) -> bool {
-        self.0.iter().any(|it| it.alive)
+    pub fn has_live(&self) -> bool {
+        self.0.iter().any(|member| member.alive)
     }
 
     /// Whether this conductor can have nodes of `scope`.
-    pub fn serves(&self, desk: &Placement, scope: &Scope) -> bool {
-        self.0.iter().filter(|it| desk.as_ref() == Some(&it.hostname)).any(|it| match scope {
-            Scope::Conductor(host) => is_named(&it.hostname, host),
-            Scope::Group(name) => it.conductor_group.eq_ignore_ascii_case(name),
-            _ => true,
+    pub fn serves(&self, placement: &Placement, scope: &Scope) -> bool {
+        self.0.iter().filter(|member| placement.as_ref() == Some(&member.hostname)).any(|member| {
+            match scope {
+                Scope::Conductor(host) => is_named(&member.hostname, host),
+                Scope::Group(name) => member.conductor_group.eq_ignore_ascii_case(name),
+                _ => true,
+            }
         })
     }
 
@@ -58,29 +61,34 @@ impl Ring {
     /// of them if none is.
     pub fn candidates(&self, node: &Node) -> Vec<&Member> {
         let name = node.conductor_group.as_deref().unwrap_or_default();
-        let group = || self.0.iter().filter(|it| it.conductor_group.eq_ignore_ascii_case(name));
-        let has_live = group().any(|it| it.alive);
-        group().filter(|it| it.alive || !has_live).collect()
+        let group =
+            || self.0.iter().filter(|member| member.conductor_group.eq_ignore_ascii_case(name));
+        let has_live = group().any(|member| member.alive);
+        group().filter(|member| member.alive || !has_live).collect()
     }
 
     /// The holder of the node's lock, which differs from the ring's choice after a take-over, or
     /// else that choice.
-    pub fn desk(&self, node: &Node) -> Placement {
+    pub fn placement(&self, node: &Node) -> Placement {
         let candidates = self.candidates(node);
         let chosen = match candidates[..] {
             [first, ..] if candidates.len() == 1 || !first.alive => Some(first),
-            _ => candidates.into_iter().find(|it| node.conductor.as_ref() == Some(&it.hostname)),
+            _ => candidates
+                .into_iter()
+                .find(|member| node.conductor.as_ref() == Some(&member.hostname)),
         };
         let holder = node.reservation.as_ref().and_then(|holder| {
-            chosen.filter(|it| is_named(&it.hostname, holder)).or_else(|| self.named(holder))
+            chosen
+                .filter(|member| is_named(&member.hostname, holder))
+                .or_else(|| self.named(holder))
         });
-        holder.or(chosen).filter(|_| self.has_live()).map(|it| Arc::clone(&it.hostname))
+        holder.or(chosen).filter(|_| self.has_live()).map(|member| Arc::clone(&member.hostname))
     }
 }
 
 impl fmt::Display for Ring {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(|it| &*it.hostname).collect::<Vec<_>>().join(", "))
+        f.write_str(&self.0.iter().map(|member| &*member.hostname).collect::<Vec<_>>().join(", "))
     }
 }
 
@@ -88,67 +96,6 @@ impl fmt::Display for Ring {
 /// conductor registers as `host:port` and locks nodes as `host`.
 pub fn is_named(conductor: &str, host: &str) -> bool {
     conductor == host || conductor.rsplit_once(':').is_some_and(|(name, _)| name == host)
-}
-
-/// The share of the fleet that an agent looks after.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Scope {
-    #[default]
-    All,
-    /// Only in the file: loading it puts the local conductor's name in its place.
-    Local,
-    Conductor(String),
-    Group(String),
-    Shard(String),
-}
-
-impl Scope {
-    pub fn holds(&self, node: &Node) -> bool {
-        let is = |field: &Option<Arc<str>>, test: &dyn Fn(&str) -> bool| {
-            field.as_deref().is_some_and(test)
-        };
-        match self {
-            Self::All | Self::Local => true,
-            Self::Conductor(host) => is(&node.conductor, &|it| is_named(it, host)),
-            Self::Group(name) => is(&node.conductor_group, &|it| it.eq_ignore_ascii_case(name)),
-            Self::Shard(name) => is(&node.shard, &|it| it == name),
-        }
-    }
-
-    /// Whether `node` adds to the load that matters here. Of another share only locks count, since
-    /// nobody here watches it long enough to tell its orphans.
-    pub fn feels(&self, node: &Node) -> bool {
-        let is_here = |holder: &str| match self {
-            Self::Conductor(host) => is_named(host, holder) || is_named(holder, host),
-            _ => true,
-        };
-        self.holds(node) || node.reservation.as_deref().is_some_and(is_here)
-    }
-
-    /// Where `node` belongs, if not here.
-    pub fn excludes(&self, node: &Node) -> Option<String> {
-        let name = |field: &Option<Arc<str>>| field.as_deref().unwrap_or_default().into();
-        let home = match self {
-            _ if self.holds(node) => return None,
-            Self::Conductor(_) => Self::Conductor(name(&node.conductor)),
-            Self::Group(_) => Self::Group(name(&node.conductor_group)),
-            _ => Self::Shard(name(&node.shard)),
-        };
-        Some(format!("it belongs to {home}, and this agent looks after {self}"))
-    }
-}
-
-impl fmt::Display for Scope {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, name, nameless) = match self {
-            Self::All | Self::Local => return f.write_str("every node"),
-            Self::Conductor(name) => ("conductor", name, "no"),
-            Self::Group(name) => ("conductor group", name, "the default"),
-            Self::Shard(name) => ("shard", name, "no"),
-        };
-        if name.is_empty() { write!(f, "{nameless} {kind}") } else { write!(f, "{kind} {name}") }
-    }
 }
 
 #[cfg(test)]
@@ -167,7 +114,7 @@ pub(super) mod tests {
 
     #[test]
     fn we_never_flood_the_conductor_work_counts_where_it_runs_or_else_everywhere() {
-        for (members, conductor, holder, desk) in [
+        for (members, conductor, holder, placement) in [
             (&["a/", "b/"][..], Some("b"), None, Some("b")),
             (&["a/", "b/"], None, None, None),
             (&["a/", "b/other"], None, None, Some("a")),
@@ -183,7 +130,11 @@ pub(super) mod tests {
         ] {
             let (conductor, reservation) = (conductor.map(Into::into), holder.map(Into::into));
             let node = Node { conductor, reservation, ..Node::default() };
-            assert_eq!(ring(members).desk(&node).as_deref(), desk, "{members:?} {holder:?}");
+            assert_eq!(
+                ring(members).placement(&node).as_deref(),
+                placement,
+                "{members:?} {holder:?}"
+            );
         }
     }
 }

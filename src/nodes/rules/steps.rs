@@ -6,6 +6,9 @@ use std::time::Duration;
 use super::{Node, State};
 use crate::time::Time;
 
+/// For this long, a failed automated cleaning shows that the conductor has such cleaning switched on.
+const CLEANING_EVIDENCE_AGE: Duration = Duration::from_mins(5);
+
 /// Read only for nodes that wait for their ramdisk, or whose cleaning failed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Steps {
@@ -63,8 +66,15 @@ impl Steps {
     }
 
     /// Whether `provide` is proved to run the very cleaning that failed on `node`.
-    /// `by_default` is the conductor's `automated_clean`, if that is known.
-    pub fn provide_repeats_wipe(&self, node: &Node, by_default: Option<bool>) -> bool {
+    /// `by_default` is its conductor's `automated_clean`, if that is known.
+    pub fn provide_repeats_wipe(
+        &self,
+        node: &Node,
+        by_default: Option<bool>,
+        ironic_now: Time,
+    ) -> bool {
+        let has_just_failed =
+            node.provision_updated_at.is_some_and(|at| ironic_now - at < CLEANING_EVIDENCE_AGE);
         // A restart or take-over gives the target `available` to a manual cleaning too.
         let target_is_reliable = node.last_error.as_deref().is_some_and(|error| {
             !error.contains("can't be resumed by conductor") && !error.contains("take over")
@@ -76,7 +86,7 @@ impl Steps {
         };
         was_automated
             && node.target_provision_state == Some(State::Available)
-            && node.automated_clean.or(by_default) != Some(false)
+            && node.automated_clean.or(by_default).unwrap_or(has_just_failed)
             && !node.retired
     }
 }

@@ -4,14 +4,16 @@ mod endings;
 
 use std::time::Duration;
 
-use super::job::{Job, Next, Phase, Prepare, Seen};
+use super::job::{Job, Next, Phase, Seen};
+use super::node::NO_WORKERS;
 use super::order::{Order, Payload};
 use super::steps::{Cleaning, Ramdisk, Step, Steps, common_silence};
-use super::watchdog::{self, Conductor, Observed, Restarts, Trouble};
+use super::watchdog::{self, Conductor, Observed, Prepare, Restarts, Trouble};
 use super::*;
 use crate::call::{Fault, Receipt};
 use crate::config;
 use crate::outcome::Outcome;
+use crate::time::Time;
 
 fn second(n: u64) -> Time {
     Time::default() + Duration::from_secs(n)
@@ -57,7 +59,7 @@ fn each_refusal_is_retried_read_back_or_final() {
         (503, "an answer that is not from OpenStack", "read back"),
         (500, "Unable to establish connection to http://conductor", "read back"),
         (500, "cannot access local variable", "read back"),
-        (404, "No valid host was found.", "fail"),
+        (404, "No valid host was found.", "retry"),
         (400, "can not be performed on node", "fail"),
         (400, "because it's in maintenance mode", "fail"),
         (403, "is protected and cannot be undeployed", "fail"),
@@ -94,7 +96,7 @@ fn accepted_means_finished_once_a_lost_call_is_waited_out_before_it_is_repeated(
     // It arrives after all, while its repeat waits for a slot.
     let mut late = lost();
     sees(&mut late, &active, 70);
-    assert!(!late.can_cancel());
+    assert!(!late.can_end_at_once());
     assert_eq!(outcome(sees(&mut late, &rebuilt, 71)), Some(Outcome::Succeeded));
 
     // With an old refusal on the node, a new one cannot be told from a run.
@@ -150,7 +152,8 @@ fn no_harm_unasked_repairs_never_undeploy_an_active_node_or_skip_a_wipe() {
         let observed = Observed { orphaned_for: Duration::MAX, ..Observed::default() };
         let trouble = watchdog::diagnose(node, observed, second(1_000_000), &settings.watchdog)?;
         let steps = Steps { cleaning: Cleaning::Automated, ..Steps::default() };
-        watchdog::repair(node, &trouble, Some(&steps), 110, &settings)
+        let will_wipe = steps.provide_repeats_wipe(node, Some(true), second(2));
+        watchdog::repair(node, &trouble, will_wipe, 110, &settings.watchdog)
             .map(|it| (it.prepare, it.verb, it.then))
     };
     for state in State::KNOWN {
@@ -191,11 +194,11 @@ fn no_endless_loop_restarts_go_on_only_while_the_orphans_get_fewer() {
 }
 
 #[test]
-fn a_prepared_job_needs_a_new_reading_and_is_past_cancelling() {
+fn no_harm_unasked_a_prepared_job_needs_a_new_reading_and_can_still_be_cancelled() {
     let (available, rules) = (node(State::Available), config::Nodes::default());
     let mut job = Job {
         prepare: Some(Prepare::InstanceInfo),
-        ..Job::new(1, 1, Verb::Deploy, &available, second(5), Duration::ZERO)
+        ..Job::new(1, 1, Verb::Deploy, &available, second(5), Duration::from_hours(1))
     };
     job.send(&available);
     job.sent(&Ok(Receipt::default()), &rules, second(10), 0.5);
@@ -204,7 +207,41 @@ fn a_prepared_job_needs_a_new_reading_and_is_past_cancelling() {
         [job.step(Some(old), &rules, second(10)), sees(&mut job, &available, 11)],
         [Next::Read, Next::Send]
     );
-    assert!(!job.can_cancel());
+    assert_eq!(job.cancel("stop", second(12)), Some(Outcome::Cancelled.because("stop")));
+    assert!(job.side_effect().is_some());
+}
+
+#[test]
+fn no_harm_unasked_a_lost_call_is_read_back_and_not_repeated_after_a_cancel_or_its_expiry() {
+    let active = node(State::Active);
+    let lost = || sent(Verb::Rebuild, &active, Err(Fault::Lost("timeout".into()))).0;
+    let mut cancelled = lost();
+    assert_eq!(cancelled.cancel("stop", second(11)), None);
+    let rebuilt = Node { provision_updated_at: Some(second(11)), ..active.clone() };
+    assert_eq!(outcome(sees(&mut cancelled.clone(), &rebuilt, 12)), Some(Outcome::Succeeded));
+    assert_eq!(outcome(sees(&mut cancelled, &active, 70)), Some(Outcome::Cancelled));
+    assert_eq!(outcome(sees(&mut lost(), &active, 9999)), Some(Outcome::Expired));
+}
+
+#[test]
+fn good_news_is_true_a_job_that_has_run_its_first_verb_does_not_end_as_unchanged() {
+    let (mut job, _) = sent(Verb::Manage, &node(State::CleanFailed), Ok(Receipt::default()));
+    job.then = Some(Verb::Provide);
+    assert_eq!(sees(&mut job, &node(State::Manageable), 11), Next::Read);
+    assert_eq!(job.cancel("stop", second(12)).unwrap().reason, "stop");
+    assert!(job.side_effect().is_some());
+}
+
+#[test]
+fn the_sick_do_not_starve_the_healthy_a_node_that_cannot_be_read_ends_its_own_job_in_time() {
+    let settings = config::Nodes::default();
+    let (mut job, _) = sent(Verb::Deploy, &node(State::Available), Ok(Receipt::default()));
+    let mut after =
+        |failing_for| outcome(job.step_unread("500", failing_for, &settings, second(20)));
+    assert_eq!(
+        [after(Duration::ZERO), after(settings.retry_deadline)],
+        [None, Some(Outcome::Unknown)]
+    );
 }
 
 #[test]
@@ -228,7 +265,13 @@ fn no_harm_unasked_a_cleaning_is_repeated_only_on_evidence_that_the_same_wipe_wi
             ..node(State::CleanFailed)
         };
         let steps = Steps { cleaning, ..Steps::default() };
-        let found = steps.provide_repeats_wipe(&failed, by_default);
+        let found = steps.provide_repeats_wipe(&failed, by_default, second(2));
+        // The conductor's setting may have changed since an old failure.
+        let is_known = by_default.or(of_node).is_some();
+        assert_eq!(
+            steps.provide_repeats_wipe(&failed, by_default, second(999)),
+            is_repeated && is_known
+        );
         assert_eq!(found, is_repeated, "{cleaning:?} {error:?} {by_default:?} {of_node:?}");
     }
 }

@@ -35,6 +35,15 @@ impl Verb {
         matches!(self, PowerOn | PowerOff | Reboot)
     }
 
+    /// The option of Ironic's that limits how many nodes may run the verb at once.
+    pub fn concurrency_limit(self) -> Option<&'static str> {
+        match self {
+            Deploy | Rebuild => Some("max_concurrent_deploy"),
+            Undeploy | Clean | Provide => Some("max_concurrent_clean"),
+            _ => None,
+        }
+    }
+
     /// The microversion, 1.N, that brought the verb for a node in `state`.
     pub fn since(self, state: &State) -> u32 {
         match (self, state) {
@@ -112,10 +121,24 @@ impl Verb {
 /// The words of the command.
 impl fmt::Display for Verb {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            PowerOn => f.write_str("power on"),
-            PowerOff => f.write_str("power off"),
-            other => f.write_str(&format!("{other:?}").to_lowercase()),
-        }
+        f.write_str(match self {
+            Deploy => "deploy",
+            Undeploy => "undeploy",
+            Rebuild => "rebuild",
+            Manage => "manage",
+            Provide => "provide",
+            Clean => "clean",
+            Inspect => "inspect",
+            Adopt => "adopt",
+            Rescue => "rescue",
+            Unrescue => "unrescue",
+            Service => "service",
+            Unhold => "unhold",
+            Abort => "abort",
+            Delete => "delete",
+            PowerOn => "power on",
+            PowerOff => "power off",
+            Reboot => "reboot",
+        })
     }
 }

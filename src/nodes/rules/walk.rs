@@ -4,9 +4,10 @@
 
 use std::time::Duration;
 
-use super::job::{Job, Next, Phase, Prepare, Seen};
-use super::watchdog::{Conductor, Restarts, Trouble};
-use super::{NO_WORKERS, Node, State, Verb};
+use super::job::{Job, Next, Phase, Seen};
+use super::node::NO_WORKERS;
+use super::watchdog::{Conductor, Prepare, Restarts, Trouble};
+use super::{Node, State, Verb};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::time::Time;
 use crate::walk::{Graph, Step};
@@ -61,8 +62,15 @@ fn walk(verb: Verb, from: State, prepare: Option<Prepare>, then: Option<Verb>) -
     // What only spaces the retries or words a report is left out, and so is a finished preparation.
     let key = |job: &Option<Job>| {
         job.clone().map(|job| {
-            let doubtful_preparations = job.prepare.map_or(0, |_| job.doubtful_preparations);
-            Job { doubtful_preparations, refusals: 0, hitch: None, last_call: now, ..job }
+            let unclear_preparations = job.prepare.map_or(0, |_| job.unclear_preparations);
+            Job {
+                unclear_preparations,
+                refusals: 0,
+                last_problem: None,
+                last_refusal: None,
+                last_call: now,
+                ..job
+            }
         })
     };
     Graph::explore(Some(start), key, |job, to| {

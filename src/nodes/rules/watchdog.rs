@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::job::Prepare;
-use super::steps::{Step, Steps};
+use super::steps::Step;
 use super::{Node, State, Verb};
-use crate::budget::Budget;
-use crate::config::{self, Watchdog};
+use crate::budget::{Budget, Cooling};
+use crate::config::Watchdog;
+use crate::hold::Hold;
 use crate::time::{Time, format_duration};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -94,6 +94,15 @@ pub fn diagnose(
     }
 }
 
+/// A call that comes before a verb.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Prepare {
+    InstanceInfo,
+    /// Ends the maintenance that Ironic itself set when cleaning failed.
+    EndMaintenance,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Repair {
     pub prepare: Option<Prepare>,
@@ -101,23 +110,21 @@ pub struct Repair {
     pub then: Option<Verb>,
 }
 
-/// The repair that the operator's rules allow for this trouble.
+/// The repair that the operator's rules allow for this trouble. `will_wipe` is whether `provide` is
+/// proved to repeat the cleaning that failed.
 pub fn repair(
     node: &Node,
     trouble: &Trouble,
-    steps: Option<&Steps>,
+    will_wipe: bool,
     version: u32,
-    settings: &config::Nodes,
+    rules: &Watchdog,
 ) -> Option<Repair> {
-    let rules = &settings.watchdog;
     let state = &node.provision_state;
     let by_ironic =
         *trouble == Trouble::FailedClean && node.fault.as_deref() == Some("clean failure");
     if node.claim().is_some() || node.protected || node.maintenance && !by_ironic {
         return None;
     }
-    let will_wipe =
-        steps.is_some_and(|steps| steps.provide_repeats_wipe(node, settings.automated_clean()));
     let (verb, then) = match trouble {
         _ if trouble.is_overdue() && rules.abort_overdue && state.is_waiting() => {
             (Verb::Abort, None)
@@ -164,27 +171,42 @@ pub struct Conductor {
     pub live_work: usize,
 }
 
+/// Why a conductor that is jammed or has orphans is not restarted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum NoRestart {
+    #[error("restart_command is not set")]
+    NoCommand,
+    #[error(transparent)]
+    Held(Hold),
+    #[error("the conductor is not known to be running")]
+    NotRunning,
+    #[error("the conductor is working on {0} nodes")]
+    Working(usize),
+    #[error("the last restart released no node")]
+    Useless,
+    #[error("restarts are {0}")]
+    Cooling(Cooling),
+}
+
 impl Restarts {
-    /// Charges a restart, or says why there is none. Call it only if the conductor ails.
+    /// Charges a restart, or says why there is none. Call it only if the conductor needs one.
     pub fn charge(
         &mut self,
         conductor: Conductor,
         rules: &Watchdog,
         now: Time,
-    ) -> Result<(), String> {
+    ) -> Result<(), NoRestart> {
         if !conductor.running {
-            return Err("the conductor is not known to be running".into());
+            return Err(NoRestart::NotRunning);
         }
         if conductor.live_work > 0 {
-            return Err(format!("the conductor is working on {} nodes", conductor.live_work));
+            return Err(NoRestart::Working(conductor.live_work));
         }
         if !conductor.jammed && self.orphans.is_some_and(|before| conductor.orphans >= before) {
-            return Err("the last restart released no node".into());
+            return Err(NoRestart::Useless);
         }
-        self.budget
-            .charge(&rules.restarts(), now)
-            .map_err(|cooling| format!("restarts are {cooling}"))?;
-        self.orphans = Some(conductor.orphans).filter(|orphans| *orphans > 0);
+        self.budget.charge(&rules.restarts(), now).map_err(NoRestart::Cooling)?;
+        self.orphans = (conductor.orphans > 0).then_some(conductor.orphans);
         Ok(())
     }
 }

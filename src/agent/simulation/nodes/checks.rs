@@ -1,20 +1,59 @@
 //! The promises about nodes, as Ironic and the operator can see them kept or broken.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{CAP, COOLDOWN, Life, MAX_REPAIRS, Nodes, WAIT_TIMEOUT, truth};
+use crossbeam_channel::Receiver;
+
+use super::{CAP, COOLDOWN, MAX_REPAIRS, WAIT_TIMEOUT, truth};
 use crate::agent::simulation::host::Host;
-use crate::agent::simulation::wire::{Call, World};
-use crate::api::{NodeRequest, Reply, Request};
+use crate::agent::simulation::wire::{Call, Rate, World};
+use crate::api::{Answer, NodeRequest, Reply, Request};
 use crate::limits::PRIORITY_SHARE;
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::outcome::Outcome;
+use crate::pool::take_refusals;
 use crate::store::{Kind, numbered};
 use crate::time::Time;
 
 /// The oldest that a reading can be when a call that rests on it arrives.
 const STALENESS: Duration = Duration::from_secs(10);
+
+/// What has been asked and done so far.
+#[derive(Default)]
+pub struct Checks {
+    pub may_repair: bool,
+    /// Whether the wire has been sound from the start, so that no reading has hidden anything.
+    pub sees_all: bool,
+    /// By UUID.
+    pub nodes: BTreeMap<String, Track>,
+    pub submitted: Vec<Receiver<Answer>>,
+    /// The batch and node of each request that the operator was told is accepted.
+    pub accepted: Vec<(u64, String)>,
+    /// Every job that has been seen, by its id.
+    pub jobs: BTreeMap<u64, Life>,
+}
+
+#[derive(Default)]
+pub struct Track {
+    /// When another client last moved it, and whether through the gate.
+    pub other: Option<(Time, bool)>,
+    /// Whether that was a tear-down.
+    pub other_tore_down: bool,
+    pub off_limits_since: Option<Time>,
+    pub repairs: Rate,
+}
+
+pub struct Life {
+    pub node: String,
+    pub verb: Verb,
+    pub batches: Vec<u64>,
+    pub seen: Time,
+    pub ended: Option<Time>,
+    /// Its verbs, as places in [`World::calls`].
+    pub calls: Vec<usize>,
+}
 
 impl Life {
     /// When Ironic granted its verbs.
@@ -23,11 +62,13 @@ impl Life {
     }
 }
 
-impl Nodes {
+impl Checks {
     /// Notes what has been accepted and what has ended. A job that nobody asked for is a repair.
-    pub(super) fn follow_jobs(&mut self, host: &mut Host) {
+    pub fn follow_jobs(&mut self, host: &mut Host) {
+        let mut busy = 0;
         self.submitted.retain(|answer| match answer.try_recv() {
             Ok(Ok(Reply::Results(it))) => {
+                busy += it.results.iter().filter(|result| result.outcome == Outcome::Busy).count();
                 let taken = it.results.into_iter().filter(|result| result.outcome.is_pending());
                 self.accepted.extend(taken.map(|result| (it.batch.unwrap(), result.uuid.unwrap())));
                 false
@@ -35,7 +76,8 @@ impl Nodes {
             other => other.is_err_and(|error| error.is_empty()),
         });
         let (now, credited) = (host.now(), host.credited());
-        let jobs = host.agent().nodes.as_ref().unwrap().audit();
+        assert!(busy <= take_refusals(), "refused means unchanged: only `try_send` says busy");
+        let jobs = host.agent().nodes.as_mut().unwrap().audit();
         for Job { id, node, verb, batches, .. } in jobs.values() {
             let life = self.jobs.entry(*id).or_insert_with(|| {
                 if !self.accepted.contains(&(batches[0], node.clone())) {
@@ -55,14 +97,17 @@ impl Nodes {
         }
     }
 
-    pub(super) fn judge_call(&mut self, host: &mut Host, node: &str, call: &Call) {
+    pub fn judge_call(&mut self, host: &mut Host, node: &str, call: &Call) {
+        // A node has a second job while that breaks off the wait of the first.
         let mut current =
             self.jobs.iter_mut().filter(|(_, it)| it.node == node && it.ended.is_none());
-        let (id, life) = current.next().expect("no harm unasked: a call without a job");
+        let (id, life) = current.next_back().expect("no harm unasked: a call without a job");
         let stored: Job = host.agent().store().get(Kind::Job, &numbered(*id)).unwrap().unwrap();
         assert_eq!(stored.phase, Phase::Sending, "accepted means finished: intent is stored first");
-        let may_go_on = stored.verb == Verb::Abort || stored.is_prepared;
-        assert!(!host.is_paused() || may_go_on, "no harm unasked: {call:?} in a pause");
+        assert!(
+            !host.is_paused() || stored.verb == Verb::Abort,
+            "no harm unasked: {call:?} in a pause"
+        );
         let is_off_limits =
             self.nodes[node].off_limits_since.is_some_and(|since| call.at - since > STALENESS);
         assert!(!is_off_limits || stored.verb == Verb::PowerOn, "no harm unasked: {call:?}");
@@ -89,9 +134,8 @@ impl Nodes {
     }
 
     /// Our own operations count from send to end, waits included, until they are given up as stuck.
-    /// Only power changes and the gate's tear-downs may exceed the cap, and only by their share. A
-    /// tear-down gives the share back when its cleaning begins.
-    pub(super) fn check_load(&self, host: &Host) {
+    /// Only power changes and the gate's tear-downs may exceed the cap, and each only by their share.
+    pub fn check_load(&self, host: &Host) {
         let now = host.now();
         let (mut ordinary, mut priority) = (Vec::new(), Vec::new());
         for (node, track) in &self.nodes {
@@ -112,12 +156,14 @@ impl Nodes {
                     }
                     if !track.other_tore_down {
                         ordinary.push(node);
-                    } else if truth(host, node, |node| node.state) == Some("deleting") {
+                    } else {
                         priority.push(node);
                     }
                 }
-                // A job that is broken off gives up its slot.
-                _ if !granted.last().is_some_and(Option::is_some) => {}
+                _ if granted.iter().all(Option::is_none) => {}
+                // An abort has a cap of its own.
+                _ if lives.iter().zip(&granted).max_by_key(|(_, at)| **at).unwrap().0.verb
+                    == Verb::Abort => {}
                 _ if truth(host, node, |node| node.target_power.is_some()) == Some(true) => {
                     priority.push(node)
                 }
@@ -125,7 +171,7 @@ impl Nodes {
             }
         }
         assert!(
-            ordinary.len() <= CAP && ordinary.len() + priority.len() <= CAP + PRIORITY_SHARE,
+            ordinary.len() <= CAP && ordinary.len() + priority.len() <= CAP + 2 * PRIORITY_SHARE,
             "we never flood the conductor: {ordinary:?}, and with priority {priority:?}"
         );
         // Power changes come in by free slots or by the share, and neither allows more than this.
@@ -138,8 +184,18 @@ impl Nodes {
         );
     }
 
+    /// Whether Ironic granted a later abort or undeploy of ours before the job ended.
+    fn was_broken_off(&self, life: &Life, host: &Host) -> bool {
+        let mut later =
+            self.jobs.values().filter(|other| other.node == life.node && other.seen > life.seen);
+        later.any(|other| {
+            matches!(other.verb, Verb::Abort | Verb::Undeploy)
+                && other.grants(&host.world()).any(|at| Some(at) <= life.ended)
+        })
+    }
+
     /// Each accepted request has one outcome, and that is what really happened.
-    pub(super) fn check_outcomes(&mut self, host: &mut Host) {
+    pub fn check_outcomes(&mut self, host: &mut Host) {
         for (id, node) in std::mem::take(&mut self.accepted) {
             let asked = Request::Node(NodeRequest::Batch { id, from: 0, pending: true });
             let Reply::Batch(mut batch) = host.ask_now(asked) else { unreachable!() };
@@ -158,9 +214,11 @@ impl Nodes {
                     ran || was_disturbed
                         || life.is_some_and(|it| it.verb == Verb::Abort || it.verb.is_power())
                 }
-                Outcome::Cancelled if result.reason.contains("broken off") => true,
+                Outcome::Cancelled if ran => {
+                    life.is_some_and(|life| self.was_broken_off(life, host))
+                }
                 Outcome::Skipped | Outcome::Cancelled | Outcome::Expired => !ran,
-                Outcome::Failed if result.reason.contains("deleted the node") => {
+                Outcome::Failed if result.reason.contains("was deleted") => {
                     truth(host, &node, |_| ()).is_none()
                 }
                 Outcome::Failed => !(ran && result.reason.contains("unchanged")),

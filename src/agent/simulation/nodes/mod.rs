@@ -2,7 +2,6 @@
 
 mod checks;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, bounded};
@@ -10,16 +9,16 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::host::Host;
-use super::wire::{Call, Rate, World};
+use super::wire::{Call, World};
 use super::{SECRET, Scene};
 use crate::agent::{Caller, Event, GateEvent};
-use crate::api::{Answer, NodeRequest, Request, Submission, Target, Work};
+use crate::api::{NodeRequest, Request, Submission, Target, Work};
 use crate::call::{Fault, Receipt};
-use crate::nodes::rules::load::Priority;
+use crate::nodes::rules::capacity::Priority;
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
-use crate::time::Time;
+use checks::{Checks, Track};
 
 const CAP: usize = 2;
 const MAX_REPAIRS: usize = 1;
@@ -27,39 +26,10 @@ const COOLDOWN: Duration = Duration::from_secs(60);
 const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Nodes {
-    may_repair: bool,
-    /// Whether the wire has been sound from the start, so that no reading has hidden anything.
-    sees_all: bool,
-    /// By UUID.
-    nodes: BTreeMap<String, Track>,
-    submitted: Vec<Receiver<Answer>>,
-    /// The batch and node of each request that the operator was told is accepted.
-    accepted: Vec<(u64, String)>,
-    /// Every job that has been seen, by its id.
-    jobs: BTreeMap<u64, Life>,
+    checks: Checks,
     /// The gate's callers, with their ticket, node and verb.
     callers: Vec<(Receiver<()>, u64, String, &'static str)>,
     tickets: u64,
-}
-
-#[derive(Default)]
-struct Track {
-    /// When another client last moved it, and whether through the gate.
-    other: Option<(Time, bool)>,
-    /// Whether that was a tear-down.
-    other_tore_down: bool,
-    off_limits_since: Option<Time>,
-    repairs: Rate,
-}
-
-struct Life {
-    node: String,
-    verb: Verb,
-    batches: Vec<u64>,
-    seen: Time,
-    ended: Option<Time>,
-    /// Its verbs, as places in [`World::calls`].
-    calls: Vec<usize>,
 }
 
 impl Nodes {
@@ -67,9 +37,9 @@ impl Nodes {
         world.sim.seed_nodes(4);
         let nodes = world.sim.conductor.nodes.values();
         let nodes = nodes.map(|node| (node.uuid.clone(), Track::default())).collect();
-        let (submitted, accepted, jobs, callers, tickets) = Default::default();
         let (may_repair, sees_all) = (random.bool(), world.fault_rate == 0);
-        Self { may_repair, sees_all, nodes, submitted, accepted, jobs, callers, tickets }
+        let checks = Checks { may_repair, sees_all, nodes, ..Checks::default() };
+ Self { checks, callers: Vec::new(), tickets: 0 }
     }
 
     fn submit(&mut self, host: &mut Host, node: &str, random: &mut Rng) {
@@ -88,7 +58,7 @@ impl Nodes {
             instance_info: (deploys && random.u8(..4) == 0).then(info),
             ..Payload::default()
         };
-        let chosen = self.nodes.keys().filter(|it| *it == node || verb != Delete && random.bool());
+        let chosen = self.checks.nodes.keys().filter(|it| *it == node || verb != Delete && random.bool());
         let submission = Submission {
             work: Work::New(Order::plain(verb)),
             targets: chosen
@@ -99,7 +69,7 @@ impl Nodes {
             expire_after: (random.u8(..8) == 0).then_some(Duration::from_secs(5)),
             dry_run: false,
         };
-        self.submitted.push(host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))));
+        self.checks.submitted.push(host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))));
     }
 
     /// Another client's verb.
@@ -107,7 +77,7 @@ impl Nodes {
         let status = host.world().provision(node, target);
         // A refusal for want of a worker leaves a trace too.
         if matches!(status, 202 | 503) {
-            let track = self.nodes.get_mut(node).unwrap();
+            let track = self.checks.nodes.get_mut(node).unwrap();
             track.other = Some((host.now(), gated));
             track.other_tore_down = target == "deleted";
         }
@@ -143,7 +113,7 @@ fn truth<T>(host: &Host, node: &str, visit: impl FnOnce(&mut crate::sim::Node) -
 
 impl Scene for Nodes {
     fn settings(&self, random: &mut Rng) -> String {
-        let (workers, queue, on) = (random.u8(1..4), random.u8(1..4), self.may_repair);
+        let (workers, queue, on) = (random.u8(1..4), random.u8(1..4), self.checks.may_repair);
         let [cooldown, wait] = [COOLDOWN, WAIT_TIMEOUT].map(|it| it.as_secs());
         format!(
             "[nodes]\nendpoint = 'http://sim/baremetal'\nworkers = {workers}\nqueue = {queue}
@@ -157,7 +127,7 @@ impl Scene for Nodes {
     }
 
     fn disturb(&mut self, host: &mut Host, random: &mut Rng) -> bool {
-        let node = random.choice(self.nodes.keys()).unwrap().clone();
+        let node = random.choice(self.checks.nodes.keys()).unwrap().clone();
         let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
         let now = host.now();
         match random.u8(..30) {
@@ -168,8 +138,14 @@ impl Scene for Nodes {
                 let ((verdict, granted), ticket) = (bounded(1), self.tickets);
                 let (about, address) = (Some((node.clone(), node.clone())), "client".into());
                 let priority = (target == "deleted").then_some(Priority::TearDown);
-                let caller =
-                    Caller { ticket, kind: "provision", priority, node: about, address, verdict };
+                let caller = Caller {
+                    ticket,
+                    kind: crate::nodes::RequestKind::Provision,
+                    priority,
+                    node: about,
+                    address,
+                    verdict,
+                };
                 host.tell(Event::Gate(GateEvent::Arrived(caller)));
                 self.callers.push((granted, ticket, node, target));
                 self.tickets += 1;
@@ -182,7 +158,7 @@ impl Scene for Nodes {
             26 => {
                 let flag = random.choice(["maintenance", "protected"]).unwrap();
                 if truth(host, &node, |it| it.fields[flag] = true.into()).is_some() {
-                    self.nodes.get_mut(&node).unwrap().off_limits_since.get_or_insert(now);
+                    self.checks.nodes.get_mut(&node).unwrap().off_limits_since.get_or_insert(now);
                 }
             }
             27 => host.world().sim.kill_conductor(now),
@@ -193,14 +169,14 @@ impl Scene for Nodes {
 
     fn judge(&mut self, host: &mut Host, call: &Call) {
         if let Some(rest) = call.path.strip_prefix("/baremetal/v1/nodes/") {
-            self.judge_call(host, rest.split('/').next().unwrap(), call);
+            self.checks.judge_call(host, rest.split('/').next().unwrap(), call);
         }
     }
 
     fn check(&mut self, host: &mut Host) {
-        self.follow_jobs(host);
+        self.checks.follow_jobs(host);
         self.serve_callers(host);
-        self.check_load(host);
+        self.checks.check_load(host);
     }
 
     fn heal(&mut self, host: &mut Host) -> Result<(), String> {
@@ -212,11 +188,11 @@ impl Scene for Nodes {
         for node in host.world().sim.conductor.nodes.values_mut() {
             node.fields["driver_info"] = Value::Null;
         }
-        let busy = self.jobs.values().filter(|life| life.ended.is_none()).count();
-        if busy + self.submitted.len() + self.callers.len() > 0 {
+        let busy = self.checks.jobs.values().filter(|life| life.ended.is_none()).count();
+        if busy + self.checks.submitted.len() + self.callers.len() > 0 {
             return Err(format!("{:#?}", host.agent().status()));
         }
-        self.check_outcomes(host);
+        self.checks.check_outcomes(host);
         Ok(())
     }
 }

@@ -85,6 +85,8 @@ fn no_harm_unasked_a_node_that_changed_in_the_queue_is_skipped() {
     for after in [
         moved(Available),
         node(Manageable),
+        Node { owner: Some("another project".into()), ..before.clone() },
+        Node { lessee: Some("another project".into()), ..before.clone() },
         Node { instance_uuid: Some("nova".into()), ..before.clone() },
         Node { maintenance: true, fault: Some("power failure".into()), ..before.clone() },
     ] {

@@ -1,0 +1,450 @@
+//! The lane itself, which hands each event to the owners that it concerns.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::Done;
+use super::admit::{Admission, is_queue_full};
+use super::batches::Batches;
+use super::cache::{Lookup, NodeCache};
+use super::conductors::Conductors;
+use super::dispatch::Dispatch;
+use super::ending::Ending;
+use super::gate_queue::{GateEvent, GateQueue};
+use super::ironic::{Ironic, ReadError, Reading};
+use super::jam::JamDetector;
+use super::jobs::JobTable;
+use super::reader::{NodeReader, Read};
+use super::report::Report;
+use super::restart::Restarter;
+use super::view::View;
+use super::waiters::{Waiter, Waiters};
+use super::watchdog::Watchdog;
+use crate::api::{Failure, NodeRequest, NodeResult, Reply, Results, Status, Submission};
+use crate::call::CallResult;
+use crate::config::{self, Scope};
+use crate::engine::{Context, Notice, Outbox, Requester};
+use crate::nodes::rules::job::Phase;
+use crate::nodes::rules::refusal::Refusal;
+use crate::nodes::rules::watchdog::{NoRestart, Repair};
+use crate::nodes::rules::{Node, Verb};
+use crate::outcome::Outcome;
+use crate::store;
+use crate::time::Time;
+
+pub struct Nodes {
+    pub outbox: Outbox<Done>,
+    settings: Arc<config::Nodes>,
+    ironic: Arc<Ironic>,
+    jobs: JobTable,
+    batches: Batches,
+    gate: GateQueue,
+    cache: NodeCache,
+    conductors: Conductors,
+    reader: NodeReader,
+    waiters: Waiters,
+    watchdog: Watchdog,
+    jam: JamDetector,
+    restarter: Restarter,
+}
+
+/// A [`View`] of the lane. A method would borrow all of the lane, and leave no owner free to change.
+macro_rules! view {
+    ($lane:ident) => {
+        View {
+            settings: &$lane.settings,
+            jobs: &$lane.jobs,
+            gate: &$lane.gate,
+            cache: &$lane.cache,
+            conductors: &$lane.conductors,
+        }
+    };
+}
+
+impl Nodes {
+    pub fn load(
+        settings: Arc<config::Nodes>,
+        ironic: Arc<Ironic>,
+        context: &mut Context,
+    ) -> Result<Self, store::Error> {
+        let mut lane = Self {
+            outbox: Outbox::new(),
+            ironic,
+            jobs: JobTable::load(settings.queue, context)?,
+            batches: Batches::load(context)?,
+            gate: GateQueue::default(),
+            cache: NodeCache::default(),
+            conductors: Conductors::default(),
+            reader: NodeReader::new(),
+            waiters: Waiters::default(),
+            watchdog: Watchdog::load(&settings.watchdog, context)?,
+            jam: JamDetector::default(),
+            restarter: Restarter::load(&settings.watchdog, context)?,
+            settings,
+        };
+        lane.cache.set_scope(lane.settings.scope.clone());
+        lane.ending(context).apply_stops();
+        if !lane.jobs.is_empty() {
+            log::info!("taking up {} node jobs", lane.jobs.all().len());
+        }
+        Ok(lane)
+    }
+
+    pub fn configure(&mut self, settings: Arc<config::Nodes>, ironic: Arc<Ironic>, now: Time) {
+        self.jobs.resize(settings.queue);
+        self.cache.set_scope(settings.scope.clone());
+        self.settings = settings;
+        self.ironic = ironic;
+        self.reader.sweep_by(now);
+    }
+
+    pub fn open_gate(&mut self, line: usize) {
+        self.gate.open(line);
+    }
+
+    pub fn workers(&self) -> usize {
+        self.settings.workers
+    }
+
+    pub fn is_needed(&self) -> bool {
+        !self.jobs.is_empty() || self.gate.status().is_some()
+    }
+
+    pub fn is_calling(&self) -> bool {
+        self.restarter.is_restarting()
+            || self.gate.slots().any(|slot| slot.sent.is_none())
+            || self.jobs.started().any(|job| job.phase == Phase::Sending)
+    }
+
+    /// Moves all that can move, and starts the readings that are due.
+    pub fn advance(&mut self, context: &mut Context) {
+        let is_urgent = self.dispatch(context).run();
+        for waiter in self.waiters.take_overdue(context) {
+            self.serve_from_memory(waiter, "it is slow to answer", context);
+        }
+        if context.stopping {
+            return;
+        }
+        let (view, refused) = (view!(self), self.jam.refused_node());
+        self.outbox.extend(self.reader.sweep(view, &self.ironic, &self.waiters, refused, context));
+        self.outbox.extend(self.reader.poll(view, &self.ironic, &self.waiters, is_urgent, context));
+    }
+
+    pub fn done(&mut self, done: Done, context: &mut Context) {
+        match done {
+            Done::Read(read, reading) => self.finish_read(&read, reading, context),
+            Done::Sent { job, result } => {
+                let Some(job) = self.dispatch(context).sent(job, &result) else { return };
+                if job.verb == Verb::Delete && result.is_ok() {
+                    self.cache.remove(&job.node);
+                } else if job.prepare.is_none() || result.is_err() {
+                    self.learn_from_answer(&job.node, &result, context.now);
+                }
+            }
+            Done::Restarted(result) => {
+                self.restarter.finish(&result, context);
+                if result.is_ok() {
+                    self.resume(context);
+                }
+                self.conductors.restore_caps();
+                self.cache.doubt_orphans();
+            }
+        }
+    }
+
+    pub fn gate_event(&mut self, event: GateEvent, context: &mut Context) {
+        match event {
+            GateEvent::Arrived(caller) => self.gate.arrive(caller, context),
+            GateEvent::TurnedAway(shortage) => self.gate.note_refusal(shortage, context),
+            GateEvent::Ended { ticket, result } => {
+                if let Some(uuid) =
+                    self.gate.end_call(ticket, &result, self.settings.settle_time, context)
+                {
+                    self.learn_from_answer(&uuid, &result, context.now);
+                }
+            }
+        }
+    }
+
+    /// After a pause, the conductor may be another release, and is no longer known to be jammed.
+    pub fn resume(&mut self, context: &mut Context) {
+        self.ironic.forget_version();
+        self.forget_jam(context);
+        self.reader.distrust_load();
+        self.reader.sweep_by(context.now);
+    }
+
+    pub fn clear_cooldowns(&mut self, context: &mut Context) {
+        self.watchdog.clear_cooldowns(context);
+        self.restarter.clear_cooldown(context);
+        self.reader.sweep_by(context.now);
+    }
+
+    /// Answers now if the last reading is fresh enough, and otherwise after the next.
+    pub fn request(&mut self, request: NodeRequest, requester: Requester, context: &mut Context) {
+        let waiter = Waiter { request, requester, since: context.now };
+        let is_known = |name: &str| {
+            matches!(self.cache.lookup(name, context.now), Lookup::Found(_))
+                && !self.conductors.is_unplaced(&self.cache, name)
+        };
+        let needs_reading = match &waiter.request {
+            NodeRequest::Submit(submission)
+                if is_queue_full(submission, &self.jobs, &self.batches) =>
+            {
+                false
+            }
+            _ => {
+                waiter.wants_fleet()
+                    || waiter.wants_image()
+                    || !waiter.names().into_iter().all(is_known)
+            }
+        };
+        if needs_reading && !context.stopping {
+            self.waiters.push(waiter);
+        } else {
+            self.serve(waiter, context);
+        }
+    }
+
+    pub fn report(&self, status: &mut Status) {
+        self.reporting().add_to(status);
+    }
+
+    #[cfg(test)]
+    pub fn audit(&mut self) -> &std::collections::BTreeMap<u64, super::rules::job::Job> {
+        self.jobs.audit()
+    }
+
+    fn serve(&mut self, Waiter { request, requester, .. }: Waiter, context: &mut Context) {
+        let user = requester.user.as_str();
+        let is_change = matches!(
+            request,
+            NodeRequest::Cancel { .. }
+                | NodeRequest::CancelBatch { .. }
+                | NodeRequest::Reset { .. }
+        );
+        let batch_report = |lane: &Self, id, from, pending, context: &Context| {
+            let report = lane.batches.report(id, from, pending, &lane.jobs, context)?;
+            Ok(Reply::Batch(Box::new(report)))
+        };
+        let answer = match request {
+            NodeRequest::List { filter, .. } => Ok(Reply::Nodes(self.reporting().list(&filter))),
+            NodeRequest::Show { name } => {
+                self.reporting().show(&name, context.now).map(|node| Reply::Nodes(vec![node]))
+            }
+            NodeRequest::Explain { name } => {
+                self.reporting().explain(&name, context).map(Reply::Explanation)
+            }
+            NodeRequest::Submit(submission) => {
+                self.admit(&submission, None, user, context).map(Reply::Results)
+            }
+            NodeRequest::Batches { limit } => {
+                self.batches.list(limit, &self.jobs, context).map(Reply::Batches)
+            }
+            NodeRequest::Batch { id, from, pending } => {
+                batch_report(self, id, from, pending, context)
+            }
+            NodeRequest::Reset { names } => Ok(Reply::Results(self.reset(&names, user, context))),
+            NodeRequest::Cancel { names } => {
+                let mut ending =
+                    Ending { jobs: &mut self.jobs, batches: &mut self.batches, context };
+                Ok(Reply::Results(ending.cancel_nodes(&names, user, &self.cache)))
+            }
+            NodeRequest::CancelBatch { id } => {
+                self.ending(context).stop_batch(id, &format!("cancelled by {user}"));
+                batch_report(self, id, 0, true, context)
+            }
+        };
+        match answer {
+            Ok(reply) if is_change => context.answer_once_stored(requester, reply),
+            answer => requester.answer(answer),
+        }
+    }
+
+    /// Answers from an old reading if that will do. `why` is what keeps a new one from being made.
+    fn serve_from_memory(&mut self, waiter: Waiter, why: &str, context: &mut Context) {
+        let remembers = self.reader.last_sweep().is_some()
+            && waiter.names().into_iter().all(|name| self.cache.find(name).is_some());
+        if waiter.takes_old_answer() && remembers {
+            return self.serve(waiter, context);
+        }
+        let why = if context.stopping { "the agent is stopping" } else { why };
+        let failure = format!("Ironic cannot be read, and nothing was changed: {why}");
+        waiter.requester.answer(Err(Failure::Unreachable(failure)));
+    }
+
+    fn finish_read(
+        &mut self,
+        read: &Read,
+        reading: Result<Box<Reading>, ReadError>,
+        context: &mut Context,
+    ) {
+        let error = reading.as_ref().err().cloned();
+        self.reader.finish(read, error.as_ref(), self.settings.poll_interval, context.now);
+        if let Ok(reading) = reading {
+            self.absorb(read, *reading, context);
+            if read.is_sweep() {
+                self.review(read.asked, context);
+            }
+        }
+        for waiter in self.waiters.take_covered(read) {
+            match &error {
+                None => self.serve(waiter, context),
+                Some(blind @ ReadError::Blind(_)) => {
+                    waiter.requester.answer(Err(Failure::Unreachable(blind.to_string())));
+                }
+                Some(error) => self.serve_from_memory(waiter, &error.to_string(), context),
+            }
+        }
+    }
+
+    fn absorb(&mut self, read: &Read, mut reading: Reading, context: &mut Context) {
+        let now = context.now;
+        if let Some(ring) = reading.ring.take() {
+            self.reader.sweep_by(self.conductors.note_ring(ring, read, context));
+        }
+        if read.is_sweep() {
+            self.conductors.note_health(reading.health.clone());
+        }
+        self.cache.note_service(&reading, now);
+        let refused =
+            self.jam.find_refusals(view!(self), &reading.nodes, self.restarter.last_restart(), now);
+        self.reader.sweep_by(self.cache.absorb(read, reading, &self.settings, context));
+        for uuid in refused {
+            self.reader.sweep_by(self.jam.note_refusal(view!(self), &uuid, now));
+        }
+        self.jobs.reconsider();
+    }
+
+    /// Acts on a complete reading of the fleet, which was `asked` for then.
+    fn review(&mut self, asked: Time, context: &mut Context) {
+        let gated: BTreeSet<&str> = self.gate.nodes().collect();
+        self.cache.drop_unlisted(asked, |uuid| {
+            self.jobs.newest_of(uuid).is_some() || gated.contains(uuid)
+        });
+        if let Scope::Shard(_) = self.settings.scope {
+            // The other shards' work has just been forgotten.
+            self.reader.distrust_load();
+        }
+        self.reader.sweep_by(self.jam.review(
+            view!(self),
+            asked,
+            self.restarter.last_restart(),
+            context,
+        ));
+        self.outbox.extend(self.restarter.review(view!(self), &self.jam, context));
+        if let Some(NoRestart::Working(_)) = self.restarter.obstacle() {
+            self.reader.sweep_by(context.now + self.settings.watchdog.confirm_after);
+        }
+        for (node, repair) in self.watchdog.review(view!(self), context) {
+            self.repair(&node, repair, context);
+        }
+    }
+
+    fn repair(&mut self, node: &Node, repair: Repair, context: &mut Context) {
+        let submission = Submission::of_one(repair.verb, &node.uuid);
+        let has_to_wait = context.held().is_some()
+            || self.jam.affects(view!(self), &node.uuid)
+            || self.jobs.newest_of(&node.uuid).is_some()
+            || is_queue_full(&submission, &self.jobs, &self.batches);
+        // Admission commits the charge before the job.
+        if has_to_wait || !self.watchdog.charge(&node.uuid, &self.settings.watchdog, context) {
+            return;
+        }
+        match self.admit(&submission, Some(repair), "watchdog", context) {
+            Ok(_) => context.count("node_repairs_total", format!("verb=\"{}\"", repair.verb)),
+            Err(failure) => log::warn!("{} is not repaired: {failure}", node.label()),
+        }
+    }
+
+    /// What the answer to a call that needs a worker says about the node's conductor.
+    fn learn_from_answer(&mut self, uuid: &str, result: &CallResult, now: Time) {
+        let Err(fault) = result else {
+            return self.jam.note_accepted(view!(self), uuid, self.cache.ironic_time(now));
+        };
+        let refusal = Refusal::of(fault);
+        if refusal.is_overload() {
+            self.conductors.slow_down(view!(self).placement(uuid), &self.settings, now);
+        }
+        if refusal == Refusal::NoWorker {
+            self.reader.sweep_by(self.jam.note_refusal(view!(self), uuid, now));
+        }
+    }
+
+    fn forget_jam(&mut self, context: &mut Context) {
+        self.jam.forget();
+        self.restarter.note_possible_restart(self.cache.ironic_time(context.now), context);
+    }
+
+    /// `node reset`. With no names, it resets what belongs to the conductor.
+    fn reset(&mut self, names: &[String], user: &str, context: &mut Context) -> Results {
+        let cleared = || Outcome::Succeeded.because("its counters are cleared");
+        let mut results = Vec::new();
+        if names.is_empty() {
+            self.restarter.reset(context);
+            self.forget_jam(context);
+            results.push(NodeResult::of_name("conductor", cleared()));
+        }
+        for name in names {
+            let Some(cached) = self.cache.find(name) else {
+                let unknown = Outcome::Refused.because("the last sweep saw no such node");
+                results.push(NodeResult::of_name(name, unknown));
+                continue;
+            };
+            self.watchdog.reset(&cached.node.uuid, context);
+            results.push(NodeResult::of_node(&cached.node, cleared()));
+        }
+        for NodeResult { node, uuid, reason, .. } in &results {
+            let detail = format!("reset: {reason}");
+            let id = uuid.as_deref();
+            context.record(Notice {
+                subject: node,
+                id,
+                actor: user,
+                event: "asked",
+                detail,
+                ..Notice::default()
+            });
+        }
+        self.reader.sweep_by(context.now);
+        Results { batch: None, results }
+    }
+
+    fn admit(
+        &mut self,
+        submission: &Submission,
+        repair: Option<Repair>,
+        user: &str,
+        context: &mut Context,
+    ) -> Result<Results, Failure> {
+        let Self { settings, cache, conductors, jobs, batches, .. } = self;
+        Admission { settings, cache, conductors, jobs, batches, context, submission, repair }
+            .admit(user)
+    }
+
+    fn dispatch<'a>(&'a mut self, context: &'a mut Context) -> Dispatch<'a> {
+        Dispatch {
+            settings: &self.settings,
+            ironic: &self.ironic,
+            cache: &self.cache,
+            conductors: &self.conductors,
+            jobs: &mut self.jobs,
+            batches: &mut self.batches,
+            gate: &mut self.gate,
+            outbox: &mut self.outbox,
+            is_conductor_restarting: self.restarter.is_restarting(),
+            knows_load: self.reader.knows_load(context.now),
+            wants_reading: false,
+            context,
+        }
+    }
+
+    fn ending<'a>(&'a mut self, context: &'a mut Context) -> Ending<'a> {
+        Ending { jobs: &mut self.jobs, batches: &mut self.batches, context }
+    }
+
+    fn reporting(&self) -> Report<'_> {
+        let Self { reader, watchdog, jam, restarter, .. } = self;
+        Report { view: view!(self), reader, watchdog, jam, restarter }
+    }
+}

@@ -1,0 +1,78 @@
+//! Telling from a reading whether a verb that Ironic accepted has ended, and how.
+
+use super::watchdog::Trouble;
+use super::{Node, Snapshot, Verb};
+use crate::outcome::{Outcome, Verdict};
+
+/// `None` while the verb is under way. `before` is the node as it was when the verb went out.
+pub fn verdict(
+    verb: Verb,
+    before: &Snapshot,
+    node: &Node,
+    trouble: Option<&Trouble>,
+) -> Option<Verdict> {
+    let state = &node.provision_state;
+    if is_under_way(verb, before, node) {
+        // A wait that is overdue does not keep the power from changing.
+        let is_fatal =
+            |trouble: &&Trouble| trouble.is_stuck() && !(verb.is_power() && trouble.is_overdue());
+        let trouble = trouble.filter(is_fatal)?;
+        return Some(Outcome::Failed.because(format!("stuck in {state}: {trouble}")));
+    }
+    Some(if verb.is_power() {
+        power_verdict(verb, node)
+    } else if state.is_held() {
+        Outcome::Succeeded.because(format!("{state}; `pointsman node unhold` continues"))
+    } else if verb.has_reached(node) {
+        Outcome::Succeeded.because(state.as_str())
+    } else if state.is_failed() || *state == before.state {
+        Outcome::Failed.because(node.condition())
+    } else {
+        Outcome::Unknown.because(format!("it ended in {state}; someone else may have moved it"))
+    })
+}
+
+fn is_under_way(verb: Verb, before: &Snapshot, node: &Node) -> bool {
+    match verb {
+        Verb::PowerOn | Verb::PowerOff | Verb::Reboot => node.target_power_state.is_some(),
+        // Ironic answers first and changes the state later.
+        Verb::Abort | Verb::Unhold if !before.has_moved(node) => true,
+        _ => node.provision_state.is_working() || node.provision_state.is_waiting(),
+    }
+}
+
+fn power_verdict(verb: Verb, node: &Node) -> Verdict {
+    let power = node.power_state.as_deref().unwrap_or("power unknown");
+    // Ironic clears `last_error` when a power change begins, and a failed reboot may leave the power on.
+    let has_failed = verb == Verb::Reboot && node.last_error.is_some();
+    if verb.has_reached(node) && !has_failed {
+        return Outcome::Succeeded.because(power);
+    }
+    let cause = node.last_error.as_deref().unwrap_or("Ironic gives no cause");
+    Outcome::Failed.because(format!("{power}: {cause}"))
+}
+
+/// Whether a call with an unclear result has left its trace on the node.
+pub fn took_effect(verb: Verb, before: &Snapshot, node: &Node) -> bool {
+    match verb {
+        Verb::Delete => false,
+        Verb::Reboot => node.target_power_state.is_some(),
+        Verb::PowerOn | Verb::PowerOff => {
+            node.target_power_state.is_some() || verb.has_reached(node)
+        }
+        _ => before.has_moved(node),
+    }
+}
+
+/// Ironic stores a new state before it answers, so this is no call that it really accepted.
+pub fn has_left_no_trace(verb: Verb, before: &Snapshot, node: &Node) -> bool {
+    verb.mark(&before.state).is_some()
+        && node.provision_state == before.state
+        && !before.is_touched(node)
+}
+
+/// Whether a call may have run although [`took_effect`] finds no trace of it.
+pub fn is_untraceable(verb: Verb, before: &Snapshot, node: &Node) -> bool {
+    // An old refusal's text can outlive a run, so then a new refusal and a run look alike.
+    verb == Verb::Reboot || verb.runs_again() && before.is_touched(node) && before.was_refused
+}

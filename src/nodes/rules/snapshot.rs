@@ -1,0 +1,76 @@
+//! A node as it was when someone decided about it. A request is for that machine, and lapses when the
+//! node has moved or changed hands.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Node, State};
+use crate::time::Time;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub state: State,
+    pub moved_at: Option<Time>,
+    #[serde(rename = "owner")]
+    claim: Option<String>,
+    pub was_refused: bool,
+    /// `None` in a job that was stored without them.
+    projects: Option<Projects>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct Projects {
+    owner: Option<Arc<str>>,
+    lessee: Option<Arc<str>>,
+}
+
+impl From<&Node> for Snapshot {
+    fn from(node: &Node) -> Self {
+        Self {
+            state: node.provision_state.clone(),
+            moved_at: node.provision_updated_at,
+            claim: node.claim(),
+            was_refused: node.was_refused(),
+            projects: Some(Projects { owner: node.owner.clone(), lessee: node.lessee.clone() }),
+        }
+    }
+}
+
+impl Snapshot {
+    /// Whether the node's time stamp is another, for whatever reason.
+    pub fn is_touched(&self, node: &Node) -> bool {
+        node.provision_updated_at != self.moved_at
+    }
+
+    /// Ironic also moves the time stamp for a ramdisk's heartbeat, and when it rolls a refusal back.
+    pub fn has_moved(&self, node: &Node) -> bool {
+        node.provision_state != self.state
+            || self.is_touched(node) && !node.was_refused() && !self.state.is_waiting()
+    }
+
+    /// What has happened to the node since, if that makes a request lapse.
+    pub fn change(&self, node: &Node) -> Option<String> {
+        let (then, now) = (&self.state, &node.provision_state);
+        if then != now {
+            return Some(format!("someone else has moved it from {then} to {now}"));
+        }
+        if self.has_moved(node) {
+            return Some(format!("someone else has moved it, and it is {now} again"));
+        }
+        if let Some(Projects { owner, lessee }) = &self.projects {
+            for (role, then, now) in
+                [("owner", owner, &node.owner), ("lessee", lessee, &node.lessee)]
+            {
+                if then != now {
+                    return Some(format!(
+                        "its {role} has changed to {}",
+                        now.as_deref().unwrap_or("none")
+                    ));
+                }
+            }
+        }
+        let claim = node.claim().filter(|claim| self.claim.as_ref() != Some(claim))?;
+        Some(format!("{claim} has claimed it"))
+    }
+}

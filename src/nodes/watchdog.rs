@@ -1,0 +1,130 @@
+//! The repairs of stuck nodes: which the settings allow, and what each node's repairs have cost.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::cache::{CachedNode, NodeCache};
+use super::view::View;
+use crate::budget::{Breaker, Budget};
+use crate::config::{self, Scope};
+use crate::engine::Context;
+use crate::nodes::rules::watchdog::{self, Repair, Repairs};
+use crate::nodes::rules::{Node, State};
+use crate::store::{self, Kind};
+use crate::time::Time;
+
+pub struct Watchdog {
+    /// By UUID.
+    repairs: BTreeMap<String, Repairs>,
+    breaker: Breaker,
+}
+
+impl Watchdog {
+    pub fn load(settings: &config::Watchdog, context: &Context) -> Result<Self, store::Error> {
+        let mut repairs: BTreeMap<String, Repairs> = context.store.all(Kind::Repair)?;
+        for node in repairs.values_mut() {
+            node.budget.rewind(&settings.repairs(), context.now);
+        }
+        let breaker = context.store.get(Kind::Agent, "node_breaker")?.unwrap_or_default();
+        Ok(Self { repairs, breaker })
+    }
+
+    pub fn is_breaker_open(&self) -> bool {
+        self.breaker.is_open()
+    }
+
+    pub fn budget(&self, uuid: &str) -> Budget {
+        self.repairs.get(uuid).map(|repairs| repairs.budget.clone()).unwrap_or_default()
+    }
+
+    /// Judges a sweep. Returns the repairs that are due, unless too many nodes fail together.
+    pub fn review(&mut self, view: View<'_>, context: &mut Context) -> Vec<(Arc<Node>, Repair)> {
+        let settings = &view.settings.watchdog;
+        self.forget_healthy(view.cache, settings, context);
+        let due = allowed_repairs(view, context.now);
+        let fleet = view.cache.in_scope().count();
+        let next = self.breaker.next(
+            due.len(),
+            fleet,
+            settings.breaker,
+            settings.healthy_after,
+            context.now,
+        );
+        context.switch_breaker("node", &mut self.breaker, next, due.len());
+        if self.breaker.is_open() { Vec::new() } else { due }
+    }
+
+    /// Charges one repair to the node. Returns whether it may be made.
+    pub fn charge(
+        &mut self,
+        uuid: &str,
+        settings: &config::Watchdog,
+        context: &mut Context,
+    ) -> bool {
+        let repairs = self.repairs.entry(uuid.into()).or_default();
+        let before = repairs.budget.clone();
+        let charged = repairs.budget.charge(&settings.repairs(), context.now);
+        if repairs.budget != before {
+            context.store.put(Kind::Repair, uuid, repairs);
+        }
+        charged.is_ok()
+    }
+
+    /// Forgets the repairs of the nodes that have been healthy for `healthy_after`.
+    fn forget_healthy(
+        &mut self,
+        cache: &NodeCache,
+        settings: &config::Watchdog,
+        context: &mut Context,
+    ) {
+        let is_healthy =
+            |state: &State| !state.is_failed() && !state.is_working() && !state.is_waiting();
+        self.repairs.retain(|uuid, repairs| {
+            let state = cache.find(uuid).map(|cached| &cached.node.provision_state);
+            if !state.is_none_or(is_healthy) {
+                repairs.healthy_since = None;
+                return true;
+            }
+            // A node that has only left the share may come back as sick as it was.
+            let is_away = state.is_none() && *cache.scope() != Scope::All;
+            let needed =
+                if is_away { settings.repairs().max_cooldown } else { settings.healthy_after };
+            let is_kept = context.now - *repairs.healthy_since.get_or_insert(context.now) < needed;
+            if !is_kept {
+                context.store.remove(Kind::Repair, uuid);
+            }
+            is_kept
+        });
+    }
+
+    pub fn clear_cooldowns(&mut self, context: &mut Context) {
+        for (uuid, repairs) in &mut self.repairs {
+            if repairs.budget.cooling(context.now).is_some() {
+                repairs.budget.end_cooldown();
+                context.store.put(Kind::Repair, uuid, repairs);
+            }
+        }
+    }
+
+    pub fn reset(&mut self, uuid: &str, context: &mut Context) {
+        self.repairs.remove(uuid);
+        context.store.remove(Kind::Repair, uuid);
+    }
+}
+
+/// The repairs that the settings allow for what the last readings show.
+pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Repair)> {
+    let View { settings, cache, conductors, .. } = view;
+    let repair = |CachedNode { node, trouble, .. }: &CachedNode| {
+        let trouble = trouble.as_deref()?;
+        let is_own = conductors.is_own(&view.placement(&node.uuid), settings);
+        let by_default = if is_own { settings.automated_clean() } else { None };
+        let will_wipe = (cache.steps(&node.uuid)).is_some_and(|steps| {
+            steps.provide_repeats_wipe(node, by_default, cache.ironic_time(now))
+        });
+        let repair =
+            watchdog::repair(node, trouble, will_wipe, cache.version(), &settings.watchdog)?;
+        Some((Arc::clone(node), repair))
+    };
+    cache.in_scope().filter_map(repair).collect()
+}
