@@ -125,7 +125,10 @@ impl Selection {
             let all = || {
                 found
                     .iter()
-                    .map(|report| Target { node: report.node.uuid.to_string(), ..Target::default() })
+                    .map(|report| Target {
+                        node: report.node.uuid.to_string(),
+                        ..Target::default()
+                    })
                     .collect()
             };
             let targets = targets.get_or_insert_with(all);

@@ -39,7 +39,7 @@ impl Nodes {
         let nodes = nodes.map(|node| (node.uuid.clone(), Track::default())).collect();
         let (may_repair, sees_all) = (random.bool(), world.fault_rate == 0);
         let checks = Checks { may_repair, sees_all, nodes, ..Checks::default() };
- Self { checks, callers: Vec::new(), tickets: 0 }
+        Self { checks, callers: Vec::new(), tickets: 0 }
     }
 
     fn submit(&mut self, host: &mut Host, node: &str, random: &mut Rng) {
@@ -58,7 +58,8 @@ impl Nodes {
             instance_info: (deploys && random.u8(..4) == 0).then(info),
             ..Payload::default()
         };
-        let chosen = self.checks.nodes.keys().filter(|it| *it == node || verb != Delete && random.bool());
+        let chosen =
+            self.checks.nodes.keys().filter(|it| *it == node || verb != Delete && random.bool());
         let submission = Submission {
             work: Work::New(Order::plain(verb)),
             targets: chosen
@@ -69,7 +70,9 @@ impl Nodes {
             expire_after: (random.u8(..8) == 0).then_some(Duration::from_secs(5)),
             dry_run: false,
         };
-        self.checks.submitted.push(host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))));
+        self.checks
+            .submitted
+            .push(host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))));
     }
 
     /// Another client's verb.
