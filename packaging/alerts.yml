@@ -59,14 +59,11 @@ groups:
         annotations:
           summary: "The queue for {{ $labels.lane }} is full, and requests are refused."
 
-      # The series appears with the first refusal, which increase() alone would miss.
       - alert: PointsmanGateFull
-        expr: >-
-          increase(pointsman_refusals_total{lane="gate"}[5m]) > 0
-          or (pointsman_refusals_total{lane="gate"} > 0 unless pointsman_refusals_total{lane="gate"} offset 5m)
+        expr: pointsman_gate_full == 1
         labels: {severity: warning}
         annotations:
-          summary: "The gate has refused a caller for want of room or time."
+          summary: "The gate is full, or has refused a caller for want of room or time."
 
       - alert: PointsmanJobOverdue
         expr: pointsman_oldest_job_age_seconds > 4 * 3600

@@ -105,6 +105,11 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             troubles.map(|kind| (format!("kind=\"{kind}\""), found(kind))),
         );
         page.gauge(
+            "gate_full",
+            "1 while the gate is full, or has lately refused a caller.",
+            nodes.gate.iter().map(|_| one(found("gate_full"))),
+        );
+        page.gauge(
             "gate_waiting",
             "Callers in the gate's line.",
             nodes.gate.iter().map(|gate| one(gate.waiting)),

@@ -97,23 +97,15 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'pointsman_refusals_total{lane="gate"}', values: _x10 1x19 2x30}
-      - {series: 'pointsman_refusals_total{lane="nodes"}', values: 0+1x60}
+      - {series: pointsman_gate_full, values: 0x9 1x4 0x10}
     alert_rule_test:
       - {alertname: PointsmanGateFull, eval_time: 9m}
       - alertname: PointsmanGateFull
         eval_time: 10m
         exp_alerts:
-          - exp_labels: {severity: warning, lane: gate}
-            exp_annotations: {summary: "The gate has refused a caller for want of room or time."}
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The gate is full, or has refused a caller for want of room or time."}
       - {alertname: PointsmanGateFull, eval_time: 15m}
-      - {alertname: PointsmanGateFull, eval_time: 29m}
-      - alertname: PointsmanGateFull
-        eval_time: 30m
-        exp_alerts:
-          - exp_labels: {severity: warning, lane: gate}
-            exp_annotations: {summary: "The gate has refused a caller for want of room or time."}
-      - {alertname: PointsmanGateFull, eval_time: 35m}
 
   - interval: 1m
     input_series:
