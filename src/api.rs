@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits;
+use crate::nodes::rules::cause::Cause;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
@@ -298,17 +299,48 @@ impl Status {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FindingKind {
+    Store,
+    Admission,
+    Reload,
+    Unreachable,
+    Stale,
+    Blind,
+    Breaker,
+    GateFull,
+    Jammed,
+    DeadConductor,
+    NoConductor,
+    /// A router's rebuild has been asked for, and has not run.
+    Rebuild,
+    /// What a dry run would do to a node, and to a router.
+    Node,
+    Router,
+    #[serde(untagged)]
+    OfNode(Cause),
+    #[serde(untagged)]
+    OfRouter(RouterState),
+}
+
+impl std::fmt::Display for FindingKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
-    pub kind: String,
+    pub kind: FindingKind,
     pub subject: String,
     pub message: String,
     pub since: Option<Time>,
 }
 
 impl Finding {
-    pub fn new(kind: &str, subject: &str, message: String, since: Option<Time>) -> Self {
-        Self { kind: kind.into(), subject: subject.into(), message, since }
+    pub fn new(kind: FindingKind, subject: &str, message: String, since: Option<Time>) -> Self {
+        Self { kind, subject: subject.into(), message, since }
     }
 }
 
@@ -338,7 +370,7 @@ impl Lane {
             }
             Some(_) => return None,
         };
-        Some(Finding::new("stale", subject, message.into(), self.last_sweep))
+        Some(Finding::new(FindingKind::Stale, subject, message.into(), self.last_sweep))
     }
 }
 

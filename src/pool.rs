@@ -88,14 +88,6 @@ impl<T> Queue<T> {
         self.turn(|job| if is_wanted(job) { Choice::Take } else { Choice::Leave })
     }
 
-    /// The newest job that `is_wanted`. The others keep their order.
-    pub(crate) fn take_last(&mut self, is_wanted: impl FnMut(&T) -> bool) -> Option<T> {
-        let mut jobs: Vec<T> = self.receiver.try_iter().collect();
-        let job = jobs.iter().rposition(is_wanted).map(|index| jobs.remove(index));
-        *self = Self::holding(self.size, jobs);
-        job
-    }
-
     /// Drops the jobs that fail `keep`, which frees their room at once.
     pub fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
         self.pick(|job| !keep(job));

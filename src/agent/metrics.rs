@@ -3,9 +3,10 @@
 
 use std::fmt::{Display, Write};
 
-use crate::api::{Lane, Status};
+use crate::api::{FindingKind, Lane, Status};
 use crate::engine::Counters;
 use crate::nodes::rules as node;
+use crate::nodes::rules::cause::Cause;
 use crate::openstack::Meter;
 use crate::routers::rules::record::State;
 
@@ -46,16 +47,29 @@ impl Page {
 pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
     let mut page = Page::default();
     let one = |value: usize| (String::new(), value);
-    let found = |kind: &str| status.attention.iter().filter(|finding| finding.kind == kind).count();
+    let found =
+        |kind: FindingKind| status.attention.iter().filter(|finding| finding.kind == kind).count();
     page.gauge(
         "build_info",
         "The running release.",
         [(format!("version=\"{}\"", status.version), 1)],
     );
     page.gauge("paused", "1 while an operator has paused the agent.", [one(status.paused.into())]);
-    page.gauge("store_failing", "1 while the state file cannot be written.", [one(found("store"))]);
-    page.gauge("reading_stale", "Lanes whose last sweep is overdue.", [one(found("stale"))]);
-    page.gauge("reload_failed", "1 if the last reload was refused.", [one(found("reload"))]);
+    page.gauge(
+        "store_failing",
+        "1 while the state file cannot be written.",
+        [one(found(FindingKind::Store))],
+    );
+    page.gauge(
+        "reading_stale",
+        "Lanes whose last sweep is overdue.",
+        [one(found(FindingKind::Stale))],
+    );
+    page.gauge(
+        "reload_failed",
+        "1 if the last reload was refused.",
+        [one(found(FindingKind::Reload))],
+    );
 
     let age = |since: Option<_>| {
         since.map_or(0, |since| (status.now - since).as_secs().try_into().unwrap_or(usize::MAX))
@@ -98,7 +112,14 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
                 .chain([("other", unknown)])
                 .map(|(state, count)| (format!("state=\"{state}\""), count)),
         );
-        let troubles = ["orphan", "dead_lock", "no_progress", "failed_teardown", "failed_clean"];
+        let troubles = [
+            Cause::Orphan,
+            Cause::DeadLock,
+            Cause::NoProgress,
+            Cause::FailedTeardown,
+            Cause::FailedClean,
+        ]
+        .map(FindingKind::OfNode);
         page.gauge(
             "nodes_stuck",
             "Nodes that the watchdog reports.",
@@ -107,7 +128,7 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
         page.gauge(
             "gate_full",
             "1 while the gate is full, or has lately refused a caller.",
-            nodes.gate.iter().map(|_| one(found("gate_full"))),
+            nodes.gate.iter().map(|_| one(found(FindingKind::GateFull))),
         );
         page.gauge(
             "gate_waiting",
@@ -127,7 +148,7 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
         page.gauge(
             "conductors_down",
             "Conductors that are dead or not registered, and conductor groups that have none.",
-            ["dead_conductor", "no_conductor"]
+            [FindingKind::DeadConductor, FindingKind::NoConductor]
                 .map(|kind| (format!("kind=\"{kind}\""), found(kind))),
         );
         page.gauge(

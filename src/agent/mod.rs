@@ -11,7 +11,9 @@ mod simulation;
 
 use std::sync::Arc;
 
-use crate::api::{Answer, Failure, Finding, NodeRequest, Reply, Request, RouterRequest, Status};
+use crate::api::{
+    Answer, Failure, Finding, FindingKind, NodeRequest, Reply, Request, RouterRequest, Status,
+};
 use crate::config::Config;
 use crate::engine::{Context, Notice, PoolKind, Requester};
 use crate::limits;
@@ -273,9 +275,9 @@ impl Agent {
     pub fn status(&self) -> Status {
         let Context { now, dry_run, paused, stopping, .. } = self.context;
         let own = [
-            ("store", &self.context.store_error),
-            ("admission", &self.context.admission_error),
-            ("reload", &self.reload_error),
+            (FindingKind::Store, &self.context.store_error),
+            (FindingKind::Admission, &self.context.admission_error),
+            (FindingKind::Reload, &self.reload_error),
         ]
         .into_iter()
         .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));

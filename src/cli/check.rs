@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::output::{Colour, Output, tally};
 use super::report;
 use crate::agent::{Agent, Clients, Event};
-use crate::api::{Failure, Finding, Reply, Request, RouterReport, RouterRequest};
+use crate::api::{Failure, Finding, FindingKind, Reply, Request, RouterReport, RouterRequest};
 use crate::config::{Config, Escalate, Router, Source};
 use crate::credentials::{Cloud, Env, Service};
 use crate::engine::Requester;
@@ -130,11 +130,14 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
         report.routers = routers;
     }
     report.would_change = status.would_change;
-    let is_unreadable = |finding: &Finding| ["unreachable", "blind"].contains(&&*finding.kind);
+    let is_unreadable =
+        |finding: &Finding| matches!(finding.kind, FindingKind::Unreachable | FindingKind::Blind);
     let is_reachable = report.errors.is_empty() && !status.attention.iter().any(is_unreadable);
     for finding in &status.attention {
         let line = format!("{}: {}", finding.subject, finding.message);
-        if is_unreadable(finding) || ["dead_conductor", "no_conductor"].contains(&&*finding.kind) {
+        if is_unreadable(finding)
+            || [FindingKind::DeadConductor, FindingKind::NoConductor].contains(&finding.kind)
+        {
             report.errors.push(line);
         }
     }
@@ -233,7 +236,7 @@ fn show(report: &Report, out: &Output) {
         report::routers(out, &report.routers);
     }
     out.line("");
-    for change in report.would_change.iter().filter(|change| change.kind == "node") {
+    for change in report.would_change.iter().filter(|change| change.kind == FindingKind::Node) {
         out.line(format_args!("{}: {}", change.subject, change.message));
     }
     for warning in &report.warnings {

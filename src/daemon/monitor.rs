@@ -45,7 +45,10 @@ pub fn start(address: SocketAddr, inbox: Sender<Event>) -> io::Result<Server> {
         match reply {
             Some(api::Reply::Metrics(page)) => text(StatusCode::OK, page),
             Some(api::Reply::Status(status))
-                if status.attention.iter().all(|it| it.kind != "store") =>
+                if status
+                    .attention
+                    .iter()
+                    .all(|finding| finding.kind != api::FindingKind::Store) =>
             {
                 text(StatusCode::OK, "ok\n")
             }

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use super::{Notice, Requester};
 use crate::api::{Failure, Reply};
 use crate::budget::Breaker;
-use crate::call::{CallResult, Fault, request_id};
 use crate::hold::Hold;
 use crate::limits::COMMIT_DELAY;
 use crate::store::{self, Entry, Kind, Store};
@@ -70,21 +69,6 @@ impl Context {
         self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
     }
 
-    /// Why nothing may be changed, a pause aside.
-    pub fn halt(&self) -> Option<&'static str> {
-        let reasons = [
-            (self.dry_run, "dry run"),
-            (self.stopping, "stopping"),
-            (self.store_error.is_some(), "the state cannot be written"),
-        ];
-        reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
-    }
-
-    /// Why nothing may be changed.
-    pub fn hold(&self) -> Option<&'static str> {
-        self.halt().or(self.paused.then_some("paused"))
-    }
-
     /// Why nothing may be changed. A pause comes last, since some work may go on in it.
     pub fn held(&self) -> Option<Hold> {
         self.holds().next()
@@ -136,26 +120,6 @@ impl Context {
         *self.counters.entry((metric, labels)).or_default() += 1;
     }
 
-    pub fn note(
-        &mut self,
-        subject: &str,
-        id: Option<&str>,
-        actor: &str,
-        event: &str,
-        detail: &str,
-        request_id: Option<&str>,
-    ) {
-        let [subject, actor, event, detail] =
-            [subject, actor, event, detail].map(crate::text::one_line);
-        let (id, request_id) = (id.map(Into::into), request_id.map(Into::into));
-        self.store.note(Entry { at: self.now, subject, id, actor, event, detail, request_id });
-    }
-
-    pub fn note_call(&mut self, subject: &str, id: Option<&str>, call: &str, result: &CallResult) {
-        let answer = result.as_ref().map_or_else(Fault::to_string, |_| "accepted".into());
-        self.note(subject, id, "agent", "call", &format!("{call}: {answer}"), request_id(result));
-    }
-
     /// Stores and reports a change of a lane's breaker.
     pub fn switch_breaker(
         &mut self,
@@ -166,15 +130,12 @@ impl Context {
     ) {
         if next.is_open() != breaker.is_open() {
             let change = if next.is_open() { "opened" } else { "closed" };
-            log::warn!("the {lane} breaker has {change}, with {failing} failing");
-            self.note(
-                "agent",
-                None,
-                "agent",
-                "breaker",
-                &format!("{lane} breaker {change}, with {failing} failing"),
-                None,
-            );
+            self.record(Notice {
+                event: "breaker",
+                detail: format!("{lane} breaker {change}, with {failing} failing"),
+                log: Some(log::Level::Warn),
+                ..Notice::default()
+            });
         }
         if next != *breaker {
             self.store.put(Kind::Agent, &format!("{lane}_breaker"), &next);

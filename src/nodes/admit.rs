@@ -160,7 +160,7 @@ impl<'a> Admission<'a> {
 
     fn busy(&self, _refusal: Full<u64>, queue: QueueKind) -> Verdict {
         Outcome::Busy.because(format!(
-            "the queue is full ({} jobs), so the node is unchanged; try again, or use --wait",
+            "the queue is full ({} waiting), so the node is unchanged; try again, or use --wait",
             self.jobs.queue(queue).len()
         ))
     }

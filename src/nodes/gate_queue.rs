@@ -7,7 +7,7 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 
 use super::cache::NodeCache;
-use crate::api::{Finding, GateStatus};
+use crate::api::{Finding, FindingKind, GateStatus};
 use crate::call::{CallResult, Fault};
 use crate::engine::{Context, Notice};
 use crate::limits;
@@ -260,7 +260,7 @@ impl GateQueue {
             }
             _ => return None,
         };
-        Some(Finding::new("gate_full", "gate", message, since))
+        Some(Finding::new(FindingKind::GateFull, "gate", message, since))
     }
 }
 

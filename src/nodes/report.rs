@@ -12,8 +12,8 @@ use super::restart::Restarter;
 use super::view::View;
 use super::watchdog::{Watchdog, allowed_repairs};
 use crate::api::{
-    ConductorStatus, Explanation, Failure, Filter, Finding, JobReport, Lane, NodeReport,
-    NodesStatus, Status,
+    ConductorStatus, Explanation, Failure, Filter, Finding, FindingKind, JobReport, Lane,
+    NodeReport, NodesStatus, Status,
 };
 use crate::config::Scope;
 use crate::engine::Context;
@@ -169,7 +169,12 @@ impl Report<'_> {
         status.attention.extend(self.jam_findings());
         if lane.breaker_open {
             let message = "many nodes fail together, so none is repaired";
-            status.attention.push(Finding::new("breaker", "nodes", message.into(), None));
+            status.attention.push(Finding::new(
+                FindingKind::Breaker,
+                "nodes",
+                message.into(),
+                None,
+            ));
         }
         status.attention.extend(lane.staleness("Ironic", settings.sweep_interval, status.now));
         if status.dry_run {
@@ -185,7 +190,7 @@ impl Report<'_> {
             if let Some(trouble) = trouble {
                 let message = format!("{}: {trouble}", node.provision_state);
                 stuck.push(Finding::new(
-                    trouble.name(),
+                    FindingKind::OfNode(trouble.cause()),
                     node.label(),
                     message,
                     node.provision_updated_at,
@@ -255,8 +260,9 @@ impl Report<'_> {
 
     /// What going live would do.
     fn planned_changes(&self, now: Time) -> Vec<Finding> {
-        let would =
-            |name: &str, what: String| Finding::new("node", name, format!("would {what} it"), None);
+        let would = |name: &str, what: String| {
+            Finding::new(FindingKind::Node, name, format!("would {what} it"), None)
+        };
         let unsent = self.view.jobs.all().filter(|job| !job.is_sent());
         let mut changes: Vec<_> =
             unsent.map(|job| would(&job.name, job.verb.to_string())).collect();
@@ -273,14 +279,19 @@ impl Report<'_> {
 
     fn reading_findings(&self) -> impl Iterator<Item = Finding> {
         let of_nodes = self.reader.error().map(|error| match error {
-            ReadError::Blind(_) => Finding::new("blind", "Ironic", error.to_string(), None),
-            ReadError::Fault(_) => {
-                Finding::new("unreachable", "Ironic", error.to_string(), self.reader.last_sweep())
+            ReadError::Blind(_) => {
+                Finding::new(FindingKind::Blind, "Ironic", error.to_string(), None)
             }
+            ReadError::Fault(_) => Finding::new(
+                FindingKind::Unreachable,
+                "Ironic",
+                error.to_string(),
+                self.reader.last_sweep(),
+            ),
         });
         let of_conductors = self.view.conductors.health().error.as_ref().map(|error| {
             Finding::new(
-                "unreachable",
+                FindingKind::Unreachable,
                 "conductors",
                 format!("they cannot be listed: {error}"),
                 None,
@@ -296,7 +307,7 @@ impl Report<'_> {
         for name in ring.0.iter().map(|member| &member.hostname) {
             if health.dead.contains(name) && ring.serves(&Some(Arc::clone(name)), &settings.scope) {
                 let message = "the conductor has stopped its heartbeats; start it again";
-                findings.push(Finding::new("dead_conductor", name, message.into(), None));
+                findings.push(Finding::new(FindingKind::DeadConductor, name, message.into(), None));
             }
         }
         if let Some(host) = &settings.watchdog.conductor
@@ -306,14 +317,14 @@ impl Report<'_> {
             let message = format!(
                 "the conductor is not registered with Ironic, which has only {ring}; start it, or correct its name"
             );
-            findings.push(Finding::new("no_conductor", host, message, None));
+            findings.push(Finding::new(FindingKind::NoConductor, host, message, None));
         }
         for group in &health.unserved_groups {
             let group = Scope::Group(group.to_string());
             let message = format!(
                 "no conductor is running for {group}, so its nodes take no request; start one"
             );
-            findings.push(Finding::new("no_conductor", "conductor", message, None));
+            findings.push(Finding::new(FindingKind::NoConductor, "conductor", message, None));
         }
         findings
     }
@@ -323,7 +334,7 @@ impl Report<'_> {
             let obstacle =
                 self.restarter.obstacle().map(|why| format!(" ({why})")).unwrap_or_default();
             let message = format!("it is idle and refuses work; only a restart helps{obstacle}");
-            return vec![Finding::new("jammed", "conductor", message, Some(since))];
+            return vec![Finding::new(FindingKind::Jammed, "conductor", message, Some(since))];
         }
         let findings = self.jam.silences().map(|(placement, silence)| {
             let message = format!(
@@ -332,7 +343,7 @@ impl Report<'_> {
                 silence.nodes
             );
             Finding::new(
-                "jammed",
+                FindingKind::Jammed,
                 placement.as_deref().unwrap_or("conductor"),
                 message,
                 Some(silence.since),

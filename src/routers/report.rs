@@ -10,7 +10,9 @@ use super::rules::advice;
 use super::rules::facts::Guest;
 use super::rules::record::State;
 use super::sweeper::Sweeper;
-use crate::api::{Explanation, Failure, Finding, Lane, RouterReport, RoutersStatus, Status};
+use crate::api::{
+    Explanation, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
+};
 use crate::config::Escalate;
 use crate::engine::Context;
 use crate::text;
@@ -159,19 +161,19 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     let lease = lane.leadership.as_ref().map(Leadership::status);
     if let Some(error) = sweeper.error() {
         status.attention.push(Finding::new(
-            "unreachable",
+            FindingKind::Unreachable,
             "Nova or Neutron",
             error.clone(),
             sweeper.last_good(),
         ));
     }
     if let Some(error) = lease.as_ref().and_then(|lease| lease.error.clone()) {
-        status.attention.push(Finding::new("unreachable", "etcd", error, None));
+        status.attention.push(Finding::new(FindingKind::Unreachable, "etcd", error, None));
     }
     if registry.is_breaker_open() {
         let message =
             "many routers fail together, so none is rebooted or replaced; look for a common cause";
-        status.attention.push(Finding::new("breaker", "routers", message.into(), None));
+        status.attention.push(Finding::new(FindingKind::Breaker, "routers", message.into(), None));
     }
     let mut states = BTreeMap::new();
     for router in registry.all_idle() {
@@ -208,16 +210,26 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
     let name = &spec.name;
     if let Some(message) = pending_rebuild(router) {
         let since = record.rebuild.as_ref().map(|rebuild| rebuild.asked_at);
-        status.attention.push(Finding::new("rebuild", name, message, since));
+        status.attention.push(Finding::new(FindingKind::Rebuild, name, message, since));
     }
     let state = record.state;
     let is_at_rest =
         matches!(state, State::Blocked | State::Cooldown | State::Unknown | State::Configured);
     if let Some(intent) = &record.would_do.0 {
-        status.would_change.push(Finding::new("router", name, format!("would {intent}"), None));
+        status.would_change.push(Finding::new(
+            FindingKind::Router,
+            name,
+            format!("would {intent}"),
+            None,
+        ));
     } else if is_at_rest && !record.reason.is_empty() {
         let message = format!("{state}: {}", record.reason);
-        status.attention.push(Finding::new(&state.to_string(), name, message, Some(record.since)));
+        status.attention.push(Finding::new(
+            FindingKind::OfRouter(state),
+            name,
+            message,
+            Some(record.since),
+        ));
     }
     // If the whole cloud cannot be read, one finding says that for all of its routers.
     if let Some(error) = &router.read_error
@@ -225,6 +237,11 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
     {
         let message =
             format!("the router cannot be read, so it is not repaired: {}", error.message);
-        status.attention.push(Finding::new("unknown", name, message, None));
+        status.attention.push(Finding::new(
+            FindingKind::OfRouter(State::Unknown),
+            name,
+            message,
+            None,
+        ));
     }
 }

@@ -13,7 +13,8 @@ from support import running
 
 
 def order(names, dry_run=False):
-    work, targets = {"new": {"verb": "deploy"}}, [{"node": name} for name in names]
+    deploy = {"verb": "deploy", "disable_ramdisk": False, "soft": False, "override_owner": False}
+    work, targets = {"new": deploy}, [{"node": name} for name in names]
     return {"node": {"submit": {"work": work, "targets": targets, "payload": {}, "dry_run": dry_run}}}
 
 

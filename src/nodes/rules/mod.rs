@@ -4,6 +4,7 @@ pub mod access;
 pub mod admission;
 pub mod advice;
 pub mod capacity;
+pub mod cause;
 pub mod job;
 mod node;
 pub mod order;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::cause::Cause;
 use super::steps::Step;
 use super::{Node, State, Verb};
 use crate::budget::{Budget, Cooling};
@@ -29,13 +30,13 @@ pub enum Trouble {
 }
 
 impl Trouble {
-    pub fn name(&self) -> &'static str {
+    pub fn cause(&self) -> Cause {
         match self {
-            Self::Orphan => "orphan",
-            Self::DeadLock(_) => "dead_lock",
-            Self::NoProgress(_) | Self::HungStep(..) => "no_progress",
-            Self::FailedTeardown => "failed_teardown",
-            Self::FailedClean => "failed_clean",
+            Self::Orphan => Cause::Orphan,
+            Self::DeadLock(_) => Cause::DeadLock,
+            Self::NoProgress(_) | Self::HungStep(..) => Cause::NoProgress,
+            Self::FailedTeardown => Cause::FailedTeardown,
+            Self::FailedClean => Cause::FailedClean,
         }
     }
 

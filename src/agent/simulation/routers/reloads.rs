@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::CallKind;
 use crate::agent::simulation::host::Host;
 use crate::agent::simulation::wire::World;
-use crate::api::{Reply, Request, RouterAction, RouterRequest};
+use crate::api::{FindingKind, Reply, Request, RouterAction, RouterRequest};
 use crate::sim::Settings;
 use crate::store::Kind;
 
@@ -53,7 +53,9 @@ fn accepted_means_finished_a_pending_rebuild_shows_and_outlasts_a_restart() {
         unreachable!()
     };
     assert!(reports[0].reason.contains("a rebuild is pending"), "{reports:?}");
-    assert!(host.agent().status().attention.iter().any(|finding| finding.kind == "rebuild"));
+    assert!(
+        host.agent().status().attention.iter().any(|finding| finding.kind == FindingKind::Rebuild)
+    );
     assert!(changes_sent_after_restart(host, settings) > 0);
 }
 
@@ -81,7 +83,7 @@ fn a_reload_that_fails_changes_nothing() {
     host.agent().context.store.put(Kind::Router, "new", &"not a record");
     host.reload("[nodes]\n[routers]\nworkers = 9\n[[router]]\nname = 'new'\nports = ['p']".into());
     let status = host.agent().status();
-    assert_eq!(status.attention[0].kind, "reload");
+    assert_eq!(status.attention[0].kind, FindingKind::Reload);
     assert!(status.nodes.is_none());
     assert_eq!(status.routers.unwrap().lane.workers, 4);
     host.ask_now(Request::Router(RouterRequest::Show { name }));
