@@ -305,6 +305,8 @@ pub enum FindingKind {
     Store,
     Admission,
     Reload,
+    /// The agent has paused itself, because its state is a restored backup.
+    Restored,
     Unreachable,
     Stale,
     Blind,

@@ -261,6 +261,9 @@ impl Agent {
             context.paused = paused;
             context.store.put(Kind::Agent, "paused", &paused);
             context.record(Notice { actor: &requester.user, event, ..Notice::default() });
+            if !paused {
+                context.store.clear_restored_notice();
+            }
             if !paused && let Some(nodes) = &mut self.nodes {
                 nodes.resume(context);
             }
@@ -274,10 +277,12 @@ impl Agent {
 
     pub fn status(&self) -> Status {
         let Context { now, dry_run, paused, stopping, .. } = self.context;
+        let restored = self.context.store.restored_notice();
         let own = [
             (FindingKind::Store, &self.context.store_error),
             (FindingKind::Admission, &self.context.admission_error),
             (FindingKind::Reload, &self.reload_error),
+            (FindingKind::Restored, &restored),
         ]
         .into_iter()
         .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));

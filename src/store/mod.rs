@@ -4,6 +4,7 @@
 //! After a failed commit they stay buffered for the next, so a full disk loses nothing that the
 //! running agent knows.
 
+mod commits;
 mod history;
 mod open;
 
@@ -20,6 +21,12 @@ use crate::time::Time;
 pub use history::Entry;
 
 const FILE: &str = "state.db";
+
+/// The record of [`Kind::Agent`] that is present from a restore until the next `resume`.
+const RESTORED: &str = "restored";
+const RESTORED_NOTICE: &str = "the agent has paused itself, because state.db is a restored backup, \
+    and its queue may hold jobs that have since run or been cancelled. See them with `pointsman \
+    batch list`, cancel those that are not wanted, then run `pointsman resume`";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -79,7 +86,10 @@ pub struct Store {
     /// History entries that wait for a commit.
     pending_history: VecDeque<Entry>,
     history_rows: usize,
-    _lock: Option<File>,
+    /// The number of the last commit.
+    commits: i64,
+    /// Held by the one store that writes to a folder.
+    lock: Option<File>,
 }
 
 impl Store {
@@ -87,7 +97,45 @@ impl Store {
     pub fn open(folder: &Path) -> Result<Self, Error> {
         let lock = open::lock(folder)?;
         let path = folder.join(FILE);
-        Ok(Self { _lock: Some(lock), ..Self::new(open::for_writing(&path)?, path) })
+        let mut store = Self { lock: Some(lock), ..Self::new(open::for_writing(&path)?, path) };
+        store.pause_if_restored(folder)?;
+        Ok(store)
+    }
+
+    /// The pause is stored before the two counts agree again, so a crash in between cannot lose it.
+    fn pause_if_restored(&mut self, folder: &Path) -> Result<(), Error> {
+        let stored = self.db.query_row("SELECT count FROM commits", (), |row| row.get(0))?;
+        let copy = commits::read(folder);
+        // The count never goes back, so every older file stays behind it.
+        self.commits = copy.unwrap_or(0).max(stored);
+        if commits::is_restored(stored, copy) {
+            let sql = "SELECT EXISTS (SELECT 1 FROM records)";
+            // A file with no records, such as a new one, has nothing to run twice.
+            if self.db.query_row(sql, (), |row| row.get(0))? {
+                log::warn!("{RESTORED_NOTICE}");
+                self.put(Kind::Agent, "paused", &true);
+                self.put(Kind::Agent, RESTORED, &true);
+            } else {
+                self.remove(Kind::Agent, RESTORED);
+            }
+            self.write_transaction()?;
+        }
+        let written = match copy {
+            None => commits::create(folder, self.commits),
+            Some(copy) if copy != self.commits => commits::update(folder, self.commits),
+            Some(_) => Ok(()),
+        };
+        written.map_err(|error| Error::Io(folder.join(commits::FILE), error))
+    }
+
+    /// What to tell the operator while a restored backup keeps the agent paused.
+    pub fn restored_notice(&self) -> Option<String> {
+        let is_restored = matches!(self.get(Kind::Agent, RESTORED), Ok(Some(true)));
+        is_restored.then(|| RESTORED_NOTICE.into())
+    }
+
+    pub fn clear_restored_notice(&mut self) {
+        self.remove(Kind::Agent, RESTORED);
     }
 
     /// The store in `folder`, if there is one, for reading beside an agent or without one.
@@ -121,7 +169,8 @@ impl Store {
             pending: BTreeMap::new(),
             pending_history: VecDeque::new(),
             history_rows: limits::HISTORY_ROWS,
-            _lock: None,
+            commits: 0,
+            lock: None,
         }
     }
 
@@ -242,6 +291,24 @@ impl Store {
     }
 
     fn write_pending(&mut self) -> Result<(), Error> {
+        let before = self.commits;
+        self.write_transaction()?;
+        if self.commits != before
+            && self.lock.is_some()
+            && let Some(folder) = self.path.parent()
+            && let Err(error) = commits::update(folder, self.commits)
+                .or_else(|_| commits::create(folder, self.commits))
+        {
+            let path = folder.join(commits::FILE);
+            log::warn!(
+                "cannot write {}, so a restored backup may go unnoticed: {error}",
+                path.display()
+            );
+        }
+        Ok(())
+    }
+
+    fn write_transaction(&mut self) -> Result<(), Error> {
         let transaction = self.db.transaction()?;
         let mut removes_secret = false;
         for ((kind, key), json) in &self.pending {
@@ -256,7 +323,13 @@ impl Store {
             removes_secret |= *kind == Kind::Payload && json.is_none();
         }
         history::append(&transaction, &self.pending_history, self.history_rows)?;
+        let mut commits = self.commits;
+        if !self.pending.is_empty() {
+            commits = commits.saturating_add(1);
+            transaction.prepare_cached("UPDATE commits SET count = ?")?.execute([commits])?;
+        }
         transaction.commit()?;
+        self.commits = commits;
         self.pending.clear();
         self.pending_history = VecDeque::new();
         // `secure_delete` has zeroed the secret's pages, but older copies remain in the log.

@@ -1,7 +1,7 @@
 //! Opening the state file, and refusing one that must not be touched.
 
-use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, eaccess};
@@ -11,10 +11,11 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use super::Error;
 
 /// The version of the file format, kept in SQLite's `user_version`.
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
 /// "PNTS", kept in SQLite's `application_id`.
 const APPLICATION: u32 = 0x504e_5453;
 
+/// The tables of format 1. A new file gets these, and is then migrated like an old one.
 const SCHEMA: &str = "
     CREATE TABLE records (
         kind TEXT NOT NULL, key TEXT NOT NULL, json TEXT NOT NULL, PRIMARY KEY (kind, key)
@@ -23,6 +24,13 @@ const SCHEMA: &str = "
         seq INTEGER PRIMARY KEY, at TEXT NOT NULL, subject TEXT NOT NULL, id TEXT, actor TEXT NOT NULL,
         event TEXT NOT NULL, detail TEXT NOT NULL, request_id TEXT
     ) STRICT;";
+
+/// Format 2 counts its commits, and may hold records that a reader of format 1 would misread or drop.
+/// Every record of format 1 stays as it is.
+const MIGRATION_TO_2: &str = "
+    CREATE TABLE commits (count INTEGER NOT NULL) STRICT;
+    INSERT INTO commits VALUES (0);
+    PRAGMA user_version = 2;";
 
 /// Takes the lock that keeps a second agent out of `folder`, and creates the folder if need be.
 pub fn lock(folder: &Path) -> Result<File, Error> {
@@ -41,6 +49,7 @@ pub fn lock(folder: &Path) -> Result<File, Error> {
 pub fn for_writing(path: &Path) -> Result<Connection, Error> {
     private_file(path)?;
     let is_new = inspect(path)?.is_none();
+    make_private(path);
     let db = Connection::open(path)?;
     db.execute_batch(
         "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON;
@@ -49,8 +58,25 @@ pub fn for_writing(path: &Path) -> Result<Connection, Error> {
     )?;
     if is_new {
         create_schema(&db)?;
+    } else if db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? == 1 {
+        db.execute_batch(&format!("BEGIN; {MIGRATION_TO_2} COMMIT;"))?;
     }
     Ok(db)
+}
+
+/// Closes the state file and the files beside it to other users. A copy may have opened them.
+fn make_private(state_file: &Path) {
+    for name in ["state.db", "state.db-wal", "state.db-shm", "lock", super::commits::FILE] {
+        let path = state_file.with_file_name(name);
+        if let Err(error) = fs::set_permissions(&path, Permissions::from_mode(0o600))
+            && error.kind() != std::io::ErrorKind::NotFound
+        {
+            log::warn!(
+                "cannot set mode 0600 on {}: {error}; give it to the agent's user",
+                path.display()
+            );
+        }
+    }
 }
 
 /// `None` if the file is missing or empty.
@@ -75,7 +101,7 @@ fn private_file(path: &Path) -> Result<File, Error> {
 
 fn create_schema(db: &Connection) -> rusqlite::Result<()> {
     db.execute_batch(&format!(
-        "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {FORMAT}; COMMIT;"
+        "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION}; {MIGRATION_TO_2} COMMIT;"
     ))
 }
 
@@ -104,8 +130,8 @@ fn inspect(path: &Path) -> Result<Option<Connection>, Error> {
     match found {
         (0, 0, 0, _) => Ok(None),
         (_, format, ..) if format > FORMAT => Err(Error::Newer(path.into(), format)),
-        (APPLICATION, FORMAT, _, check) if check == "ok" => Ok(Some(db)),
-        (APPLICATION, FORMAT, _, check) => Err(damaged(check.replace('\n', " "))),
+        (APPLICATION, 1..=FORMAT, _, check) if check == "ok" => Ok(Some(db)),
+        (APPLICATION, 1..=FORMAT, _, check) => Err(damaged(check.replace('\n', " "))),
         _ => Err(damaged("it is another program's database".into())),
     }
 }

@@ -69,8 +69,8 @@ fn a_newer_foreign_or_damaged_file_is_refused_and_untouched() {
     type Harm = fn(&Path);
     let cases: [(Harm, &str); 5] = [
         (
-            |db| Connection::open(db).unwrap().execute_batch("PRAGMA user_version = 2").unwrap(),
-            "has format 2",
+            |db| Connection::open(db).unwrap().execute_batch("PRAGMA user_version = 3").unwrap(),
+            "has format 3",
         ),
         (
             |db| Connection::open(db).unwrap().execute_batch("PRAGMA application_id = 7").unwrap(),
@@ -153,4 +153,102 @@ fn a_history_entry_with_an_unreadable_time_is_an_error() {
     store.commit().unwrap();
     store.db.execute("UPDATE history SET at = 'noon'", ()).unwrap();
     assert!(store.history(None, 1).unwrap_err().to_string().contains("noon"));
+}
+
+fn is_paused(store: &Store) -> bool {
+    store.get(Kind::Agent, "paused").unwrap() == Some(true)
+}
+
+fn commit_once_more(folder: &Path) {
+    let mut store = Store::open(folder).unwrap();
+    store.remove(Kind::Job, &numbered(1));
+    store.put(Kind::Agent, "paused", &false);
+    store.clear_restored_notice();
+    store.commit().unwrap();
+}
+
+#[test]
+fn no_harm_unasked_a_restored_backup_is_paused_each_time_and_in_any_folder() {
+    let home = tempfile::tempdir().unwrap();
+    let elsewhere = tempfile::tempdir().unwrap();
+    drop(filled(home.path()));
+    let backup = fs::read(home.path().join(FILE)).unwrap();
+    commit_once_more(home.path());
+    for folder in [home.path(), home.path(), elsewhere.path()] {
+        fs::write(folder.join(FILE), &backup).unwrap();
+        for _start in 0..2 {
+            let store = Store::open(folder).unwrap();
+            assert!(is_paused(&store) && store.restored_notice().is_some());
+        }
+        commit_once_more(folder);
+        let store = Store::open(folder).unwrap();
+        assert!(!is_paused(&store) && store.restored_notice().is_none());
+    }
+}
+
+#[test]
+fn a_crash_before_the_count_a_failed_commit_and_a_new_file_are_no_restore() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    drop(filled(folder));
+    let count = fs::read(folder.join(commits::FILE)).unwrap();
+    commit_once_more(folder);
+    fs::write(folder.join(commits::FILE), count).unwrap();
+    let mut store = Store::open(folder).unwrap();
+    assert!(!is_paused(&store));
+
+    store.put(Kind::Job, "new", &1);
+    store.set_failing(true);
+    assert!(store.commit().is_err());
+    drop(store);
+    assert!(!is_paused(&Store::open(folder).unwrap()));
+
+    fs::remove_file(folder.join(FILE)).unwrap();
+    assert!(!is_paused(&filled(folder)));
+    assert!(!is_paused(&Store::open(folder).unwrap()));
+}
+
+#[test]
+fn format_1_is_migrated_with_every_record_and_its_pause_as_it_was() {
+    let released = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/1/state.db");
+    let records = |store: &Store| -> Vec<(String, String, String)> {
+        let mut statement = store.db.prepare("SELECT * FROM records").unwrap();
+        statement.query_map((), |row| row.try_into()).unwrap().map(Result::unwrap).collect()
+    };
+    for paused in [false, true] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        fs::copy(&released, &path).unwrap();
+        let sql = "INSERT OR REPLACE INTO records VALUES ('agent', 'paused', ?)";
+        Connection::open(&path).unwrap().execute(sql, [paused.to_string()]).unwrap();
+        let backup = fs::read(&path).unwrap();
+        let before = records(&Store::read_only(folder.path()).unwrap().unwrap());
+        for _start in 0..2 {
+            let store = Store::open(folder.path()).unwrap();
+            let format = store.db.pragma_query_value(None, "user_version", |row| row.get(0));
+            assert_eq!((format, is_paused(&store)), (Ok(2), paused));
+            assert_eq!(records(&store), before);
+        }
+        commit_once_more(folder.path());
+        fs::write(&path, backup).unwrap();
+        assert!(Store::open(folder.path()).unwrap().restored_notice().is_some());
+    }
+}
+
+#[test]
+fn secrets_stay_put_files_that_others_may_read_are_closed_at_the_start() {
+    let original = tempfile::tempdir().unwrap();
+    let _running = filled(original.path());
+    let copy = tempfile::tempdir().unwrap();
+    for (path, bytes) in files(original.path()) {
+        let path = copy.path().join(path.file_name().unwrap());
+        fs::write(&path, bytes).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o644)).unwrap();
+    }
+    let _store = Store::open(copy.path()).unwrap();
+    let modes: Vec<_> = files(copy.path())
+        .keys()
+        .map(|path| fs::metadata(path).unwrap().permissions().mode() & 0o777)
+        .collect();
+    assert_eq!(modes, [0o600; 5]);
 }
