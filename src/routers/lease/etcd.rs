@@ -10,7 +10,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::call::Fault;
-use crate::http::Transport;
+use crate::http::{Response, Transport};
 use crate::{limits, text};
 
 pub struct Etcd {
@@ -45,6 +45,26 @@ fn number(value: &Value) -> Option<i64> {
 
 fn unreadable() -> Fault {
     Fault::Lost("the address does not answer as etcd 3.4 or later does".into())
+}
+
+/// Explains an answer that is not the gateway's JSON. etcd refuses some requests in plain text.
+fn plain_refusal(response: &Response) -> Fault {
+    let status = response.status().as_u16();
+    let said = text::one_line(String::from_utf8_lossy(response.body()).trim());
+    let message = match status {
+        404 => "there is no JSON gateway at this address; use etcd 3.4 or later, and set \
+            `enable-grpc-gateway: true` in its configuration file"
+            .into(),
+        400..500 if said.contains("CommonName") => format!(
+            "{said}; with etcd's authentication on, a client certificate is no login, so use an \
+             etcd that checks certificates and has no users"
+        ),
+        400..500 if !said.is_empty() => said,
+        // A proxy's 5xx leaves open whether etcd has acted.
+        500.. => return Fault::Lost(format!("HTTP {status} in place of etcd's answer: {said}")),
+        _ => return unreadable(),
+    };
+    Fault::Answered { status, message, request_id: None }
 }
 
 fn pairs(answer: &Value) -> Result<Vec<(String, String)>, Fault> {
@@ -144,9 +164,39 @@ impl Etcd {
                         message: text::one_line(message),
                         request_id: None,
                     }),
-                    None => Err(unreadable()),
+                    None => Err(plain_refusal(&response)),
                 }
             });
         answer.inspect_err(|_| _ = self.failures.fetch_add(1, Relaxed))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::http::{NoAnswer, Request};
+
+    struct Plain(u16, &'static str);
+
+    impl Transport for Plain {
+        fn send(&self, _: Request, _: Duration) -> Result<Response, NoAnswer> {
+            Ok(ureq::http::Response::builder().status(self.0).body(self.1.into()).unwrap())
+        }
+    }
+
+    #[test]
+    fn a_refusal_in_plain_text_is_shown_with_its_cure() {
+        let common_name = "CommonName of client sending a request against gateway will be ignored and not used as expected\n";
+        for (status, body, words) in [
+            (400, common_name, "not used as expected; with etcd's authentication on"),
+            (404, "404 page not found\n", "enable-grpc-gateway"),
+            (403, "not from here", "not from here"),
+            (200, "<html>", "does not answer as etcd"),
+        ] {
+            let endpoints = vec!["http://etcd.test".into()];
+            let etcd = Etcd::new(Arc::new(Plain(status, body)), endpoints, Duration::ZERO);
+            let fault = etcd.get("key").unwrap_err().to_string();
+            assert!(fault.contains(words), "{fault}");
+        }
     }
 }
