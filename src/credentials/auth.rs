@@ -169,6 +169,14 @@ fn owned(settings: &Settings, kind: &str, name_key: &str) -> Result<Option<Owned
         return Ok(Some(Owned::Id(id.into())));
     }
     let Some(name) = settings.get(name_key) else { return Ok(None) };
+    // In a project's login, openstacksdk copies `domain_id` to both, where it beats their names.
+    let has_project = settings.get("project_id").or(settings.get("project_name")).is_some();
+    if has_project
+        && settings.get(&format!("{kind}_domain_id")).is_none()
+        && let Some(id) = settings.get("domain_id")
+    {
+        return Ok(Some(Owned::Name(name.into(), Named::Id(id.into()))));
+    }
     match [&format!("{kind}_"), "", "default_"].iter().find_map(|prefix| domain(settings, prefix)) {
         Some(domain) => Ok(Some(Owned::Name(name.into(), domain))),
         None => Err(settings.missing(&format!("{kind}_domain_name"), "it is usually Default")),
@@ -176,6 +184,12 @@ fn owned(settings: &Settings, kind: &str, name_key: &str) -> Result<Option<Owned
 }
 
 fn scope(settings: &Settings) -> Result<Option<Scope>, Error> {
+    // Without this, the login would go to the user's default project.
+    if settings.get("trust_id").is_some() {
+        return Err(
+            settings.wrong("trust_id", "trusts are not supported; use an application credential")
+        );
+    }
     let all = |text: &str| {
         if text.eq_ignore_ascii_case("all") {
             Ok(Scope::System)

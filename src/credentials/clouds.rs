@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::settings::{AUTH_KEYS, Settings, normal};
+use super::settings::{AUTH_KEYS, Settings, current_name, normal};
 use super::yaml::{self, Node, Value};
 use super::{Cloud, Env, Error, flag, line_of, read, variable};
 use crate::text;
@@ -53,8 +53,10 @@ fn combine(
     let name = clouds.choose(name, secure)?;
     let files = [Some(clouds), secure].into_iter().flatten();
     let mut layers: Vec<_> = files.filter_map(|file| file.entry("clouds", name)).collect();
+    let own_regions = last(&layers, "regions").or(last(&layers, "region_name"));
     let public;
-    if let Some((path, profile)) = last(&layers, "profile") {
+    // `cloud` is the old name of `profile`.
+    if let Some((path, profile)) = last(&layers, "profile").or(last(&layers, "cloud")) {
         public = File::find(None, "clouds-public", directories)?;
         let defaults =
             public.as_ref().and_then(|file| file.entry("public_clouds", profile.text()?));
@@ -64,16 +66,30 @@ fn combine(
     }
 
     let mut settings = Settings::new(format!("{}, cloud {name}", clouds.path.display()));
-    for &layer in &layers {
-        settings.files.push(layer.0.into());
-        apply(&mut settings, layer)?;
-    }
-    choose_region(&mut settings, last(&layers, "regions"), env)?;
-    if let (Some(url), Some(region)) = (settings.get("auth_url"), settings.get("region_name"))
-        && url.contains("{region_name}")
+    settings.files.extend(layers.iter().map(|(path, _)| path.to_path_buf()));
+    let listed = last(&layers, "regions");
+    let named = last(&layers, "region_name");
+    let region = choose_region(own_regions.or(listed).or(named), env)?;
+    if let Some((path, values)) = region.and_then(|(path, node)| Some((path, node.get("values")?)))
     {
-        settings.set("auth_url", &url.replace("{region_name}", region), clouds.path.display());
+        layers.push((path, values));
     }
+    apply(&mut settings, &layers)?;
+    if let Some((path, region)) = region {
+        let chosen = region_names(region).next().unwrap_or_default();
+        if let Some((path, named)) = named
+            && region_names(named).all(|name| name != chosen)
+        {
+            let problem = format!(
+                "region_name is ignored beside regions, as in openstacksdk, and {chosen} is used; remove one of the two keys"
+            );
+            settings.warnings.push(Error::new(line_of(path, named.line), problem).0);
+        }
+        settings.set("region_name", chosen, line_of(path, region.line));
+    } else if let Some(region) = variable(env, "OS_REGION_NAME") {
+        settings.set("region_name", region, "OS_REGION_NAME");
+    }
+    settings.fill_in_region();
     Cloud::from_settings(&settings, name, env)
 }
 
@@ -141,10 +157,43 @@ fn last<'a>(layers: &[Layer<'a>], key: &str) -> Option<Layer<'a>> {
     layers.iter().rev().find_map(|&(path, node)| Some((path, node.get(key)?)))
 }
 
-/// Overrides the settings with `map`. A key inside `auth` wins over the same key beside it.
-fn apply(settings: &mut Settings, (path, map): Layer<'_>) -> Result<(), Error> {
-    for (key, node) in map.entries().chain(map.get("auth").into_iter().flat_map(Node::entries)) {
-        let (key, place) = (normal(key), line_of(path, node.line));
+/// How strongly a key counts against others for the same setting, by openstacksdk's rules.
+fn precedence(key: &str, position: Position) -> (bool, bool) {
+    let name = current_name(key);
+    let is_current = name == key;
+    let is_scope =
+        name.starts_with("project_") || name.contains("domain_") && !name.starts_with("default_");
+    let inside_wins = AUTH_KEYS.contains(&name.as_str())
+        && !is_scope
+        && !["token", "auth_type"].contains(&name.as_str());
+    if inside_wins {
+        (position == Position::InsideAuth, is_current)
+    } else {
+        (is_current, position == Position::BesideAuth)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Position {
+    BesideAuth,
+    InsideAuth,
+}
+
+/// Fills the settings from `layers`. Of two keys with the same [`precedence`], the later one wins.
+fn apply(settings: &mut Settings, layers: &[Layer<'_>]) -> Result<(), Error> {
+    let mut entries = Vec::new();
+    for &(path, map) in layers {
+        for (position, map) in
+            [(Position::BesideAuth, Some(map)), (Position::InsideAuth, map.get("auth"))]
+        {
+            for (key, node) in map.into_iter().flat_map(Node::entries) {
+                entries.push((normal(key), position, path, node));
+            }
+        }
+    }
+    entries.sort_by_key(|(key, position, ..)| precedence(key, *position));
+    for (key, _, path, node) in entries {
+        let place = line_of(path, node.line);
         if AUTH_KEYS.contains(&key.as_str()) {
             let Value::Text { text, quoted } = &node.value else {
                 return Err(Error::new(place, format!("{key} must be text; put quotes round it")));
@@ -171,26 +220,27 @@ fn misread_elsewhere(text: &str) -> bool {
     text.len() > 1 && (based || (numeric && !digits) || flag(text).is_ok())
 }
 
-/// Chooses the region (`region_name`, `OS_REGION_NAME`, the first listed) and applies its values.
-fn choose_region(
-    settings: &mut Settings,
-    regions: Option<Layer<'_>>,
-    env: &Env,
-) -> Result<(), Error> {
-    fn name(region: &Node) -> Option<&str> {
-        region.get("name").unwrap_or(region).text().filter(|name| !name.is_empty())
-    }
-    if let (None, Some(region)) = (settings.get("region_name"), variable(env, "OS_REGION_NAME")) {
-        settings.set("region_name", region, "OS_REGION_NAME");
-    }
-    let Some((path, regions)) = regions else { return Ok(()) };
-    let names: Vec<_> = regions.items().iter().filter_map(name).collect();
-    let Some(&first) = names.first() else { return Ok(()) };
-    let wanted = settings.get("region_name").unwrap_or(first).to_owned();
-    let Some(region) = regions.items().iter().find(|region| name(region) == Some(&wanted)) else {
-        let problem = format!("the regions that {} lists are {}", path.display(), names.join(", "));
-        return Err(settings.wrong("region_name", problem));
+/// The names in one item of a list of regions. An old form has several, with commas between.
+fn region_names(region: &Node) -> impl Iterator<Item = &str> {
+    let text = region.get("name").unwrap_or(region).text().unwrap_or_default();
+    text.split(',').map(str::trim).filter(|name| !name.is_empty())
+}
+
+/// The item of `regions` that `OS_REGION_NAME` names, or else the first. The variable does not
+/// override a region that is written alone.
+fn choose_region<'a>(regions: Option<Layer<'a>>, env: &Env) -> Result<Option<Layer<'a>>, Error> {
+    let Some((path, regions)) = regions else { return Ok(None) };
+    let mut items =
+        regions.items().iter().filter(|item| region_names(item).next().is_some()).peekable();
+    let wanted = variable(env, "OS_REGION_NAME");
+    let (Some(wanted), Some(_), None) = (wanted, items.peek(), regions.text()) else {
+        return Ok(items.next().map(|first| (path, first)));
     };
-    settings.set("region_name", &wanted, line_of(path, region.line));
-    region.get("values").map_or(Ok(()), |values| apply(settings, (path, values)))
+    if let Some(region) = items.find(|item| region_names(item).next() == Some(wanted)) {
+        return Ok(Some((path, region)));
+    }
+    let names: Vec<_> = regions.items().iter().flat_map(region_names).collect();
+    let problem =
+        format!("region_name: the regions that {} lists are {}", path.display(), names.join(", "));
+    Err(Error::new("OS_REGION_NAME", problem))
 }

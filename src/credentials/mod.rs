@@ -69,6 +69,15 @@ impl fmt::Display for Service {
     }
 }
 
+/// Which of the catalogue's entries is a service's.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Listing {
+    pub region: Option<String>,
+    /// In place of [`Service::kind`].
+    pub service_type: Option<String>,
+    pub service_name: Option<String>,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cloud {
     pub name: String,
@@ -76,7 +85,9 @@ pub struct Cloud {
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
     pub auth: Auth,
+    /// The region of the cloud as a whole. A service may have its own, in `listings`.
     pub region: Option<String>,
+    pub listings: BTreeMap<Service, Listing>,
     /// For each service, the catalogue's interfaces in order of preference.
     pub interfaces: BTreeMap<Service, Vec<&'static str>>,
     /// Addresses that take the place of the catalogue's.
@@ -112,6 +123,18 @@ impl Cloud {
     pub fn describe(&self) -> Vec<(&'static str, String)> {
         let mut lines = self.auth.describe();
         lines.extend(self.region.clone().map(|region| ("region", region)));
+        for (service, listing) in &self.listings {
+            if let Some(region) = &listing.region
+                && listing.region != self.region
+            {
+                let label = match service {
+                    Service::Baremetal => "Ironic region",
+                    Service::Compute => "Nova region",
+                    Service::Network => "Neutron region",
+                };
+                lines.push((label, region.clone()));
+            }
+        }
         lines.extend([("TLS", self.tls.to_string()), ("proxy", self.proxies.to_string())]);
         lines.into_iter().map(|(label, value)| (label, text::printable(&value))).collect()
     }
@@ -119,8 +142,17 @@ impl Cloud {
     fn from_settings(settings: &Settings, name: &str, env: &Env) -> Result<Self, Error> {
         let auth = Auth::read(settings)?;
         let (mut interfaces, mut overrides) = (BTreeMap::new(), BTreeMap::new());
+        let mut listings = BTreeMap::new();
+        let region = settings.get("region_name").map(String::from);
         for service in Service::ALL {
             let own = |key| format!("{}_{key}", service.kind());
+            let own_value = |key| settings.get(&own(key)).map(String::from);
+            let listing = Listing {
+                region: own_value("region_name").or(region.clone()),
+                service_type: own_value("service_type"),
+                service_name: own_value("service_name"),
+            };
+            listings.insert(service, listing);
             let keys = [
                 &own("endpoint_type"),
                 &own("interface"),
@@ -152,7 +184,8 @@ impl Cloud {
             files: settings.files.clone(),
             warnings,
             auth,
-            region: settings.get("region_name").map(Into::into),
+            region,
+            listings,
             interfaces,
             overrides,
             tls,
@@ -169,12 +202,14 @@ fn read_tls(settings: &Settings, env: &Env) -> Result<tls::Settings, Error> {
         })
     };
     let insecure = settings.first(&["insecure"], flag)? == Some(true);
+    // The SDK's HTTP library reads these where the cloud names no CA.
+    let bundle = variable(env, "REQUESTS_CA_BUNDLE").or(variable(env, "CURL_CA_BUNDLE"));
     let trust = match settings.get("verify").map(flag) {
         _ if insecure => Trust::Anyone,
         Some(Ok(false)) => Trust::Anyone,
         // `verify` may also name the CA file.
         Some(Err(_)) => path("cacert").or(path("verify")).map_or(Trust::Host, Trust::File),
-        _ => path("cacert").map_or(Trust::Host, Trust::File),
+        _ => path("cacert").or(bundle.map(PathBuf::from)).map_or(Trust::Host, Trust::File),
     };
     let identity = match (path("cert"), path("key")) {
         (Some(cert), key) => Some((cert.clone(), key.unwrap_or(cert))),

@@ -8,7 +8,7 @@ use super::{Env, Error, Service};
 use crate::text;
 
 /// The keys that say who logs in, and to what.
-pub const AUTH_KEYS: [&str; 22] = [
+pub const AUTH_KEYS: [&str; 23] = [
     "auth_type",
     "auth_url",
     "endpoint",
@@ -28,6 +28,7 @@ pub const AUTH_KEYS: [&str; 22] = [
     "default_domain_id",
     "default_domain_name",
     "system_scope",
+    "trust_id",
     "application_credential_id",
     "application_credential_name",
     "application_credential_secret",
@@ -47,10 +48,19 @@ const OTHER_KEYS: [&str; 10] = [
 ];
 
 /// The keys that may follow a service's type.
-const SERVICE_KEYS: [&str; 4] = ["interface", "endpoint_type", "endpoint", "endpoint_override"];
+const SERVICE_KEYS: [&str; 7] = [
+    "interface",
+    "endpoint_type",
+    "endpoint",
+    "endpoint_override",
+    "region_name",
+    "service_type",
+    "service_name",
+];
 
 /// Old names, each with the current one.
-pub const OLD_KEYS: [(&str, &str); 4] = [
+pub const OLD_KEYS: [(&str, &str); 5] = [
+    ("auth_token", "token"),
     ("auth_plugin", "auth_type"),
     ("tenant_id", "project_id"),
     ("tenant_name", "project_name"),
@@ -89,7 +99,7 @@ impl Settings {
             .filter_map(|(name, value)| {
                 Some((name.strip_prefix("OS_")?.to_lowercase(), value, name))
             })
-            .partition(|(key, ..)| OLD_KEYS.iter().any(|(old, _)| old == key));
+            .partition(|(key, ..)| current_name(key) != *key);
         for (key, value, name) in old.into_iter().chain(current) {
             settings.set(&key, value, name);
         }
@@ -104,7 +114,7 @@ impl Settings {
     /// share these files, unless it is nearly one of ours.
     pub fn set(&mut self, key: &str, value: &str, place: impl Display) {
         let key = normal(key);
-        let key = OLD_KEYS.iter().find(|(old, _)| *old == key).map_or(&*key, |(_, new)| new);
+        let key = &*current_name(&key);
         let prefixes = Service::ALL.map(|service| format!("{}_", service.kind()));
         let prefixed: Vec<_> = prefixes
             .iter()
@@ -118,6 +128,16 @@ impl Settings {
             }
             Some(meant) if is_word(key) => self.typo(key, meant, place),
             _ => {}
+        }
+    }
+
+    /// Fills in `{region_name}` in the addresses.
+    pub fn fill_in_region(&mut self) {
+        let Some(region) = self.get("region_name").map(String::from) else { return };
+        for (key, (value, _)) in &mut self.values {
+            if key == "auth_url" || key.contains("endpoint") {
+                *value = value.replace("{region_name}", &region);
+            }
         }
     }
 
@@ -161,6 +181,14 @@ impl Settings {
         let typo = typo.map(|(_, warning)| format!(" ({warning})")).unwrap_or_default();
         self.error(format!("{key} is missing; {advice}{typo}"))
     }
+}
+
+/// The name that `key` has today. `bare-metal` is the other name of Ironic's service type.
+pub fn current_name(key: &str) -> String {
+    if let Some(rest) = key.strip_prefix("bare_metal_") {
+        return format!("baremetal_{rest}");
+    }
+    OLD_KEYS.iter().find(|(old, _)| *old == key).map_or(key, |(_, new)| new).into()
 }
 
 pub fn normal(key: &str) -> String {

@@ -385,3 +385,75 @@ fn mangled_files_never_panic() {
     }
     assert!(read > 100 && refused > 100, "{read} read, {refused} refused");
 }
+
+/// A password login, with more keys beside `auth` and inside it.
+fn login_file(beside: &str, inside: &str) -> String {
+    let login = "auth_url: 'http://keystone.test', user_id: me, password: x";
+    format!("clouds: {{a: {{auth: {{{login}, {inside}}}, {beside}}}}}")
+}
+
+#[test]
+fn the_project_and_its_domain_are_those_of_the_sdk() {
+    for (beside, inside, key, value) in [
+        ("project_id: beside", "project_id: inside", "project_id", "beside"),
+        ("tenant_id: beside", "project_id: inside", "project_id", "inside"),
+        ("", "project_id: new, tenant_id: old", "project_id", "new"),
+        ("user_id: beside", "project_id: p", "user_id", "me"),
+        (
+            "project_domain_id: beside",
+            "project_name: p, project_domain_id: d",
+            "project_domain_id",
+            "beside",
+        ),
+        ("", "project_name: p, project_domain_name: n, domain_id: d", "project_domain_id", "d"),
+    ] {
+        let found = cloud(&login_file(beside, inside)).unwrap();
+        assert_eq!(flatten(&found.auth).1[key], value, "{beside}; {inside}");
+    }
+    let files = [
+        ("clouds.yaml", &*login_file("project_id: beside", "")),
+        ("secure.yaml", "clouds: {a: {password: y, auth: {project_id: inside}}}"),
+    ];
+    let login = flatten(&find(None, &files, &Env::new()).unwrap().auth).1;
+    assert_eq!((&login["project_id"], &login["password"]), (&json!("beside"), &json!("x")));
+    assert_says(cloud(&login_file("", "trust_id: t")), "trusts are not supported");
+}
+
+#[test]
+fn the_region_of_each_service_is_that_of_the_sdk() {
+    for (keys, ironic, nova) in [
+        ("region_name: a, baremetal_region_name: b", "b", "a"),
+        ("region_name: a, bare-metal_region_name: b", "b", "a"),
+        ("region_name: 'a,b'", "a", "a"),
+        ("region_name: [a, b]", "a", "a"),
+        ("region_name: b, regions: [a, b]", "a", "a"),
+        ("regions: [{name: a, values: {compute_region_name: c}}]", "a", "c"),
+    ] {
+        let found = cloud(&login_file(keys, "")).unwrap();
+        let region = |service| found.listings[&service].region.as_deref().unwrap();
+        assert_eq!(
+            (region(Service::Baremetal), region(Service::Compute)),
+            (ironic, nova),
+            "{keys}"
+        );
+    }
+    let keys = "region_name: a, baremetal_endpoint_override: 'http://{region_name}.test'";
+    assert_eq!(
+        cloud(&login_file(keys, "")).unwrap().overrides[&Service::Baremetal],
+        "http://a.test"
+    );
+}
+
+#[test]
+fn the_bundle_of_requests_is_trusted_where_the_cloud_names_no_authority() {
+    let both = env(&[("REQUESTS_CA_BUNDLE", "/requests"), ("CURL_CA_BUNDLE", "/curl")]);
+    for (keys, env, trust) in [
+        ("", &both, Trust::File("/requests".into())),
+        ("", &env(&[("CURL_CA_BUNDLE", "/curl")]), Trust::File("/curl".into())),
+        ("cacert: /own", &both, Trust::File("/own".into())),
+        ("verify: false", &both, Trust::Anyone),
+    ] {
+        let found = find(None, &[("clouds.yaml", &login_file(keys, ""))], env).unwrap();
+        assert_eq!(found.tls.trust, trust);
+    }
+}

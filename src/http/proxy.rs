@@ -39,12 +39,16 @@ impl Proxies {
         Ok(Self { http: proxy("http_proxy")?, https: proxy("https_proxy")?, exempt })
     }
 
+    /// Loopback is always direct: a proxy would read the login, and connect to its own host.
     pub fn choose(&self, uri: &Uri) -> Option<&Proxy> {
         let (proxy, port) = match uri.scheme_str() {
             Some("https") => (self.https.as_ref()?, 443),
             _ => (self.http.as_ref()?, 80),
         };
         let host = uri.host()?.to_lowercase();
+        if is_this_host(&host) {
+            return None;
+        }
         let port = format!(":{}", uri.port_u16().unwrap_or(port));
         let exempts = |entry: &String| {
             covers(entry, &host)
@@ -52,6 +56,18 @@ impl Proxies {
         };
         (!self.exempt.iter().any(exempts)).then_some(proxy)
     }
+}
+
+fn is_this_host(host: &str) -> bool {
+    let host = host.trim_matches(['[', ']']).trim_end_matches('.');
+    if let Ok(address) = host.parse::<IpAddr>() {
+        // A connection to 0.0.0.0 or :: goes to loopback too.
+        return address.to_canonical().is_loopback() || address.is_unspecified();
+    }
+    // The resolver also takes short forms such as 127.1.
+    let is_short_form =
+        host.starts_with("127.") && host.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.');
+    is_short_form || host == "localhost.localdomain" || covers("localhost", host)
 }
 
 /// Whether `entry`, which is `*`, a domain, an address or a network, includes `host`.
@@ -100,16 +116,39 @@ mod tests {
             ("cloud.test", "http://mycloud.test", false),
             ("cloud.test:80", "http://cloud.test", true),
             ("cloud.test:80", "http://cloud.test:6385", false),
-            ("127.0.0.1", "http://127.0.0.1:1", true),
-            ("127.0.0.1", "http://127.0.0.2", false),
-            ("127.0.0.0/24", "http://127.0.0.9", true),
-            ("127.0.0.0/24", "http://127.0.1.9", false),
-            ("::1", "http://[::1]:6385", true),
+            ("10.0.0.1", "http://10.0.0.1:1", true),
+            ("10.0.0.1", "http://10.0.0.2", false),
+            ("10.0.0.0/24", "http://10.0.0.9", true),
+            ("10.0.0.0/24", "http://10.0.1.9", false),
+            ("fd00::1", "http://[fd00::1]:6385", true),
             ("fd00::/8", "http://[fd12::1]", true),
         ] {
             let proxies = proxies(&[("ALL_PROXY", "proxy.test:3128"), ("NO_PROXY", no_proxy)]);
             let chosen = proxies.unwrap().choose(&url.parse().unwrap()).is_some();
             assert_eq!(chosen, !direct, "{url} with {no_proxy}");
+        }
+    }
+
+    #[test]
+    fn secrets_stay_put_loopback_never_goes_through_a_proxy() {
+        let proxies = proxies(&[("all_proxy", "proxy.test:3128")]).unwrap();
+        let is_direct =
+            |host| proxies.choose(&format!("https://{host}:1").parse().unwrap()).is_none();
+        for host in [
+            "127.0.0.1",
+            "127.9.9.9",
+            "127.1",
+            "[::1]",
+            "[::ffff:127.0.0.1]",
+            "0.0.0.0",
+            "LocalHost",
+            "localhost.",
+            "api.localhost",
+        ] {
+            assert!(is_direct(host), "{host}");
+        }
+        for host in ["128.0.0.1", "127.0.0.1.test", "localhost.test", "notlocalhost"] {
+            assert!(!is_direct(host), "{host}");
         }
     }
 

@@ -17,6 +17,7 @@ use crate::text;
 pub enum Trust {
     #[default]
     Host,
+    /// A PEM file, or a folder that `openssl rehash` has prepared.
     File(PathBuf),
     Anyone,
 }
@@ -40,6 +41,7 @@ pub struct Tls {
 impl Tls {
     pub fn load(settings: &Settings) -> Result<Self, String> {
         let roots = match &settings.trust {
+            Trust::File(path) if path.is_dir() => Some(convert(&certificates_in(path)?).into()),
             Trust::File(path) => Some(convert(&certificates(path)?).into()),
             Trust::Host | Trust::Anyone => None,
         };
@@ -104,6 +106,33 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
         .ok()
         .filter(|found| !found.is_empty())
         .ok_or_else(|| format!("{} holds no certificate in PEM form", path.display()))
+}
+
+/// As in OpenSSL, only the files that are named after a hash count, such as `5ed36f99.0`.
+fn certificates_in(folder: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
+    let unreadable = |error| format!("cannot read the folder {}: {error}", folder.display());
+    let mut found = Vec::new();
+    for entry in folder.read_dir().map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        let name = entry.file_name();
+        let Some((hash, number)) = name.to_str().and_then(|name| name.split_once('.')) else {
+            continue;
+        };
+        let is_hash = hash.len() == 8 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if is_hash && number.parse::<u32>().is_ok() {
+            match certificates(&entry.path()) {
+                Ok(certificates) => found.extend(certificates),
+                Err(problem) => log::warn!("{problem}"),
+            }
+        }
+    }
+    if found.is_empty() {
+        return Err(format!(
+            "{} holds no hashed certificate; run `openssl rehash` on it",
+            folder.display()
+        ));
+    }
+    Ok(found)
 }
 
 fn convert(certificates: &[CertificateDer<'_>]) -> Vec<Certificate<'static>> {

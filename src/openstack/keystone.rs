@@ -97,6 +97,7 @@ pub struct Item {
 #[derive(Deserialize)]
 struct Listing {
     r#type: String,
+    name: Option<String>,
     #[serde(default)]
     endpoints: Vec<Endpoint>,
 }
@@ -162,8 +163,19 @@ impl Token {
             endpoint.region_id.as_deref().or(endpoint.region.as_deref()).unwrap_or("no region")
         }
         let kind = service.kind();
-        let listings =
-            self.body.catalog.iter().filter(|listing| listing.r#type.replace('-', "") == kind);
+        let wanted = cloud.listings.get(&service).cloned().unwrap_or_default();
+        let listings = self.body.catalog.iter().filter(|listing| {
+            let has_type = match &wanted.service_type {
+                Some(service_type) => listing.r#type == *service_type,
+                None => listing.r#type.replace('-', "") == kind,
+            };
+            // Old catalogues have no names.
+            let has_name = match (&wanted.service_name, &listing.name) {
+                (Some(wanted), Some(name)) => wanted == name,
+                _ => true,
+            };
+            has_type && has_name
+        });
         let all: Vec<_> = listings.flat_map(|listing| &listing.endpoints).collect();
         let listed: Vec<_> = all
             .iter()
@@ -177,7 +189,7 @@ impl Token {
         for &interface in interfaces {
             let mut found = all.iter().filter(|endpoint| {
                 endpoint.interface == interface
-                    && cloud.region.as_ref().is_none_or(|want| want == region(endpoint))
+                    && wanted.region.as_ref().is_none_or(|want| want == region(endpoint))
             });
             let Some(first) = found.next() else { continue };
             if found.any(|other| region(other) != region(first) && other.url != first.url) {
@@ -186,7 +198,7 @@ impl Token {
             return credentials::url(&first.url)
                 .map_err(|why| format!("the catalogue's entry for {service}: {why}"));
         }
-        let place = cloud.region.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
+        let place = wanted.region.as_ref().map(|name| format!(" in {name}")).unwrap_or_default();
         let advice = format!("set interface, region_name or {kind}_endpoint_override");
         Err(fail(&format!(
             "{service} has no {} endpoint{place}; {advice}",

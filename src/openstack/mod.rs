@@ -1,5 +1,6 @@
 //! What the clients of all OpenStack services share: Keystone, sessions and paging.
 
+mod discovery;
 mod keystone;
 mod meter;
 pub mod rest;

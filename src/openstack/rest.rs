@@ -142,6 +142,7 @@ impl Api {
         let mut bytes = 0;
         // The ids of the last page, the last of which is the marker.
         let mut markers: Vec<String> = Vec::new();
+        let mut was_promised = true;
         for _ in 0..limits::PAGES {
             let marker = query(markers.last().map(|last| ("marker", last.as_str())));
             let reply =
@@ -154,7 +155,15 @@ impl Api {
                     reply => reply?,
                 };
             let Page { items, has_more } = page(&reply)?;
-            let is_last = !has_more || items.is_empty();
+            // With paging turned off, the first page was the whole list, and it has come again.
+            if !was_promised && items.iter().any(|item| markers.iter().any(|seen| seen == id(item)))
+            {
+                return Ok(());
+            }
+            was_promised = has_more;
+            // Neutron removes what its policy hides, and then gives the short page no link. So only
+            // an empty page ends its listings.
+            let is_last = items.is_empty() || (!has_more && self.service != Service::Network);
             let is_repeat = items.last().map(id) == markers.last().map(String::as_str);
             markers = items.iter().map(|item| id(item).into()).collect();
             count += items.len();
@@ -312,6 +321,42 @@ mod tests {
         let api = Api { session, service, headers, timeout, meter };
         let listed = api.list_linked("/v2.0/ports?", "ports", String::as_str);
         assert_eq!(listed.unwrap_err().to_string(), "Neutron's list of ports is unreadable");
+    }
+
+    /// A Neutron whose policy has shortened each page.
+    struct ShortPages;
+
+    impl Transport for ShortPages {
+        fn send(&self, request: Request, _: Duration) -> Result<Response, NoAnswer> {
+            let ports = match request.uri().to_string().split_once("marker=") {
+                None => vec!["a"],
+                Some((_, "a")) => vec!["b"],
+                Some(_) => vec![],
+            };
+            Ok(Response::new(serde_json::json!({ "ports": ports }).to_string().into()))
+        }
+    }
+
+    #[test]
+    fn unknown_is_not_missing_neutron_is_read_until_a_page_is_empty_or_comes_again() {
+        let without_paging = Fixed(r#"{"ports": ["a", "b"]}"#);
+        for neutron in [Arc::new(ShortPages) as Arc<dyn Transport>, Arc::new(without_paging)] {
+            let service = Service::Network;
+            let cloud = Cloud::open(service, "http://neutron.test", &Env::new()).unwrap();
+            let session = Arc::new(Session::over(cloud, neutron));
+            let (headers, timeout, meter) = Default::default();
+            let api = Api { session, service, headers, timeout, meter };
+            assert_eq!(
+                api.list_linked("/v2.0/ports?", "ports", String::as_str).unwrap(),
+                ["a", "b"]
+            );
+        }
+    }
+
+    #[test]
+    fn a_proxys_413_names_the_size() {
+        let reply = Reply { status: 413, request_id: None, date: None, body: "<html>".into() };
+        assert!(error_text(&reply).contains("too large"));
     }
 
     #[test]

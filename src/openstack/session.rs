@@ -10,6 +10,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::discovery::{self, Address};
 pub use super::keystone::Identity;
 use super::keystone::{self, Item, Token};
 use crate::credentials::{self, Auth, Cloud, Login, Owned, Scope, Service};
@@ -49,6 +50,8 @@ pub struct Session {
     state: Mutex<State>,
     /// Project ids, by the names that the configuration has for them.
     projects: Mutex<BTreeMap<String, String>>,
+    /// Nova's address as it is listed, and the address of v2.1 that was discovered from it.
+    nova: Mutex<Option<(String, String)>>,
 }
 
 #[derive(Default)]
@@ -79,6 +82,7 @@ impl Session {
             pauses: false,
             state: Mutex::default(),
             projects: Mutex::default(),
+            nova: Mutex::default(),
         }
     }
 
@@ -98,6 +102,17 @@ impl Session {
     pub fn call(&self, service: Service, call: &Call) -> Result<Reply, NoAnswer> {
         let response = self.authenticated(&self.endpoint(service)?, call)?;
         let header = |name| response.headers().get(name)?.to_str().ok();
+        let version = "openstack-api-version";
+        if service == Service::Compute
+            && response.status().is_success()
+            && let Some((_, asked)) = call.headers.iter().find(|(name, _)| *name == version)
+            && let Some(answered) = header(version)
+            && answered != asked
+        {
+            return Err(NoAnswer::Lost(printable(&format!(
+                "Nova answered as {answered}, and not as {asked}; check that no proxy drops the header {version}"
+            ))));
+        }
         let date = header("date").and_then(|date| DateTimeParser::new().parse_timestamp(date).ok());
         Ok(Reply {
             status: response.status().as_u16(),
@@ -108,7 +123,7 @@ impl Session {
     }
 
     /// The service's root with no trailing slash: Ironic's without `/v1`, Neutron's without
-    /// `/v2.0`, and Nova's as it is.
+    /// `/v2.0`, and Nova's with `/v2.1`.
     pub fn endpoint(&self, service: Service) -> Result<String, NoAnswer> {
         let url = match (self.cloud.overrides.get(&service), self.login()) {
             (Some(url), _) => url.clone(),
@@ -126,9 +141,42 @@ impl Session {
         let version = match service {
             Service::Baremetal => "/v1",
             Service::Network => "/v2.0",
-            Service::Compute => "",
+            Service::Compute => return self.discover_nova(url),
         };
         Ok(url.strip_suffix(version).unwrap_or(&url).into())
+    }
+
+    fn discover_nova(&self, listed: String) -> Result<String, NoAnswer> {
+        let address = discovery::classify(&listed);
+        let root = match address {
+            Address::Current => return Ok(listed),
+            Address::Legacy(root) => root,
+            Address::Unversioned => &listed,
+        };
+        if let Some((known, found)) = &*lock(&self.nova)
+            && *known == listed
+        {
+            return Ok(found.clone());
+        }
+        // Whatever happens to this request, the caller's own has not been sent.
+        let response = self
+            .authenticated(root, &keystone_call(Method::GET, "/".into(), None))
+            .map_err(|why| NoAnswer::NotSent(why.to_string()))?;
+        let status = response.status();
+        let found = match discovery::current_address(root, response.body()) {
+            Some(found) => found,
+            // A proxy may serve the API itself at an address with no version.
+            None if address == Address::Unversioned && matches!(status.as_u16(), 200 | 404) => {
+                listed.clone()
+            }
+            None => {
+                return Err(NoAnswer::NotSent(format!(
+                    "Nova at {root} answered {status} and listed no v2.1; set compute_endpoint_override to an address that ends in /v2.1"
+                )));
+            }
+        };
+        *lock(&self.nova) = Some((listed, found.clone()));
+        Ok(found)
     }
 
     /// Whether calls go out with no credentials at all.

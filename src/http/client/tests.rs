@@ -147,23 +147,23 @@ fn reads_share_a_connection_and_a_change_gets_its_own() {
 }
 
 #[test]
-fn a_proxy_is_used_unless_no_proxy_exempts_the_host() {
+fn a_proxy_is_used_for_any_host_but_loopback() {
     let (target, server) = serve(|mut stream, _| answer(&mut stream, OK));
     let (proxy, tunnels) = serve(|mut stream, listener| {
         let heads = [answer(&mut stream, b"HTTP/1.1 200 OK\r\n\r\n"), answer(&mut stream, OK)];
         answer(&mut listener.accept().unwrap().0, b"HTTP/1.1 403 No\r\n\r\n");
         heads
     });
-    let send = |no_proxy: &str| {
-        let env = [("http_proxy".into(), proxy.clone()), ("no_proxy".into(), no_proxy.into())];
+    let send = |host: &str| {
+        let env = [("http_proxy".into(), proxy.clone())];
         let client = Client::new(&Settings::default(), Proxies::from_env(&env.into()).unwrap());
-        client.unwrap().send(request("PUT", format!("http://{target}/a")), PATIENCE)
+        client.unwrap().send(request("PUT", format!("http://{host}/a")), PATIENCE)
     };
-    assert_eq!(send("other.test").unwrap().body(), b"ok");
-    assert_fails(send(""), "NotSent", "through the proxy");
+    assert_eq!(send("ironic.test:6385").unwrap().body(), b"ok");
+    assert_fails(send("ironic.test:6385"), "NotSent", "through the proxy");
     let [connect, inner] = tunnels.join().unwrap();
-    assert!(connect.starts_with(&format!("CONNECT {target} ")) && inner.starts_with("PUT /a "));
-    assert_eq!(send("127.0.0.0/8").unwrap().body(), b"ok");
+    assert!(connect.starts_with("CONNECT ironic.test:6385 ") && inner.starts_with("PUT /a "));
+    assert_eq!(send(&target).unwrap().body(), b"ok");
     assert!(server.join().unwrap().starts_with("PUT /a "));
 }
 
@@ -268,4 +268,17 @@ fn bad_tls_files_are_refused_at_load() {
         let error = Client::new(&ca.settings(file, key), Proxies::default()).err().unwrap();
         assert!(error.contains(words), "{error}");
     }
+}
+
+#[test]
+fn a_folder_of_authorities_is_read_as_openssl_reads_it() {
+    let ca = Authority::new();
+    let folder = ca.directory.path();
+    let settings = Settings { trust: Trust::File(folder.into()), identity: None };
+    assert!(Tls::load(&settings).err().unwrap().contains("openssl rehash"));
+    std::os::unix::fs::symlink("ca.pem", folder.join("5ed36f99.0")).unwrap();
+    let config = Tls::load(&settings).unwrap().config().unwrap();
+    let ureq::tls::RootCerts::Specific(roots) = config.root_certs() else { panic!("no roots") };
+    let roots: Vec<_> = roots.iter().map(|root| root.der()).collect();
+    assert_eq!(roots, [&ca.issuer.der()[..]]);
 }

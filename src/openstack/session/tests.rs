@@ -36,6 +36,7 @@ impl Transport for Mutex<Fake> {
             (head.status(403), Value::Null)
         } else {
             let head = head.header("date", "Fri, 02 Jan 2026 03:04:05 GMT");
+            let head = head.header("openstack-api-version", "compute 2.1");
             (head.header("x-openstack-request-id", "req-1"), fake.pages[&url].clone())
         };
         fake.seen.push(request);
@@ -274,4 +275,53 @@ fn a_password_can_be_rescoped_and_an_application_credential_cannot() {
     get(&password.rescoped("q")).unwrap();
     assert_eq!(last_login(&fake)["scope"], json!({ "project": { "id": "q" } }));
     assert_not_sent(get(&session(APPLICATION).0.rescoped("q")), "only in its own project");
+}
+
+#[test]
+fn a_service_has_its_own_region_type_and_name() {
+    let endpoint = |more| {
+        let (session, fake) = session(&format!("{PASSWORD} {more}"));
+        let at = |url| json!([{ "interface": "public", "region_id": "north", "url": url }]);
+        lock(&fake).token["catalog"][0] =
+            json!({ "type": "compute", "name": "a", "endpoints": at("http://a.test/v2.1") });
+        lock(&fake).token["catalog"][1] =
+            json!({ "type": "other", "endpoints": at("http://b.test/v2.1") });
+        session.endpoint(Service::Compute).unwrap()
+    };
+    assert_eq!(endpoint(""), "http://a.test/v2.1");
+    assert_eq!(endpoint("COMPUTE_REGION_NAME=south"), "http://south.test/v2.1");
+    assert_eq!(endpoint("COMPUTE_SERVICE_TYPE=other"), "http://b.test/v2.1");
+    assert_eq!(endpoint("COMPUTE_SERVICE_NAME=nova"), "http://nova.test/v2.1");
+}
+
+#[test]
+fn novas_version_is_discovered_once_and_on_the_listed_host() {
+    let nova = |path| {
+        session(&format!("{PASSWORD} COMPUTE_ENDPOINT_OVERRIDE=http://nova.test/compute{path}"))
+    };
+    for path in ["", "/v2", "/v2/0123abcd"] {
+        let (session, fake) = nova(path);
+        let links = json!([{ "rel": "self", "href": "http://inside.test/compute/v2.1/" }]);
+        lock(&fake).pages["http://nova.test/compute/"] =
+            json!({ "versions": [{ "id": "v2.0" }, { "id": "v2.1", "links": links }] });
+        for _ in 0..2 {
+            assert_eq!(
+                session.endpoint(Service::Compute).unwrap(),
+                "http://nova.test/compute/v2.1"
+            );
+        }
+        assert_eq!(lock(&fake).seen.len(), 2, "one login and one look-up");
+    }
+    assert_not_sent(nova("/v2").0.endpoint(Service::Compute), "listed no v2.1");
+}
+
+#[test]
+fn an_answer_of_nova_in_another_version_is_not_used() {
+    let ask = |version: &str| {
+        let mut call = keystone_call(Method::GET, "/servers".into(), None);
+        call.headers.push(("openstack-api-version", version.into()));
+        session(PASSWORD).0.call(Service::Compute, &call)
+    };
+    assert!(ask("compute 2.1").is_ok());
+    assert!(ask("compute 2.53").unwrap_err().to_string().contains("answered as compute 2.1"));
 }
