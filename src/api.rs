@@ -26,6 +26,7 @@ pub enum Request {
     Explain { name: String },
     Pause,
     Resume,
+    Reload,
     Node(NodeRequest),
     Router(RouterRequest),
 }
@@ -195,6 +196,8 @@ impl Target {
 pub enum Reply {
     Status(Box<Status>),
     Metrics(String),
+    /// With the warnings about the new settings.
+    Reloaded(Vec<String>),
     History(Vec<Entry>),
     Explanation(Explanation),
     Nodes(Vec<NodeReport>),

@@ -229,6 +229,9 @@ impl Agent {
             Request::Pause | Request::Resume => {
                 return self.pause(matches!(request, Request::Pause), requester);
             }
+            Request::Reload => {
+                Err(Failure::Usage("a reload goes through the control socket".into()))
+            }
             Request::Explain { name } => {
                 let is_router = self
                     .routers

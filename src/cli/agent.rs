@@ -41,6 +41,8 @@ pub enum Command {
     },
     /// End a pause
     Resume,
+    /// Make the agent read its configuration again; exits 78 if it is refused
+    Reload,
 }
 
 impl Command {
@@ -94,6 +96,15 @@ impl Command {
                 explain(client, Request::Explain { name: name.clone() }, out)?
             }
             Self::Pause { wait } => pause(client, *wait, out)?,
+            Self::Reload => {
+                let warnings = ask!(client, Request::Reload, Reloaded)?;
+                out.report(&serde_json::json!({ "warnings": warnings }), |_| {
+                    for warning in &warnings {
+                        out.aside(format_args!("warning: {warning}"));
+                    }
+                    out.line("reloaded");
+                });
+            }
             Self::Resume => {
                 out.report(&ask!(client, Request::Resume, Status)?, |_| out.line("resumed"))
             }

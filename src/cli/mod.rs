@@ -23,7 +23,7 @@ use crate::api::Failure;
 use crate::config::{self, Config, Paths};
 use crate::control::Client;
 use crate::credentials::Env;
-use crate::daemon::{Daemon, logging, signals};
+use crate::daemon::{Daemon, Source, logging, signals};
 use output::Output;
 
 /// Keeps OpenStack bare-metal nodes and router VMs from getting stuck
@@ -158,7 +158,8 @@ impl Cli {
         }
         let mut config = running.clone();
         config.paths.socket = self.socket.clone().unwrap_or(config.paths.socket);
-        let daemon = Daemon::start(&config, dry_run)?;
+        let daemon =
+            Daemon::start_with_source(&config, dry_run, Some(Source { path, env, running }))?;
         let mode = if dry_run { " as a dry run" } else { "" };
         log::info!(
             "pointsman {} is listening on {}{mode}",
@@ -166,8 +167,7 @@ impl Cli {
             config.paths.socket.display()
         );
         drop(config);
-        signals::forward(caught, signals::Source { path, env, running }, &daemon)
-            .map_err(no_signals)?;
+        signals::forward(caught, &daemon).map_err(no_signals)?;
         daemon.run(true).inspect(|()| log::info!("stopped"))
     }
 }

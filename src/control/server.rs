@@ -19,6 +19,9 @@ use crate::api::{Answer, Failure, NodeRequest, Request};
 use crate::engine::Requester;
 use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_NODES};
 
+/// Carries out [`Request::Reload`]. It reads files, so it runs on the client's thread.
+pub type Reload = Arc<dyn Fn() -> Answer + Send + Sync>;
+
 /// Removes the socket when it is dropped.
 pub struct Listener {
     path: PathBuf,
@@ -27,16 +30,21 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start(path: &Path, group: Option<Gid>, inbox: Sender<Event>) -> io::Result<Self> {
+    pub fn start(
+        path: &Path,
+        group: Option<Gid>,
+        inbox: Sender<Event>,
+        reload: Reload,
+    ) -> io::Result<Self> {
         let socket = bind(path, group)?;
         let listener = Self { path: path.into(), clients: Arc::default() };
         let clients = Arc::downgrade(&listener.clients);
         thread::Builder::new().name("control".into()).spawn(move || {
             for stream in socket.incoming() {
                 let Some(client_guard) = clients.upgrade() else { return };
-                if let Err(error) =
-                    stream.and_then(|stream| serve_client(stream, client_guard, inbox.clone()))
-                {
+                if let Err(error) = stream.and_then(|stream| {
+                    serve_client(stream, client_guard, inbox.clone(), Arc::clone(&reload))
+                }) {
                     log::warn!("control socket: {error}");
                     // Descriptors or threads have run out, which takes a moment to change.
                     thread::sleep(Duration::from_millis(100));
@@ -84,7 +92,12 @@ fn bind(path: &Path, group: Option<Gid>) -> io::Result<UnixListener> {
     Ok(fd.into())
 }
 
-fn serve_client(stream: UnixStream, client_guard: Arc<()>, inbox: Sender<Event>) -> io::Result<()> {
+fn serve_client(
+    stream: UnixStream,
+    client_guard: Arc<()>,
+    inbox: Sender<Event>,
+    reload: Reload,
+) -> io::Result<()> {
     stream.set_write_timeout(Some(CONTROL_TIMEOUT))?;
     if Arc::strong_count(&client_guard) > CONTROL_CLIENTS + 1 {
         let _ = super::send(
@@ -96,14 +109,17 @@ fn serve_client(stream: UnixStream, client_guard: Arc<()>, inbox: Sender<Event>)
         return Ok(());
     }
     let serve = move || {
-        let _ = super::send(&stream, &answer(&stream, &inbox));
+        let _ = super::send(&stream, &answer(&stream, &inbox, &reload));
         drop(client_guard);
     };
     thread::Builder::new().name("client".into()).stack_size(512 << 10).spawn(serve).map(drop)
 }
 
-fn answer(stream: &UnixStream, inbox: &Sender<Event>) -> Answer {
+fn answer(stream: &UnixStream, inbox: &Sender<Event>, reload: &Reload) -> Answer {
     let request = read_request(DeadlineReader { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
+    if matches!(request, Request::Reload) {
+        return reload();
+    }
     let (requester, answer) = Requester::new(peer_user(stream).map_err(|error| {
         Failure::Failed(format!("the agent cannot identify the calling user: {error}"))
     })?);

@@ -2,6 +2,7 @@
 
 pub mod logging;
 mod monitor;
+mod reload;
 pub mod signals;
 mod systemd;
 
@@ -22,6 +23,8 @@ use crate::pool::{Full, Pool};
 use crate::store::Store;
 use crate::time::Clock;
 use crate::{gate, limits};
+use reload::Reloader;
+pub use reload::Source;
 use systemd::Systemd;
 
 pub struct Daemon {
@@ -31,13 +34,22 @@ pub struct Daemon {
     pools: BTreeMap<PoolKind, (Pool, usize)>,
     inbox: Sender<Event>,
     events: Receiver<Event>,
-    meter: Arc<Meter>,
+    reloader: Arc<Reloader>,
     _listeners: (Option<gate::Open>, Option<Server>, Listener),
 }
 
 impl Daemon {
     /// Opens the store and the socket. The cloud need not be up.
     pub fn start(config: &Config, dry_run: bool) -> Result<Self, Failure> {
+        Self::start_with_source(config, dry_run, None)
+    }
+
+    /// Like [`Self::start`], with the file that a reload reads.
+    pub fn start_with_source(
+        config: &Config,
+        dry_run: bool,
+        source: Option<Source>,
+    ) -> Result<Self, Failure> {
         let meter = Arc::<Meter>::default();
         let clients = Clients::connect(config, Arc::clone(&meter))
             .map_err(|error| Failure::Config(error.to_string()))?;
@@ -67,9 +79,14 @@ impl Daemon {
             }
             _ => None,
         };
+        let reloader = Arc::new(Reloader::new(source, inbox.clone(), meter));
+        let reload = {
+            let reloader = Arc::clone(&reloader);
+            Arc::new(move || reloader.reload())
+        };
         // The socket is opened last, so once it exists the ports are open too.
         let socket = &config.paths.socket;
-        let control = Listener::start(socket, config.operator_group, inbox.clone())
+        let control = Listener::start(socket, config.operator_group, inbox.clone(), reload)
             .map_err(|error| cannot_listen(&socket.display(), error))?;
         Ok(Self {
             agent,
@@ -77,17 +94,13 @@ impl Daemon {
             pools: BTreeMap::new(),
             inbox,
             events,
-            meter,
+            reloader,
             _listeners: (gate, metrics, control),
         })
     }
 
     pub fn inbox(&self) -> Sender<Event> {
         self.inbox.clone()
-    }
-
-    pub fn meter(&self) -> Arc<Meter> {
-        Arc::clone(&self.meter)
     }
 
     /// Serves on this thread, which owns the state, until [`Event::Stop`] has been carried out.

@@ -1,7 +1,6 @@
 //! What each signal does.
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::thread;
@@ -12,12 +11,9 @@ use signal_hook::flag;
 use signal_hook::iterator::Signals;
 
 use super::Daemon;
-use crate::agent::{Clients, Event};
+use crate::agent::Event;
 use crate::api::{Reply, Request};
-use crate::config::Config;
-use crate::credentials::Env;
 use crate::engine::Requester;
-use crate::openstack::Meter;
 
 /// Queues signals from now on, so that one which comes during start-up is not fatal.
 pub fn catch() -> io::Result<Signals> {
@@ -33,42 +29,17 @@ pub fn catch() -> io::Result<Signals> {
     Signals::new([SIGTERM, SIGINT, SIGHUP, SIGUSR1, SIGUSR2])
 }
 
-/// Where a reload gets its settings.
-pub struct Source {
-    pub path: PathBuf,
-    pub env: Env,
-    pub running: Config,
-}
-
-impl Source {
-    fn reload(&self, meter: &Arc<Meter>) -> Result<Box<(Config, Clients)>, String> {
-        let config = Config::load(&self.path, &self.env).map_err(|error| error.to_string())?;
-        let clients =
-            Clients::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
-        let fixed = |config: &Config| {
-            (config.paths.clone(), config.operator_group, config.metrics, config.gate.clone())
-        };
-        if fixed(&config) != fixed(&self.running) {
-            log::warn!(
-                "state_dir, socket, operator_group, [metrics] and [gate] change only at a restart; restart the agent to apply them"
-            );
-        }
-        for warning in &config.warnings {
-            log::warn!("{warning}");
-        }
-        Ok(Box::new((config, clients)))
-    }
-}
-
-pub fn forward(mut signals: Signals, mut source: Source, daemon: &Daemon) -> io::Result<()> {
-    // A reload compares only the settings that need a restart, so the large sections are freed.
-    source.running.nodes = None;
-    source.running.routers = None;
-    let (inbox, meter) = (daemon.inbox(), daemon.meter());
+pub fn forward(mut signals: Signals, daemon: &Daemon) -> io::Result<()> {
+    let inbox = daemon.inbox();
+    let reloader = Arc::clone(&daemon.reloader);
     let listen = move || {
         for signal in &mut signals {
             let event = match signal {
-                SIGHUP => Event::Reload(source.reload(&meter)),
+                SIGHUP => {
+                    // The agent logs the outcome, and shows a refusal in its status.
+                    let _ = reloader.reload();
+                    continue;
+                }
                 SIGUSR1 => {
                     log_status(&inbox);
                     continue;

@@ -224,3 +224,42 @@ fn output_that_cannot_be_written_is_an_error_unless_the_reader_has_left() {
     drop(reader);
     assert!(agent.command(&["status"]).stdout(writer).status().unwrap().success());
 }
+
+#[test]
+fn good_news_is_true_reload_waits_and_exits_78_for_a_refused_file() {
+    let nodes = "[nodes]\nendpoint = 'http://127.0.0.1:1'";
+    let agent = Agent::start(nodes);
+    agent.configure(&format!("{nodes}\nworkers = 7"));
+    agent.run("reload").exits(0).says("reloaded");
+    assert_eq!(agent.json("status")["nodes"]["workers"], 7);
+
+    agent.configure(&format!("{nodes}\nwrokers = 8"));
+    agent.run("reload").exits(78).says("wrokers");
+    assert_eq!(agent.json("status")["nodes"]["workers"], 7);
+    agent.run("metrics").says("pointsman_reload_failed 1");
+
+    agent.configure(&format!("{nodes}\n[metrics]\nlisten = '127.0.0.1:1'"));
+    agent.run("reload").exits(0).says("only at a restart");
+}
+
+#[test]
+fn no_harm_unasked_a_restored_backup_starts_paused_and_status_says_why() {
+    let mut agent = Agent::start("");
+    let stop = |agent: &mut Agent| {
+        agent.run("pause").exits(0);
+        agent.run("resume").exits(0);
+        agent.signal(Signal::SIGTERM);
+        assert_eq!(agent.ended(), Some(0));
+    };
+    stop(&mut agent);
+    let backup = fs::read(agent.path("state/state.db")).unwrap();
+    agent.launch(&[]);
+    assert_eq!(agent.json("status")["paused"], false);
+    stop(&mut agent);
+    fs::write(agent.path("state/state.db"), backup).unwrap();
+    agent.launch(&[]);
+    assert_eq!(agent.json("status")["paused"], true);
+    agent.run("status").says("restored backup");
+    agent.run("resume").exits(0);
+    assert_eq!(agent.json("status")["attention"], json!([]));
+}

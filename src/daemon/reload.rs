@@ -1,0 +1,84 @@
+//! Reading the configuration again, for SIGHUP and for `pointsman reload`.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use crossbeam_channel::Sender;
+
+use crate::agent::{Clients, Event};
+use crate::api::{Answer, Failure, FindingKind, Reply, Request};
+use crate::config::Config;
+use crate::credentials::Env;
+use crate::engine::Requester;
+use crate::openstack::Meter;
+use crate::sync::lock;
+
+const NEEDS_RESTART: &str = "state_dir, socket, operator_group, [metrics] and [gate] change only \
+    at a restart; restart the agent to apply them";
+
+/// Where a reload gets its settings.
+pub struct Source {
+    pub path: PathBuf,
+    pub env: Env,
+    pub running: Config,
+}
+
+impl Source {
+    fn load(&self, meter: &Arc<Meter>) -> Result<Box<(Config, Clients)>, String> {
+        let mut config = Config::load(&self.path, &self.env).map_err(|error| error.to_string())?;
+        let clients =
+            Clients::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
+        let fixed = |config: &Config| {
+            (config.paths.clone(), config.operator_group, config.metrics, config.gate.clone())
+        };
+        if fixed(&config) != fixed(&self.running) {
+            config.warnings.push(NEEDS_RESTART.into());
+        }
+        Ok(Box::new((config, clients)))
+    }
+}
+
+pub struct Reloader {
+    /// Locked for the length of a reload, so that each caller hears the outcome of its own.
+    source: Option<Mutex<Source>>,
+    inbox: Sender<Event>,
+    meter: Arc<Meter>,
+}
+
+impl Reloader {
+    pub fn new(mut source: Option<Source>, inbox: Sender<Event>, meter: Arc<Meter>) -> Self {
+        // A reload compares only the settings that need a restart, so the large sections are freed.
+        if let Some(source) = &mut source {
+            source.running.nodes = None;
+            source.running.routers = None;
+        }
+        Self { source: source.map(Mutex::new), inbox, meter }
+    }
+
+    /// Reads the files on the calling thread, and waits until the agent has taken or refused them.
+    pub fn reload(&self) -> Answer {
+        let Some(source) = &self.source else {
+            return Err(Failure::Failed("this agent has no configuration file to reload".into()));
+        };
+        let source = lock(source);
+        let loaded = source.load(&self.meter);
+        let warnings = loaded.as_ref().map(|loaded| loaded.0.warnings.clone()).unwrap_or_default();
+        for warning in &warnings {
+            log::warn!("{warning}");
+        }
+        let stopping = || Failure::Unreachable("the agent is stopping; start it again".into());
+        // Events are handled in order, so this status has the outcome of this reload.
+        let (requester, answer) = Requester::new("reload");
+        for event in [Event::Reload(loaded), Event::Request(Request::Status, requester)] {
+            self.inbox.send(event).map_err(|_| stopping())?;
+        }
+        let Ok(Ok(Reply::Status(status))) = answer.recv() else { return Err(stopping()) };
+        match status.attention.iter().find(|finding| finding.kind == FindingKind::Reload) {
+            Some(refusal) => Err(Failure::Config(format!(
+                "not reloaded, and the old settings stay: {}",
+                refusal.message
+            ))),
+            None => Ok(Reply::Reloaded(warnings)),
+        }
+    }
+}
