@@ -194,6 +194,11 @@ fn apply(settings: &mut Settings, layers: &[Layer<'_>]) -> Result<(), Error> {
     entries.sort_by_key(|(key, position, ..)| precedence(key, *position));
     for (key, _, path, node) in entries {
         let place = line_of(path, node.line);
+        if key == "valid_interfaces" {
+            let problem = "valid_interfaces is ignored here, as in openstacksdk; write interface";
+            settings.warnings.push(Error::new(place, problem).0);
+            continue;
+        }
         if AUTH_KEYS.contains(&key.as_str()) {
             let Value::Text { text, quoted } = &node.value else {
                 return Err(Error::new(place, format!("{key} must be text; put quotes round it")));

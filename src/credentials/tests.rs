@@ -457,3 +457,10 @@ fn the_bundle_of_requests_is_trusted_where_the_cloud_names_no_authority() {
         assert_eq!(found.tls.trust, trust);
     }
 }
+
+#[test]
+fn valid_interfaces_is_no_key_of_clouds_yaml() {
+    let found = cloud(&login_file("valid_interfaces: internal", "")).unwrap();
+    assert_eq!(found.interfaces[&Service::Compute], ["public"]);
+    assert!(found.warnings[0].ends_with("write interface"));
+}

@@ -165,9 +165,10 @@ impl Session {
         let status = response.status();
         let found = match discovery::current_address(root, response.body()) {
             Some(found) => found,
-            // A proxy may serve the API itself at an address with no version.
+            // A proxy may serve the API itself at an address with no version. That is not
+            // remembered, since a proxy may also answer 404 while Nova restarts.
             None if address == Address::Unversioned && matches!(status.as_u16(), 200 | 404) => {
-                listed.clone()
+                return Ok(listed);
             }
             None => {
                 return Err(NoAnswer::NotSent(format!(
