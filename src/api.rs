@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits;
 use crate::nodes::rules::cause::Cause;
+use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
@@ -171,6 +172,9 @@ pub struct Target {
     pub selected_in: Option<node::State>,
     /// The node as the operator was shown it, or first asked for it.
     pub shown: Option<Snapshot>,
+    /// The operator typed its name.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_named: bool,
     /// The plan to which the operator agreed did not have it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub was_left_out: bool,
@@ -468,6 +472,9 @@ pub struct NodeResult {
     pub uuid: Option<String>,
     pub outcome: Outcome,
     pub reason: String,
+    /// For `undeploy` and `provide`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub erasure: Option<Erasure>,
     /// The machine that the result is about. A request that follows from the result is for that one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<Snapshot>,
@@ -475,7 +482,7 @@ pub struct NodeResult {
 
 impl NodeResult {
     pub fn of_name(name: &str, Verdict { outcome, reason }: Verdict) -> Self {
-        Self { node: name.into(), uuid: None, outcome, reason, snapshot: None }
+        Self { node: name.into(), uuid: None, outcome, reason, erasure: None, snapshot: None }
     }
 
     pub fn of_node(node: &Node, verdict: Verdict) -> Self {
@@ -489,6 +496,7 @@ impl NodeResult {
     pub fn of_job(job: &Job, verdict: Verdict) -> Self {
         Self {
             uuid: Some(job.node.clone()),
+            erasure: job.erasure,
             snapshot: Some(job.before.clone()),
             ..Self::of_name(&job.name, verdict)
         }

@@ -58,7 +58,7 @@ impl std::fmt::Display for Outcome {
 }
 
 /// An outcome with its cause.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Verdict {
     pub outcome: Outcome,
     pub reason: String,

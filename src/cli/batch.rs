@@ -58,9 +58,9 @@ impl Command {
                     )
                 });
             }
-            Self::Show { id } => show(&*fetch(*id)?, out),
+            Self::Show { id } => show(*fetch(*id)?, out),
             Self::Cancel { id } => show(
-                &*ask!(client, Request::Node(NodeRequest::CancelBatch { id: *id }), Batch)?,
+                *ask!(client, Request::Node(NodeRequest::CancelBatch { id: *id }), Batch)?,
                 out,
             ),
             Self::Retry { id, secrets, include_unknown, options } => {
@@ -94,6 +94,14 @@ impl Command {
                                 result.node
                             ));
                         }
+                        _ if result.outcome == crate::outcome::Outcome::Skipped
+                            && result.snapshot.is_none() =>
+                        {
+                            out.aside(format_args!(
+                                "{} is left out, because it was skipped: {}",
+                                result.node, result.reason
+                            ));
+                        }
                         Some(None) => {
                             return Err(Failure::Usage(format!(
                                 "the manifest has no entry for {}; add one",
@@ -104,6 +112,7 @@ impl Command {
                             let node = result.uuid.clone().unwrap_or(result.node.clone());
                             targets.push(Target {
                                 node,
+                                shown: result.snapshot.clone(),
                                 ..entry.flatten().cloned().unwrap_or_default()
                             });
                         }
@@ -124,8 +133,11 @@ impl Command {
     }
 }
 
-fn show(batch: &BatchReport, out: &Output) {
-    out.report(batch, |batch| {
+fn show(mut batch: BatchReport, out: &Output) {
+    for result in &mut batch.results {
+        result.snapshot = None;
+    }
+    out.report(&batch, |batch| {
         out.line(format_args!(
             "batch {}: {} for {} at {}",
             batch.id, batch.verb, batch.user, batch.created

@@ -6,9 +6,12 @@ use super::batches::{Batch, Batches};
 use super::cache::{Lookup, NodeCache};
 use super::conductors::Conductors;
 use super::jobs::{JobTable, QueueKind};
+use super::records;
 use crate::api::{Failure, NodeResult, Results, Submission, Target, Work};
 use crate::call::fingerprint;
 use crate::engine::{Context, Notice};
+use crate::nodes::rules::erasure::Erasure;
+use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::order::Payload;
 use crate::nodes::rules::watchdog::{Prepare, Repair};
@@ -24,6 +27,7 @@ type Serial = (u64, u64);
 /// One submission on its way in.
 pub struct Admission<'a> {
     pub settings: &'a config::Nodes,
+    pub salt: &'a str,
     pub cache: &'a NodeCache,
     pub conductors: &'a Conductors,
     pub jobs: &'a mut JobTable,
@@ -229,8 +233,11 @@ impl<'a> Admission<'a> {
                 Some(node) => NodeResult::of_node(node, verdict),
                 None => NodeResult::of_name(&target.node, verdict),
             };
+            result.erasure = node.and_then(|node| self.erasure(order.verb, node));
             // A retry has to compare the node with what the operator was shown.
-            result.snapshot = target.shown.clone().or(result.snapshot);
+            if target.shown.is_some() || result.outcome == Outcome::Skipped {
+                result.snapshot.clone_from(&target.shown);
+            }
             results.push(result);
         }
         results
@@ -259,7 +266,9 @@ impl<'a> Admission<'a> {
             return verdict;
         }
         if self.is_dry_run() {
-            return Outcome::Planned.because(node.provision_state.as_str());
+            let state = &node.provision_state;
+            let erasure = self.erasure(verb, node).map(|erasure| format!("; {erasure}"));
+            return Outcome::Planned.because(format!("{state}{}", erasure.unwrap_or_default()));
         }
         self.enqueue(item, node, draft)
     }
@@ -274,7 +283,7 @@ impl<'a> Admission<'a> {
         let is_full = self.jobs.queue(QueueKind::of(verb)).room() == 0 && !self.is_dry_run();
         match self.cache.lookup(name, self.context.now) {
             Lookup::Found(cached)
-                if item.payload.image().is_some() && cached.node.instance_info.is_none()
+                if item.payload.instance_info.is_some() && cached.node.instance_info.is_none()
                     || is_full && self.conductors.is_unplaced(self.cache, name) =>
             {
                 Lookup::Stale
@@ -324,9 +333,24 @@ impl<'a> Admission<'a> {
         }
         // A repair has rules of its own, which are stricter.
         if self.repair.is_none() {
-            admission::check(&batch.order, item.payload, node, self.cache.version())?;
+            let given = Given { order: &batch.order, payload: item.payload, salt: self.salt };
+            let request = admission::Request { given, is_named: item.target.is_named };
+            admission::check(
+                &request,
+                node,
+                &records::digests(node, self.context),
+                self.cache.version(),
+            )?;
         }
         item.target.lapse(node).map_or(Ok(()), |why| Err(Outcome::Skipped.because(why)))
+    }
+
+    fn erasure(&self, verb: Verb, node: &Node) -> Option<Erasure> {
+        Erasure::by_verb(
+            verb,
+            node,
+            self.conductors.automated_clean(self.cache, &node.uuid, self.settings),
+        )
     }
 
     fn new_job(&self, item: &Item<'_>, node: &Node, draft: &Draft) -> Job {
@@ -334,6 +358,8 @@ impl<'a> Admission<'a> {
         let mut job =
             Job::new(id, batch.id, batch.order.verb, node, self.context.now, batch.lifetime);
         job.request = item.request;
+        job.is_named = item.target.is_named;
+        job.erasure = self.erasure(job.verb, node);
         if let Some(repair) = self.repair {
             job.prepare = repair.prepare;
             job.then = repair.then;

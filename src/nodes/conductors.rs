@@ -50,8 +50,22 @@ impl Conductors {
         self.ring.local(settings.watchdog.conductor.as_deref())
     }
 
+    /// That setting of the node's conductor, if it is known.
+    pub fn automated_clean(
+        &self,
+        cache: &NodeCache,
+        uuid: &str,
+        settings: &config::Nodes,
+    ) -> Option<bool> {
+        if self.is_own(&self.placement(cache, uuid), settings) {
+            settings.automated_clean()
+        } else {
+            None
+        }
+    }
+
     /// Whether `ironic_conf` speaks for work at `placement`.
-    pub fn is_own(&self, placement: &Placement, settings: &config::Nodes) -> bool {
+    fn is_own(&self, placement: &Placement, settings: &config::Nodes) -> bool {
         let local = self.local(settings).map(|member| &member.hostname);
         !self.ring.is_shared()
             || !self.ring.has_live()

@@ -11,6 +11,7 @@ use super::ending::Ending;
 use super::gate_queue::{Caller, GateQueue};
 use super::ironic::Ironic;
 use super::jobs::{JobTable, QueueKind};
+use super::records;
 use super::view::View;
 use crate::call::CallResult;
 use crate::config;
@@ -18,9 +19,11 @@ use crate::engine::{Context, Notice, Outbox, PoolKind, Step};
 use crate::hold::Hold;
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
+use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::job::{Job, Next, Phase};
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::refusal::Refusal;
+use crate::nodes::rules::watchdog::Prepare;
 use crate::outcome::Outcome;
 use crate::pool::Choice;
 use crate::store::Kind;
@@ -28,6 +31,7 @@ use crate::store::Kind;
 pub struct Dispatch<'a> {
     pub settings: &'a config::Nodes,
     pub ironic: &'a Arc<Ironic>,
+    pub salt: &'a str,
     pub cache: &'a NodeCache,
     pub conductors: &'a Conductors,
     pub jobs: &'a mut JobTable,
@@ -168,7 +172,11 @@ impl Dispatch<'_> {
 
     fn send_if_room(&mut self, id: u64, next: &Next, load: &mut Load) {
         // The end of an earlier job may have stopped this one's batch.
-        let Some(job) = self.jobs.get(id).filter(|job| job.cancelled.is_none()) else { return };
+        let Some(job) =
+            self.jobs.get(id).filter(|job| job.cancelled.is_none() || job.ending.is_some())
+        else {
+            return;
+        };
         let applicant = self.view().applicant(job);
         if load.may_send(&applicant).is_err() {
             return;
@@ -199,12 +207,24 @@ impl Dispatch<'_> {
         let order =
             Order { verb: job.verb, ..self.batches.get(job.batches[0]).ok()?.order.clone() };
         let node = &self.cache.find(&job.node)?.node;
-        self.jobs.update(job.id, self.context, |job| job.send(node));
+        let given = Given { order: &order, payload: &payload, salt: self.salt };
+        let digests = given.after_success(records::digests(node, self.context));
+        let mut sending = job.clone();
+        sending.send(node);
+        let former = sending.former.clone().unwrap_or_default();
+        let changes = former.changes_to(&payload.instance_info().unwrap_or_default());
+        sending.digests = digests;
+        sending.loses_secret = former.loses_secret(&changes);
+        self.jobs.update(job.id, self.context, |job| *job = sending);
 
         let pool = if job.verb == Verb::Abort { PoolKind::NodeWatch } else { PoolKind::Nodes };
         let (ironic, id) = (Arc::clone(self.ironic), job.id);
         let call = move || match job.prepare {
-            Some(prepare) => ironic.prepare(&job.node, prepare, &payload),
+            Some(Prepare::InstanceInfo) => ironic.write_instance_info(&job.node, &changes),
+            Some(Prepare::Restore) => {
+                ironic.write_instance_info(&job.node, &former.reversal(&changes))
+            }
+            Some(Prepare::EndMaintenance) => ironic.end_maintenance(&job.node),
             None => ironic.send(&job.node, &order, &payload),
         };
         self.outbox.push(Step::change(pool, call, move |result| Done::Sent { job: id, result }));

@@ -111,7 +111,10 @@ impl Ending<'_> {
 fn cancel_answer(job: &Job) -> Verdict {
     let verb = job.verb;
     if job.can_end_at_once() {
-        let effect = job.side_effect().unwrap_or("the node is unchanged");
+        let effect = match job.side_effect() {
+            Some(_) if job.former.is_some() => "its instance_info is being put back",
+            effect => effect.unwrap_or("the node is unchanged"),
+        };
         Outcome::Succeeded.because(format!("its {verb} is cancelled, and {effect}"))
     } else if job.may_send_more() {
         Outcome::Unknown.because(format!(

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
+use super::records;
 use crate::api::NodeResult;
 use crate::engine::{Context, Notice};
 use crate::limits;
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::capacity::Load;
+use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::{Choice, Full, Queue};
@@ -269,6 +271,12 @@ impl JobTable {
             if let Some(effect) = job.side_effect() {
                 result.reason = format!("{}; {effect}", result.reason);
             }
+            if let (Outcome::Succeeded, Some(erasure @ (Erasure::Off | Erasure::Unknown))) =
+                (result.outcome, job.erasure)
+            {
+                result.reason = format!("{}; {erasure}", result.reason);
+            }
+            records::keep(&job, result.outcome, context);
             record_end(job.verb, &result, context);
             ended.push(Ended { batches: job.batches, result });
         }

@@ -15,6 +15,7 @@ use super::ironic::{Ironic, ReadError, Reading};
 use super::jam::JamDetector;
 use super::jobs::JobTable;
 use super::reader::{NodeReader, Read};
+use super::records;
 use super::report::Report;
 use super::restart::Restarter;
 use super::view::View;
@@ -36,6 +37,7 @@ pub struct Nodes {
     pub outbox: Outbox<Done>,
     settings: Arc<config::Nodes>,
     ironic: Arc<Ironic>,
+    salt: String,
     jobs: JobTable,
     batches: Batches,
     gate: GateQueue,
@@ -70,6 +72,7 @@ impl Nodes {
         let mut lane = Self {
             outbox: Outbox::new(),
             ironic,
+            salt: records::salt(context)?,
             jobs: JobTable::load(settings.queue, context)?,
             batches: Batches::load(context)?,
             gate: GateQueue::default(),
@@ -280,11 +283,15 @@ impl Nodes {
         context: &mut Context,
     ) {
         let error = reading.as_ref().err().cloned();
+        let is_first = self.reader.last_sweep().is_none();
         self.reader.finish(read, error.as_ref(), self.settings.poll_interval, context.now);
         if let Ok(reading) = reading {
             self.absorb(read, *reading, context);
             if read.is_sweep() {
                 self.review(read.asked, context);
+                if is_first && let Err(error) = records::prune(&self.cache, context) {
+                    log::error!("{error}");
+                }
             }
         }
         for waiter in self.waiters.take_covered(read) {
@@ -417,8 +424,8 @@ impl Nodes {
         user: &str,
         context: &mut Context,
     ) -> Result<Results, Failure> {
-        let Self { settings, cache, conductors, jobs, batches, .. } = self;
-        Admission { settings, cache, conductors, jobs, batches, context, submission, repair }
+        let Self { settings, salt, cache, conductors, jobs, batches, .. } = self;
+        Admission { settings, salt, cache, conductors, jobs, batches, context, submission, repair }
             .admit(user)
     }
 
@@ -426,6 +433,7 @@ impl Nodes {
         Dispatch {
             settings: &self.settings,
             ironic: &self.ironic,
+            salt: &self.salt,
             cache: &self.cache,
             conductors: &self.conductors,
             jobs: &mut self.jobs,

@@ -15,6 +15,7 @@ mod jam;
 mod jobs;
 mod lane;
 mod reader;
+mod records;
 mod report;
 mod restart;
 pub mod rules;

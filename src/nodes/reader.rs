@@ -10,6 +10,7 @@ use super::view::View;
 use super::waiters::Waiters;
 use crate::engine::{Context, Outage, PoolKind, Step};
 use crate::limits;
+use crate::nodes::rules::job::Job;
 use crate::nodes::rules::schedule::PollSchedule;
 use crate::time::Time;
 
@@ -202,7 +203,7 @@ fn wanted(view: View<'_>, waiters: &Waiters, has_work: bool, now: Time) -> Wante
         nodes: named().chain(powering).map(String::from).collect(),
         unplaced: named().filter(is_unplaced).map(String::from).collect(),
         latest: if sees_load { limits::POLL_NODES.max(2 * load) } else { 0 },
-        with_image: waiters.want_image(),
+        with_image: waiters.want_image() || view.jobs.started().any(Job::wants_image),
         with_ring: sees_load && view.conductors.wants_ring(view.settings, now),
         // One node costs the server about as much as fifty in a list.
         singly: 4 + view.cache.kept().len() / 50,

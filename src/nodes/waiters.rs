@@ -35,8 +35,8 @@ impl Waiter {
     /// A manifest has to be compared with the image of a node that is already active.
     pub fn wants_image(&self) -> bool {
         let NodeRequest::Submit(submission) = &self.request else { return false };
-        let mut payloads = submission.targets.iter().filter_map(|target| target.payload.as_ref());
-        payloads.any(|payload| payload.image().is_some())
+        let own = submission.targets.iter().filter_map(|target| target.payload.as_ref());
+        own.chain([&submission.payload]).any(|payload| payload.instance_info.is_some())
     }
 }
 

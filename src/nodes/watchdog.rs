@@ -117,8 +117,7 @@ pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Repair)> {
     let View { settings, cache, conductors, .. } = view;
     let repair = |CachedNode { node, trouble, .. }: &CachedNode| {
         let trouble = trouble.as_deref()?;
-        let is_own = conductors.is_own(&view.placement(&node.uuid), settings);
-        let by_default = if is_own { settings.automated_clean() } else { None };
+        let by_default = conductors.automated_clean(cache, &node.uuid, settings);
         let will_wipe = (cache.steps(&node.uuid)).is_some_and(|steps| {
             steps.provide_repeats_wipe(node, by_default, cache.ironic_time(now))
         });

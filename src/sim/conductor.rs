@@ -42,6 +42,8 @@ pub struct Node {
     /// Oldest first.
     pub history: VecDeque<HistoryEntry>,
     pub machine_fault: MachineFault,
+    /// What the last deploy wrote, whatever the record has said since.
+    pub image_on_disk: Value,
     /// The steps of the manual cleaning that was last asked for.
     pub manual_steps: Vec<Value>,
     pub run: Option<Run>,
@@ -425,6 +427,9 @@ impl Conductor {
             _ => ("", None),
         };
         let tearing_down = node.state == "deleting";
+        if node.state == "deploying" {
+            node.image_on_disk = node.fields["instance_info"]["image_source"].clone();
+        }
         if tearing_down {
             node.fields["instance_info"] = json!({});
             node.fields["instance_uuid"] = Value::Null;

@@ -22,7 +22,7 @@ const READ_ONLY: &str = "uuid,provision_state,target_provision_state,provision_u
     service_step,driver_internal_info";
 const WRITABLE: &str = "name,driver,driver_info,instance_info,instance_uuid,extra,properties,\
     maintenance,maintenance_reason,protected,retired,conductor_group,shard,resource_class,owner,\
-    lessee,description";
+    lessee,description,parent_node,automated_clean";
 
 fn error(status: u16, message: impl Into<String>) -> Reply {
     let side = if status < 500 { "Client" } else { "Server" };
@@ -268,8 +268,10 @@ impl Api<'_> {
             })
         };
         let fields = fields.or((!detail).then_some(SUMMARY));
+        let with_children = call.param("include_children").is_some_and(truth);
         let page: Vec<u64> = ordered
             .filter(|number| self.access.sees(&nodes[number]))
+            .filter(|number| with_children || nodes[number].fields["parent_node"].is_null())
             .filter(passes)
             .take(limit)
             .collect();

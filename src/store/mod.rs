@@ -55,6 +55,8 @@ pub enum Kind {
     Result,
     /// The secrets of unsent jobs.
     Payload,
+    /// Digests of what a node has been sent.
+    Evidence,
     Repair,
     Router,
 }
@@ -67,6 +69,7 @@ impl Kind {
             Self::Batch => "batch",
             Self::Result => "result",
             Self::Payload => "payload",
+            Self::Evidence => "evidence",
             Self::Repair => "repair",
             Self::Router => "router",
         }

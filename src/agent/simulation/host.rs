@@ -68,7 +68,7 @@ impl Host {
         self.now() + self.ahead
     }
 
-    fn clock(&self) -> Time {
+    pub fn clock(&self) -> Time {
         Time::default() + (self.credited() - Time::default() - self.behind)
     }
 

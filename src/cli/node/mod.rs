@@ -33,13 +33,13 @@ pub enum Command {
     Explain { node: String },
     /// Deploy available nodes; overwrites their root disks
     Deploy(Deploy),
-    /// Tear nodes down; wipes their disks
+    /// Tear nodes down; wipes their disks where automated cleaning is on
     Undeploy(Common),
     /// Deploy active nodes again; overwrites their root disks
     Rebuild(Deploy),
     /// Make nodes manageable
     Manage(Common),
-    /// Clean manageable nodes and make them available; wipes their disks
+    /// Make manageable nodes available; wipes their disks where automated cleaning is on
     Provide(Common),
     /// Run clean steps on manageable nodes; may wipe their disks
     Clean {
@@ -144,7 +144,7 @@ pub struct BatchOptions {
     /// Print what would happen, and change nothing
     #[arg(long)]
     dry_run: bool,
-    /// Do not ask before destroying data
+    /// Do not ask before destroying data or cutting power
     #[arg(long, short)]
     yes: bool,
     /// Cancel the rest of the batch once this many nodes have failed
@@ -199,8 +199,8 @@ pub struct Steps {
     /// A runbook's name or id, in place of steps
     #[arg(long)]
     runbook: Option<String>,
-    /// Run the steps without booting the ramdisk
-    #[arg(long)]
+    /// Run the steps without booting the ramdisk; a runbook has a setting of its own for that
+    #[arg(long, conflicts_with = "runbook")]
     disable_ramdisk: bool,
     #[command(flatten)]
     common: Common,

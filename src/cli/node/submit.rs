@@ -16,6 +16,7 @@ use crate::cli::{ask, report};
 use crate::control::Client;
 use crate::limits;
 use crate::nodes::rules::Verb;
+use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::order::Payload;
 use crate::outcome::Outcome;
 use crate::time::format_duration;
@@ -80,6 +81,9 @@ impl Run<'_> {
         for own in targets.iter_mut().filter_map(|target| target.payload.as_mut()) {
             own.steps.clone_from(&self.payload.steps);
         }
+        for target in &mut targets {
+            target.is_named = !is_indirect;
+        }
         let mut seen = BTreeSet::new();
         targets.retain(|target| seen.insert(target.node.clone()));
         if targets.is_empty() {
@@ -88,10 +92,10 @@ impl Run<'_> {
             });
             return Ok(());
         }
-        if let Some(harm) = self
-            .verb
-            .destroys()
-            .filter(|_| is_indirect && !self.options.yes && !self.options.dry_run)
+        if let Some(harm) = self.verb.harm()
+            && is_indirect
+            && !self.options.yes
+            && !self.options.dry_run
         {
             self.confirm(&mut targets, harm)?;
         }
@@ -111,24 +115,45 @@ impl Run<'_> {
         let followed = patience
             .map_or(Ok(()), |patience| self.follow(targets, &mut progress, patience, &interrupted));
 
-        let results = Results { batch: self.batch(), results: progress.results };
-        let outcomes = || results.results.iter().map(|result| result.outcome);
-        self.out.report(&results, |it| {
-            let shown = it.results.iter().filter(|result| {
-                patience.is_none() || has_ended(result) && !result.outcome.is_success()
-            });
-            let batch = or_blank(it.batch.map(|id| format!(" (batch {id})")));
-            let summary = format!("{}{batch}: {}", self.verb, tally(&Outcome::count(outcomes())));
-            let lines = report::results(shown);
-            match patience {
-                Some(_) => [summary]
-                    .into_iter()
-                    .chain(lines.iter().map(|line| format!("  {line}")))
-                    .for_each(|line| self.out.line(line)),
-                None => lines.into_iter().chain([summary]).for_each(|line| self.out.line(line)),
+        let mut results = Results { batch: self.batch(), results: progress.results };
+        for result in &mut results.results {
+            result.snapshot = None;
+        }
+        self.out.report(&results, |results| self.summarise(results, patience.is_some()));
+        followed.and_then(|()| {
+            report::verdict("node", results.results.iter().map(|result| result.outcome))
+        })
+    }
+
+    /// After a wait, each node has had its line, so only those that did not succeed are listed again.
+    fn summarise(&self, Results { batch, results }: &Results, has_waited: bool) {
+        let batch = or_blank(batch.map(|id| format!(" (batch {id})")));
+        let counts = Outcome::count(results.iter().map(|result| result.outcome));
+        let summary = format!("{}{batch}: {}", self.verb, tally(&counts));
+        if !has_waited {
+            self.out.lines(report::results(results));
+        }
+        self.out.line(summary);
+        if has_waited {
+            let unsuccessful =
+                results.iter().filter(|result| has_ended(result) && !result.outcome.is_success());
+            self.out.lines(
+                report::results(unsuccessful).iter().map(|line| format!("  {line}")).collect(),
+            );
+        }
+        for erasure in [Erasure::Off, Erasure::Unknown] {
+            let goes_ahead = |result: &&NodeResult| {
+                result.outcome == Outcome::Succeeded || result.outcome.is_pending()
+            };
+            let count = results
+                .iter()
+                .filter(goes_ahead)
+                .filter(|result| result.erasure == Some(erasure))
+                .count();
+            if count > 0 {
+                self.out.aside(format_args!("note: on {count} of them, {erasure}"));
             }
-        });
-        followed.and_then(|()| report::verdict("node", outcomes()))
+        }
     }
 
     fn batch(&self) -> Option<u64> {
@@ -169,9 +194,11 @@ impl Run<'_> {
                 Results
             );
             let mut answer = answer.inspect_err(|_| {
-                self.batch().into_iter().filter(|_| !results.is_empty()).for_each(|id| {
-                    self.out.aside(format_args!("part of the nodes were accepted, as batch {id}"))
-                })
+                if let Some(id) = self.batch()
+                    && !results.is_empty()
+                {
+                    self.out.aside(format_args!("part of the nodes were accepted, as batch {id}"));
+                }
             })?;
             self.work = answer.batch.map_or(self.work.clone(), Work::More);
             results.append(&mut answer.results);
@@ -180,32 +207,48 @@ impl Run<'_> {
         Ok(results)
     }
 
+    /// Makes a dry run, and binds each target to its node as that showed it.
+    fn plan(&mut self, targets: &mut [Target]) -> Result<Vec<NodeResult>, Failure> {
+        let plan = self.submit(targets, true)?;
+        let mut by_name = BTreeMap::new();
+        for result in &plan {
+            for name in result.uuid.iter().chain([&result.node]) {
+                by_name.insert(name.to_lowercase(), result);
+            }
+        }
+        for target in targets {
+            let result = by_name.get(&target.node.to_lowercase());
+            target.was_left_out |= result.is_none_or(|result| result.outcome != Outcome::Planned);
+            if target.shown.is_none() {
+                target.shown = result.and_then(|result| result.snapshot.clone());
+            }
+        }
+        Ok(plan)
+    }
+
     /// Shows what the verb would hit, and asks. Only what was shown goes ahead.
     fn confirm(&mut self, targets: &mut [Target], harm: &str) -> Result<(), Failure> {
-        let plan = self.submit(targets, true)?;
+        let plan = self.plan(targets)?;
         let hit: Vec<&NodeResult> =
             plan.iter().filter(|result| result.outcome == Outcome::Planned).collect();
-        let planned: BTreeMap<String, &NodeResult> = (hit.iter())
-            .flat_map(|result| {
-                result.uuid.iter().chain([&result.node]).map(|key| (key.to_lowercase(), *result))
-            })
-            .collect();
-        for target in targets {
-            let result = planned.get(&target.node.to_lowercase());
-            target.was_left_out = result.is_none();
-            target.shown =
-                target.shown.take().or(result.and_then(|result| result.snapshot.clone()));
-        }
         if hit.is_empty() {
             return Ok(());
         }
+        let erases_nothing = hit.iter().all(|result| result.erasure == Some(Erasure::Off));
+        let harm = match self.verb {
+            Verb::Undeploy if erases_nothing => "ends what runs on the nodes",
+            Verb::Provide if erases_nothing => "offers the nodes with their disks as they are",
+            _ => harm,
+        };
         self.out.aside(format_args!(
             "{} {harm}. It would hit {} of the {} nodes selected:",
             self.verb,
             hit.len(),
             plan.len()
         ));
-        hit.iter().for_each(|it| self.out.aside(format_args!("  {} ({})", it.node, it.reason)));
+        for result in &hit {
+            self.out.aside(format_args!("  {} ({})", result.node, result.reason));
+        }
         // Standard input may be the list of nodes.
         let terminal = std::fs::File::open("/dev/tty").ok().filter(|_| stderr().is_terminal());
         let terminal =
@@ -236,6 +279,9 @@ impl Run<'_> {
                 self.out.aside(format_args!("note: {note}"));
             }
         }
+        // They are offered again later, and the request is for the machines as they are now.
+        refused.retain(|target| progress.is_refused(target));
+        self.plan(&mut refused)?;
         let total = progress.results.len();
         let is_live = self.out.is_terminal && !self.out.json;
         let bar = if is_live { ProgressBar::new(total as u64) } else { ProgressBar::hidden() };

@@ -15,8 +15,8 @@ use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::Method;
 use crate::nodes::rules::Verb;
+use crate::nodes::rules::image::Changes;
 use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::watchdog::Prepare;
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Session;
@@ -27,19 +27,6 @@ pub use reader::{Memory, ReadError, Reading, Wanted};
 /// The oldest microversion with field selection and today's states, and the newest with anything
 /// that we use.
 const VERSIONS: (u32, u32) = (11, 110);
-
-/// The keys of `instance_info` that describe one image, and must not be left over for the next.
-const IMAGE_KEYS: [&str; 9] = [
-    "image_source",
-    "image_url",
-    "image_checksum",
-    "image_os_hash_algo",
-    "image_os_hash_value",
-    "image_disk_format",
-    "kernel",
-    "ramdisk",
-    "boot_iso",
-];
 
 /// The value of `fields=` for a server of `version`, from names that each have their first version.
 fn fields(known: &[(u32, &str)], version: u32) -> String {
@@ -157,30 +144,26 @@ impl Ironic {
             .collect()
     }
 
-    pub fn prepare(&self, uuid: &str, prepare: Prepare, payload: &Payload) -> CallResult {
+    pub fn end_maintenance(&self, uuid: &str) -> CallResult {
+        let path = format!("/v1/nodes/{}/maintenance", escape(uuid));
+        self.with_api(|api, _| api.change(Method::DELETE, &path, None))
+    }
+
+    /// Making the same changes twice does no harm.
+    pub fn write_instance_info(&self, uuid: &str, changes: &Changes) -> CallResult {
+        let mut patch = Vec::new();
+        for (key, value) in changes {
+            let path = format!("/instance_info/{}", key.replace('~', "~0").replace('/', "~1"));
+            // A key that is not there cannot be removed, so it is first made to exist.
+            patch.push(
+                json!({"op": "add", "path": path, "value": value.clone().unwrap_or("".into())}),
+            );
+            if value.is_none() {
+                patch.push(json!({"op": "remove", "path": path}));
+            }
+        }
         let path = format!("/v1/nodes/{}", escape(uuid));
-        self.with_api(|api, _| match prepare {
-            Prepare::EndMaintenance => {
-                api.change(Method::DELETE, &format!("{path}/maintenance"), None)
-            }
-            Prepare::InstanceInfo => {
-                let pointer = |key: &str| {
-                    format!("/instance_info/{}", key.replace('~', "~0").replace('/', "~1"))
-                };
-                let fields = payload.instance_info.iter().flat_map(|info| info.expose());
-                // A key that is not there cannot be removed, so each is first made to exist.
-                let stale = IMAGE_KEYS.iter().flat_map(|key| {
-                    [
-                        json!({"op": "add", "path": pointer(key), "value": ""}),
-                        json!({"op": "remove", "path": pointer(key)}),
-                    ]
-                });
-                let patch = stale.chain(fields.map(
-                    |(key, value)| json!({"op": "add", "path": pointer(key), "value": value}),
-                ));
-                api.change(Method::PATCH, &path, Some(patch.collect()))
-            }
-        })
+        self.with_api(|api, _| api.change(Method::PATCH, &path, Some(patch.into())))
     }
 
     pub fn send(&self, uuid: &str, order: &Order, payload: &Payload) -> CallResult {

@@ -40,6 +40,8 @@ const FIELDS: [(u32, &str); 10] = [
 
 /// The microversion that brought `/v1/conductors` and a node's `conductor`.
 const CONDUCTORS: u32 = 49;
+/// From this microversion on, a listing has child nodes only if it asks for them.
+const CHILD_NODES: u32 = 83;
 
 #[derive(Debug, Default)]
 pub struct Reading {
@@ -183,7 +185,7 @@ impl<'a> Reader<'a> {
         }
         // A few absences are confirmed one by one. A long list of mistyped names is not.
         if self.complete
-            && self.filter(true).is_empty()
+            && !matches!(self.scope, Scope::Group(_))
             && !self.reading.nodes.is_empty()
             && lacking.len() > limits::POLL_NODES
         {
@@ -245,11 +247,14 @@ impl<'a> Reader<'a> {
 
     /// A shard is left out of a poll, since its conductors work for other shards too.
     fn filter(&self, is_poll: bool) -> String {
-        match self.scope {
+        let share = match self.scope {
             Scope::Group(name) => query([("conductor_group", name.as_str())]),
             Scope::Shard(name) if !is_poll => query([("shard", name.as_str())]),
             _ => String::new(),
-        }
+        };
+        let children =
+            if self.reading.version >= CHILD_NODES { "&include_children=true" } else { "" };
+        share + children
     }
 
     fn page(&mut self, reply: &Reply) -> Result<Page<Node>, Fault> {

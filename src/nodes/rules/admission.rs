@@ -1,33 +1,43 @@
 //! Whether a request makes sense for a node. Whether there is room for it is the queue's decision.
 
-use super::order::{Order, Payload};
+use super::evidence::{Digests, Given};
 use super::{Node, State, Verb};
 use crate::outcome::{Outcome, Verdict};
 
-/// `Ok` if `order` may be queued for `node` on a server whose microversion is 1.`version`.
-pub fn check(order: &Order, payload: &Payload, node: &Node, version: u32) -> Result<(), Verdict> {
+/// One request for one node.
+pub struct Request<'a> {
+    pub given: Given<'a>,
+    /// The operator typed the node's name.
+    pub is_named: bool,
+}
+
+/// `Ok` if the request may be queued for `node`, on a server whose microversion is 1.`version`.
+/// `known` is what the agent has sent to the node.
+pub fn check(
+    request: &Request<'_>,
+    node: &Node,
+    known: &Digests,
+    version: u32,
+) -> Result<(), Verdict> {
+    let Given { order, payload, .. } = request.given;
     let (verb, state) = (order.verb, &node.provision_state);
     let refuse = |reason: String| Err(Outcome::Refused.because(reason));
     if let State::Unknown(state) = state {
         return refuse(format!("its state, {state:?}, is not one that this release knows"));
     }
-    if !verb.runs_again() && verb.has_reached(node) {
-        let running = node.instance_info.clone().unwrap_or_default();
-        if payload.image().is_some_and(|wanted| !wanted.is_run_by(&running)) {
-            return refuse(
-                "conflict: it is active with another image; rebuild or undeploy it".into(),
-            );
-        }
-        let there =
-            node.power_state.as_deref().filter(|_| verb.is_power()).unwrap_or(state.as_str());
-        let caveat = if verb == Verb::Rescue {
-            ", with its earlier password; unrescue it to set another"
-        } else {
-            ""
+    // Ironic's record of the power may be stale, and only a real request asks the BMC.
+    if !verb.runs_again() && !verb.is_power() && verb.has_reached(node) {
+        let shown = node.instance_info.clone().unwrap_or_default();
+        let cure =
+            if verb == Verb::Rescue { "unrescue it first" } else { "rebuild or undeploy it" };
+        return match request.given.unproven(known, &shown) {
+            Some(difference) => {
+                refuse(format!("conflict: it is {state}, and {difference}; {cure}"))
+            }
+            None => Err(Outcome::Already.because(state.as_str())),
         };
-        return Err(Outcome::Already.because(format!("{there}{caveat}")));
     }
-    if let Some(reason) = off_limits(verb, node) {
+    if let Some(reason) = off_limits(verb, node, request.is_named) {
         return refuse(reason);
     }
     if let Some(owner) = node.claim().filter(|_| !order.override_owner) {
@@ -57,9 +67,10 @@ pub fn check(order: &Order, payload: &Payload, node: &Node, version: u32) -> Res
     }
 }
 
-/// The flags with which an operator says "not this node".
-pub fn off_limits(verb: Verb, node: &Node) -> Option<String> {
-    if node.maintenance {
+/// The flags with which an operator says "not this node". Whoever works on a node in maintenance may
+/// still switch its power, by its name.
+pub fn off_limits(verb: Verb, node: &Node, is_named: bool) -> Option<String> {
+    if node.maintenance && !(verb.is_power() && is_named) {
         let fault =
             node.fault.as_ref().map(|fault| format!(" after a {fault}")).unwrap_or_default();
         Some(format!("it is in maintenance{fault}; `baremetal node maintenance unset` ends that"))

@@ -12,9 +12,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::erasure::Erasure;
+use super::evidence::Digests;
+use super::image::InstanceInfo;
 use super::refusal::Refusal;
 use super::watchdog::{Prepare, Trouble};
-use super::{Node, Snapshot, Verb, admission, progress};
+use super::{Node, Snapshot, State, Verb, admission, progress};
 use crate::call::CallResult;
 use crate::outcome::{Outcome, Verdict};
 use crate::time::{Time, format_duration};
@@ -34,6 +37,20 @@ pub struct Job {
     pub prepare: Option<Prepare>,
     /// Its `instance_info` may have been written.
     pub is_prepared: bool,
+    /// `instance_info` as it was before that.
+    pub former: Option<InstanceInfo>,
+    /// A value of `former` that the job replaces is hidden, and cannot be put back.
+    #[serde(default)]
+    pub loses_secret: bool,
+    /// How the job ends once `instance_info` has been put back.
+    pub ending: Option<Verdict>,
+    /// What will be known of the node if the job ends as it stands.
+    #[serde(default)]
+    pub digests: Digests,
+    pub erasure: Option<Erasure>,
+    /// The operator typed the node's name.
+    #[serde(default)]
+    pub is_named: bool,
     /// It may have ended the node's maintenance, or has run an earlier verb.
     #[serde(default)]
     pub is_half_done: bool,
@@ -45,7 +62,7 @@ pub struct Job {
     pub request: u64,
     pub accepted: Time,
     pub expires: Time,
-    /// The node as it was last seen before the verb went out, or as a failed verb left it.
+    /// The node as it was last seen before the verb went out, or as the verb left it.
     pub before: Snapshot,
     pub phase: Phase,
     /// Calls that were refused for now, and when the `retry_deadline` clock started.
@@ -124,6 +141,12 @@ impl Job {
             then: None,
             prepare: None,
             is_prepared: false,
+            former: None,
+            loses_secret: false,
+            ending: None,
+            digests: Digests::default(),
+            erasure: None,
+            is_named: false,
             is_half_done: false,
             cancelled: None,
             payload: None,
@@ -165,6 +188,7 @@ impl Job {
     pub fn call_name(&self) -> String {
         match self.prepare {
             Some(Prepare::InstanceInfo) => "set instance_info".into(),
+            Some(Prepare::Restore) => "restore instance_info".into(),
             Some(Prepare::EndMaintenance) => "unset maintenance".into(),
             None => self.verb.to_string(),
         }
@@ -175,7 +199,16 @@ impl Job {
         if self.may_send_more() {
             self.cancelled.get_or_insert_with(|| why.into());
         }
-        if self.can_end_at_once() { self.stop(now) } else { None }
+        if !self.can_end_at_once() || self.ending.is_some() {
+            return None;
+        }
+        let verdict = self.stop(now)?;
+        self.end(verdict, now)
+    }
+
+    /// Whether its next reading has to show `instance_info`.
+    pub fn wants_image(&self) -> bool {
+        self.prepare == Some(Prepare::InstanceInfo) && self.former.is_none()
     }
 
     pub fn waits_for_limit(&self) -> bool {
@@ -186,7 +219,13 @@ impl Job {
     pub fn side_effect(&self) -> Option<&'static str> {
         match self.phase {
             Phase::Running { .. } => None,
-            _ if self.is_prepared => Some("its instance_info already names the new image"),
+            _ if self.is_prepared => {
+                Some("its instance_info names the new image, which is not deployed")
+            }
+            _ if self.ending.is_some() && self.loses_secret => Some(
+                "its instance_info is put back, except for the secrets that Ironic hides; set those again",
+            ),
+            _ if self.ending.is_some() => Some("its instance_info was written, and is put back"),
             _ if self.is_half_done => Some("its earlier steps have run, and are not undone"),
             _ => None,
         }
@@ -210,7 +249,35 @@ impl Job {
 
     /// Moves the job on by what has been `seen`, if there is a reading that is recent enough.
     pub fn step(&mut self, seen: Option<Seen<'_>>, settings: &config::Nodes, now: Time) -> Next {
+        match self.next(seen, settings, now) {
+            Next::End(verdict) => self.end(verdict, now).map_or(Next::Read, Next::End),
+            next => next,
+        }
+    }
+
+    /// Returns the verdict, unless `instance_info` has to be put back first.
+    fn end(&mut self, verdict: Verdict, now: Time) -> Option<Verdict> {
+        if let Some(ending) = &self.ending {
+            return Some(ending.clone());
+        }
+        let may_have_run =
+            matches!(self.phase, Phase::Running { .. }) || verdict.outcome == Outcome::Unknown;
+        if !self.is_prepared || self.former.is_none() || may_have_run {
+            return Some(verdict);
+        }
+        self.ending = Some(verdict);
+        self.prepare = Some(Prepare::Restore);
+        self.phase = Phase::Ready { at: now };
+        self.unclear_calls = 0;
+        self.unclear_preparations = 0;
+        self.last_refusal = None;
+        self.refused_since = None;
+        None
+    }
+
+    fn next(&mut self, seen: Option<Seen<'_>>, settings: &config::Nodes, now: Time) -> Next {
         if self.can_end_at_once()
+            && self.ending.is_none()
             && let Some(verdict) = self.stop(now)
         {
             return Next::End(verdict);
@@ -254,7 +321,7 @@ impl Job {
         let problem = format!("Ironic cannot show the node: {error}");
         if self.phase != Phase::Sending && failing_for >= settings.retry_deadline {
             let outcome = if self.can_end_at_once() { Outcome::Failed } else { Outcome::Unknown };
-            return Next::End(outcome.because(problem));
+            return Next::End(self.ending.clone().unwrap_or(outcome.because(problem)));
         }
         self.last_problem = Some(problem);
         match self.step(None, settings, now) {
@@ -265,12 +332,26 @@ impl Job {
 
     /// Records that the call is about to go out. The job must be stored before it does.
     pub fn send(&mut self, node: &Node) {
+        if self.wants_image() {
+            self.former = node.instance_info.as_deref().cloned();
+        }
         self.before = node.into();
         self.phase = Phase::Sending;
     }
 
     /// Takes in the result of the call. `jitter`, from 0 to 1, spreads the retries of many jobs.
     pub fn sent(
+        &mut self,
+        result: &CallResult,
+        settings: &config::Nodes,
+        now: Time,
+        jitter: f64,
+    ) -> Option<Verdict> {
+        let verdict = self.take_answer(result, settings, now, jitter)?;
+        self.end(verdict, now)
+    }
+
+    fn take_answer(
         &mut self,
         result: &CallResult,
         settings: &config::Nodes,
@@ -342,6 +423,10 @@ impl Job {
         self.last_problem = None;
         self.refused_since = None;
         self.refusals = 0;
+        if self.prepare == Some(Prepare::Restore) {
+            self.is_prepared = false;
+            return self.ending.clone();
+        }
         if self.prepare.take().is_some() {
             self.phase = Phase::Ready { at: now };
             return None;
@@ -354,7 +439,7 @@ impl Job {
         match self.prepare {
             Some(Prepare::InstanceInfo) => self.is_prepared = true,
             Some(Prepare::EndMaintenance) => self.is_half_done = true,
-            None => {}
+            Some(Prepare::Restore) | None => {}
         }
     }
 
@@ -397,7 +482,9 @@ impl Job {
             self.phase = Phase::Running { at: now };
             return self.follow(seen, now);
         }
-        if let Some(verdict) = self.stop(now) {
+        if self.ending.is_none()
+            && let Some(verdict) = self.stop(now)
+        {
             return Next::End(verdict);
         }
         let unsent =
@@ -405,10 +492,16 @@ impl Job {
         if let Some(change) = self.before.change(node) {
             return unsent(Outcome::Skipped, &change);
         }
-        let ends_maintenance =
-            self.prepare == Some(Prepare::EndMaintenance) && node.fault.is_some();
-        if !ends_maintenance && let Some(why) = admission::off_limits(self.verb, node) {
+        let is_exempt = match self.prepare {
+            Some(Prepare::EndMaintenance) => node.fault.is_some(),
+            Some(Prepare::Restore) => true,
+            Some(Prepare::InstanceInfo) | None => false,
+        };
+        if !is_exempt && let Some(why) = admission::off_limits(self.verb, node, self.is_named) {
             return unsent(Outcome::Skipped, &why);
+        }
+        if self.wants_image() && node.instance_info.is_none() {
+            return Next::Read;
         }
         if let Some(trouble @ Trouble::DeadLock(_)) = seen.trouble {
             return unsent(Outcome::Failed, &trouble.to_string());
@@ -458,10 +551,13 @@ impl Job {
 
     fn follow(&mut self, seen: Seen<'_>, now: Time) -> Next {
         let Some(node) = seen.node else { return self.node_is_gone() };
+        if node.provision_state == State::CleanWait && self.erasure.is_some() {
+            self.erasure = Some(Erasure::On);
+        }
         let Some(verdict) = progress::verdict(self.verb, &self.before, node, seen.trouble) else {
             return Next::Wait;
         };
-        if verdict.outcome == Outcome::Failed {
+        if verdict.outcome != Outcome::Unknown {
             self.before = node.into();
         }
         if verdict.outcome != Outcome::Succeeded {
@@ -471,7 +567,6 @@ impl Job {
         self.verb = next_verb;
         self.is_half_done = true;
         self.unclear_calls = 0;
-        self.before = node.into();
         self.phase = Phase::Ready { at: now };
         Next::Read
     }

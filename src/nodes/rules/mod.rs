@@ -5,6 +5,9 @@ pub mod admission;
 pub mod advice;
 pub mod capacity;
 pub mod cause;
+pub mod erasure;
+pub mod evidence;
+pub mod image;
 pub mod job;
 mod node;
 pub mod order;
@@ -20,7 +23,7 @@ pub mod throttle;
 mod verb;
 pub mod watchdog;
 
-pub use node::{Image, Node, is_possible_name};
+pub use node::{Node, is_possible_name};
 pub use snapshot::Snapshot;
 pub use state::State;
 pub use verb::Verb;

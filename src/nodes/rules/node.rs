@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::State;
+use super::image::InstanceInfo;
 use crate::time::Time;
 
 /// Ironic's `last_error` after it refused work for want of a worker and rolled the node back.
@@ -49,9 +49,9 @@ pub struct Node {
     pub conductor: Option<Arc<str>>,
     #[serde(skip)]
     pub is_placed: bool,
-    /// Read only where a manifest has to be compared with it.
+    /// Read only where it is needed, since it can be large.
     #[serde(default, skip_serializing)]
-    pub instance_info: Option<Box<Image>>,
+    pub instance_info: Option<Box<InstanceInfo>>,
 }
 
 /// Ironic takes only the unreserved characters of a URL, and keeps some names for paths of its API.
@@ -59,27 +59,6 @@ pub fn is_possible_name(name: &str) -> bool {
     (1..=255).contains(&name.len())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._~".contains(c))
         && !matches!(name, "." | ".." | "detail" | "validate")
-}
-
-/// What a node boots. Anyone may write anything to `instance_info`, so the values have no type.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(default)]
-pub struct Image {
-    image_source: Value,
-    boot_iso: Value,
-    kernel: Value,
-}
-
-impl Image {
-    /// Whether `running` has each part that this names. Ironic may have filled in others.
-    pub fn is_run_by(&self, running: &Self) -> bool {
-        let parts = [
-            (&self.image_source, &running.image_source),
-            (&self.boot_iso, &running.boot_iso),
-            (&self.kernel, &running.kernel),
-        ];
-        parts.into_iter().all(|(wanted, found)| wanted.is_null() || wanted == found)
-    }
 }
 
 impl Node {

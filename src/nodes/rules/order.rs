@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Image, Verb};
+use super::Verb;
+use super::image::InstanceInfo;
 use crate::secret::Secret;
 
 /// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
@@ -42,6 +43,11 @@ impl Order {
             (drive.is_some() && self.verb == Verb::Rebuild, "a config drive on rebuild", 35),
             (drive.is_some_and(Value::is_object), "a config drive given as JSON", 56),
             (
+                drive.is_some_and(|drive| drive.get("vendor_data").is_some()),
+                "vendor_data in a config drive",
+                59,
+            ),
+            (
                 self.steps.as_ref().or(payload.steps.as_ref()).is_some()
                     && matches!(self.verb, Verb::Deploy | Verb::Rebuild),
                 "--deploy-steps",
@@ -73,8 +79,8 @@ impl Payload {
         *self == Self::default()
     }
 
-    pub fn image(&self) -> Option<Image> {
-        Image::deserialize(self.instance_info.as_ref()?.expose()).ok()
+    pub fn instance_info(&self) -> Option<InstanceInfo> {
+        self.instance_info.as_ref().map(|fields| InstanceInfo(fields.expose().clone()))
     }
 
     /// The flags of the command that give what this holds.

@@ -4,6 +4,7 @@ mod endings;
 
 use std::time::Duration;
 
+use super::evidence::Given;
 use super::job::{Job, Next, Phase, Seen};
 use super::node::NO_WORKERS;
 use super::order::{Order, Payload};
@@ -137,8 +138,9 @@ fn a_hold_ends_the_job_and_unhold_follows_it_on() {
 fn no_harm_unasked_a_state_that_we_do_not_know_takes_no_verb() {
     let node = node(State::from("levitating".to_owned()));
     for verb in [Verb::Undeploy, Verb::Delete, Verb::PowerOff] {
-        let refusal =
-            admission::check(&Order::plain(verb), &Payload::default(), &node, 110).unwrap_err();
+        let given = Given { order: &Order::plain(verb), payload: &Payload::default(), salt: "" };
+        let request = admission::Request { given, is_named: true };
+        let refusal = admission::check(&request, &node, &Default::default(), 110).unwrap_err();
         assert!(refusal.outcome == Outcome::Refused && refusal.reason.contains("levitating"));
     }
 }
@@ -193,22 +195,43 @@ fn no_endless_loop_restarts_go_on_only_while_the_orphans_get_fewer() {
     assert_eq!([3, 2, 1].map(|orphans| charge(true, 0, orphans)), [true, true, false]);
 }
 
-#[test]
-fn no_harm_unasked_a_prepared_job_needs_a_new_reading_and_can_still_be_cancelled() {
-    let (available, rules) = (node(State::Available), config::Nodes::default());
-    let mut job = Job {
-        prepare: Some(Prepare::InstanceInfo),
-        ..Job::new(1, 1, Verb::Deploy, &available, second(5), Duration::from_hours(1))
-    };
+/// A deploy whose `instance_info` was written at second 10.
+fn prepared() -> (Job, Node) {
+    let available = Node { instance_info: Some(Box::default()), ..node(State::Available) };
+    let mut job = Job::new(1, 1, Verb::Deploy, &available, second(5), Duration::from_hours(1));
+    job.prepare = Some(Prepare::InstanceInfo);
+    job.phase = Phase::Ready { at: second(5) };
+    assert_eq!(sees(&mut job, &node(State::Available), 6), Next::Read);
     job.send(&available);
-    job.sent(&Ok(Receipt::default()), &rules, second(10), 0.5);
-    let old = Seen { node: Some(&available), asked: second(9), trouble: None };
+    job.sent(&Ok(Receipt::default()), &Default::default(), second(10), 0.5);
     assert_eq!(
-        [job.step(Some(old), &rules, second(10)), sees(&mut job, &available, 11)],
+        [sees(&mut job, &available, 10), sees(&mut job, &available, 11)],
         [Next::Read, Next::Send]
     );
-    assert_eq!(job.cancel("stop", second(12)), Some(Outcome::Cancelled.because("stop")));
-    assert!(job.side_effect().is_some());
+    (job, available)
+}
+
+#[test]
+fn no_harm_unasked_a_prepared_job_that_is_cancelled_or_refused_puts_the_record_back() {
+    let settings = config::Nodes::default();
+    let ((mut cancelled, available), (mut refused, _)) = (prepared(), prepared());
+    assert_eq!(cancelled.cancel("stop", second(12)), None);
+    refused.send(&available);
+    assert_eq!(refused.sent(&Err(answer(400, "no")), &settings, second(12), 0.5), None);
+    for (mut job, expected) in [(cancelled, Outcome::Cancelled), (refused, Outcome::Failed)] {
+        // Whoever has deployed the node meanwhile has used the new record.
+        let mut overtaken = job.clone();
+        assert_eq!(outcome(sees(&mut overtaken, &node(State::Active), 13)), Some(expected));
+        assert!(overtaken.is_prepared);
+
+        assert_eq!(
+            (sees(&mut job, &available, 13), job.prepare),
+            (Next::Send, Some(Prepare::Restore))
+        );
+        job.send(&available);
+        let verdict = job.sent(&Ok(Receipt::default()), &settings, second(14), 0.5);
+        assert_eq!((verdict.unwrap().outcome, job.is_prepared), (expected, false));
+    }
 }
 
 #[test]

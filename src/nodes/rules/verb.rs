@@ -81,7 +81,8 @@ impl Verb {
         let state = &node.provision_state;
         match self {
             Deploy | Rebuild | Adopt | Unrescue | Service => *state == State::Active,
-            Undeploy if node.retired => *state == State::Manageable,
+            // Without cleaning, even a retired node ends available.
+            Undeploy if node.retired => matches!(state, State::Manageable | State::Available),
             Undeploy | Provide => *state == State::Available,
             Manage | Clean | Inspect => *state == State::Manageable,
             Rescue => *state == State::Rescue,
@@ -100,6 +101,15 @@ impl Verb {
         }
     }
 
+    /// What the verb does that an operator has to agree to, for nodes that were not typed by name.
+    pub fn harm(self) -> Option<&'static str> {
+        match self {
+            PowerOff => Some("cuts the power"),
+            Reboot | Rescue => Some("restarts the machines"),
+            _ => self.destroys(),
+        }
+    }
+
     /// Whether the verb ends where it began, so that Ironic would run a second request too.
     pub fn runs_again(self) -> bool {
         matches!(self, Rebuild | Clean | Inspect | Service | Reboot)
@@ -109,8 +119,11 @@ impl Verb {
     pub fn destroys(self) -> Option<&'static str> {
         match self {
             Deploy | Rebuild => Some("overwrites the root disk"),
-            Undeploy | Provide | Clean => Some("wipes the disks"),
-            Service => Some("runs steps that may wipe the disks"),
+            Undeploy => {
+                Some("ends what runs there, and wipes the disks where automated cleaning is on")
+            }
+            Provide => Some("wipes the disks where automated cleaning is on"),
+            Clean | Service => Some("runs steps that may wipe the disks"),
             Abort => Some("breaks off work, and tears down a deploy that is on hold"),
             Delete => Some("removes the node's record, ports and BMC password"),
             _ => None,

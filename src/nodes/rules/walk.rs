@@ -9,6 +9,7 @@ use super::node::NO_WORKERS;
 use super::watchdog::{Conductor, Prepare, Restarts, Trouble};
 use super::{Node, State, Verb};
 use crate::call::{CallResult, Fault, Receipt};
+use crate::outcome::Outcome;
 use crate::time::Time;
 use crate::walk::{Graph, Step};
 use crate::{config, limits};
@@ -29,6 +30,7 @@ fn readings(first: &State) -> Vec<Node> {
                 provision_updated_at: (bits & 1 > 0).then(|| day(1)),
                 last_error: (bits & 2 > 0).then(|| NO_WORKERS.into()),
                 reservation: (bits & 4 > 0).then(|| "conductor".into()),
+                instance_info: Some(Box::default()),
                 ..Node::default()
             });
         }
@@ -68,6 +70,7 @@ fn walk(verb: Verb, from: State, prepare: Option<Prepare>, then: Option<Verb>) -
                 refusals: 0,
                 last_problem: None,
                 last_refusal: None,
+                ending: job.ending.as_ref().map(|_| Outcome::Failed.because("")),
                 last_call: now,
                 ..job
             }
@@ -121,7 +124,7 @@ fn no_endless_loop_whatever_a_job_sees_and_hears() {
     use {Prepare::*, State::*, Verb::*};
     let most = limits::UNCLEAR_CALLS;
     for (verb, from, prepare, then, expected) in [
-        (Deploy, Available, Some(InstanceInfo), None, [most, most]),
+        (Deploy, Available, Some(InstanceInfo), None, [2 * most, most]),
         (Rebuild, Active, None, None, [0, most]),
         (Manage, CleanFailed, Some(EndMaintenance), Some(Provide), [most, 2 * most]),
         (Abort, DeployWait, None, None, [0, most]),

@@ -95,11 +95,13 @@ pub fn diagnose(
     }
 }
 
-/// A call that comes before a verb.
+/// A call that comes before a verb, or in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Prepare {
     InstanceInfo,
+    /// Puts `instance_info` back as it was, since the verb is not going to run.
+    Restore,
     /// Ends the maintenance that Ironic itself set when cleaning failed.
     EndMaintenance,
 }

@@ -4,6 +4,7 @@ mod admission;
 mod batches;
 mod conductors;
 mod once;
+mod safety;
 mod truth;
 mod verbs;
 mod watchdog;

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 
-use super::{CAP, COOLDOWN, MAX_REPAIRS, WAIT_TIMEOUT, truth};
-use crate::agent::simulation::host::Host;
+use super::{CAP, COOLDOWN, MAX_REPAIRS, WAIT_TIMEOUT, image_source, truth};
+use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, Rate, World};
 use crate::api::{Answer, NodeRequest, Reply, Request};
 use crate::limits::PRIORITY_SHARE;
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::job::{Job, Phase};
+use crate::nodes::rules::watchdog::Prepare;
 use crate::outcome::Outcome;
 use crate::pool::take_refusals;
 use crate::store::{Kind, numbered};
@@ -28,9 +29,14 @@ pub struct Checks {
     pub sees_all: bool,
     /// By UUID.
     pub nodes: BTreeMap<String, Track>,
-    pub submitted: Vec<Receiver<Answer>>,
+    /// With the image that the request names, if any.
+    pub submitted: Vec<(Receiver<Answer>, Option<u8>)>,
     /// The batch and node of each request that the operator was told is accepted.
     pub accepted: Vec<(u64, String)>,
+    /// When the operator was told that a job is cancelled, by its id.
+    pub stops: BTreeMap<u64, Time>,
+    /// The answers to cancels that have not come yet, each with its job.
+    pub cancels: Vec<(Receiver<Answer>, u64)>,
     /// Every job that has been seen, by its id.
     pub jobs: BTreeMap<u64, Life>,
 }
@@ -41,6 +47,7 @@ pub struct Track {
     pub other: Option<(Time, bool)>,
     /// Whether that was a tear-down.
     pub other_tore_down: bool,
+    pub changed_hands: Option<Time>,
     pub off_limits_since: Option<Time>,
     pub repairs: Rate,
 }
@@ -65,10 +72,34 @@ impl Life {
 impl Checks {
     /// Notes what has been accepted and what has ended. A job that nobody asked for is a repair.
     pub fn follow_jobs(&mut self, host: &mut Host) {
+        self.cancels.retain(|(answer, job)| match answer.try_recv() {
+            Ok(Ok(Reply::Results(it))) if it.results[0].outcome != Outcome::Refused => {
+                self.stops.entry(*job).or_insert(host.now());
+                false
+            }
+            other => other.is_err_and(|error| error.is_empty()),
+        });
         let mut busy = 0;
-        self.submitted.retain(|answer| match answer.try_recv() {
+        let host_now = host.now();
+        self.submitted.retain(|(answer, image)| match answer.try_recv() {
             Ok(Ok(Reply::Results(it))) => {
                 busy += it.results.iter().filter(|result| result.outcome == Outcome::Busy).count();
+                for result in it.results.iter().filter(|result| result.outcome == Outcome::Already)
+                {
+                    let Some(node) = &result.uuid else { continue };
+                    let is_settled = |node: &mut crate::sim::Node| {
+                        node.moved.is_none_or(|at| host_now - at > STALENESS)
+                    };
+                    if let Some(image) = image
+                        .filter(|_| self.sees_all && truth(host, node, is_settled) == Some(true))
+                    {
+                        assert_eq!(
+                            truth(host, node, |node| node.image_on_disk.clone()),
+                            Some(image_source(image).into()),
+                            "good news is true: {result:?}"
+                        );
+                    }
+                }
                 let taken = it.results.into_iter().filter(|result| result.outcome.is_pending());
                 self.accepted.extend(taken.map(|result| (it.batch.unwrap(), result.uuid.unwrap())));
                 false
@@ -107,6 +138,18 @@ impl Checks {
         assert!(
             !host.is_paused() || stored.verb == Verb::Abort,
             "no harm unasked: {call:?} in a pause"
+        );
+        if stored.prepare == Some(Prepare::Restore) {
+            return;
+        }
+        let is_stopped = self.stops.get(id).is_some_and(|at| call.at - *at > LATENCY);
+        let is_expired = host.clock() - stored.expires > LATENCY;
+        assert!(!is_stopped && !is_expired, "a stop stops: {call:?} for {stored:?}");
+        let changed_hands = self.nodes[node].changed_hands;
+        let has_lapsed = changed_hands.is_some_and(|at| at > life.seen && call.at - at > STALENESS);
+        assert!(
+            !has_lapsed || life.verb != stored.verb,
+            "a request is for the machine as it was: {call:?}"
         );
         let is_off_limits =
             self.nodes[node].off_limits_since.is_some_and(|since| call.at - since > STALENESS);

@@ -51,11 +51,13 @@ impl Nodes {
         let verb = random.choice(legal).filter(|_| random.u8(..5) > 0);
         let verb = verb.or(random.choice(others)).unwrap();
         let deploys = matches!(verb, Deploy | Rebuild);
-        let info = || Secret::new(json!({"root_gb": 10}).as_object().unwrap().clone());
+        let image = (deploys && random.u8(..3) == 0).then(|| random.u8(..2));
+        let info =
+            |image| serde_json::from_value(json!({"image_source": image_source(image)})).unwrap();
         let payload = Payload {
             config_drive: (deploys && random.bool())
                 .then(|| Secret::new(json!(format!("drive{SECRET}")))),
-            instance_info: (deploys && random.u8(..4) == 0).then(info),
+            instance_info: image.map(info),
             ..Payload::default()
         };
         let chosen =
@@ -72,7 +74,7 @@ impl Nodes {
         };
         self.checks
             .submitted
-            .push(host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))));
+            .push((host.ask(Request::Node(NodeRequest::Submit(Box::new(submission)))), image));
     }
 
     /// Another client's verb.
@@ -108,6 +110,10 @@ impl Nodes {
     }
 }
 
+fn image_source(number: u8) -> String {
+    format!("file:///image-{number}")
+}
+
 /// Reads or changes the node in Ironic, unless it has been deleted.
 fn truth<T>(host: &Host, node: &str, visit: impl FnOnce(&mut crate::sim::Node) -> T) -> Option<T> {
     let conductor = &mut host.world().sim.conductor;
@@ -133,9 +139,18 @@ impl Scene for Nodes {
         let node = random.choice(self.checks.nodes.keys()).unwrap().clone();
         let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
         let now = host.now();
-        match random.u8(..30) {
+        match random.u8(..32) {
             0..14 => self.submit(host, &node, random),
-            14 => drop(host.ask(Request::Node(NodeRequest::Cancel { names: vec![node] }))),
+            14 | 30 => {
+                let jobs = host.agent().nodes.as_mut().unwrap().audit();
+                let job = jobs.values().rfind(|job| job.node == node).map(|job| job.id);
+                let answer = host.ask(Request::Node(NodeRequest::Cancel { names: vec![node] }));
+                self.checks.cancels.extend(job.map(|job| (answer, job)));
+            }
+            31 => {
+                truth(host, &node, |it| it.fields["owner"] = now.to_string().into());
+                self.checks.nodes.get_mut(&node).unwrap().changed_hands = Some(now);
+            }
             15 | 16 => drop(self.intrude(host, &node, target, false)),
             17..21 => {
                 let ((verdict, granted), ticket) = (bounded(1), self.tickets);

@@ -1,0 +1,159 @@
+//! Whether a node already has all that a request gives.
+//!
+//! Ironic hides config drives and passwords, and rewrites an image's address and checksum. So the agent
+//! keeps a salted digest of each thing that it has sent with success, for as long as nobody else moves
+//! the node.
+
+use std::collections::BTreeMap;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::image::{InstanceInfo, describes_image};
+use super::order::{Order, Payload};
+use super::{Node, Verb};
+use crate::time::Time;
+
+const CONFIG_DRIVE: &str = "config drive";
+const RESCUE_PASSWORD: &str = "rescue password";
+const DEPLOY_STEPS: &str = "deploy steps";
+
+/// What a node is known to have been given, by the key in `instance_info` or the name of the argument.
+/// `None` marks a key whose value in Ironic's record was never deployed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Digests(BTreeMap<String, Option<String>>);
+
+/// The stored digests of one node.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Evidence {
+    /// They hold while the node has this time stamp.
+    pub moved_at: Option<Time>,
+    pub digests: Digests,
+}
+
+impl Evidence {
+    pub fn for_node(self, node: &Node) -> Digests {
+        if self.moved_at == node.provision_updated_at { self.digests } else { Digests::default() }
+    }
+}
+
+/// The arguments of one request.
+pub struct Given<'a> {
+    pub order: &'a Order,
+    pub payload: &'a Payload,
+    pub salt: &'a str,
+}
+
+impl Given<'_> {
+    fn parts(&self) -> Vec<(String, Value)> {
+        let Self { order, payload, .. } = self;
+        let mut parts: Vec<_> = payload.instance_info().unwrap_or_default().0.into_iter().collect();
+        parts
+            .extend(payload.config_drive.as_ref().map(|drive| (CONFIG_DRIVE.into(), json!(drive))));
+        parts.extend(
+            payload
+                .rescue_password
+                .as_ref()
+                .map(|password| (RESCUE_PASSWORD.into(), json!(password))),
+        );
+        if matches!(order.verb, Verb::Deploy | Verb::Rebuild) {
+            let steps = payload.steps.as_ref().or(order.steps.as_ref());
+            parts.extend(steps.map(|steps| (DEPLOY_STEPS.into(), json!(steps))));
+        }
+        parts
+    }
+
+    fn digest(&self, value: &Value) -> String {
+        BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, format!("{}{value}", self.salt).as_bytes()))
+    }
+
+    /// The first thing given that the node is not proved to have.
+    pub fn unproven(&self, known: &Digests, shown: &InstanceInfo) -> Option<String> {
+        let is_proven = |(name, value): &(String, Value)| match known.0.get(name) {
+            Some(sent) => *sent == Some(self.digest(value)),
+            None => shown.shows(name, value),
+        };
+        let mut parts = self.parts();
+        parts.sort_by_key(|(name, _)| name != "image_source");
+        let (name, _) = parts.into_iter().find(|part| !is_proven(part))?;
+        Some(match name.as_str() {
+            _ if !known.0.contains_key(&name)
+                && shown.visible(&name).is_none()
+                && !describes_image(&name) =>
+            {
+                format!("nothing shows that it has this {name}")
+            }
+            "image_source" => "it has another image".into(),
+            _ => format!("it has another {name}"),
+        })
+    }
+
+    /// What is known of the node once the request has succeeded.
+    pub fn after_success(&self, mut known: Digests) -> Digests {
+        if matches!(self.order.verb, Verb::Deploy | Verb::Rebuild) {
+            // These deploy whatever the record says by then, and keep only the config drive.
+            known.0.retain(|name, _| name == CONFIG_DRIVE);
+        }
+        known.0.extend(
+            self.parts().into_iter().map(|(name, value)| (name, Some(self.digest(&value)))),
+        );
+        known
+    }
+}
+
+impl Digests {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// What is known if the record has been written, and the verb has not run.
+    pub fn into_undeployed(self) -> Self {
+        Self(self.0.into_keys().map(|name| (name, None)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::secret::Secret;
+
+    fn payload(image: &str, drive: Option<&str>) -> Payload {
+        let info = serde_json::from_value(json!({"image_source": image, "root_gb": 10})).unwrap();
+        let config_drive = drive.map(|drive| Secret::new(drive.into()));
+        Payload { instance_info: Some(info), config_drive, ..Payload::default() }
+    }
+
+    #[test]
+    fn good_news_is_true_already_needs_evidence_for_each_thing_given() {
+        let order = &Order::plain(Verb::Deploy);
+        let shown = json!({"image_source": "mirror", "root_gb": "10", "configdrive": "******"});
+        let shown: InstanceInfo = serde_json::from_value(shown).unwrap();
+        let unproven = |payload: Payload, known: &Digests| {
+            Given { order, payload: &payload, salt: "s" }.unproven(known, &shown)
+        };
+        let nothing = &Digests::default();
+        assert_eq!(unproven(payload("mirror", None), nothing), None);
+        assert_eq!(unproven(payload("origin", None), nothing).unwrap(), "it has another image");
+        assert_eq!(
+            unproven(payload("mirror", Some("a")), nothing).unwrap(),
+            "nothing shows that it has this config drive"
+        );
+
+        let sent = Given { order, payload: &payload("origin", Some("a")), salt: "s" }
+            .after_success(Digests::default());
+        assert_eq!(unproven(payload("origin", Some("a")), &sent), None);
+        assert_eq!(
+            unproven(payload("origin", Some("b")), &sent).unwrap(),
+            "it has another config drive"
+        );
+        let written = sent.clone().into_undeployed();
+        assert_eq!(unproven(payload("mirror", None), &written).unwrap(), "it has another image");
+
+        // A rebuild with no arguments keeps the config drive, and deploys whatever the record names.
+        let rebuilt = Given { order, payload: &Payload::default(), salt: "s" }.after_success(sent);
+        assert_eq!(unproven(payload("mirror", Some("a")), &rebuilt), None);
+        assert!(unproven(payload("origin", None), &rebuilt).is_some());
+    }
+}

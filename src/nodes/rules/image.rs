@@ -1,0 +1,156 @@
+//! A node's `instance_info`: which of its keys describe an image, and how to change one image for another.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// What Ironic shows in place of a secret, a config drive or `image_url`.
+const MASK: &str = "******";
+
+/// Whichever of these comes first names what the node boots.
+const SOURCES: [&str; 3] = ["image_source", "boot_iso", "kernel"];
+const CHECKSUMS: [&str; 3] = ["image_checksum", "image_os_hash_algo", "image_os_hash_value"];
+/// The keys that describe an image and do not begin with `image_`.
+const OTHER_IMAGE_KEYS: [&str; 9] = [
+    "boot_iso",
+    "ironic_ramdisk_deploy",
+    "kernel",
+    "ks_template",
+    "oci_image_manifest_url",
+    "original_image_source",
+    "ramdisk",
+    "ramdisk_kernel_arguments",
+    "stage2",
+];
+
+/// The values to write to `instance_info`. `None` removes the key.
+pub type Changes = BTreeMap<String, Option<Value>>;
+
+/// Anyone may write anything to it, so the values have no type. They may be signed URLs.
+#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct InstanceInfo(pub Map<String, Value>);
+
+impl fmt::Debug for InstanceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.0.keys()).finish()
+    }
+}
+
+/// The other keys, such as `root_gb`, `root_device` and `capabilities`, describe the machine.
+pub fn describes_image(key: &str) -> bool {
+    // That one says how this site's nodes fetch any image.
+    key.starts_with("image_") && key != "image_download_source" || OTHER_IMAGE_KEYS.contains(&key)
+}
+
+impl InstanceInfo {
+    /// The address or id of what the node boots.
+    pub fn source(&self) -> Option<&str> {
+        SOURCES.iter().find_map(|key| self.0.get(*key)?.as_str())
+    }
+
+    /// The value of `key`, unless Ironic hides it or a part of it.
+    pub fn visible(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.to_string().contains(MASK))
+    }
+
+    /// Whether it has `value` for `key`. Ironic stores some numbers that it was given as text.
+    pub fn shows(&self, key: &str, value: &Value) -> bool {
+        let as_text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
+        self.visible(key).is_some_and(|shown| as_text(shown) == as_text(value))
+    }
+
+    /// What makes this record say `wanted`. A new image leaves no key of the old one, whoever wrote it.
+    pub fn changes_to(&self, wanted: &Self) -> Changes {
+        let has_checksum = CHECKSUMS.iter().any(|key| wanted.0.contains_key(*key));
+        let is_stale = |key: &str| match key {
+            // A registry's password still fits another image of the same registry.
+            "image_pull_secret" if registry(wanted).is_some() => registry(self) != registry(wanted),
+            _ if wanted.source().is_some() => describes_image(key),
+            _ => has_checksum && CHECKSUMS.contains(&key),
+        };
+        let stale = self.0.keys().filter(|key| is_stale(key)).map(|key| (key.clone(), None));
+        stale
+            .chain(wanted.0.iter().map(|(key, value)| (key.clone(), Some(value.clone()))))
+            .collect()
+    }
+
+    /// What takes back `changes`, which were made to this record. A value that Ironic hides cannot be
+    /// put back; Ironic derives `image_url` again at each deploy.
+    pub fn reversal(&self, changes: &Changes) -> Changes {
+        let former = |key: &str| match self.visible(key) {
+            None if key == "image_url" && self.0.contains_key(key) => {
+                self.visible("image_source").cloned()
+            }
+            value => value.cloned(),
+        };
+        changes.keys().map(|key| (key.clone(), former(key))).collect()
+    }
+
+    /// Whether [`Self::reversal`] loses a secret that a person wrote.
+    pub fn loses_secret(&self, changes: &Changes) -> bool {
+        let is_derived =
+            |key: &str| matches!(key, "image_url" | "image_request_authorization_secret");
+        changes
+            .keys()
+            .any(|key| self.0.contains_key(key) && self.visible(key).is_none() && !is_derived(key))
+    }
+}
+
+fn registry(info: &InstanceInfo) -> Option<&str> {
+    info.source()?.strip_prefix("oci://")?.split('/').next()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn info(value: Value) -> InstanceInfo {
+        serde_json::from_value(value).unwrap()
+    }
+
+    fn apply(info: &InstanceInfo, changes: &Changes) -> Value {
+        let mut fields = info.0.clone();
+        for (key, value) in changes {
+            match value {
+                Some(value) => fields.insert(key.clone(), value.clone()),
+                None => fields.remove(key),
+            };
+        }
+        fields.into()
+    }
+
+    #[test]
+    fn a_new_image_leaves_nothing_of_the_old_one_and_keeps_what_describes_the_machine() {
+        let old = info(json!({
+            "image_source": "oci://a/old", "image_type": "partition", "kernel": "k", "image_url": MASK,
+            "image_request_authorization_secret": MASK, "image_pull_secret": MASK, "image_properties": {},
+            "root_gb": 10, "image_download_source": "local", "configdrive": MASK,
+        }));
+        let after = |wanted| apply(&old, &old.changes_to(&info(wanted)));
+        let machine = json!({"image_source": "http://new", "root_gb": 10, "image_download_source": "local", "configdrive": MASK});
+        assert_eq!(after(json!({"image_source": "http://new"})), machine);
+        assert_eq!(after(json!({"image_source": "oci://a/new"}))["image_pull_secret"], MASK);
+        assert_eq!(after(json!({"image_source": "oci://b/new"}))["image_pull_secret"], Value::Null);
+        assert_eq!(after(json!({"root_gb": 20}))["image_source"], "oci://a/old");
+        assert!(old.loses_secret(&old.changes_to(&info(json!({"image_source": "oci://b/new"})))));
+        assert!(!old.loses_secret(&old.changes_to(&info(json!({"image_source": "oci://a/new"})))));
+    }
+
+    #[test]
+    fn a_reversal_gives_the_record_as_it_was() {
+        let old = json!({"image_source": "a", "image_os_hash_algo": "sha256", "image_os_hash_value": "1", "root_gb": 1});
+        for wanted in [
+            json!({"image_source": "b", "swap_mb": 2, "root_gb": 3}),
+            json!({"image_checksum": "2"}),
+        ] {
+            let changes = info(old.clone()).changes_to(&info(wanted));
+            let written = info(apply(&info(old.clone()), &changes));
+            assert!(!written.0.contains_key("image_os_hash_value"));
+            assert_eq!(apply(&written, &info(old.clone()).reversal(&changes)), old);
+        }
+    }
+}
