@@ -107,6 +107,19 @@ groups:
         annotations:
           summary: "Nodes need attention: {{ $value }} of kind {{ $labels.kind }}."
 
+      - alert: PointsmanBatchFailed
+        expr: increase(pointsman_batches_failed_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes of a batch have failed in the last hour."
+
+      - alert: PointsmanNotifyFailing
+        expr: pointsman_notify_failing > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A receiver does not take its notifications."
+
       - alert: PointsmanRoutersFailing
         expr: sum without (state) (pointsman_routers{state=~"blocked|cooldown"}) > 0
         for: 5m

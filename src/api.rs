@@ -15,7 +15,7 @@ use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
 use crate::outcome::{Advice, Outcome, Verdict};
 use crate::routers::rules::record::State as RouterState;
-use crate::store::Entry;
+use crate::store::{Entry, Excerpt};
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -23,8 +23,15 @@ use crate::time::Time;
 pub enum Request {
     Status,
     Metrics,
-    History { name: Option<String>, limit: usize },
-    Explain { name: String },
+    History {
+        name: Option<String>,
+        #[serde(default)]
+        since: Time,
+        limit: usize,
+    },
+    Explain {
+        name: String,
+    },
     Pause,
     Resume,
     Reload,
@@ -202,7 +209,7 @@ pub enum Reply {
     Metrics(String),
     /// With the warnings about the new settings.
     Reloaded(Vec<String>),
-    History(Vec<Entry>),
+    History(Excerpt),
     Explanation(Explanation),
     Nodes(Vec<NodeReport>),
     Results(Results),
@@ -265,13 +272,27 @@ pub struct Status {
     pub started: Time,
     pub dry_run: bool,
     pub paused: bool,
+    /// `None` in a pause that no person has asked for.
+    pub pause: Option<Pause>,
     pub stopping: bool,
     /// What needs a person.
     pub attention: Vec<Finding>,
+    /// Batches that have failed lately. They are news: what needs a person is their nodes.
+    pub failed_batches: Vec<Finding>,
+    /// In a pause, what `resume` will let go. In the answer to `resume`, what it has let go.
+    pub held_back: Vec<Finding>,
     /// In a dry run, what going live would change.
     pub would_change: Vec<Finding>,
     pub nodes: Option<NodesStatus>,
     pub routers: Option<RoutersStatus>,
+}
+
+/// Who paused the agent, when and why.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Pause {
+    pub user: String,
+    pub since: Time,
+    pub reason: Option<String>,
 }
 
 impl Status {
@@ -314,6 +335,10 @@ pub enum FindingKind {
     Reload,
     /// The agent has paused itself, because its state is a restored backup.
     Restored,
+    /// A receiver of notifications does not take them.
+    Notify,
+    BatchFailed,
+    BatchStopped,
     Unreachable,
     Stale,
     Blind,
@@ -342,6 +367,8 @@ impl std::fmt::Display for FindingKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: FindingKind,
+    /// Finer than `kind`, such as `bmc_login`.
+    pub cause: Option<String>,
     pub subject: String,
     pub message: String,
     pub since: Option<Time>,
@@ -349,7 +376,7 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(kind: FindingKind, subject: &str, message: String, since: Option<Time>) -> Self {
-        Self { kind, subject: subject.into(), message, since }
+        Self { kind, cause: None, subject: subject.into(), message, since }
     }
 }
 
@@ -508,6 +535,7 @@ pub struct BatchReport {
     pub id: u64,
     pub verb: Verb,
     pub user: String,
+    pub reason: Option<String>,
     pub created: Time,
     pub max_failures: Option<u32>,
     /// Why it takes no more nodes.

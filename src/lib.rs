@@ -62,6 +62,7 @@ mod hold;
 mod http;
 mod limits;
 mod nodes;
+mod notify;
 mod openstack;
 mod outcome;
 mod pool;

@@ -92,6 +92,33 @@ pub const PRIORITY_SHARE: usize = 2;
 pub const BATCHES: usize = 1000;
 pub const BATCH_RESULTS: u64 = 100_000;
 
+/// How long `status` lists a batch after its last failure: long enough for every shift to see it.
+pub const FAILED_BATCH_SHOWN: Duration = Duration::from_hours(24);
+
+/// `[[notify]]` sections. Each has a thread.
+pub const RECEIVERS: usize = 16;
+
+/// The longest time between two searches for news. Each goes through the whole fleet in memory.
+pub const NOTIFY_REVIEW: Duration = Duration::from_millis(2500);
+
+/// How long a receiver may take over one message, and how much of that a stop waits for.
+pub const NOTIFY_TIMEOUT: Duration = Duration::from_secs(10);
+pub const NOTIFY_STOP_WAIT: Duration = Duration::from_secs(2);
+
+/// The longest wait before a message is sent again.
+pub const NOTIFY_RETRY_DELAY: Duration = Duration::from_secs(60);
+
+/// Changes that are kept for a receiver that is down. Older ones are only counted.
+pub const UNSENT_CHANGES: usize = 500;
+
+/// Changes that the text of one message spells out, and names for each. Mattermost takes 16,383
+/// characters.
+pub const MESSAGE_CHANGES: usize = 15;
+pub const MESSAGE_NAMES: usize = 5;
+
+/// How long after a start the cloud may stay unread before that is news.
+pub const FIRST_SWEEP_WAIT: Duration = Duration::from_mins(2);
+
 /// Batches that may share one job by repeating its request.
 pub const JOINS: usize = 32;
 

@@ -47,6 +47,15 @@ pub fn cut(text: &str, chars: usize) -> String {
     text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
 }
 
+/// At most `shown` of `names`, and how many more of `total` there are.
+pub fn some_of(names: &[impl AsRef<str>], total: usize, shown: usize) -> String {
+    let first: Vec<&str> = names.iter().take(shown).map(AsRef::as_ref).collect();
+    match total.saturating_sub(first.len()) {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
+
 /// Whether `text` is a UUID in its usual form, with hyphens.
 pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()

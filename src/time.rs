@@ -118,6 +118,37 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     signed.ok().and_then(|signed| signed.try_into().ok()).ok_or_else(wrong)
 }
 
+/// Reads a moment in the past: `8h`, `8h ago`, `today`, `yesterday`, `06:00`, a date, or a date and
+/// a time. Without an offset it is UTC, like the times that are printed.
+pub fn parse_past(text: &str, now: Time) -> Result<Time, String> {
+    const DAY: Duration = Duration::from_hours(24);
+    let before = |time: Time, duration: Duration| Time(time.0.saturating_sub(micros(duration)));
+    let lower = text.trim().to_lowercase();
+    let spelt = lower.trim_end_matches("utc").trim_end_matches("ago").trim_end();
+    let midnight = Time(now.0 - now.0 % micros(DAY));
+    let today = Offset::UTC.to_datetime(now.timestamp()).date();
+    let clock = if spelt.find(':') == Some(1) { format!("0{spelt}") } else { spelt.to_owned() };
+    let time = if spelt == "today" {
+        midnight
+    } else if spelt == "yesterday" {
+        before(midnight, DAY)
+    } else if spelt.contains(':')
+        && let Ok(time) = format!("{today}T{clock}").parse::<Time>()
+    {
+        if time > now { before(time, DAY) } else { time }
+    } else if let Ok(time) = spelt.parse().or_else(|_| format!("{spelt}T00:00").parse()) {
+        time
+    } else if let Ok(duration) = parse_duration(spelt) {
+        before(now, duration)
+    } else {
+        return Err("write a duration or a time, like 8h, 06:00 or \"2026-01-31 06:00\"".into());
+    };
+    if time > now {
+        return Err(format!("{time} is still to come; a time without an offset is UTC"));
+    }
+    Ok(time)
+}
+
 /// A duration in its two largest units, such as `1h30m`.
 pub fn format_duration(duration: Duration) -> String {
     let mut left = micros(duration) / 1000;
@@ -162,6 +193,31 @@ mod tests {
         }
         for text in ["", "-5m", "soon", "1 month", "nan"] {
             assert!(parse_duration(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn reads_the_past_as_people_write_it() {
+        let now: Time = "2026-01-02T10:30:00Z".parse().unwrap();
+        for (text, expected) in [
+            ("8h", "02T02:30"),
+            ("90 minutes ago", "02T09:00"),
+            ("Today", "02T00:00"),
+            ("yesterday", "01T00:00"),
+            ("6:00", "02T06:00"),
+            ("08:15:00", "02T08:15"),
+            ("22:00", "01T22:00"),
+            ("08:00+02:00", "02T06:00"),
+            ("2026-01-01", "01T00:00"),
+            ("20260101", "01T00:00"),
+            ("2026-01-01 06:00 UTC", "01T06:00"),
+            ("2026-01-01T06:00:00Z", "01T06:00"),
+            ("2026-01-01T06:00:00+01:00", "01T05:00"),
+        ] {
+            assert_eq!(parse_past(text, now), format!("2026-01-{expected}").parse(), "{text}");
+        }
+        for text in ["", "soon", "2026-13-01", "2026-01-03"] {
+            assert!(parse_past(text, now).is_err(), "{text}");
         }
     }
 

@@ -8,6 +8,7 @@ use crate::credentials::{self, Cloud};
 use crate::http::Transport;
 use crate::http::client::Client;
 use crate::nodes::ironic::Ironic;
+use crate::notify::Receiver;
 use crate::openstack::Meter;
 use crate::openstack::session::Session;
 use crate::routers::RouterClients;
@@ -17,6 +18,7 @@ use crate::routers::lease::Lease;
 pub struct Clients {
     pub ironic: Option<Arc<Ironic>>,
     pub routers: RouterClients,
+    pub receivers: Vec<Arc<Receiver>>,
     pub meter: Arc<Meter>,
 }
 
@@ -54,6 +56,12 @@ impl Clients {
                 routers.clouds.insert(name.clone(), Arc::new(cloud));
             }
         }
-        Ok(Self { ironic, routers, meter })
+        let mut receivers = Vec::new();
+        for settings in &config.notify {
+            let receiver = Receiver::new(settings.clone())
+                .map_err(|why| credentials::Error::new("[[notify]]", why))?;
+            receivers.push(Arc::new(receiver));
+        }
+        Ok(Self { ironic, routers, receivers, meter })
     }
 }

@@ -10,10 +10,11 @@ use crate::nodes::rules::cause::Cause;
 use crate::openstack::Meter;
 use crate::routers::rules::record::State;
 
-const COUNTERS: [(&str, &str); 7] = [
+const COUNTERS: [(&str, &str); 8] = [
     ("gate_requests_total", "Requests at the gate that take a worker."),
     ("refusals_total", "Requests that met a full queue and were rolled back."),
     ("node_outcomes_total", "Node jobs that ended."),
+    ("batches_failed_total", "Batches in which a node has failed."),
     ("node_repairs_total", "Node repairs that the watchdog began."),
     ("conductor_restarts_total", "Runs of the conductor's restart command."),
     ("replugs_total", "Passes over a router's ports."),
@@ -69,6 +70,12 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
         "reload_failed",
         "1 if the last reload was refused.",
         [one(found(FindingKind::Reload))],
+    );
+
+    page.gauge(
+        "notify_failing",
+        "Receivers whose last message could not be delivered.",
+        [one(found(FindingKind::Notify))],
     );
 
     let age = |since: Option<_>| {
@@ -187,7 +194,7 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
     // A series that begins at 1 hides its first event from `increase()`.
     let lanes = status.lanes().map(|(lane, _)| ("refusals_total", format!("lane=\"{lane}\"")));
     let mut counters = counters.clone();
-    for key in ["conductor_restarts_total", "replugs_total"]
+    for key in ["batches_failed_total", "conductor_restarts_total", "replugs_total"]
         .map(|name| (name, String::new()))
         .into_iter()
         .chain(lanes)

@@ -12,13 +12,15 @@ mod simulation;
 use std::sync::Arc;
 
 use crate::api::{
-    Answer, Failure, Finding, FindingKind, NodeRequest, Reply, Request, RouterRequest, Status,
+    Answer, Failure, Finding, FindingKind, NodeRequest, Pause, Reply, Request, RouterRequest,
+    Status,
 };
 use crate::config::Config;
 use crate::engine::{Context, Notice, PoolKind, Requester};
 use crate::limits;
 use crate::nodes::{self, Nodes};
 pub use crate::nodes::{Caller, GateEvent, Shortage};
+use crate::notify::{self, Notifier};
 use crate::openstack::Meter;
 use crate::routers::{self, Routers};
 use crate::store::{self, Kind, Store};
@@ -32,6 +34,7 @@ pub enum Event {
     Nodes(nodes::Done),
     Routers(routers::Done),
     Gate(GateEvent),
+    Notified(notify::Done),
     /// New settings, or why there are none.
     Reload(Result<Box<(Config, Clients)>, String>),
     ClearCooldowns,
@@ -43,6 +46,8 @@ pub struct Agent {
     started: Time,
     nodes: Option<Nodes>,
     routers: Option<Routers>,
+    notifier: Notifier,
+    pause: Option<Pause>,
     meter: Arc<Meter>,
     /// Why the last reload was refused.
     reload_error: Option<String>,
@@ -60,8 +65,17 @@ impl Agent {
     ) -> Result<Self, store::Error> {
         let context = Context::new(store, dry_run, seed, now)?;
         let meter = Arc::clone(&clients.meter);
-        let mut agent =
-            Self { context, started: now, nodes: None, routers: None, meter, reload_error: None };
+        let pause = context.store.get(Kind::Agent, "pause")?;
+        let mut agent = Self {
+            context,
+            started: now,
+            nodes: None,
+            routers: None,
+            notifier: Notifier::default(),
+            pause,
+            meter,
+            reload_error: None,
+        };
         agent.configure(config, clients)?;
         if let (Some(nodes), Some(gate), false) = (&mut agent.nodes, &config.gate, dry_run) {
             nodes.open_gate(gate.line);
@@ -77,6 +91,7 @@ impl Agent {
     /// Applies `config` whole or not at all: everything that can fail comes before any change.
     fn configure(&mut self, config: &Config, clients: Clients) -> Result<(), store::Error> {
         let context = &mut self.context;
+        let ledgers = context.store.all(Kind::Notified)?;
         let routers = routers::Reload::prepare(
             self.routers.as_ref(),
             config.routers.as_ref(),
@@ -93,6 +108,7 @@ impl Agent {
             (_, None) => self.nodes = None,
         }
         self.routers = routers.apply(self.routers.take(), context);
+        self.notifier.configure(config, clients.receivers, ledgers, context);
         context.store.keep_history(config.history);
         Ok(())
     }
@@ -106,6 +122,7 @@ impl Agent {
             (Event::Nodes(done), Some(nodes), _) => nodes.done(done, context),
             (Event::Gate(event), Some(nodes), _) => nodes.gate_event(event, context),
             (Event::Routers(done), _, Some(routers)) => routers.done(done, context),
+            (Event::Notified(done), ..) => self.notifier.done(done, context),
             // A reload has removed the lane since the step began.
             (Event::Nodes(_) | Event::Gate(_) | Event::Routers(_), ..) => {}
             (Event::Reload(loaded), ..) => {
@@ -161,6 +178,15 @@ impl Agent {
             routers.advance(&mut self.context);
             steps.extend(routers.outbox.drain(..).map(|step| step.map(Event::Routers)));
         }
+        if self.notifier.is_review_due(&mut self.context) {
+            let status = self.status();
+            let is_retrying = self.routers.as_ref().is_some_and(Routers::is_retrying);
+            let routers =
+                if is_retrying { notify::Repairs::Retrying } else { notify::Repairs::Settled };
+            self.notifier.review(&status, routers, &mut self.context);
+        }
+        let messages = self.notifier.advance(&mut self.context);
+        steps.extend(messages.into_iter().map(|step| step.map(Event::Notified)));
         self.context.finish();
         let is_stored = self.context.store_error.is_none();
         let (steps, unrecorded): (Vec<_>, Vec<_>) =
@@ -181,6 +207,7 @@ impl Agent {
         self.context.stopping
             && !self.nodes.as_ref().is_some_and(Nodes::is_calling)
             && !self.routers.as_ref().is_some_and(Routers::is_calling)
+            && !self.notifier.delays_stop(self.context.now)
     }
 
     /// Commits what is left, and gives the store back.
@@ -206,7 +233,7 @@ impl Agent {
             [(PoolKind::Nodes, nodes.workers()), (PoolKind::NodeWatch, nodes::WATCH_THREADS)]
         });
         let routers = self.routers.as_ref().map(Routers::pools);
-        nodes.into_iter().flatten().chain(routers.into_iter().flatten())
+        nodes.into_iter().flatten().chain(routers.into_iter().flatten()).chain(self.notifier.pool())
     }
 
     fn serve(&mut self, request: Request, requester: Requester) {
@@ -220,17 +247,22 @@ impl Agent {
                 &self.context.counters,
                 &self.meter,
             ))),
-            Request::History { name, limit } => self
+            Request::History { name, since, limit } => self
                 .context
                 .store
-                .history(name.as_deref(), limit.min(limits::HISTORY_ROWS))
+                .excerpt(name.as_deref(), since, limit.min(limits::HISTORY_ROWS))
                 .map(Reply::History)
                 .map_err(Into::into),
-            Request::Pause | Request::Resume => {
-                return self.pause(matches!(request, Request::Pause), requester);
-            }
+            Request::Pause => return self.pause(requester),
+            Request::Resume => return self.resume(requester),
+            // This follows the `Event::Reload` that has the settings.
             Request::Reload => {
-                Err(Failure::Usage("a reload goes through the control socket".into()))
+                let (event, detail) = match &self.reload_error {
+                    Some(error) => ("reload_refused", error.clone()),
+                    None => ("reloaded", String::new()),
+                };
+                self.context.record(Notice { detail, ..requester.notice(event) });
+                Ok(Reply::Status(Box::new(self.status())))
             }
             Request::Explain { name } => {
                 let is_router = self
@@ -256,25 +288,44 @@ impl Agent {
         requester.answer(answer);
     }
 
-    fn pause(&mut self, paused: bool, requester: Requester) {
+    /// A second pause takes the place of the first only if it gives a reason.
+    fn pause(&mut self, requester: Requester) {
         let context = &mut self.context;
-        if context.paused != paused {
-            let event = if paused { "paused" } else { "resumed" };
-            log::info!("{event} by {}", requester.user);
-            context.paused = paused;
-            context.store.put(Kind::Agent, "paused", &paused);
-            context.record(Notice { actor: &requester.user, event, ..Notice::default() });
-            if !paused {
-                context.store.clear_restored_notice();
-            }
-            if !paused && let Some(nodes) = &mut self.nodes {
+        if !context.paused || requester.reason.is_some() {
+            log::info!("paused by {}", requester.user);
+            context.paused = true;
+            self.pause = Some(Pause {
+                user: requester.user.clone(),
+                since: context.now,
+                reason: requester.reason.clone(),
+            });
+            context.store.put(Kind::Agent, "paused", &true);
+            context.store.put(Kind::Agent, "pause", &self.pause);
+            context.record(requester.notice("paused"));
+        }
+        let status = Reply::Status(Box::new(self.status()));
+        self.context.answer_once_stored(requester, status);
+    }
+
+    fn resume(&mut self, requester: Requester) {
+        let held_back = self.status().held_back;
+        let context = &mut self.context;
+        if context.paused {
+            log::info!("resumed by {}", requester.user);
+            context.paused = false;
+            self.pause = None;
+            context.store.put(Kind::Agent, "paused", &false);
+            context.store.remove(Kind::Agent, "pause");
+            context.store.clear_restored_notice();
+            context.record(requester.notice("resumed"));
+            if let Some(nodes) = &mut self.nodes {
                 nodes.resume(context);
             }
-            if !paused && let Some(routers) = &mut self.routers {
+            if let Some(routers) = &mut self.routers {
                 routers.sweep_now(context.now);
             }
         }
-        let status = Reply::Status(Box::new(self.status()));
+        let status = Reply::Status(Box::new(Status { held_back, ..self.status() }));
         self.context.answer_once_stored(requester, status);
     }
 
@@ -298,17 +349,25 @@ impl Agent {
             started: self.started,
             dry_run,
             paused,
+            pause: self.pause.clone(),
             stopping,
             attention,
+            failed_batches: Vec::new(),
+            held_back: Vec::new(),
             would_change,
             nodes: None,
             routers: None,
         };
+        status.attention.extend(self.notifier.findings());
         if let Some(nodes) = &self.nodes {
             nodes.report(&mut status);
         }
         if let Some(routers) = &self.routers {
             routers.report(&mut status);
+        }
+        // The lanes report their planned changes in one way, for a dry run and for a pause.
+        if !dry_run {
+            status.held_back = std::mem::take(&mut status.would_change);
         }
         status
     }

@@ -8,7 +8,9 @@ use super::{ask, report};
 use crate::api::{Failure, Request};
 use crate::config::Paths;
 use crate::control::Client;
-use crate::store::Store;
+use crate::limits::HISTORY_ROWS;
+use crate::store::{Excerpt, Store};
+use crate::time::{Time, parse_past};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -17,6 +19,9 @@ pub enum Command {
         /// Show it again every two seconds
         #[arg(long)]
         watch: bool,
+        /// Exit 1 if anything needs attention
+        #[arg(long, conflicts_with = "watch")]
+        check: bool,
     },
     /// Print the metrics in Prometheus's text format
     Metrics,
@@ -24,9 +29,12 @@ pub enum Command {
     History {
         /// A node or router
         name: Option<String>,
-        /// How many of the newest entries to list
-        #[arg(long, default_value_t = 100)]
-        limit: usize,
+        /// From a time on, such as 8h, 06:00, yesterday or "2026-01-31 06:00"; UTC unless it has an offset
+        #[arg(long, value_name = "WHEN", value_parser = |text: &str| parse_past(text, Time::now()))]
+        since: Option<Time>,
+        /// How many of the newest entries to list [default: 100, or 20000 with --since]
+        #[arg(long)]
+        limit: Option<usize>,
     },
     /// Say what is wrong with a node or router, what was tried, and what to do next
     Explain {
@@ -39,7 +47,7 @@ pub enum Command {
         #[arg(long)]
         wait: bool,
     },
-    /// End a pause
+    /// End a pause, and list what that lets go
     Resume,
     /// Make the agent read its configuration again; exits 78 if it is refused
     Reload,
@@ -53,7 +61,8 @@ impl Command {
         out: &Output,
     ) -> Result<(), Failure> {
         match self {
-            Self::Status { watch } => loop {
+            Self::Status { check: true, .. } => check(client, out)?,
+            Self::Status { watch, .. } => loop {
                 let status = ask!(client, Request::Status, Status);
                 if *watch && out.is_terminal {
                     out.raw("\x1b[H\x1b[2J");
@@ -79,18 +88,17 @@ impl Command {
                     .collect();
                 out.report(&samples, |_| out.raw(&page));
             }
-            Self::History { name, limit } => {
-                let entries = match ask!(
-                    client,
-                    Request::History { name: name.clone(), limit: *limit },
-                    History
-                ) {
+            Self::History { name, since, limit } => {
+                let limit = limit.unwrap_or(if since.is_some() { HISTORY_ROWS } else { 100 });
+                let from = since.unwrap_or_default();
+                let request = Request::History { name: name.clone(), since: from, limit };
+                let excerpt = match ask!(client, request, History) {
                     Err(absent @ Failure::Unreachable(_)) => Store::read_only(&paths()?.state_dir)?
                         .ok_or(absent)?
-                        .history(name.as_deref(), *limit)?,
-                    entries => entries?,
+                        .excerpt(name.as_deref(), from, limit)?,
+                    excerpt => excerpt?,
                 };
-                out.report(entries.as_slice(), |entries| report::history(out, entries));
+                history(&excerpt, *since, out);
             }
             Self::Explain { name } => {
                 explain(client, Request::Explain { name: name.clone() }, out)?
@@ -106,7 +114,11 @@ impl Command {
                 });
             }
             Self::Resume => {
-                out.report(&ask!(client, Request::Resume, Status)?, |_| out.line("resumed"))
+                let status = ask!(client, Request::Resume, Status)?;
+                out.report(&status, |status| {
+                    out.line("resumed");
+                    report::held_back(out, "This lets go:", status);
+                });
             }
         }
         Ok(())
@@ -117,6 +129,33 @@ pub fn explain(client: &Client, request: Request, out: &Output) -> Result<(), Fa
     let explanation = ask!(client, request, Explanation)?;
     out.report(&explanation, |explanation| report::explanation(out, explanation));
     Ok(())
+}
+
+fn check(client: &Client, out: &Output) -> Result<(), Failure> {
+    let status = ask!(client, Request::Status, Status)?;
+    out.report(&status, |status| report::status(out, status));
+    if status.attention.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::Failed(status.headline()))
+}
+
+/// What is missing is said on standard error, so that the JSON stays a list of entries.
+fn history(excerpt: &Excerpt, since: Option<Time>, out: &Output) {
+    out.report(excerpt.entries.as_slice(), |entries| report::history(out, entries));
+    let shown = excerpt.entries.len();
+    if excerpt.is_cut_short {
+        let cure = if shown < HISTORY_ROWS { "raise --limit" } else { "name a node or router" };
+        out.aside(format_args!(
+            "older entries are left out, as the limit is {shown}; {cure} to see them"
+        ));
+    } else if let (Some(since), Some(kept_since)) = (since, excerpt.kept_since)
+        && since < kept_since
+    {
+        out.aside(format_args!(
+            "entries before {kept_since} are no longer kept; raise the setting `history` to keep more"
+        ));
+    }
 }
 
 fn pause(client: &Client, wait: bool, out: &Output) -> Result<(), Failure> {

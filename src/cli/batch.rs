@@ -142,6 +142,9 @@ fn show(mut batch: BatchReport, out: &Output) {
             "batch {}: {} for {} at {}",
             batch.id, batch.verb, batch.user, batch.created
         ));
+        if let Some(reason) = &batch.reason {
+            out.line(format_args!("reason: {reason}"));
+        }
         out.lines(report::results(&batch.results));
         out.line(format_args!(
             "{}{}",

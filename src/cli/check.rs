@@ -9,9 +9,10 @@ use super::output::{Colour, Output, tally};
 use super::report;
 use crate::agent::{Agent, Clients, Event};
 use crate::api::{Failure, Finding, FindingKind, Reply, Request, RouterReport, RouterRequest};
-use crate::config::{Config, Escalate, Router, Source};
+use crate::config::{Config, Escalate, Notify, Router, Source};
 use crate::credentials::{Cloud, Env, Service};
 use crate::engine::Requester;
+use crate::notify::Receiver;
 use crate::openstack::session::Session;
 use crate::store::Store;
 use crate::time::Clock;
@@ -40,7 +41,14 @@ fn as_map<S: serde::Serializer>(
     to.collect_map(facts.iter().cloned())
 }
 
-pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
+/// What to do with the `[[notify]]` receivers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Receivers {
+    List,
+    Test,
+}
+
+pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result<(), Failure> {
     let config = Config::load(path, env)?;
     let clients = Clients::connect(&config, Arc::default())
         .map_err(|error| Failure::Config(error.to_string()))?;
@@ -51,6 +59,10 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
     };
     let (ironic, clouds) = (clients.ironic.clone(), clients.routers.clouds.clone());
     let lease = clients.routers.lease.clone();
+    let notified = clients.receivers.clone();
+    if receivers == Receivers::Test && notified.is_empty() {
+        return Err(Failure::Config("there is nobody to notify; add a [[notify]] section".into()));
+    }
     let store = Store::scratch_copy(&config.paths.state_dir).or_else(|error| {
         report
             .warnings
@@ -141,6 +153,9 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
             report.errors.push(line);
         }
     }
+    for receiver in &notified {
+        check_receiver(receiver, receivers, &mut report);
+    }
     for router in &report.routers {
         for why in &router.unresolved {
             report.errors.push(format!("router {}: {why}", router.name));
@@ -157,6 +172,24 @@ pub fn run(path: &Path, env: &Env, out: &Output) -> Result<(), Failure> {
             "the check has failed (errors: {count}); fix them, and check again"
         ))),
     }
+}
+
+fn check_receiver(receiver: &Receiver, receivers: Receivers, report: &mut Report) {
+    let Notify { name, kinds, .. } = &receiver.settings;
+    let test = match receivers {
+        Receivers::List => "not sent; `pointsman check --notify` sends one",
+        Receivers::Test => match receiver.send_test() {
+            Ok(()) => "delivered",
+            Err(fault) => {
+                report.errors.push(format!("{name}: the test message was not delivered: {fault}"));
+                "not delivered"
+            }
+        },
+    };
+    let kinds: Vec<String> = kinds.iter().map(ToString::to_string).collect();
+    let facts =
+        vec![("name", name.clone()), ("kinds", kinds.join(", ")), ("test message", test.into())];
+    report.sections.push(Section { name: "notify".into(), facts });
 }
 
 /// Runs the agent's steps on this thread until each lane has swept and nothing follows from that.
@@ -248,7 +281,7 @@ fn show(report: &Report, out: &Output) {
     if !report.errors.is_empty() {
         return;
     }
-    if report.sections.is_empty() {
+    if report.sections.iter().all(|section| section.name == "notify") {
         out.line("ok, but the agent will do nothing; add a [nodes] or a [routers] section");
     } else {
         out.coloured(Colour::Green, "ok");

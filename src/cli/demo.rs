@@ -58,8 +58,12 @@ pub fn run(out: &Output) -> Result {
         Cloud::find(None, Some(&folder.join("clouds.yaml")), &Env::new()).map_err(failed)?,
     )
     .map_err(failed)?;
-    let demo =
-        Demo { out, sim, other_client, client: Client { socket: config.paths.socket.clone() } };
+    let demo = Demo {
+        out,
+        sim,
+        other_client,
+        client: Client { socket: config.paths.socket.clone(), origin: Default::default() },
+    };
 
     let failing_server = &routers[0].server_id;
     demo.call(

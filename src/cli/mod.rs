@@ -21,9 +21,11 @@ use log::LevelFilter;
 
 use crate::api::Failure;
 use crate::config::{self, Config, Paths};
-use crate::control::Client;
+use crate::control::{Client, Origin};
 use crate::credentials::Env;
 use crate::daemon::{Daemon, Source, logging, signals};
+use crate::limits::MESSAGE_CHARS;
+use check::Receivers;
 use output::Output;
 
 /// Keeps OpenStack bare-metal nodes and router VMs from getting stuck
@@ -39,6 +41,9 @@ struct Cli {
     /// Report as JSON
     #[arg(long, global = true, help_heading = GLOBAL)]
     json: bool,
+    /// Why you are making this change; it is kept in the history
+    #[arg(long, global = true, value_name = "TEXT", help_heading = GLOBAL, value_parser = parse_reason)]
+    reason: Option<String>,
     #[command(subcommand)]
     command: Command,
 }
@@ -58,7 +63,11 @@ enum Command {
     /// Show both incidents, and how the agent handles them, on a built-in simulated cloud
     Demo,
     /// Try the configuration, credentials and endpoints, and change nothing
-    Check,
+    Check {
+        /// Also send a test message to each [[notify]] receiver
+        #[arg(long)]
+        notify: bool,
+    },
     #[command(flatten)]
     Agent(agent::Command),
     /// Show bare-metal nodes, and change their state
@@ -102,6 +111,15 @@ fn arguments() -> Vec<OsString> {
     words
 }
 
+/// Refuses a reason that the history would not keep whole.
+fn parse_reason(text: &str) -> Result<String, String> {
+    match text.trim().chars().count() {
+        0 => Err("it is empty; say why, or leave the option out".into()),
+        1..=MESSAGE_CHARS => Ok(text.trim().into()),
+        _ => Err(format!("it is longer than {MESSAGE_CHARS} characters; shorten it")),
+    }
+}
+
 fn environment() -> Env {
     std::env::vars_os()
         .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
@@ -118,7 +136,10 @@ impl Cli {
         match &self.command {
             Command::Run { dry_run } => self.serve(*dry_run),
             Command::Demo => demo::run(out),
-            Command::Check => check::run(self.config_path(), &environment(), out),
+            Command::Check { notify } => {
+                let receivers = if *notify { Receivers::Test } else { Receivers::List };
+                check::run(self.config_path(), &environment(), receivers, out)
+            }
             Command::Agent(command) => command.run(&self.client()?, || self.paths(), out),
             Command::Node(command) => command.run(&self.client()?, out),
             Command::Batch(command) => command.run(&self.client()?, out),
@@ -145,7 +166,9 @@ impl Cli {
             Some(socket) => socket.clone(),
             None => self.paths()?.socket,
         };
-        Ok(Client { socket })
+        let origin =
+            Origin { reason: self.reason.clone(), sudo_user: std::env::var("SUDO_USER").ok() };
+        Ok(Client { socket, origin })
     }
 
     fn serve(&self, dry_run: bool) -> Result<(), Failure> {

@@ -1,12 +1,15 @@
 //! The agent's reports, as people read them.
 
+use std::collections::BTreeMap;
+
 use super::output::{Colour, Output, or_blank, table, tally};
 use crate::api::{
     ConductorStatus, Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult,
-    RouterReport, Status,
+    Pause, RouterReport, Status,
 };
 use crate::outcome::Outcome;
 use crate::store::Entry;
+use crate::text::some_of;
 use crate::time::{Time, format_duration};
 
 /// Findings that `status` lists, so that it fits one screen.
@@ -29,9 +32,21 @@ pub fn status(out: &Output, status: &Status) {
             status.headline()
         ),
     );
+    if let Some(Pause { user, since, reason }) = &status.pause {
+        let ago = format_duration(status.now - *since);
+        let reason = or_blank(reason.as_ref().map(|reason| format!(": {reason}")));
+        out.line(format_args!("Paused by {user} at {since}, {ago} ago{reason}"));
+    }
     if !status.attention.is_empty() {
         findings(out, &status.attention, status.now);
         out.line("  `pointsman explain NAME` gives the next step for a node or router.");
+    }
+    if !status.failed_batches.is_empty() {
+        out.line("Batches that have failed in the last day:");
+        findings(out, &status.failed_batches, status.now);
+    }
+    if status.paused {
+        held_back(out, "`pointsman resume` will let go:", status);
     }
     if status.dry_run {
         out.line(if status.would_change.is_empty() {
@@ -134,11 +149,28 @@ fn findings(out: &Output, all: &[Finding], now: Time) {
     }
 }
 
+/// What a pause holds back, with one line for each kind of change.
+pub fn held_back(out: &Output, heading: &str, status: &Status) {
+    let mut changes: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for Finding { subject, message, .. } in &status.held_back {
+        let change = message.trim_start_matches("would ").trim_end_matches(" it");
+        changes.entry(change).or_default().push(subject);
+    }
+    if changes.is_empty() {
+        return;
+    }
+    out.line(heading);
+    for (change, names) in changes {
+        out.line(format_args!("  {change}: {}", some_of(&names, names.len(), 10)));
+    }
+}
+
 pub fn history(out: &Output, entries: &[Entry]) {
     let row = |entry: &Entry| {
         let detail = format!(
-            "{}{}",
+            "{}{}{}",
             entry.detail,
+            or_blank(entry.reason.as_ref().map(|reason| format!(" (reason: {reason})"))),
             or_blank(entry.request_id.as_ref().map(|id| format!(" [{id}]")))
         );
         [
@@ -146,7 +178,7 @@ pub fn history(out: &Output, entries: &[Entry]) {
             entry.subject.clone(),
             entry.actor.clone(),
             entry.event.clone(),
-            detail,
+            detail.trim_start().into(),
         ]
     };
     out.table(Some(["TIME", "NAME", "WHO", "EVENT", "DETAIL"]), entries.iter().map(row));

@@ -2,6 +2,7 @@
 
 mod gate;
 mod nodes;
+mod notify;
 mod pool;
 mod routers;
 mod scope;
@@ -20,6 +21,7 @@ use crate::credentials::{Cloud, Env};
 use crate::limits;
 pub use gate::Gate;
 pub use nodes::{Nodes, Watchdog};
+pub use notify::{Destination, Notify, Topic};
 #[cfg(test)]
 pub use routers::Policy;
 pub use routers::{Driver, Escalate, GuestDriver, Lease, PLACEHOLDERS, Router, Routers, Source};
@@ -40,6 +42,7 @@ pub struct Config {
     pub routers: Option<Arc<Routers>>,
     /// The routers' credentials, by the value of their `cloud`.
     pub clouds: BTreeMap<Option<String>, Cloud>,
+    pub notify: Vec<Notify>,
     /// Settings that are legal, and probably not meant.
     pub warnings: Vec<String>,
 }
@@ -97,6 +100,8 @@ struct Document {
     routers: Option<Spanned<Routers>>,
     #[serde(default)]
     router: Vec<Spanned<routers::Declared>>,
+    #[serde(default)]
+    notify: Vec<Spanned<notify::Declared>>,
 }
 
 #[derive(Deserialize)]
@@ -160,6 +165,7 @@ impl Config {
             nodes: None,
             routers: None,
             clouds: BTreeMap::new(),
+            notify: notify::resolve(document.notify, file, env)?,
             warnings: Vec::new(),
         };
         if let Some(section) = document.nodes {

@@ -80,6 +80,12 @@ fn unreadable(path: &Path, error: &std::io::Error) -> Error {
 /// one that was meant.
 fn reword(message: &str) -> String {
     let message = message.trim().replace(" field `", " key `").replace(" variant `", " value `");
+    // A URL in the wrong place may be a webhook's, which is a secret.
+    if let Some((_, expected)) = message.rsplit_once(", expected")
+        && message.contains("://")
+    {
+        return format!("a URL does not belong here; expected{expected}");
+    }
     let mut quoted = message.split('`').skip(1).step_by(2);
     let meant = match quoted.next() {
         Some(word) if message.starts_with("unknown") => text::suggest(word, quoted),

@@ -1,5 +1,6 @@
 //! The Unix socket between the command and the agent: one line of JSON each way, then it closes.
 
+mod origin;
 pub mod server;
 
 use std::io::{self, BufReader, Write};
@@ -8,10 +9,13 @@ use std::path::PathBuf;
 
 use crate::api::{Answer, Failure, Request};
 use crate::limits;
+pub use origin::Origin;
 pub use server::Listener;
 
 pub struct Client {
     pub socket: PathBuf,
+    /// It is sent with each request.
+    pub origin: Origin,
 }
 
 impl Client {
@@ -32,7 +36,7 @@ impl Client {
         let exchange = || {
             stream.set_read_timeout(Some(limits::ANSWER_WAIT))?;
             // A refusal may come before the request has all gone out.
-            let sent = send(&stream, request);
+            let sent = send_request(&stream, request, &self.origin);
             let mut answers = serde_json::Deserializer::from_reader(BufReader::new(&stream))
                 .into_iter::<Answer>();
             let answer = answers
@@ -46,6 +50,14 @@ impl Client {
             ))
         })?
     }
+}
+
+fn send_request(stream: &UnixStream, request: &Request, origin: &Origin) -> io::Result<()> {
+    let mut writer = io::BufWriter::new(stream);
+    serde_json::to_writer(&mut writer, request)?;
+    serde_json::to_writer(&mut writer, origin)?;
+    writer.write_all(b"\n")?;
+    writer.flush()
 }
 
 fn send(stream: &UnixStream, message: &impl serde::Serialize) -> io::Result<()> {

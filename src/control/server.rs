@@ -11,16 +11,20 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr, sockopt};
-use nix::unistd::{Gid, Uid, User};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use nix::unistd::Gid;
+use serde::Deserialize;
 
+use super::origin::{self, Origin};
 use crate::agent::Event;
 use crate::api::{Answer, Failure, NodeRequest, Request};
 use crate::engine::Requester;
 use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_NODES};
+use crate::text::one_line;
 
-/// Carries out [`Request::Reload`]. It reads files, so it runs on the client's thread.
-pub type Reload = Arc<dyn Fn() -> Answer + Send + Sync>;
+/// Carries out [`Request::Reload`] for a user and a reason. It reads files, so it runs on the
+/// client's thread.
+pub type Reload = Arc<dyn Fn(String, Option<String>) -> Answer + Send + Sync>;
 
 /// Removes the socket when it is dropped.
 pub struct Listener {
@@ -116,13 +120,17 @@ fn serve_client(
 }
 
 fn answer(stream: &UnixStream, inbox: &Sender<Event>, reload: &Reload) -> Answer {
-    let request = read_request(DeadlineReader { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
-    if matches!(request, Request::Reload) {
-        return reload();
-    }
-    let (requester, answer) = Requester::new(peer_user(stream).map_err(|error| {
+    let (request, origin) =
+        read_request(DeadlineReader { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
+    let user = origin::identify(stream, &origin).map_err(|error| {
         Failure::Failed(format!("the agent cannot identify the calling user: {error}"))
-    })?);
+    })?;
+    let reason = origin.reason.as_deref().map(one_line);
+    if matches!(request, Request::Reload) {
+        return reload(user, reason);
+    }
+    let (mut requester, answer) = Requester::new(user);
+    requester.reason = reason;
     let stopped = || {
         Failure::Unreachable(
             "the agent is stopping, and nothing was changed; try again when it is back".into(),
@@ -133,7 +141,7 @@ fn answer(stream: &UnixStream, inbox: &Sender<Event>, reload: &Reload) -> Answer
 }
 
 /// The error leaves out what serde says, which may quote a secret.
-pub fn read_request(source: impl Read) -> Result<Request, Failure> {
+pub fn read_request(source: impl Read) -> Result<(Request, Origin), Failure> {
     let mut line = Vec::new();
     let read = BufReader::new(source.take(REQUEST_BYTES + 1)).read_until(b'\n', &mut line);
     read.map_err(|error| Failure::Usage(format!("the request did not arrive: {error}")))?;
@@ -143,8 +151,8 @@ pub fn read_request(source: impl Read) -> Result<Request, Failure> {
             REQUEST_BYTES >> 20
         )));
     }
-    match serde_json::from_slice(&line) {
-        Ok(Request::Node(NodeRequest::Submit(submission)))
+    match parse(&line) {
+        Ok((Request::Node(NodeRequest::Submit(submission)), _))
             if submission.targets.len() > REQUEST_NODES =>
         {
             Err(Failure::Usage(format!(
@@ -159,9 +167,11 @@ pub fn read_request(source: impl Read) -> Result<Request, Failure> {
     }
 }
 
-fn peer_user(stream: &UnixStream) -> nix::Result<String> {
-    let uid = Uid::from_raw(socket::getsockopt(stream, sockopt::PeerCredentials)?.uid());
-    Ok(User::from_uid(uid).ok().flatten().map_or_else(|| format!("uid {uid}"), |user| user.name))
+fn parse(line: &[u8]) -> serde_json::Result<(Request, Origin)> {
+    let mut values = serde_json::Deserializer::from_slice(line);
+    let request = Request::deserialize(&mut values)?;
+    let origin = values.into_iter().next().transpose()?;
+    Ok((request, origin.unwrap_or_default()))
 }
 
 /// Has one deadline for all reads, so a slow client cannot extend it.

@@ -82,7 +82,7 @@ impl Daemon {
         let reloader = Arc::new(Reloader::new(source, inbox.clone(), meter));
         let reload = {
             let reloader = Arc::clone(&reloader);
-            Arc::new(move || reloader.reload())
+            Arc::new(move |user, reason| reloader.reload(user, reason))
         };
         // The socket is opened last, so once it exists the ports are open too.
         let socket = &config.paths.socket;

@@ -56,7 +56,7 @@ impl Reloader {
     }
 
     /// Reads the files on the calling thread, and waits until the agent has taken or refused them.
-    pub fn reload(&self) -> Answer {
+    pub fn reload(&self, user: String, reason: Option<String>) -> Answer {
         let Some(source) = &self.source else {
             return Err(Failure::Failed("this agent has no configuration file to reload".into()));
         };
@@ -68,8 +68,9 @@ impl Reloader {
         }
         let stopping = || Failure::Unreachable("the agent is stopping; start it again".into());
         // Events are handled in order, so this status has the outcome of this reload.
-        let (requester, answer) = Requester::new("reload");
-        for event in [Event::Reload(loaded), Event::Request(Request::Status, requester)] {
+        let (mut requester, answer) = Requester::new(user);
+        requester.reason = reason;
+        for event in [Event::Reload(loaded), Event::Request(Request::Reload, requester)] {
             self.inbox.send(event).map_err(|_| stopping())?;
         }
         let Ok(Ok(Reply::Status(status))) = answer.recv() else { return Err(stopping()) };

@@ -37,7 +37,7 @@ pub fn forward(mut signals: Signals, daemon: &Daemon) -> io::Result<()> {
             let event = match signal {
                 SIGHUP => {
                     // The agent logs the outcome, and shows a refusal in its status.
-                    let _ = reloader.reload();
+                    let _ = reloader.reload("signal".into(), None);
                     continue;
                 }
                 SIGUSR1 => {

@@ -86,7 +86,7 @@ impl Context {
 
     /// Enters `notice` in the history, and logs and counts it if it asks for that.
     pub fn record(&mut self, notice: Notice<'_>) {
-        let Notice { subject, id, actor, event, detail, request_id, log, counter } = notice;
+        let Notice { subject, id, actor, reason, event, detail, request_id, log, counter } = notice;
         let [subject, actor, event, detail] = [subject, actor, event, &detail].map(one_line);
         if let Some(level) = log {
             let colon = if detail.is_empty() { "" } else { ": " };
@@ -96,7 +96,17 @@ impl Context {
             self.count(metric, labels);
         }
         let (id, request_id) = (id.map(Into::into), request_id.map(Into::into));
-        self.store.note(Entry { at: self.now, subject, id, actor, event, detail, request_id });
+        let reason = reason.map(one_line);
+        self.store.note(Entry {
+            at: self.now,
+            subject,
+            id,
+            actor,
+            reason,
+            event,
+            detail,
+            request_id,
+        });
     }
 
     /// A context with an empty store in memory.

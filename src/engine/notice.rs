@@ -8,6 +8,8 @@ pub struct Notice<'a> {
     /// The node's UUID.
     pub id: Option<&'a str>,
     pub actor: &'a str,
+    /// The actor's `--reason`.
+    pub reason: Option<&'a str>,
     pub event: &'a str,
     pub detail: String,
     pub request_id: Option<&'a str>,
@@ -23,6 +25,7 @@ impl Default for Notice<'_> {
             subject: "agent",
             id: None,
             actor: "agent",
+            reason: None,
             event: "",
             detail: String::new(),
             request_id: None,

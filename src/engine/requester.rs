@@ -2,18 +2,26 @@
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
+use super::Notice;
 use crate::api::Answer;
 
 /// Someone who waits for an answer.
 pub struct Requester {
     pub user: String,
+    /// The text of `--reason`.
+    pub reason: Option<String>,
     reply: Sender<Answer>,
 }
 
 impl Requester {
     pub fn new(user: impl Into<String>) -> (Self, Receiver<Answer>) {
         let (reply, answer) = bounded(1);
-        (Self { user: user.into(), reply }, answer)
+        (Self { user: user.into(), reason: None, reply }, answer)
+    }
+
+    /// The start of a history entry that says who asked, and why.
+    pub fn notice(&self, event: &'static str) -> Notice<'_> {
+        Notice { actor: &self.user, reason: self.reason.as_deref(), event, ..Notice::default() }
     }
 
     /// Never blocks: there is room for the one answer, and a caller who has gone needs none.

@@ -12,6 +12,7 @@ pub enum PoolKind {
     Routers,
     RouterWatch,
     Lease,
+    Notify,
 }
 
 impl PoolKind {
@@ -22,6 +23,7 @@ impl PoolKind {
             Self::Routers => "routers",
             Self::RouterWatch => "router-watch",
             Self::Lease => "lease",
+            Self::Notify => "notify",
         }
     }
 }

@@ -43,9 +43,9 @@ fn file<T: Debug + PartialEq, E: Display>(
 pub fn control(bytes: &[u8]) -> bool {
     let request = read_request(bytes)
         .inspect_err(|refusal| assert!(!refusal.to_string().contains(['"', '`']), "{refusal}"));
-    request.is_ok_and(|request| {
+    request.is_ok_and(|(request, _)| {
         let again = read_request(serde_json::to_vec(&request).unwrap().as_slice());
-        assert_eq!(format!("{:?}", again.unwrap()), format!("{request:?}"));
+        assert_eq!(format!("{:?}", again.unwrap().0), format!("{request:?}"));
         true
     })
 }

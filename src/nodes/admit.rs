@@ -68,7 +68,7 @@ pub fn is_queue_full(submission: &Submission, jobs: &JobTable, batches: &Batches
 }
 
 impl<'a> Admission<'a> {
-    pub fn admit(mut self, user: &str) -> Result<Results, Failure> {
+    pub fn admit(mut self, user: &str, reason: Option<&str>) -> Result<Results, Failure> {
         if self.context.stopping {
             return Err(Failure::Unreachable(
                 "the agent is stopping, and nothing was accepted".into(),
@@ -79,7 +79,7 @@ impl<'a> Admission<'a> {
         if !self.is_dry_run() && !is_full {
             self.flush()?;
         }
-        let mut draft = self.draft(user)?;
+        let mut draft = self.draft(user, reason)?;
         let results = self.admit_all(&mut draft);
         if self.is_dry_run() {
             return Ok(Results { batch: None, results });
@@ -103,7 +103,7 @@ impl<'a> Admission<'a> {
             self.batches.prune(self.jobs, self.context);
         }
         let results = Results { batch: is_kept.then_some(id), results };
-        record_request(verb, &results, user, self.context);
+        record_request(verb, &results, user, reason, self.context);
         Ok(results)
     }
 
@@ -177,7 +177,7 @@ impl<'a> Admission<'a> {
         if self.context.store.is_dirty() { self.context.commit() } else { Ok(()) }
     }
 
-    fn draft(&self, user: &str) -> Result<Draft, Failure> {
+    fn draft(&self, user: &str, reason: Option<&str>) -> Result<Draft, Failure> {
         let Submission { work, max_failures, expire_after, .. } = self.submission;
         let mut serial: Serial = self.context.store.get(Kind::Agent, "serial")?.unwrap_or_default();
         let mut new_batch = |order, max_failures| {
@@ -185,6 +185,7 @@ impl<'a> Admission<'a> {
             let lifetime = expire_after.unwrap_or(self.settings.expire_after);
             let mut batch = Batch::new(serial.1, order, user, lifetime, self.context.now);
             batch.max_failures = max_failures;
+            batch.reason = reason.map(Into::into);
             batch
         };
         let batch = match work {
@@ -381,7 +382,13 @@ fn secret_flags(submission: &Submission) -> impl Iterator<Item = String> {
     submission.payload.flags().chain(has_manifest.then_some("--manifest")).map(String::from)
 }
 
-fn record_request(verb: Verb, results: &Results, user: &str, context: &mut Context) {
+fn record_request(
+    verb: Verb,
+    results: &Results,
+    user: &str,
+    why: Option<&str>,
+    context: &mut Context,
+) {
     let within = results.batch.map(|id| format!(" in batch {id}")).unwrap_or_default();
     let mut refused = 0;
     for NodeResult { node, uuid, outcome, reason, .. } in &results.results {
@@ -391,6 +398,7 @@ fn record_request(verb: Verb, results: &Results, user: &str, context: &mut Conte
             subject: node,
             id: uuid.as_deref(),
             actor: user,
+            reason: why,
             event: "asked",
             detail: format!("{verb}{within}: {outcome}: {reason}"),
             counter: is_busy.then(|| ("refusals_total", "lane=\"nodes\"".into())),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{JobTable, QueueKind};
-use crate::api::{BatchReport, Failure, NodeResult};
+use crate::api::{BatchReport, Failure, Finding, FindingKind, NodeResult};
 use crate::engine::Context;
 use crate::limits;
 use crate::nodes::rules::order::Order;
@@ -19,11 +19,16 @@ pub struct Batch {
     pub id: u64,
     pub order: Order,
     user: String,
+    /// The `--reason` of the command that began it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     created: Time,
     /// How long each of its jobs may wait to be sent.
     pub lifetime: Duration,
     pub max_failures: Option<u32>,
     failures: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    last_failure: Option<Time>,
     /// Why it takes no more nodes.
     pub stopped: Option<String>,
     /// The flags that gave it secrets, which a retry has to give again.
@@ -43,10 +48,12 @@ impl Batch {
             id,
             order,
             user: user.into(),
+            reason: None,
             created,
             lifetime,
             max_failures: None,
             failures: 0,
+            last_failure: None,
             stopped: None,
             secrets: BTreeSet::new(),
             retried_as: None,
@@ -58,7 +65,13 @@ impl Batch {
     pub fn add_result(&mut self, result: &NodeResult, context: &mut Context) {
         context.store.put(Kind::Result, &result_key(self.id, self.results), result);
         self.results += 1;
-        self.failures += u32::from(matches!(result.outcome, Outcome::Failed | Outcome::Unknown));
+        if matches!(result.outcome, Outcome::Failed | Outcome::Unknown) {
+            if self.failures == 0 {
+                context.count("batches_failed_total", String::new());
+            }
+            self.failures += 1;
+            self.last_failure = Some(context.now);
+        }
     }
 
     pub fn save(&self, context: &mut Context) {
@@ -141,6 +154,7 @@ impl Batches {
             id,
             verb: batch.order.verb,
             user: batch.user,
+            reason: batch.reason,
             created: batch.created,
             max_failures: batch.max_failures,
             stopped: batch.stopped,
@@ -165,6 +179,38 @@ impl Batches {
             Ok(BatchReport { results: Vec::new(), ..self.report(*id, 0, true, jobs, context)? })
         };
         self.0.keys().skip(self.0.len().saturating_sub(limit)).map(summary).collect()
+    }
+
+    /// The batches in which a node has failed lately, and which no retry has completed. Newest first.
+    pub fn failures(&self, jobs: &JobTable, now: Time) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for batch in self.all().rev() {
+            let Batch { id, user, failures, last_failure, .. } = batch;
+            let is_recent = last_failure.is_some_and(|at| now - at < limits::FAILED_BATCH_SHOWN);
+            if !is_recent || self.has_successful_retry(batch, jobs) {
+                continue;
+            }
+            let mut add = |kind, what: String| {
+                let verb = batch.order.verb;
+                let message = format!("{verb} for {user} {what}; see `pointsman batch show {id}`");
+                findings.push(Finding::new(kind, &format!("batch {id}"), message, *last_failure));
+            };
+            add(FindingKind::BatchFailed, format!("has failed on {failures} of its nodes"));
+            if let Some(most) = batch.max_failures
+                && *failures >= most
+            {
+                add(FindingKind::BatchStopped, format!("has stopped at --max-failures {most}"));
+            }
+        }
+        findings
+    }
+
+    fn has_successful_retry(&self, batch: &Batch, jobs: &JobTable) -> bool {
+        let retry_of = |earlier: &Batch| self.0.get(&earlier.retried_as?);
+        let last = std::iter::successors(retry_of(batch), |retry| retry_of(retry)).last();
+        last.is_some_and(|retry| {
+            retry.failures == 0 && retry.stopped.is_none() && jobs.count_in_batch(retry.id) == 0
+        })
     }
 
     /// Forgets the oldest finished batches, down to the limits. The newest always stays.

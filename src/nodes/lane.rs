@@ -211,6 +211,7 @@ impl Nodes {
 
     pub fn report(&self, status: &mut Status) {
         self.reporting().add_to(status);
+        status.failed_batches = self.batches.failures(&self.jobs, status.now);
     }
 
     #[cfg(test)]
@@ -220,6 +221,7 @@ impl Nodes {
 
     fn serve(&mut self, Waiter { request, requester, .. }: Waiter, context: &mut Context) {
         let user = requester.user.as_str();
+        let reason = requester.reason.as_deref();
         let is_change = matches!(
             request,
             NodeRequest::Cancel { .. }
@@ -239,7 +241,7 @@ impl Nodes {
                 self.reporting().explain(&name, context).map(Reply::Explanation)
             }
             NodeRequest::Submit(submission) => {
-                self.admit(&submission, None, user, context).map(Reply::Results)
+                self.admit(&submission, None, user, reason, context).map(Reply::Results)
             }
             NodeRequest::Batches { limit } => {
                 self.batches.list(limit, &self.jobs, context).map(Reply::Batches)
@@ -247,13 +249,24 @@ impl Nodes {
             NodeRequest::Batch { id, from, pending } => {
                 batch_report(self, id, from, pending, context)
             }
-            NodeRequest::Reset { names } => Ok(Reply::Results(self.reset(&names, user, context))),
+            NodeRequest::Reset { names } => {
+                let results = self.reset(&names, context);
+                record_answers("reset", &results, &requester, context);
+                Ok(Reply::Results(results))
+            }
             NodeRequest::Cancel { names } => {
                 let mut ending =
                     Ending { jobs: &mut self.jobs, batches: &mut self.batches, context };
-                Ok(Reply::Results(ending.cancel_nodes(&names, user, &self.cache)))
+                let results = ending.cancel_nodes(&names, user, &self.cache);
+                record_answers("cancel", &results, &requester, context);
+                Ok(Reply::Results(results))
             }
             NodeRequest::CancelBatch { id } => {
+                if self.batches.get(id).is_ok() {
+                    let subject = &format!("batch {id}");
+                    let detail = "cancel".into();
+                    context.record(Notice { subject, detail, ..requester.notice("asked") });
+                }
                 self.ending(context).stop_batch(id, &format!("cancelled by {user}"));
                 batch_report(self, id, 0, true, context)
             }
@@ -358,7 +371,7 @@ impl Nodes {
         if has_to_wait || !self.watchdog.charge(&node.uuid, &self.settings.watchdog, context) {
             return;
         }
-        match self.admit(&submission, Some(repair), "watchdog", context) {
+        match self.admit(&submission, Some(repair), "watchdog", None, context) {
             Ok(_) => context.count("node_repairs_total", format!("verb=\"{}\"", repair.verb)),
             Err(failure) => log::warn!("{} is not repaired: {failure}", node.label()),
         }
@@ -384,7 +397,7 @@ impl Nodes {
     }
 
     /// `node reset`. With no names, it resets what belongs to the conductor.
-    fn reset(&mut self, names: &[String], user: &str, context: &mut Context) -> Results {
+    fn reset(&mut self, names: &[String], context: &mut Context) -> Results {
         let cleared = || Outcome::Succeeded.because("its counters are cleared");
         let mut results = Vec::new();
         if names.is_empty() {
@@ -401,18 +414,6 @@ impl Nodes {
             self.watchdog.reset(&cached.node.uuid, context);
             results.push(NodeResult::of_node(&cached.node, cleared()));
         }
-        for NodeResult { node, uuid, reason, .. } in &results {
-            let detail = format!("reset: {reason}");
-            let id = uuid.as_deref();
-            context.record(Notice {
-                subject: node,
-                id,
-                actor: user,
-                event: "asked",
-                detail,
-                ..Notice::default()
-            });
-        }
         self.reader.sweep_by(context.now);
         Results { batch: None, results }
     }
@@ -422,11 +423,12 @@ impl Nodes {
         submission: &Submission,
         repair: Option<Repair>,
         user: &str,
+        reason: Option<&str>,
         context: &mut Context,
     ) -> Result<Results, Failure> {
         let Self { settings, salt, cache, conductors, jobs, batches, .. } = self;
         Admission { settings, salt, cache, conductors, jobs, batches, context, submission, repair }
-            .admit(user)
+            .admit(user, reason)
     }
 
     fn dispatch<'a>(&'a mut self, context: &'a mut Context) -> Dispatch<'a> {
@@ -454,5 +456,17 @@ impl Nodes {
     fn reporting(&self) -> Report<'_> {
         let Self { reader, watchdog, jam, restarter, .. } = self;
         Report { view: view!(self), reader, watchdog, jam, restarter }
+    }
+}
+
+/// Enters in the history who asked for `action`, and the answer for each node.
+fn record_answers(action: &str, results: &Results, requester: &Requester, context: &mut Context) {
+    for NodeResult { node, uuid, reason, .. } in &results.results {
+        context.record(Notice {
+            subject: node,
+            id: uuid.as_deref(),
+            detail: format!("{action}: {reason}"),
+            ..requester.notice("asked")
+        });
     }
 }

@@ -177,7 +177,7 @@ impl Report<'_> {
             ));
         }
         status.attention.extend(lane.staleness("Ironic", settings.sweep_interval, status.now));
-        if status.dry_run {
+        if status.dry_run || status.paused {
             status.would_change.extend(self.planned_changes(status.now));
         }
 

@@ -126,6 +126,16 @@ impl Routers {
         requests::serve(self, request, requester, context);
     }
 
+    /// Whether a router whose repair has failed is being tried again. It has no finding meanwhile.
+    pub fn is_retrying(&self) -> bool {
+        use super::rules::record::State::{ConfigureVm, Rebooting, Replacing, ReplugVm};
+        self.registry.all_active().any(|router| {
+            let record = &router.record;
+            matches!(record.state, ConfigureVm | ReplugVm | Rebooting | Replacing)
+                && (record.replugs.failed_rounds() > 0 || record.pushes.failed_rounds() > 0)
+        })
+    }
+
     pub fn report(&self, status: &mut Status) {
         report::add_to_status(self, status);
     }

@@ -215,14 +215,16 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
     let state = record.state;
     let is_at_rest =
         matches!(state, State::Blocked | State::Cooldown | State::Unknown | State::Configured);
-    if let Some(intent) = &record.would_do.0 {
+    let is_planned = record.would_do.0.is_some() && (status.dry_run || status.paused);
+    if is_planned && let Some(intent) = &record.would_do.0 {
         status.would_change.push(Finding::new(
             FindingKind::Router,
             name,
             format!("would {intent}"),
             None,
         ));
-    } else if is_at_rest && !record.reason.is_empty() {
+    }
+    if is_at_rest && !record.reason.is_empty() && !(is_planned && status.dry_run) {
         let message = format!("{state}: {}", record.reason);
         status.attention.push(Finding::new(
             FindingKind::OfRouter(state),

@@ -78,12 +78,10 @@ fn act_on_each(
         let Verdict { outcome, reason } = act(lane, &router, action, context);
         context.record(Notice {
             subject: &router,
-            actor: &requester.user,
-            event: "asked",
             detail: format!("{}: {outcome}: {reason}", action.name()),
             counter: (outcome == Outcome::Busy)
                 .then(|| ("refusals_total", "lane=\"routers\"".into())),
-            ..Notice::default()
+            ..requester.notice("asked")
         });
         results.push(RouterResult { router, outcome, reason });
     }

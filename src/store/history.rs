@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use rusqlite::Connection;
 use rusqlite::types::{FromSql, FromSqlError, FromSqlResult, ValueRef};
+use rusqlite::{Connection, OptionalExtension};
 use serde::{Deserialize, Serialize};
 
 use crate::time::Time;
@@ -16,9 +16,22 @@ pub struct Entry {
     /// The node's UUID.
     pub id: Option<String>,
     pub actor: String,
+    /// The actor's `--reason`.
+    pub reason: Option<String>,
     pub event: String,
     pub detail: String,
     pub request_id: Option<String>,
+}
+
+/// A part of the history, and what it lacks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Excerpt {
+    /// Oldest first.
+    pub entries: Vec<Entry>,
+    /// Older entries match too, and the limit has left them out.
+    pub is_cut_short: bool,
+    /// The time of the oldest entry that is kept, if older ones have been deleted.
+    pub kept_since: Option<Time>,
 }
 
 impl FromSql for Time {
@@ -31,17 +44,35 @@ impl FromSql for Time {
 pub(super) fn newest(
     db: &Connection,
     subject: Option<&str>,
+    since: Time,
     limit: usize,
 ) -> rusqlite::Result<Vec<Entry>> {
+    // Times are stored in one fixed form, so they sort as text.
     let mut statement = db.prepare_cached(
-        "SELECT at, subject, id, actor, event, detail, request_id FROM history
-         WHERE ?1 IS NULL OR subject = ?1 OR id = ?1 ORDER BY seq DESC",
+        "SELECT * FROM history
+         WHERE (?1 IS NULL OR subject = ?1 OR id = ?1) AND at >= ?2 ORDER BY seq DESC",
     )?;
-    let entries = statement.query_map([subject], |row| {
-        let (at, subject, id, actor, event, detail, request_id) = row.try_into()?;
-        Ok(Entry { at, subject, id, actor, event, detail, request_id })
+    // A file of format 1 is read as it is while no agent has opened it.
+    let has_reasons = statement.column_index("reason").is_ok();
+    let entries = statement.query_map((subject, format!("{since:#}")), |row| {
+        Ok(Entry {
+            at: row.get("at")?,
+            subject: row.get("subject")?,
+            id: row.get("id")?,
+            actor: row.get("actor")?,
+            reason: if has_reasons { row.get("reason")? } else { None },
+            event: row.get("event")?,
+            detail: row.get("detail")?,
+            request_id: row.get("request_id")?,
+        })
     })?;
     entries.take(limit).collect()
+}
+
+/// The time of the oldest entry, unless it is the first that was ever made.
+pub(super) fn kept_since(db: &Connection) -> rusqlite::Result<Option<Time>> {
+    let sql = "SELECT at FROM history WHERE seq > 1 AND seq = (SELECT min(seq) FROM history)";
+    db.query_row(sql, (), |row| row.get(0)).optional()
 }
 
 /// Adds `entries`, and deletes all but the newest `keep` rows.
@@ -50,9 +81,19 @@ pub(super) fn append(
     entries: &VecDeque<Entry>,
     keep: usize,
 ) -> rusqlite::Result<()> {
-    let mut insert = db.prepare_cached("INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)")?;
-    for Entry { at, subject, id, actor, event, detail, request_id } in entries {
-        insert.execute((format!("{at:#}"), subject, id, actor, event, detail, request_id))?;
+    let mut insert =
+        db.prepare_cached("INSERT INTO history VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)")?;
+    for Entry { at, subject, id, actor, reason, event, detail, request_id } in entries {
+        insert.execute((
+            format!("{at:#}"),
+            subject,
+            id,
+            actor,
+            event,
+            detail,
+            request_id,
+            reason,
+        ))?;
     }
     let mut prune =
         db.prepare_cached("DELETE FROM history WHERE seq <= (SELECT max(seq) FROM history) - ?")?;

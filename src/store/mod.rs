@@ -18,7 +18,7 @@ use serde::de::DeserializeOwned;
 
 use crate::limits;
 use crate::time::Time;
-pub use history::Entry;
+pub use history::{Entry, Excerpt};
 
 const FILE: &str = "state.db";
 
@@ -58,6 +58,8 @@ pub enum Kind {
     /// Digests of what a node has been sent.
     Evidence,
     Repair,
+    /// What one receiver of notifications has been told, and has yet to be told.
+    Notified,
     Router,
 }
 
@@ -71,6 +73,7 @@ impl Kind {
             Self::Payload => "payload",
             Self::Evidence => "evidence",
             Self::Repair => "repair",
+            Self::Notified => "notified",
             Self::Router => "router",
         }
     }
@@ -272,14 +275,30 @@ impl Store {
 
     /// The last `limit` entries about `subject`, a name or an id, oldest first.
     pub fn history(&self, subject: Option<&str>, limit: usize) -> Result<Vec<Entry>, Error> {
+        Ok(self.excerpt(subject, Time::default(), limit)?.entries)
+    }
+
+    /// Like [`Self::history`], from `since` on.
+    pub fn excerpt(
+        &self,
+        subject: Option<&str>,
+        since: Time,
+        limit: usize,
+    ) -> Result<Excerpt, Error> {
         let matches = |entry: &&Entry| {
-            subject.is_none_or(|name| entry.subject == name || entry.id.as_deref() == subject)
+            entry.at >= since
+                && subject
+                    .is_none_or(|name| entry.subject == name || entry.id.as_deref() == subject)
         };
+        // One entry more than the limit shows whether there are others.
+        let wanted = limit.saturating_add(1);
         let mut entries: Vec<Entry> =
-            self.pending_history.iter().rev().filter(matches).take(limit).cloned().collect();
-        entries.extend(history::newest(&self.db, subject, limit - entries.len())?);
+            self.pending_history.iter().rev().filter(matches).take(wanted).cloned().collect();
+        entries.extend(history::newest(&self.db, subject, since, wanted - entries.len())?);
+        let is_cut_short = entries.len() > limit;
+        entries.truncate(limit);
         entries.reverse();
-        Ok(entries)
+        Ok(Excerpt { entries, is_cut_short, kept_since: history::kept_since(&self.db)? })
     }
 
     /// Writes all that waits, in one transaction. If that fails, the records are kept for the next

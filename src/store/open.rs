@@ -25,11 +25,12 @@ const SCHEMA: &str = "
         event TEXT NOT NULL, detail TEXT NOT NULL, request_id TEXT
     ) STRICT;";
 
-/// Format 2 counts its commits, and may hold records that a reader of format 1 would misread or drop.
-/// Every record of format 1 stays as it is.
+/// Format 2 counts its commits, has reasons in its history, and may hold records that a reader of
+/// format 1 would misread or drop. Every record of format 1 stays as it is.
 const MIGRATION_TO_2: &str = "
     CREATE TABLE commits (count INTEGER NOT NULL) STRICT;
     INSERT INTO commits VALUES (0);
+    ALTER TABLE history ADD COLUMN reason TEXT;
     PRAGMA user_version = 2;";
 
 /// Takes the lock that keeps a second agent out of `folder`, and creates the folder if need be.

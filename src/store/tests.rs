@@ -11,6 +11,7 @@ fn entry(subject: &str, detail: usize) -> Entry {
         subject: subject.into(),
         id: Some(format!("id-of-{subject}")),
         actor: "root".into(),
+        reason: Some("a test".into()),
         event: "asked".into(),
         detail: detail.to_string(),
         request_id: None,

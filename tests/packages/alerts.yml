@@ -193,3 +193,26 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, group: edge}
             exp_annotations: {summary: "No agent keeps the routers of group edge."}
+
+  - interval: 1m
+    input_series:
+      - {series: pointsman_batches_failed_total, values: 0x9 1x90}
+    alert_rule_test:
+      - {alertname: PointsmanBatchFailed, eval_time: 9m}
+      - alertname: PointsmanBatchFailed
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Nodes of a batch have failed in the last hour."}
+      - {alertname: PointsmanBatchFailed, eval_time: 75m}
+
+  - interval: 1m
+    input_series:
+      - {series: pointsman_notify_failing, values: 0x9 1x60}
+    alert_rule_test:
+      - {alertname: PointsmanNotifyFailing, eval_time: 24m}
+      - alertname: PointsmanNotifyFailing
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A receiver does not take its notifications."}

@@ -17,6 +17,7 @@ const FORBIDDEN: &[(&[&str], &[&str])] = &[
     (&["nodes"], &["routers", "agent"]),
     (&["routers"], &["nodes", "agent"]),
     (&["engine"], &["nodes", "routers"]),
+    (&["notify::rules"], &["store", "engine", "http", "process", "time::Clock"]),
     (&["agent"], &["control", "gate", "daemon", "cli"]),
 ];
 

@@ -4,11 +4,14 @@
 
 mod contract;
 mod daemon;
+mod dashboard;
 mod formats;
 mod gate;
+mod handover;
 mod layout;
 mod metal;
 mod nodes;
+mod notify;
 mod process;
 mod routers;
 mod support;

@@ -159,9 +159,14 @@ impl Run {
             assert!(self.host.now() - start < STORM + CALM, "it does not converge: {what}");
             self.run_for(Duration::from_secs(15));
         }
-        for request in [Request::History { name: None, limit: usize::MAX }, Request::Metrics] {
+        for request in [
+            Request::History { name: None, since: Default::default(), limit: usize::MAX },
+            Request::Metrics,
+        ] {
             let text = match self.host.ask_now(request) {
-                Reply::History(entries) => entries.into_iter().map(|it| it.detail).collect(),
+                Reply::History(excerpt) => {
+                    excerpt.entries.into_iter().map(|it| it.detail).collect()
+                }
                 other => format!("{other:?}{:?}", self.host.agent().status()),
             };
             assert!(!text.contains(SECRET), "secrets stay put: {text}");

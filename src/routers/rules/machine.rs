@@ -158,7 +158,7 @@ impl<'a> Machine<'a, '_> {
     /// Makes no call because of `hold`, and says which one it would have made.
     pub fn hold_back(&mut self, state: State, hold: Hold, intent: &str) -> Next {
         let next = self.enter(state, format!("{hold}; would {intent}"), Next::Rest);
-        if hold == Hold::DryRun {
+        if matches!(hold, Hold::DryRun | Hold::Paused) {
             self.record.would_do.0 = Some(intent.into());
         }
         next

@@ -232,7 +232,7 @@ pub struct Record {
     /// Not stored: health has to be watched to count, and a healthy sweep writes nothing.
     #[serde(skip)]
     pub healthy_since: Unstored<Option<Time>>,
-    /// The change that only a dry run has kept the last decision from making.
+    /// The change that only a dry run or a pause has kept the last decision from making.
     #[serde(skip)]
     pub would_do: Unstored<Option<String>>,
 }

@@ -1,0 +1,179 @@
+//! Notifications: one message when a cause begins to need attention, and one when it clears.
+//!
+//! `rules` decides, `message` writes the text, and `receiver` delivers it. Each receiver has its own
+//! stored ledger and its own thread, so one that is down holds up no other.
+
+mod message;
+mod receiver;
+mod rules;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::api::{Finding, FindingKind, Status};
+use crate::call::Fault;
+use crate::config::{Config, Watchdog};
+use crate::engine::{Context, Outbox, PoolKind, Step};
+use crate::limits;
+use crate::store::Kind;
+use crate::time::Time;
+pub use receiver::Receiver;
+pub use rules::Repairs;
+use rules::{Ledger, Observer, Timers};
+
+/// The end of one delivery.
+pub struct Done {
+    receiver: String,
+    /// The number of the last change in the message.
+    last_change: u64,
+    result: Result<(), Fault>,
+}
+
+/// One receiver, and how far it has been told.
+struct Feed {
+    receiver: Arc<Receiver>,
+    ledger: Ledger,
+    timers: Timers,
+    sending_since: Option<Time>,
+    /// Deliveries that have failed in a row.
+    failures: u32,
+    next_try: Time,
+}
+
+#[derive(Default)]
+pub struct Notifier {
+    feeds: BTreeMap<String, Feed>,
+    observer: Observer,
+    /// Says how long the node lane needs to see a fault.
+    watchdog: Watchdog,
+    next_review: Time,
+}
+
+impl Notifier {
+    /// A receiver keeps its ledger for as long as it keeps its name. A dry run has no receivers.
+    pub fn configure(
+        &mut self,
+        config: &Config,
+        receivers: Vec<Arc<Receiver>>,
+        mut stored: BTreeMap<String, Ledger>,
+        context: &mut Context,
+    ) {
+        if context.dry_run {
+            return;
+        }
+        let earlier = std::mem::take(&mut self.feeds);
+        for receiver in receivers {
+            let name = receiver.settings.name.clone();
+            let feed = Feed {
+                receiver,
+                ledger: stored.remove(&name).unwrap_or_default(),
+                timers: Timers::default(),
+                sending_since: earlier.get(&name).and_then(|feed| feed.sending_since),
+                failures: 0,
+                next_try: context.now,
+            };
+            self.feeds.insert(name, feed);
+        }
+        for removed in stored.keys() {
+            context.store.remove(Kind::Notified, removed);
+        }
+        if let Some((nodes, _)) = &config.nodes {
+            self.watchdog = nodes.watchdog.clone();
+        }
+        self.next_review = context.now;
+    }
+
+    pub fn pool(&self) -> Option<(PoolKind, usize)> {
+        (!self.feeds.is_empty()).then_some((PoolKind::Notify, self.feeds.len()))
+    }
+
+    /// With no receivers it never is, and no timer is set.
+    pub fn is_review_due(&self, context: &mut Context) -> bool {
+        !self.feeds.is_empty() && !context.stopping && context.is_due(self.next_review)
+    }
+
+    /// Enters in each ledger what is new in `status`, and what has cleared.
+    pub fn review(&mut self, status: &Status, routers: Repairs, context: &mut Context) {
+        let observation = self.observer.observe(status, routers, &self.watchdog);
+        let mut interval = limits::NOTIFY_REVIEW;
+        for (name, Feed { receiver, ledger, timers, .. }) in &mut self.feeds {
+            if ledger.review(&observation, &receiver.settings, timers) {
+                context.store.put(Kind::Notified, name, ledger);
+            }
+            interval = interval.min(receiver.settings.delay);
+        }
+        self.next_review = context.now + interval;
+        context.is_due(self.next_review);
+    }
+
+    /// One message for each receiver that has news and is ready for it.
+    pub fn advance(&mut self, context: &mut Context) -> Outbox<Done> {
+        let mut steps = Outbox::new();
+        for (name, feed) in &mut self.feeds {
+            if let Some(since) = feed.sending_since {
+                // A stop has to wake when its wait for this delivery is over.
+                context.is_due(since + limits::NOTIFY_STOP_WAIT);
+                continue;
+            }
+            let Some(last_change) = feed.ledger.last_unsent() else { continue };
+            if context.stopping || !context.is_due(feed.next_try) {
+                continue;
+            }
+            feed.sending_since = Some(context.now);
+            let news = feed.ledger.news();
+            let receiver = Arc::clone(&feed.receiver);
+            let name = name.clone();
+            // As a read it does not wait for a commit, so a failing disk can be reported too.
+            steps.push(Step::read(
+                PoolKind::Notify,
+                move || receiver.send(&news),
+                move |result| Done { receiver: name, last_change, result },
+            ));
+        }
+        steps
+    }
+
+    pub fn done(&mut self, Done { receiver, last_change, result }: Done, context: &mut Context) {
+        let Some(feed) = self.feeds.get_mut(&receiver) else { return };
+        feed.sending_since = None;
+        let was_failing = feed.ledger.failure().is_some();
+        match result {
+            Ok(()) => {
+                if was_failing {
+                    log::info!("notifying {receiver} works again");
+                }
+                feed.failures = 0;
+                feed.ledger.note_delivery(last_change);
+            }
+            Err(fault) => {
+                if !was_failing {
+                    log::warn!("notifying {receiver} failed, and will be tried again: {fault}");
+                }
+                feed.failures = feed.failures.saturating_add(1);
+                let pause = feed.receiver.settings.delay.saturating_mul(feed.failures);
+                feed.next_try = context.now + pause.min(limits::NOTIFY_RETRY_DELAY);
+                if !feed.ledger.note_failure(fault.to_string(), context.now) {
+                    return;
+                }
+            }
+        }
+        context.store.put(Kind::Notified, &receiver, &feed.ledger);
+    }
+
+    /// A stop waits a moment for a delivery under way, which the next start would repeat.
+    pub fn delays_stop(&self, now: Time) -> bool {
+        let mut deliveries = self.feeds.values().filter_map(|feed| feed.sending_since);
+        deliveries.any(|since| now < since + limits::NOTIFY_STOP_WAIT)
+    }
+
+    /// One for each receiver that does not take its messages.
+    pub fn findings(&self) -> impl Iterator<Item = Finding> {
+        self.feeds.iter().filter_map(|(name, feed)| {
+            let (since, error) = feed.ledger.failure()?;
+            let message = format!(
+                "its messages cannot be delivered, and are kept: {error}; try `pointsman check --notify`"
+            );
+            Some(Finding::new(FindingKind::Notify, name, message, Some(*since)))
+        })
+    }
+}
