@@ -46,11 +46,11 @@ impl Chat {
     }
 }
 
-const TO_FILE: &str = "[[notify]]\ncommand = ['sh', '-c', 'cat >> told']\ndelay = '200ms'\n";
+pub const TO_FILE: &str = "[[notify]]\ncommand = ['sh', '-c', 'cat >> told']\ndelay = '200ms'\n";
 
 /// Waits until the command of [`TO_FILE`] has been told of `event` for `cause`.
 #[track_caller]
-fn told(agent: &Agent, event: &str, cause: &str) -> Value {
+pub fn told(agent: &Agent, event: &str, cause: &str) -> Value {
     wait_for(&format!("{event} {cause}"), || {
         let lines = fs::read_to_string(agent.path("told")).ok()?;
         let messages = lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
