@@ -290,9 +290,13 @@ impl Agent {
 
     /// A second pause takes the place of the first only if it gives a reason.
     fn pause(&mut self, requester: Requester) {
+        let was_paused = self.is_paused();
+        let is_own_pause = match self.pass_to_group(true) {
+            Ok(is_own_pause) => is_own_pause,
+            Err(failure) => return requester.answer(Err(failure)),
+        };
         let context = &mut self.context;
-        if !context.paused || requester.reason.is_some() {
-            log::info!("paused by {}", requester.user);
+        if is_own_pause && (!context.paused || requester.reason.is_some()) {
             context.paused = true;
             self.pause = Some(Pause {
                 user: requester.user.clone(),
@@ -301,16 +305,22 @@ impl Agent {
             });
             context.store.put(Kind::Agent, "paused", &true);
             context.store.put(Kind::Agent, "pause", &self.pause);
+        }
+        if !was_paused || requester.reason.is_some() {
+            log::info!("paused by {}", requester.user);
             context.record(requester.notice("paused"));
         }
-        let status = Reply::Status(Box::new(self.status()));
-        self.context.answer_once_stored(requester, status);
+        self.answer_with_status(requester, self.status());
     }
 
     fn resume(&mut self, requester: Requester) {
         let held_back = self.status().held_back;
+        let was_paused = self.is_paused();
+        if let Err(failure) = self.pass_to_group(false) {
+            return requester.answer(Err(failure));
+        }
         let context = &mut self.context;
-        if context.paused {
+        if was_paused {
             log::info!("resumed by {}", requester.user);
             context.paused = false;
             self.pause = None;
@@ -325,8 +335,31 @@ impl Agent {
                 routers.sweep_now(context.now);
             }
         }
-        let status = Reply::Status(Box::new(Status { held_back, ..self.status() }));
-        self.context.answer_once_stored(requester, status);
+        self.answer_with_status(requester, Status { held_back, ..self.status() });
+    }
+
+    fn is_paused(&self) -> bool {
+        self.routers.as_ref().map_or(self.context.paused, |lane| lane.is_paused(&self.context))
+    }
+
+    /// Routers that share a lease are paused and resumed as a group, through its holder. Returns
+    /// whether the request also concerns this agent itself.
+    fn pass_to_group(&mut self, paused: bool) -> Result<bool, Failure> {
+        let Some(routers) = &mut self.routers else { return Ok(true) };
+        let is_own = !routers.has_lease() || self.nodes.is_some() || self.context.paused;
+        if !is_own {
+            routers.check_may_pause()?;
+        }
+        routers.set_group_paused(paused);
+        Ok(is_own)
+    }
+
+    fn answer_with_status(&mut self, requester: Requester, status: Status) {
+        let reply = Reply::Status(Box::new(status));
+        match &mut self.routers {
+            Some(routers) => routers.answer_once_shared(requester, reply, &mut self.context),
+            None => self.context.answer_once_stored(requester, reply),
+        }
     }
 
     pub fn status(&self) -> Status {

@@ -9,7 +9,7 @@ use super::output::{Colour, Output, tally};
 use super::report;
 use crate::agent::{Agent, Clients, Event};
 use crate::api::{Failure, Finding, FindingKind, Reply, Request, RouterReport, RouterRequest};
-use crate::config::{Config, Escalate, Notify, Router, Source};
+use crate::config::{Config, Notify, Router, Source};
 use crate::credentials::{Cloud, Env, Service};
 use crate::engine::Requester;
 use crate::notify::Receiver;
@@ -244,10 +244,6 @@ fn missing_rights(cloud: &str, roles: &[String], specs: &[&Router]) -> Vec<Strin
         (
             any(|spec| spec.policy.release_ports),
             "lacks the admin role, so it can release only ports of this project's deleted servers and its own failed attaches",
-        ),
-        (
-            any(|spec| spec.policy.escalate == Escalate::Replace && spec.user_data.is_none()),
-            "lacks the admin role, so a replacement needs the router's user_data setting",
         ),
     ];
     warnings

@@ -22,10 +22,10 @@ pub enum Command {
     Update(Routers),
     /// Clear the counters and the cooldown, and look again
     Reset(Routers),
-    /// Replace a router's VM with a new one on the same ports; its disk is lost
+    /// Have Nova rebuild a router's VM, which keeps its ports; its disk is lost
     Rebuild {
         router: String,
-        /// The new VM's image, by id or name
+        /// The image to rebuild it with, by id or name
         #[arg(long)]
         image: Option<String>,
         /// Wait until the rebuild has ended, and fail unless the router is configured
@@ -36,7 +36,7 @@ pub enum Command {
     Debug(Routers),
     /// Hand routers back after `debug`
     Manage(Routers),
-    /// Allow the detaches that were held back because they were so many
+    /// Allow the detaches that were held back: too many at once, or of a port that Nova may delete
     Approve(Routers),
 }
 
@@ -173,7 +173,7 @@ fn follow(
                 None => Ending::Ended(verdict),
             });
         }
-        if !wait && router.state == State::Replacing {
+        if !wait && router.state == State::Replacing && !router.working {
             return Ok(Ending::Begun);
         }
         if let Some(error) = &router.read_error {

@@ -7,7 +7,7 @@ use super::queue::WorkQueue;
 use super::registry::{Registry, Update};
 use super::sweeper::Sweeper;
 use super::{Done, RouterClients, report, requests, standby, steps, sweep};
-use crate::api::{RouterRequest, Status};
+use crate::api::{Failure, Reply, RouterRequest, Status};
 use crate::config;
 use crate::engine::{Context, Outbox, PoolKind, Requester};
 use crate::hold::Hold;
@@ -15,6 +15,8 @@ use crate::time::Time;
 
 pub struct Routers {
     pub outbox: Outbox<Done>,
+    /// Calls that go out at the end of this turn.
+    pub(super) ready_calls: Vec<steps::Call>,
     pub(super) rules: Arc<config::Routers>,
     pub(super) clients: RouterClients,
     pub(super) registry: Registry,
@@ -35,6 +37,7 @@ impl Routers {
             if context.dry_run { None } else { clients.lease.clone().map(Leadership::new) };
         Self {
             outbox: Outbox::new(),
+            ready_calls: Vec::new(),
             queue: WorkQueue::new(rules.workers, rules.queue),
             sweeper: Sweeper::new(),
             rules,
@@ -63,13 +66,38 @@ impl Routers {
         self.leadership.as_ref().is_none_or(Leadership::is_held)
     }
 
-    /// Why no router may be changed. A pause comes last, since some work goes on in it.
+    /// Why no router may be changed.
     pub(super) fn hold(&self, context: &Context) -> Option<Hold> {
-        match context.held() {
-            pause @ (None | Some(Hold::Paused)) => {
-                self.leadership.as_ref().and_then(Leadership::hold).or(pause)
-            }
-            hold => hold,
+        let group_pause = self.registry.is_group_paused().then_some(Hold::Paused);
+        context.held().or(group_pause).or(self.leadership.as_ref().and_then(Leadership::hold))
+    }
+
+    /// Whether this agent is paused, or the group whose lease it holds.
+    pub fn is_paused(&self, context: &Context) -> bool {
+        context.paused || self.registry.is_group_paused()
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.leadership.is_some()
+    }
+
+    /// Fails, and names the holder, unless this agent can pause and resume its group.
+    pub fn check_may_pause(&self) -> Result<(), Failure> {
+        self.leadership.as_ref().map_or(Ok(()), Leadership::check_may_change)
+    }
+
+    /// Pauses or resumes the group, if this agent holds its lease.
+    pub fn set_group_paused(&mut self, paused: bool) {
+        if self.has_lease() && self.is_leader() {
+            self.registry.set_group_paused(paused);
+        }
+    }
+
+    /// Answers once what has changed is stored, and for the holder of a lease, in etcd too.
+    pub fn answer_once_shared(&mut self, requester: Requester, reply: Reply, context: &mut Context) {
+        match &mut self.leadership {
+            Some(leadership) if leadership.is_held() => leadership.defer_reply(requester, reply),
+            _ => context.answer_once_stored(requester, reply),
         }
     }
 
@@ -119,6 +147,7 @@ impl Routers {
             self.outbox.extend(self.sweeper.start_if_due(&self.rules, &self.clients, context));
             steps::dispatch(self, context);
         }
+        steps::send_calls(self, context);
         standby::start_if_due(self, context);
     }
 

@@ -20,8 +20,8 @@ use crate::limits;
 use crate::store::{self, Kind};
 use crate::time::Time;
 
-/// The breaker's name among the records in etcd. No router has an empty name.
-const BREAKER: &str = "";
+/// The name of [`Group`] among the records in etcd. No router has an empty name.
+const GROUP: &str = "";
 const LEFT: &str = "the router left the configuration";
 
 /// The ids that several routers claim, with the names of those routers.
@@ -36,6 +36,15 @@ pub enum SharingError {
     Store(#[from] store::Error),
 }
 
+/// What the agents of a group share about the fleet as a whole.
+#[derive(serde::Serialize, serde::Deserialize)]
+struct Group {
+    #[serde(flatten)]
+    breaker: Breaker,
+    #[serde(default)]
+    paused: bool,
+}
+
 #[derive(Default)]
 pub struct Registry {
     active: BTreeMap<String, Box<ActiveRouter>>,
@@ -45,6 +54,8 @@ pub struct Registry {
     /// The records of routers that have left, or have not been discovered again yet.
     dropped: BTreeMap<String, Record>,
     breaker: Breaker,
+    /// The pause of the group whose lease this agent holds.
+    is_group_paused: bool,
     /// While the agent holds a lease, the records that have changed and are not in etcd yet.
     unshared: Option<BTreeSet<String>>,
 }
@@ -407,8 +418,13 @@ impl Registry {
         }
     }
 
-    pub fn set_goal(&mut self, name: &str, goal: Goal) {
+    pub fn set_goal(&mut self, name: &str, mut goal: Goal) {
         if let Some(router) = self.active.get_mut(name) {
+            if let Some(document) = &mut goal.document
+                && let Some(previous) = router.last_document.replace(document.clone())
+            {
+                document.keep_from(&previous);
+            }
             router.goal = Some(Arc::new(goal));
             router.was_healthy = false;
         }
@@ -523,12 +539,21 @@ impl Registry {
         let fleet = self.active.len() + self.idle.len();
         let next = self.breaker.next(failing, fleet, rules.breaker, rules.healthy_after, now);
         if next != self.breaker {
-            self.mark_unshared([BREAKER.into()]);
+            self.mark_unshared([GROUP.into()]);
         }
         context.switch_breaker("router", &mut self.breaker, next, failing);
     }
 
     // Sharing records with the other agents of a group.
+
+    pub fn is_group_paused(&self) -> bool {
+        self.is_group_paused
+    }
+
+    pub fn set_group_paused(&mut self, paused: bool) {
+        self.is_group_paused = paused;
+        self.mark_unshared([GROUP.into()]);
+    }
 
     pub fn has_unshared(&self) -> bool {
         self.unshared.as_ref().is_some_and(|names| !names.is_empty())
@@ -549,8 +574,9 @@ impl Registry {
     pub fn export(&self, names: &[String], context: &Context) -> Result<Changes, SharingError> {
         let mut changes = Changes::new();
         for name in names {
-            let json = if name == BREAKER {
-                Some(serde_json::to_string(&self.breaker))
+            let json = if name == GROUP {
+                let group = Group { breaker: self.breaker.clone(), paused: self.is_group_paused };
+                Some(serde_json::to_string(&group))
             } else if let Some(mut record) = context.store.get::<Record>(Kind::Router, name)? {
                 if let Some(server_spec) = &mut record.server_spec {
                     server_spec.user_data = None;
@@ -576,8 +602,10 @@ impl Registry {
     ) -> Result<(), SharingError> {
         for (name, json) in records {
             let unreadable = |_| SharingError::Json(name.clone());
-            if name == BREAKER {
-                self.breaker = serde_json::from_str(json).map_err(unreadable)?;
+            if name == GROUP {
+                let group: Group = serde_json::from_str(json).map_err(unreadable)?;
+                self.breaker = group.breaker;
+                self.is_group_paused = group.paused;
                 continue;
             }
             let mut record: Record = serde_json::from_str(json).map_err(unreadable)?;
@@ -590,6 +618,10 @@ impl Registry {
         let mut only_ours = context.store.keys(Kind::Router)?;
         only_ours.retain(|name| !records.contains_key(name));
         self.unshared = Some(only_ours);
+        // An agent that is paused itself pauses the group, so that the next take-over releases nothing.
+        if context.paused {
+            self.set_group_paused(true);
+        }
         Ok(())
     }
 }
@@ -622,6 +654,22 @@ mod tests {
         sync(&mut registry, &["edge"], &mut context);
         let record = &registry.active("edge").unwrap().record;
         assert_eq!((record.reboots, &record.rebuild), (1, &None));
+    }
+
+    #[test]
+    fn no_harm_unasked_the_next_holder_finds_the_group_paused() {
+        let (mut first, mut context) = (Registry::default(), Context::for_test());
+        let rules = config::Routers::default();
+        first.import(&BTreeMap::new(), &rules, &mut context).unwrap();
+        for paused in [true, false] {
+            first.set_group_paused(paused);
+            let names = first.take_unshared(10);
+            let changes = first.export(&names, &context).unwrap().into_iter();
+            let records = changes.map(|(name, json)| (name, json.unwrap())).collect();
+            let mut second = Registry::default();
+            second.import(&records, &rules, &mut context).unwrap();
+            assert_eq!(second.is_group_paused(), paused);
+        }
     }
 
     #[test]

@@ -111,7 +111,7 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
         not_escalated: record.not_escalated.clone(),
         read_error: read_error.map(|error| error.message.clone()),
         working: lane.queue.pending_since(&spec.name, now).is_some()
-            || record.rebuild.is_some()
+            || record.awaits_rebuild()
             || lane.sweeper.is_requested(),
     }
 }
@@ -184,7 +184,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
         add_findings(router, sweeper, status);
     }
     let is_changing = |router: &&ActiveRouter| {
-        queue.is_calling(&router.spec.name) || router.record.is_in_flight(&router.view)
+        queue.is_calling(&router.spec.name) || router.record.is_in_flight()
     };
     let pending_since = |router: &ActiveRouter| queue.pending_since(&router.spec.name, status.now);
     let summary = Lane {
@@ -202,6 +202,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     if lane.is_leader() {
         status.attention.extend(summary.staleness("routers", rules.sweep_interval, status.now));
     }
+    status.paused |= registry.is_group_paused();
     status.routers = Some(RoutersStatus { lane: summary, states, lease });
 }
 

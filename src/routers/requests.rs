@@ -7,6 +7,7 @@ use super::rules::record::{Rebuild, Record, State};
 use super::{Routers, report};
 use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
 use crate::engine::{Context, Notice, Requester};
+use crate::hold::Hold;
 use crate::outcome::{Outcome, Verdict};
 
 pub fn serve(
@@ -85,11 +86,7 @@ fn act_on_each(
         });
         results.push(RouterResult { router, outcome, reason });
     }
-    let reply = Reply::RouterResults(results);
-    match &mut lane.leadership {
-        Some(leadership) => leadership.defer_reply(requester, reply),
-        None => context.answer_once_stored(requester, reply),
-    }
+    lane.answer_once_shared(requester, Reply::RouterResults(results), context);
 }
 
 /// The router's record changes only once the queue has taken the request.
@@ -100,6 +97,9 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
     let Some(router) = lane.registry.active(name) else {
         return Outcome::Refused.because(report::no_such_router(&lane.registry, name).to_string());
     };
+    if matches!(action, RouterAction::Rebuild { .. }) && lane.is_paused(context) {
+        return Outcome::Refused.because(format!("not rebuilt: {}", Hold::Paused));
+    }
     // Only a sweep gives it a goal, without which it cannot be read.
     if router.goal.is_none() {
         lane.sweeper.request(context.now);
@@ -167,7 +167,7 @@ fn changed_record(
                         .into(),
                 );
             }
-            record.rebuild = Some(Rebuild { image: image.clone(), asked_at: context.now });
+            record.rebuild = Some(Rebuild { image: image.clone(), asked_at: context.now, server: record.server_id(&router.spec).map(Into::into), lost_calls: 0 });
             record.not_escalated = None;
             "accepted".into()
         }
@@ -187,7 +187,13 @@ fn changed_record(
         }
         RouterAction::Approve => {
             let ports = router.unapproved(max_nics);
-            let message = format!("{} detaches are approved", ports.len());
+            let mut message = format!("{} detaches are approved", ports.len());
+            for port in router.diagnose(max_nics).at_risk {
+                if ports.contains(&port.id) {
+                    message += &format!("; Nova may delete port {} with its address", port.label());
+                    record.expendable.insert(port.id.clone());
+                }
+            }
             record.approved.extend(ports);
             record.withheld = false;
             message

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::queue::Rank;
+use super::rules::document::Document;
 use super::rules::facts::{Port, View};
 use super::rules::goal::Goal;
 use super::rules::inventory::{digest, pack, unpack};
@@ -33,6 +34,8 @@ pub struct ActiveRouter {
     pub record: Record,
     /// `None` until a sweep has resolved the current `spec`.
     pub goal: Option<Arc<Goal>>,
+    /// The guest's configuration by the last sweep alone.
+    pub last_document: Option<Box<Document>>,
     pub view: View,
     /// When a step of its own last ended. A sweep that began earlier does not replace its view.
     pub last_step: Time,
@@ -51,6 +54,7 @@ impl ActiveRouter {
             origin,
             record,
             goal: None,
+            last_document: None,
             view: View::default(),
             last_step: Time::default(),
             last_request: Time::default(),
@@ -89,6 +93,16 @@ impl ActiveRouter {
             return Vec::new();
         }
         self.diagnose(max_nics).unapproved.iter().map(|port| port.id.clone()).collect()
+    }
+
+    /// Those of them that outlive a detach, and so need no person unless they are too many.
+    pub fn safe_detaches(&self, max_nics: usize) -> Vec<String> {
+        let mut ports = self.unapproved(max_nics);
+        if !ports.is_empty() {
+            let at_risk = self.diagnose(max_nics).at_risk;
+            ports.retain(|id| !at_risk.iter().any(|port| port.id == *id));
+        }
+        ports
     }
 
     pub fn port_summary(&self, diagnosis: &Diagnosis<'_>) -> PortSummary {

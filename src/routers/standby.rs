@@ -64,7 +64,7 @@ fn follow_up(lane: &mut Routers, event: Event, context: &mut Context) {
         }
         Event::Ready => lane.sweeper.request(context.now),
         Event::Renewed { calls, ends_outage } => {
-            lane.outbox.extend(calls.into_iter().map(Call::into_step));
+            lane.ready_calls.extend(calls);
             if ends_outage {
                 lane.sweeper.bring_forward(context.now);
             }
@@ -93,9 +93,8 @@ fn load_routers(
 }
 
 fn fail_calls(lane: &mut Routers, calls: Vec<Call>, why: &str, context: &mut Context) {
-    let result = Err(Fault::NotSent(format!("not sent, as {why}")));
     for call in calls {
-        steps::finish_call(lane, &call.router, &call.change, &result, context);
+        steps::withdraw(lane, &call, why, context);
     }
 }
 

@@ -6,7 +6,7 @@ use super::cloud::RouterCloud;
 use super::guest::GuestClient;
 use super::queue::Released;
 use super::router::{ActiveRouter, ReadError};
-use super::rules::disruption::{Preflight, PreflightPlan};
+use super::rules::preflight::{Preflight, PreflightPlan};
 use super::rules::facts::{Guest, View};
 use super::rules::goal::Goal;
 use super::rules::machine::{self, Next, Situation};
@@ -14,12 +14,10 @@ use super::rules::read_plan::ReadPlan;
 use super::rules::record::{Change, Record, State};
 use super::{Done, RouterClients, Routers, report};
 use crate::call::{CallResult, Fault};
+use crate::config::Router;
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::limits;
 use crate::time::Time;
-
-const UNSHARED_USER_DATA: &str =
-    "the next holder of the lease would lack the server's user data; set user_data to its file";
 
 /// A reading of one router, and the result of the preflight check that came before it.
 pub struct Reading {
@@ -30,7 +28,9 @@ pub struct Reading {
 /// A change that is charged, and has a worker.
 pub struct Call {
     pub router: String,
-    pub change: Change,
+    change: Change,
+    /// The settings that it was decided on.
+    spec: Arc<Router>,
     send: Box<dyn FnOnce() -> CallResult + Send>,
 }
 
@@ -56,11 +56,11 @@ impl Call {
             }
             _ => cloud.apply(&spec, &server, goal.project.as_deref(), &sent),
         });
-        Self { router: router.spec.name.clone(), change, send }
+        Self { router: router.spec.name.clone(), change, spec: Arc::clone(&router.spec), send }
     }
 
-    pub fn into_step(self) -> Step<Done> {
-        let Self { router: name, change, send } = self;
+    fn into_step(self) -> Step<Done> {
+        let Self { router: name, change, send, .. } = self;
         Step::change(PoolKind::Routers, send, |result| Done::Called { name, change, result })
     }
 }
@@ -74,6 +74,32 @@ pub fn dispatch(lane: &mut Routers, context: &mut Context) {
     for (name, step) in lane.queue.dispatch(rank_of, context) {
         run(lane, &name, step, context.now);
     }
+}
+
+/// Hands the ready calls to their workers. A call may have waited for etcd or behind other events,
+/// so this is where it is checked that nobody has stopped it since it was decided.
+pub fn send_calls(lane: &mut Routers, context: &mut Context) {
+    for call in std::mem::take(&mut lane.ready_calls) {
+        let why_not = match lane.registry.active(&call.router) {
+            None => "the router has left the configuration",
+            Some(router) if router.record.hands_off => "the router was put in debug",
+            Some(router) if router.spec != call.spec => "the router's settings have changed",
+            Some(_) if lane.is_paused(context) => "the agent was paused",
+            Some(_) => {
+                lane.outbox.push(call.into_step());
+                continue;
+            }
+        };
+        withdraw(lane, &call, why_not, context);
+    }
+}
+
+/// Ends a call without sending it.
+pub fn withdraw(lane: &mut Routers, call: &Call, why: &str, context: &mut Context) {
+    let result = Err(Fault::NotSent(format!("not sent, as {why}")));
+    finish_call(lane, &call.router, &call.change, &result, context);
+    // The router's next step may be due at once.
+    context.wake = Some(context.now);
 }
 
 /// Schedules what the machine has decided.
@@ -96,7 +122,7 @@ fn run(lane: &mut Routers, name: &str, step: Next, now: Time) {
             let call = Call::new(router, goal, cloud, &lane.clients, change);
             match &mut lane.leadership {
                 Some(leadership) => leadership.defer_call(call),
-                None => lane.outbox.push(call.into_step()),
+                None => lane.ready_calls.push(call),
             }
         } else {
             let reading = reading_step(lane, router, goal, cloud, step, now);
@@ -120,21 +146,13 @@ fn reading_step(
     let guests = Arc::clone(&lane.clients.guests);
     let server = router.view.server_id().unwrap_or_default().to_owned();
     let read_plan = ReadPlan::new(&spec, &goal, &router.record, &router.view);
-    let user_data = router.record.user_data(&spec);
-    let has_lease = lane.leadership.is_some();
     let last_view = (step == Next::AskGuest).then(|| router.view.clone());
     let read_goal = Arc::clone(&goal);
     let read = move || {
         // The preflight check can take a minute, so the view is read after it.
         let mut preflight = None;
         if let Next::Preflight(plan) = step {
-            let mut result = cloud.preflight(&spec, &server, &plan, user_data);
-            if has_lease
-                && let Ok(Some(server_spec)) = &result
-                && server_spec.user_data != spec.user_data.clone().flatten()
-            {
-                result = Err(UNSHARED_USER_DATA.into());
-            }
+            let result = cloud.preflight(&server, &plan);
             preflight = Some((plan, result));
         }
         let mut view = match last_view {
@@ -143,7 +161,7 @@ fn reading_step(
         };
         view.guest = GuestClient::new(&spec, &read_goal, &view, &guests)
             .map_or(Guest::NotAsked, |guest| guest.observe());
-        if view.server_id() != Some(&server) {
+        if view.server_id().unwrap_or_default() != server {
             preflight = None;
         }
         Ok(Reading { view, preflight })

@@ -180,7 +180,7 @@ fn approve_detaches(
             continue;
         }
         if !router.record.withheld {
-            let ports = router.unapproved(rules.max_nics);
+            let ports = router.safe_detaches(rules.max_nics);
             if !ports.is_empty() {
                 wanted.push((router.spec.name.clone(), ports));
             }

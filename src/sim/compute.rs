@@ -24,6 +24,7 @@ const SERVICE_DOWN_TIME: Duration = Duration::from_secs(60);
 /// What the operating system inside a server sees.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Guest {
+    /// Since its disk was made.
     pub boots: u32,
     /// MACs by port id.
     pub nics: BTreeMap<String, String>,
@@ -95,6 +96,7 @@ pub enum Work {
     Reboot {
         hard: bool,
     },
+    Rebuild,
     Stop,
     Start,
     Delete,
@@ -111,6 +113,7 @@ impl Work {
                 let task = if *hard { "rebooting_hard" } else { "rebooting" };
                 ("reboot", "reboot_instance", "reboot", Some(task))
             }
+            Self::Rebuild => ("rebuild", "rebuild_instance", "spawn", Some("rebuilding")),
             Self::Stop => ("stop", "stop_instance", "", Some("powering-off")),
             Self::Start => ("start", "start_instance", "", Some("powering-on")),
             Self::Delete => ("delete", "terminate_instance", "", Some("deleting")),
@@ -317,6 +320,7 @@ impl Host<'_> {
             Work::Reboot { .. } if matches!(self.fault, "fail" | "ignore") => {}
             Work::Reboot { hard: false } => self.server.guest.get_or_insert_default().boots += 1,
             Work::Reboot { hard: true } => return self.boot(),
+            Work::Rebuild => return self.rebuild(),
             Work::Start => self.server.vm_state = "active",
             Work::Stop => self.server.vm_state = "stopped",
             Work::Delete => {
@@ -339,6 +343,17 @@ impl Host<'_> {
         let built = if self.fault == "fail" { self.fail("lab:spawn is fail") } else { self.boot() };
         if !built {
             self.give_up_all();
+        }
+        built
+    }
+
+    /// The server keeps its ports, even if this fails. One that was stopped is stopped again.
+    fn rebuild(&mut self) -> bool {
+        let was_stopped = self.server.vm_state == "stopped";
+        self.server.guest = Some(Guest::default());
+        let built = if self.fault == "fail" { self.fail("lab:spawn is fail") } else { self.boot() };
+        if built && was_stopped {
+            self.server.vm_state = "stopped";
         }
         built
     }

@@ -70,9 +70,10 @@ fn catalogue(path: &[&str]) -> Outcome {
     match path {
         ["images"] => Reply::ok(json!({"images": [one("router")]})),
         ["flavors"] => Reply::ok(json!({"flavors": [one("tiny")]})),
-        ["images", "router"] => Reply::ok(json!({"image": one("router")})),
+        ["images", "router"] => Reply::ok(json!({"image": {
+            "id": "router", "name": "router", "status": "ACTIVE", "minRam": 0, "minDisk": 0,
+        }})),
         ["flavors", "tiny"] => Reply::ok(json!({"flavor": one("tiny")})),
-        ["os-server-groups"] => Reply::ok(json!({"server_groups": []})),
         _ => Err(no_such_path()),
     }
 }
@@ -194,6 +195,7 @@ impl Api<'_> {
             "locked": server.locked, "hostId": "5eed", "key_name": null, "config_drive": "",
             "OS-EXT-AZ:availability_zone": "nova", "OS-EXT-STS:vm_state": server.vm_state,
             "OS-EXT-STS:task_state": server.task,
+            "OS-SRV-USG:launched_at": server.guest.as_ref().map(|_| server.created.to_string()),
             "OS-EXT-STS:power_state": if server.vm_state == "active" { 1 } else { 4 },
         });
         if let Some(message) = &server.fault {
@@ -325,6 +327,7 @@ impl Api<'_> {
                 ("reboot", states, tasks, Work::Reboot { hard: true })
             }
             "reboot" => ("reboot", &["active"], &[], Work::Reboot { hard: false }),
+            "rebuild" => return self.rebuild(id, given),
             "os-stop" => ("stop", &["active", "error"], &[], Work::Stop),
             "os-start" => ("start", &["stopped"], &[], Work::Start),
             "lock" | "unlock" => {
@@ -343,6 +346,26 @@ impl Api<'_> {
         self.submit(id, work);
         Ok(Reply::empty(202))
     }
+
+    fn rebuild(&mut self, id: &str, given: &Value) -> Outcome {
+        if given.get("user_data").is_some() && self.minor < 57 {
+            return Err(error(400, "Additional properties are not allowed ('user_data')"));
+        }
+        self.allowed(id, "rebuild", &["active", "stopped", "error"], &[])?;
+        let server = self.compute.servers.get_mut(id).ok_or_else(no_such_path)?;
+        if server.guest.is_none() {
+            let why = format!("Cannot 'rebuild' instance {id} while it is in launched_at None");
+            return Err(error(409, why));
+        }
+        if given["imageRef"] != "router" {
+            return Err(error(400, "Cannot find image for rebuild"));
+        }
+        if let Some(user_data) = given.get("user_data") {
+            server.user_data = user_data.clone();
+        }
+        self.submit(id, Work::Rebuild);
+        Ok(Reply::new(202, json!({"server": self.show(&self.compute.servers[id])})))
+    }
 }
 
 fn status(server: &Server) -> &'static str {
@@ -350,6 +373,7 @@ fn status(server: &Server) -> &'static str {
         ("deleted", _) => "DELETED",
         (_, Some("rebooting")) => "REBOOT",
         (_, Some("rebooting_hard")) => "HARD_REBOOT",
+        (_, Some("rebuilding")) => "REBUILD",
         ("building", _) => "BUILD",
         ("stopped", _) => "SHUTOFF",
         ("error", _) => "ERROR",

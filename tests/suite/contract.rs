@@ -294,6 +294,35 @@ fn nova_faults_reboots_and_locks() {
 }
 
 #[test]
+fn a_rebuild_keeps_the_server_and_its_ports_whatever_becomes_of_it() {
+    let vm = Vm::boot();
+    let (image, _) = vm.cloud.image_and_flavor();
+    let rebuild = || json!({"rebuild": {"imageRef": image}});
+    let last_action =
+        || success(vm.nova("GET", "/os-instance-actions", Null))["instanceActions"][0].take();
+    let port = &vm.router.ports[0];
+    vm.cloud.set_fault(&vm.id, "attach", Some("ignore"));
+    success(vm.attach(port));
+
+    vm.cloud.set_fault(&vm.id, "spawn", Some("fail"));
+    assert_eq!(success(vm.nova("POST", "/action", rebuild()))["server"]["status"], "REBUILD");
+    assert_eq!(last_action()["action"], "rebuild");
+    assert!(vm.cloud.wait_status(&vm.id, "ERROR")["OS-SRV-USG:launched_at"].is_string());
+    wait_for("the log to show the failure", || last_action()["message"].as_str().map(drop));
+    assert_eq!(vm.cloud.port(&port.id)["device_id"], vm.id);
+
+    vm.cloud.set_fault(&vm.id, "spawn", None);
+    vm.act(rebuild(), "ACTIVE");
+    assert_eq!([vm.has(&vm.router.management), vm.has(port)], [[true; 3]; 2]);
+    assert_eq!(vm.cloud.guest(&vm.id).boots, 1);
+
+    vm.act(json!({"os-stop": null}), "SHUTOFF");
+    vm.act(rebuild(), "SHUTOFF");
+    let with_user_data = json!({"rebuild": {"imageRef": image, "user_data": "eA=="}});
+    refused(vm.nova("POST", "/action", with_user_data), 400, "user_data");
+}
+
+#[test]
 fn a_failed_binding_leaves_the_port_in_use_and_in_danger() {
     let vm = Vm::boot();
     let [first, second] = &vm.router.ports;
@@ -404,7 +433,10 @@ fn a_failed_build_gives_its_ports_back() {
     refused(create(&vm.router.management), 409, "is still in use");
     let made = success(create(&vm.router.ports[0]));
     let failed = vm.cloud.wait_status(text(&made["server"]["id"]), "ERROR");
-    assert!(failed["fault"]["message"].is_string());
+    assert!(failed["fault"]["message"].is_string() && failed["OS-SRV-USG:launched_at"].is_null());
+    let action = format!("/servers/{}/action", text(&failed["id"]));
+    let rebuild = json!({"rebuild": {"imageRef": image}});
+    assert_eq!(vm.cloud.call("routers", "compute", "POST", &action, rebuild).0, 409);
     let free = || vm.cloud.port(&vm.router.ports[0].id)["device_id"] == "";
     wait_for("the port to be released", || free().then_some(()));
 }

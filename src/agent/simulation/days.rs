@@ -9,7 +9,7 @@ use crate::api::{Reply, Request, RouterRequest};
 use crate::routers::rules::record::State;
 use crate::sim::{Settings, Work};
 
-/// The attaches, reboots and new VMs of a router whose hypervisor refuses its one port. After
+/// The attaches, reboots and rebuilds of a router whose hypervisor refuses its one port. After
 /// `bad_rounds` it lets the last pass of a round succeed, and as soon as that has cleared the
 /// counters, the port is lost again.
 fn day(escalate: &str, bad_rounds: u32) -> [usize; 3] {
@@ -34,7 +34,7 @@ fn day(escalate: &str, bad_rounds: u32) -> [usize; 3] {
             let server = world.sim.compute.servers.get_mut(id).unwrap();
             let relents = report.failed_rounds >= bad_rounds && report.replugs == 3;
             server.metadata.insert("lab:attach".into(), if relents { "" } else { "fail" }.into());
-            // A new VM is born with its ports, and would be cured by that.
+            // A rebuilt VM boots with its ports, and would be cured by that.
             let is_clear =
                 report.state == State::Configured && report.replugs == 0 && report.boots == 0;
             let is_too_early = report.boots > 0 && report.failed_rounds < bad_rounds;
@@ -49,7 +49,7 @@ fn day(escalate: &str, bad_rounds: u32) -> [usize; 3] {
         if !host.step(end) {
             let calls = &host.world().calls;
             let count = |kind| calls.iter().filter(|call| CallKind::of(call).0 == kind).count();
-            return [CallKind::Attach, CallKind::Reboot, CallKind::Create].map(count);
+            return [CallKind::Attach, CallKind::Reboot, CallKind::Rebuild].map(count);
         }
     }
 }
@@ -67,7 +67,7 @@ fn no_endless_loop_a_day_of_a_router_that_recovers_just_long_enough() {
     for (escalate, bad_rounds, most) in [("never", 1, [435, 0, 0]), ("replace", 4, [1152, 96, 288])]
     {
         let found = day(escalate, bad_rounds);
-        println!("escalate = {escalate}: {found:?} attaches, reboots and new VMs");
+        println!("escalate = {escalate}: {found:?} attaches, reboots and rebuilds");
         // The adversary is a real one: it gets within a factor of three.
         assert!(
             found.iter().zip(most).all(|(found, most)| (most / 3..=most).contains(found)),

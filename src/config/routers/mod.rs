@@ -88,7 +88,7 @@ impl Default for Routers {
             retry_delay: Duration::from_secs(5),
             cooldown: Duration::from_mins(5),
             max_cooldown: Duration::from_hours(1),
-            hotplug_timeout: Duration::from_mins(3),
+            hotplug_timeout: Duration::from_mins(5),
             healthy_after: Duration::from_mins(15),
             // A KVM guest runs out of PCI slots at about 26.
             max_nics: 24,
@@ -123,7 +123,7 @@ pub struct Router {
     pub image: Option<String>,
     pub flavor: Option<String>,
     pub key_name: Option<String>,
-    /// In base64. `Some(None)` is the operator's word that the VM has none.
+    /// In base64. `Some(None)` stands for `""`, which means the same as no setting.
     pub user_data: Option<Option<Secret>>,
     pub policy: Arc<Policy>,
 }

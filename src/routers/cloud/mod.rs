@@ -16,13 +16,13 @@ use crate::credentials::Service;
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
-use crate::routers::rules::disruption::{Preflight, PreflightPlan, ServerSpec};
+use crate::routers::rules::creation::ServerSpec;
+use crate::routers::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
 use crate::routers::rules::facts::{Holder, MADE_FOR, Port, Server, View};
 use crate::routers::rules::goal::Goal;
 use crate::routers::rules::inventory::Inventory;
 use crate::routers::rules::read_plan::ReadPlan;
 use crate::routers::rules::record::Change;
-use crate::secret::Secret;
 use crate::sync::lock;
 use neutron::Neutron;
 use nova::Nova;
@@ -117,6 +117,13 @@ impl RouterCloud {
     pub fn look(&self, spec: &Router, goal: &Goal, read_plan: &ReadPlan) -> Result<View, Fault> {
         let (nova, neutron) = (name_service("Nova"), name_service("Neutron"));
         let server = self.server(goal, read_plan).map_err(nova)?;
+        if let Some(server) = &server
+            && server.may_hide_dead_host()
+            && spec.policy.guest.is_none()
+        {
+            let silent = name_service("its compute host is disabled, and gives no sign of life");
+            self.nova.probe_host(&server.id).map_err(silent)?;
+        }
         // The log is read first, so that what it reports as done shows in the ports.
         let actions = server
             .as_ref()
@@ -190,16 +197,19 @@ impl RouterCloud {
         Ok(self.nova.sees_all_projects()?.then_some(Holder::Gone))
     }
 
-    /// Finds out, without changing anything, whether `server` can be disrupted as planned.
-    /// `known` is its user data, if the agent made it.
-    pub fn preflight(
-        &self,
-        spec: &Router,
-        server: &str,
-        plan: &PreflightPlan,
-        known: Option<Option<Secret>>,
-    ) -> Preflight {
+    /// Finds out, without changing anything, whether the planned step can succeed.
+    pub fn preflight(&self, server: &str, plan: &PreflightPlan) -> Preflight {
         let say = |fault: Fault| fault.to_string();
+        let mut findings = Findings::default();
+        match &plan.purpose {
+            Purpose::Create(server_spec) => {
+                return self.check_creation(server_spec, &plan.networks).map_err(say);
+            }
+            Purpose::Rebuild { image } => {
+                findings.image = self.nova.image_for_rebuild(server, image.as_deref()).map_err(say)?;
+            }
+            Purpose::Reboot => {}
+        }
         for network in &plan.networks {
             if !self.neutron.has_network(network).map_err(say)? {
                 return Err(format!(
@@ -207,39 +217,31 @@ impl RouterCloud {
                 ));
             }
         }
-        let server_spec = plan
-            .needs_server_spec
-            .then(|| self.server_spec(spec, server, plan, known))
-            .transpose()?;
-        if plan.probe_host {
-            self.nova.probe_host(server).map_err(|fault| {
-                format!("there is no sign that the compute host is up: {fault}")
-            })?;
+        if plan.probe != Probe::Skip
+            && let Err(fault) = self.nova.probe_host(server)
+            && (plan.probe == Probe::Required || !matches!(fault.status(), Some(400..500)))
+        {
+            return Err(format!("there is no sign that the compute host is up: {fault}"));
         }
-        Ok(server_spec.map(Box::new))
+        Ok(findings)
     }
 
-    fn server_spec(
-        &self,
-        spec: &Router,
-        server: &str,
-        plan: &PreflightPlan,
-        known: Option<Option<Secret>>,
-    ) -> Result<ServerSpec, String> {
-        let user = self.session().identity().map_err(|why| why.to_string())?.user_id;
-        let (mut server_spec, shown) = self.nova.describe(server, user.as_deref())?;
-        let hidden = "Nova shows the server's user data to admins only; set user_data to its file, or to \"\" if it has none";
-        server_spec.user_data = spec.user_data.clone().or(shown).or(known).ok_or(hidden)?;
-        server_spec.image = plan.image.clone().or(spec.image.clone()).unwrap_or(server_spec.image);
-        let cannot = |fault| format!("a new server could not be made: {fault}");
-        let nova = self.nova_in(server_spec.project.as_deref()).map_err(cannot)?;
-        nova.verify(&mut server_spec).map_err(cannot)?;
-        // If the answer to the creation is lost, the name is all that finds the new server.
-        let named = nova.named(&server_spec.name).map_err(cannot)?;
-        match named.iter().find(|other| other.id != server) {
-            Some(other) => Err(format!("server {} has the same name; rename one", other.id)),
-            None => Ok(server_spec),
+    fn check_creation(&self, spec: &ServerSpec, networks: &[String]) -> Result<Findings, Fault> {
+        let nova = self.nova_in(spec.project.as_deref())?;
+        let flavor = nova.flavor(&spec.flavor)?;
+        let image = nova.bootable_image(&spec.image, &flavor)?;
+        if let Some(name) = &spec.key_name {
+            nova.check_key_pair(name)?;
         }
+        let roles = nova.0.session.identity()?.roles;
+        let is_admin = roles.iter().any(|role| role.eq_ignore_ascii_case("admin"));
+        let mut reserved_networks = Vec::new();
+        for network in networks {
+            if !is_admin && self.neutron.is_reserved(network)? {
+                reserved_networks.push(network.clone());
+            }
+        }
+        Ok(Findings { image, flavor: flavor.id, reserved_networks })
     }
 
     /// Makes any change but a push, which goes to the guest.
@@ -259,13 +261,15 @@ impl RouterCloud {
             }
             Change::DeletePort { port, revision } => self.neutron.delete_port(port, *revision),
             Change::Reboot => self.nova.act(server, json!({"reboot": {"type": "HARD"}})),
-            Change::Stop => self.nova.act(server, json!({"os-stop": null})),
+            Change::Rebuild { image } => {
+                let user_data = spec.user_data.as_ref().and_then(Option::as_ref);
+                self.nova.rebuild(server, image, user_data)
+            }
+            Change::Start => self.nova.act(server, json!({"os-start": null})),
             Change::DeleteServer => self.nova.delete(server),
+            Change::ForceDeleteServer => self.nova.act(server, json!({"forceDelete": null})),
             Change::CreateServer { server_spec, ports } => {
-                let (nova, mut server_spec) =
-                    (self.nova_in(server_spec.project.as_deref())?, ServerSpec::clone(server_spec));
-                nova.verify(&mut server_spec).map_err(|fault| Fault::NotSent(fault.to_string()))?;
-                nova.create(&server_spec, ports)
+                self.nova_in(server_spec.project.as_deref())?.create(server_spec, ports)
             }
             Change::Push { .. } => Err(Fault::NotSent("a push goes to the guest".into())),
         }

@@ -9,7 +9,7 @@ use crate::limits;
 use crate::openstack::rest::{Api, escape, query};
 use crate::routers::rules::facts::{FloatingIp, MADE_FOR, Named, Port, Subnet};
 
-const PORT_FIELDS: [&str; 14] = [
+const PORT_FIELDS: [&str; 15] = [
     "id",
     "name",
     "mac_address",
@@ -20,6 +20,7 @@ const PORT_FIELDS: [&str; 14] = [
     "status",
     "revision_number",
     "fixed_ips",
+    "ip_allocation",
     "tags",
     "description",
     "created_at",
@@ -91,6 +92,13 @@ impl Neutron {
 
     pub fn has_network(&self, id: &str) -> Result<bool, Fault> {
         Ok(self.0.find::<Value>(&format!("/v2.0/networks/{}", escape(id)))?.is_some())
+    }
+
+    /// Whether it is external and not shared. By default Nova lets only admins plug into those.
+    pub fn is_reserved(&self, id: &str) -> Result<bool, Fault> {
+        let found = self.0.find::<Value>(&format!("/v2.0/networks/{}", escape(id)))?;
+        let network = &found.unwrap_or_default()["network"];
+        Ok(network["router:external"] == true && network["shared"] != true)
     }
 
     /// The port has no address and no port security, since the VM uses the Neutron router's

@@ -1,12 +1,13 @@
 //! Servers and their interfaces.
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::call::{CallResult, Fault};
 use crate::http::Method;
 use crate::openstack::rest::{Api, escape, query};
-use crate::routers::rules::disruption::ServerSpec;
+use crate::routers::rules::creation::ServerSpec;
 use crate::routers::rules::facts::{Action, Named, Server};
 use crate::secret::Secret;
 
@@ -14,7 +15,79 @@ use crate::secret::Secret;
 pub const VERSION: &str = "2.53";
 pub const VERSION_HEADER: &str = "openstack-api-version";
 
+/// From this version on, a rebuild takes user data.
+const USER_DATA_VERSION: &str = "2.57";
+/// From this version on, a new server may have a port with guaranteed bandwidth.
+const CREATE_VERSION: &str = "2.72";
+
 pub struct Nova(pub Api);
+
+#[derive(Deserialize)]
+pub struct Flavor {
+    /// A server's description of its flavor has none.
+    #[serde(default)]
+    pub id: String,
+    /// In MiB.
+    ram: Option<u64>,
+    /// In GiB. Zero stands for the size of the image.
+    disk: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Image {
+    id: String,
+    status: Option<String>,
+    min_ram: Option<u64>,
+    min_disk: Option<u64>,
+    #[serde(rename = "OS-EXT-IMG-SIZE:size")]
+    size: Option<u64>,
+}
+
+impl Image {
+    /// Why Nova would refuse to boot it with `flavor`.
+    fn misfit(&self, flavor: &Flavor) -> Option<String> {
+        if let Some(status) = &self.status
+            && status != "ACTIVE"
+        {
+            return Some(format!("is not active (Nova shows it as {status})"));
+        }
+        if let (Some(needed), Some(ram)) = (self.min_ram, flavor.ram)
+            && needed > ram
+        {
+            return Some(format!("needs {needed} MiB of memory, and the flavor has {ram}"));
+        }
+        let needed = self.min_disk.unwrap_or(0).max(self.size.unwrap_or(0).div_ceil(1 << 30));
+        let disk = flavor.disk.unwrap_or(0);
+        (disk > 0 && needed > disk)
+            .then(|| format!("needs {needed} GiB of disk, and the flavor has {disk}"))
+    }
+}
+
+/// An image or a flavor, by id or by name.
+fn look_up<T: DeserializeOwned>(api: &Api, kind: &str, wanted: &str) -> Result<T, Fault> {
+    let read = |id: &str| {
+        let mut found: Value = api.get(&format!("/{kind}s/{}", escape(id)))?;
+        serde_json::from_value(found.get_mut(kind).map(Value::take).unwrap_or_default())
+            .map_err(|_| Fault::NotSent(format!("Nova's description of {kind} {id} is unreadable")))
+    };
+    match read(wanted) {
+        Err(fault) if matches!(fault.status(), Some(400 | 404)) => {}
+        result => return result,
+    }
+    let all =
+        api.list_linked(&format!("/{kind}s?"), &format!("{kind}s"), |named: &Named| &named.id)?;
+    let ids: Vec<_> =
+        all.into_iter().filter(|named| named.name == wanted).map(|named| named.id).collect();
+    match &ids[..] {
+        [id] => read(id),
+        [] => Err(Fault::NotSent(format!("{kind} {wanted} is not found"))),
+        _ => Err(Fault::NotSent(format!(
+            "{kind} name {wanted} is ambiguous: {}; use an id",
+            ids.join(", ")
+        ))),
+    }
+}
 
 #[derive(Deserialize)]
 struct One<T> {
@@ -101,102 +174,60 @@ impl Nova {
     /// A server reads ACTIVE on a dead host, and `host_status` lags by a minute. The console's log,
     /// though, comes from the host itself, and any member may ask for it.
     pub fn probe_host(&self, server: &str) -> Result<(), Fault> {
-        self.act(server, json!({"os-getConsoleOutput": {"length": 1}})).map(drop)
+        match self.act(server, json!({"os-getConsoleOutput": {"length": 1}})) {
+            Ok(_) => Ok(()),
+            // These two answers come from the host as well.
+            Err(fault) if fault.says("does not have a console") => Ok(()),
+            Err(fault) if fault.status() == Some(501) => Ok(()),
+            Err(fault) => Err(fault),
+        }
     }
 
-    /// What it takes to make `server` again, and apart from that its user data, if Nova shows it.
-    pub fn describe(
-        &self,
-        server: &str,
-        user: Option<&str>,
-    ) -> Result<(ServerSpec, Option<Option<Secret>>), String> {
-        // Later versions describe the flavor and no longer name it.
-        let api = self.0.with_header(VERSION_HEADER, "compute 2.46".into());
-        let One::<Value> { server: shown } =
-            api.get(&path(server, "")).map_err(|fault| fault.to_string())?;
-        let text = |value: &Value| value.as_str().filter(|text| !text.is_empty()).map(String::from);
-        if shown["os-extended-volumes:volumes_attached"]
-            .as_array()
-            .is_some_and(|volumes| !volumes.is_empty())
-        {
-            return Err("the server has volumes, which a new one could not be sure to keep".into());
-        }
-        if !shown["key_name"].is_null() && shown["user_id"].as_str() != user {
-            return Err("the server's key pair belongs to another user".into());
-        }
-        let groups: Value = self
-            .0
-            .get("/os-server-groups?all_projects=1")
-            .map_err(|fault| format!("server groups: {fault}"))?;
-        let is_member = |group: &&Value| {
-            group["members"].as_array().is_some_and(|members| members.iter().any(|id| id == server))
-        };
-        let server_spec = ServerSpec {
-            name: text(&shown["name"]).ok_or("the server has no name")?,
-            project: text(&shown["tenant_id"]),
-            image: text(&shown["image"]["id"]).ok_or("the server boots from a volume")?,
-            flavor: text(&shown["flavor"]["id"]).ok_or("Nova does not name the server's flavor")?,
-            key_name: text(&shown["key_name"]),
-            metadata: Deserialize::deserialize(&shown["metadata"])
-                .map_err(|_| "the server's metadata is unreadable")?,
-            tags: Deserialize::deserialize(&shown["tags"])
-                .map_err(|_| "the server's tags are unreadable")?,
-            zone: text(&shown["OS-EXT-AZ:availability_zone"]),
-            server_group: groups["server_groups"]
-                .as_array()
-                .into_iter()
-                .flatten()
-                .find(is_member)
-                .and_then(|group| text(&group["id"])),
-            description: text(&shown["description"]),
-            config_drive: text(&shown["config_drive"]).is_some(),
-            ..ServerSpec::default()
-        };
-        Ok((
-            server_spec,
-            shown.get("OS-EXT-SRV-ATTR:user_data").map(|data| text(data).map(Secret::new)),
-        ))
+    fn at(&self, version: &str) -> Api {
+        self.0.with_header(VERSION_HEADER, format!("compute {version}"))
     }
 
-    /// Checks that all that `server spec` names still exists, and puts ids in the place of names.
-    pub fn verify(&self, server_spec: &mut ServerSpec) -> Result<(), Fault> {
+    /// The id of the image to rebuild `server` with: `wanted`, or else its own.
+    pub fn image_for_rebuild(&self, server: &str, wanted: Option<&str>) -> Result<String, Fault> {
+        #[derive(Deserialize)]
+        struct Shown {
+            /// An empty string if the server boots from a volume.
+            image: Value,
+            flavor: Flavor,
+        }
+        let One::<Shown> { server: shown } = self.0.get(&path(server, ""))?;
+        let Some(own) = shown.image["id"].as_str() else {
+            let why = "the server boots from a volume, which a rebuild would leave as it is";
+            return Err(Fault::NotSent(why.into()));
+        };
+        self.bootable_image(wanted.unwrap_or(own), &shown.flavor)
+    }
+
+    /// The id of the image, if Nova can boot it with `flavor`.
+    pub fn bootable_image(&self, wanted: &str, flavor: &Flavor) -> Result<String, Fault> {
         // Nova has stopped relaying Glance's images in later versions, and this one it must keep.
-        let first = self.0.with_header(VERSION_HEADER, "compute 2.1".into());
-        for (api, kind, wanted) in [
-            (&first, "image", &mut server_spec.image),
-            (&self.0, "flavor", &mut server_spec.flavor),
-        ] {
-            if api
-                .get::<Value>(&format!("/{kind}s/{}", escape(wanted)))
-                .is_ok_and(|found| found[kind]["status"] != "DELETED")
-            {
-                continue;
-            }
-            let all =
-                api.list_linked(&format!("/{kind}s?"), &format!("{kind}s"), |named: &Named| {
-                    &named.id
-                })?;
-            let ids: Vec<_> = all
-                .into_iter()
-                .filter(|named| named.name == *wanted)
-                .map(|named| named.id)
-                .collect();
-            *wanted = match &ids[..] {
-                [id] => id.clone(),
-                [] => return Err(Fault::NotSent(format!("{kind} {wanted} is not found"))),
-                _ => {
-                    return Err(Fault::NotSent(format!(
-                        "{kind} name {wanted} is ambiguous: {}; use an id",
-                        ids.join(", ")
-                    )));
-                }
-            };
+        let image: Image = look_up(&self.at("2.1"), "image", wanted)?;
+        match image.misfit(flavor) {
+            Some(why) => Err(Fault::NotSent(format!("image {wanted} {why}"))),
+            None => Ok(image.id),
         }
-        let key = server_spec
-            .key_name
-            .as_ref()
-            .map(|name| self.0.get::<Value>(&format!("/os-keypairs/{}", escape(name))));
-        key.transpose().map(drop)
+    }
+
+    pub fn flavor(&self, wanted: &str) -> Result<Flavor, Fault> {
+        look_up(&self.0, "flavor", wanted)
+    }
+
+    pub fn check_key_pair(&self, name: &str) -> Result<(), Fault> {
+        self.0.get::<Value>(&format!("/os-keypairs/{}", escape(name))).map(drop)
+    }
+
+    /// Without `user_data`, the server keeps its own.
+    pub fn rebuild(&self, server: &str, image: &str, user_data: Option<&Secret>) -> CallResult {
+        match user_data {
+            None => self.act(server, json!({"rebuild": {"imageRef": image}})),
+            Some(user_data) => Self(self.at(USER_DATA_VERSION))
+                .act(server, json!({"rebuild": {"imageRef": image, "user_data": user_data}})),
+        }
     }
 
     pub fn create(&self, server_spec: &ServerSpec, ports: &[String]) -> CallResult {
@@ -220,6 +251,34 @@ impl Nova {
         if let Some(group) = &server_spec.server_group {
             body["os:scheduler_hints"] = json!({"group": group});
         }
-        self.0.create("/servers", "server", body)
+        match self.at(CREATE_VERSION).create("/servers", "server", body.clone()) {
+            // A Nova from before Stein, which has no such ports either.
+            Err(fault) if fault.status() == Some(406) => self.0.create("/servers", "server", body),
+            result => result,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_image_has_to_be_active_and_to_fit_the_flavor() {
+        let misfit = |key: &str, value: Value, disk| {
+            let image: Image = serde_json::from_value(json!({"id": "image", key: value})).unwrap();
+            image.misfit(&Flavor { id: String::new(), ram: Some(512), disk: Some(disk) })
+        };
+        let size = "OS-EXT-IMG-SIZE:size";
+        for (key, fits, fails) in [
+            ("status", json!("ACTIVE"), json!("SAVING")),
+            ("minRam", json!(512), json!(513)),
+            ("minDisk", json!(1), json!(2)),
+            (size, json!(1 << 30), json!((1 << 30) + 1)),
+        ] {
+            assert_eq!(misfit(key, fits, 1), None, "{key}");
+            assert!(misfit(key, fails, 1).is_some(), "{key}");
+        }
+        assert_eq!(misfit("minDisk", json!(2), 0), None);
     }
 }

@@ -19,7 +19,13 @@ pub fn advise(
     if record.state == State::Debug {
         return vec![run("Hand the router back when you have finished.", "manage")];
     }
-    if !diagnosis.unapproved.is_empty() {
+    if !diagnosis.at_risk.is_empty() {
+        steps.push(Advice {
+            warning: Some("Nova deletes a port that it made itself, and its address is lost".into()),
+            ..run("List the port again to keep it, or approve its detach.", "approve")
+        });
+    }
+    if diagnosis.unapproved.len() > diagnosis.at_risk.len() {
         steps.push(run("Many routers would lose ports at once. If that is meant, approve it (--all for every router).", "approve"));
     }
     if !diagnosis.stuck.is_empty() {
@@ -43,6 +49,17 @@ pub fn advise(
     {
         steps.push(Advice {
             text: "A hard reboot makes the guest see its NICs again. escalate = \"reboot\" lets the agent do that.".into(),
+            command: Some(format!("openstack server reboot --hard {id}")),
+            warning: Some("this interrupts the router's traffic".into()),
+        });
+    }
+    if !diagnosis.unproved.is_empty()
+        && let Some(id) = record.server_id(spec)
+    {
+        steps.push(Advice {
+            text: "A hard reboot gives the guest the port. After a failed binding, release_ports = true \
+                   lets the agent plug it with no reboot. Do not detach it: Nova would delete it."
+                .into(),
             command: Some(format!("openstack server reboot --hard {id}")),
             warning: Some("this interrupts the router's traffic".into()),
         });

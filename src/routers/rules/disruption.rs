@@ -1,58 +1,22 @@
-//! The steps that interrupt a router: a hard reboot, a replacement, and the making of a new VM.
+//! Following a hard reboot, a rebuild or a new VM to its end.
 //!
 //! ```text
-//! Rebooting ------------------------------> Booting
-//! Stopping -> Deleting -> (no server) -> Creating -> Booting -> Deleting, while boots are left
+//! Rebooting ----------------------------------------> Booting
+//! RebuildSent -> Rebuilding -> Starting, if stopped -> Booting -> RebuildSent, while boots are left
+//! (no server) -> Creating ---------------------------> Booting -> Deleting, if it never booted
 //! ```
-
-use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use super::escalation;
-use super::facts::{Guest, Port, Server};
-use super::machine::{Machine, NO_PORTS, Next, Situation};
-use super::record::{Change, PortStatus, Record, State};
+use super::facts::{Guest, Server};
+use super::machine::{Machine, Next, Situation};
+use super::preflight::{PreflightPlan, Probe, Purpose};
+use super::record::{Change, PortStatus, Rebuild, State};
+use crate::budget::Budget;
 use crate::config::Escalate;
 use crate::limits;
-use crate::secret::Secret;
 use crate::time::Time;
-
-/// All that is needed to make the router's VM.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct ServerSpec {
-    pub name: String,
-    pub project: Option<String>,
-    pub image: String,
-    pub flavor: String,
-    /// In base64, as Nova takes it.
-    pub user_data: Option<Secret>,
-    pub key_name: Option<String>,
-    pub metadata: BTreeMap<String, String>,
-    pub tags: Vec<String>,
-    pub zone: Option<String>,
-    pub server_group: Option<String>,
-    pub description: Option<String>,
-    pub config_drive: bool,
-    /// The old VM's ports, in the goal or not.
-    pub ports: Vec<String>,
-}
-
-/// What to find out before a disruption.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct PreflightPlan {
-    /// Have the compute host answer a question.
-    pub probe_host: bool,
-    /// Networks that have to be visible, or else a refused attach was not the guest's fault.
-    pub networks: Vec<String>,
-    /// Collect a server spec.
-    pub needs_server_spec: bool,
-    pub image: Option<String>,
-}
-
-/// The findings: a server spec if one was asked for, or why the VM must not be disrupted.
-pub type Preflight = Result<Option<Box<ServerSpec>>, String>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Disruption {
@@ -64,34 +28,51 @@ pub struct Disruption {
     pub tries: u32,
     /// The last of them provably had no effect.
     pub refused: bool,
+    /// The image that the server is rebuilt with.
+    pub image: Option<String>,
+    /// The newest rebuild in Nova's log before ours was sent.
+    pub earlier_rebuild: Option<String>,
+    /// The operator's request, in case the call for it turns out lost.
+    pub request: Option<Rebuild>,
+}
+
+impl Disruption {
+    /// Nova has taken on the rebuild, so that is never sent again.
+    pub(super) fn note_accepted(&mut self) {
+        self.stage = Stage::Rebuilding;
+        self.request = None;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     Rebooting,
+    /// Nova is not known to have accepted the rebuild.
+    RebuildSent,
+    Rebuilding,
+    /// A rebuild leaves a stopped server stopped.
+    Starting,
+    /// Release 0.1.0 has stopped the VM in order to replace it.
     Stopping,
     Deleting,
     Creating,
     Booting,
 }
 
-/// The ports for a new VM. Nova boots only with ports that have an address; the others are
-/// plugged afterwards.
-pub(super) fn boot_ports<'s>(machine: &Machine<'_, 's>, server_spec: &ServerSpec) -> Vec<&'s Port> {
-    let Situation { spec, goal, view, .. } = machine.situation;
-    let expected = goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view));
-    let usable = expected.filter(|port| {
-        port.is_free() || view.is_attached(port) || server_spec.ports.contains(&port.id)
-    });
-    let mut ports: Vec<&Port> = usable.collect();
-    // Ports outside the goal were there first, most likely: the one that the VM was created with.
-    let others = server_spec.ports.iter().filter(|id| !ports.iter().any(|port| port.id == **id));
-    let others: Vec<_> = others.filter_map(|id| view.port(id)).collect();
-    let first = usize::from(goal.management.is_some()).min(ports.len());
-    ports.splice(first..first, others);
-    ports.retain(|port| !port.fixed_ips.is_empty());
-    ports
+fn enter_stage<'m>(machine: &'m mut Machine<'_, '_>, stage: Stage, asked: bool) -> &'m mut Disruption {
+    let last = machine.record.disruption.take();
+    let tries = last.as_ref().filter(|last| last.stage == stage).map_or(0, |last| last.tries);
+    machine.record.disruption.insert(Disruption {
+        stage,
+        since: machine.situation.now,
+        asked,
+        tries,
+        refused: false,
+        image: last.and_then(|last| last.image),
+        earlier_rebuild: None,
+        request: None,
+    })
 }
 
 pub(super) fn start_stage(
@@ -100,109 +81,32 @@ pub(super) fn start_stage(
     asked: bool,
     change: Change,
 ) -> Next {
-    let tries = machine
-        .record
-        .disruption
-        .as_ref()
-        .filter(|last| last.stage == stage)
-        .map_or(0, |last| last.tries)
-        + 1;
-    machine.record.disruption =
-        Some(Disruption { stage, since: machine.situation.now, asked, tries, refused: false });
+    let view = machine.situation.view;
+    let disruption = enter_stage(machine, stage, asked);
+    disruption.tries += 1;
+    if let Change::Rebuild { image } = &change {
+        disruption.image = Some(image.clone());
+        disruption.earlier_rebuild = view.last_rebuild().map(|action| action.request_id.clone());
+    }
     let state = if stage == Stage::Rebooting { State::Rebooting } else { State::Replacing };
     machine.enter(state, change.to_string(), Next::Call(change))
 }
 
-/// There is no server: makes one, if there is a way to and a boot left.
-pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
-    let Situation { spec, goal, view, rules, .. } = machine.situation;
-    if goal.server.is_some() && !view.is_direct() {
-        return Next::Look;
+/// Starts the stage once nothing holds the call back.
+fn start_when_allowed(
+    machine: &mut Machine<'_, '_>,
+    server: &Server,
+    stage: Stage,
+    change: Change,
+) -> Next {
+    let asked = machine.record.disruption.as_ref().is_some_and(|disruption| disruption.asked);
+    match machine.wait_before_call(State::Replacing, &change.to_string(), Some(server)) {
+        Some(next) => next,
+        None => start_stage(machine, stage, asked, change),
     }
-    let missing = format!("server {} is not found", spec.server);
-    let asked = machine.record.rebuild.clone();
-    let configured = spec.image.clone().zip(spec.flavor.clone()).map(|(image, flavor)| {
-        let (name, user_data, key_name) =
-            (spec.server.clone(), spec.user_data.clone().flatten(), spec.key_name.clone());
-        Box::new(ServerSpec {
-            name,
-            project: goal.project.clone(),
-            image,
-            flavor,
-            user_data,
-            key_name,
-            ..ServerSpec::default()
-        })
-    });
-    let in_progress = machine.record.server_spec.is_some();
-    let Some(mut server_spec) = machine.record.server_spec.clone().or(configured) else {
-        machine
-            .record
-            .give_up_rebuild(&format!("{missing}, and the router has no image and flavor"));
-        return machine.enter(State::Blocked, missing, Next::Rest);
-    };
-    if asked.is_none() && !machine.record.boot_is_charged && machine.record.boots >= rules.max_boots
-    {
-        return out_of_boots(machine);
-    }
-    // A first VM harms nothing, and a router whose VM we deleted has to get one back.
-    let may_wait = machine.record.server.is_some() && !in_progress && asked.is_none();
-    if may_wait && let Some(veto) = machine.situation.fleet_veto {
-        return machine.enter(
-            State::Blocked,
-            format!("{missing}; not created: {veto}"),
-            Next::Rest,
-        );
-    }
-    if let Some(next) = machine.wait_before_call(State::Replacing, "create the server", None) {
-        return next;
-    }
-    // Nova's list may have missed the server, but then its ports still name it.
-    let ports = boot_ports(machine, &server_spec);
-    let held = view.ports.iter().find(|port| {
-        !port.is_free()
-            && (!in_progress && !port.is_router_interface() || server_spec.ports.contains(&port.id))
-    });
-    let lost = server_spec.ports.iter().find(|id| view.port(id).is_none());
-    let obstacle = match (held, goal.gaps.first()) {
-        (Some(port), _) => {
-            Some(format!("port {} is still held by {}", port.label(), port.device_id))
-        }
-        (_, Some(gap)) if !in_progress => Some(gap.clone()),
-        _ if ports.is_empty() => Some(lost.map_or("it has no port with an address".into(), |id| {
-            format!("port {id} is not found")
-        })),
-        _ => None,
-    };
-    if let Some(obstacle) = obstacle {
-        let Record { state, since, .. } = *machine.record;
-        let reason = format!("{missing}; not created: {obstacle}");
-        // Nova may take a moment to give back the ports of the old VM.
-        return if state == State::Replacing && machine.situation.now - since < rules.boot_timeout {
-            machine.enter(state, reason, machine.watch(since))
-        } else {
-            machine.enter(State::Blocked, reason, Next::Rest)
-        };
-    }
-    let ports: Vec<String> = ports.iter().map(|port| port.id.clone()).collect();
-    if let Some(rebuild) = machine.record.rebuild.take() {
-        server_spec.image = rebuild.image.unwrap_or(server_spec.image);
-        machine.record.boots = 0;
-        machine.record.boot_is_charged = false;
-    }
-    server_spec.ports.clone_from(&ports);
-    machine.record.boots += u32::from(!std::mem::take(&mut machine.record.boot_is_charged));
-    machine.record.server = None;
-    machine.record.server_spec = Some(server_spec.clone());
-    start_stage(
-        machine,
-        Stage::Creating,
-        asked.is_some(),
-        Change::CreateServer { server_spec, ports },
-    )
 }
 
-fn out_of_boots(machine: &mut Machine<'_, '_>) -> Next {
+pub(super) fn out_of_boots(machine: &mut Machine<'_, '_>) -> Next {
     let cause =
         machine.record.last_error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
     machine.enter(
@@ -214,7 +118,8 @@ fn out_of_boots(machine: &mut Machine<'_, '_>) -> Next {
 
 /// Moves a disruption on. `None` if there is none, or it is over.
 pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
-    let Disruption { stage, since, asked, tries, refused } = machine.record.disruption.clone()?;
+    let Disruption { stage, since, asked, tries, refused, earlier_rebuild, .. } =
+        machine.record.disruption.clone()?;
     let Situation { view, rules, now, .. } = machine.situation;
     // What a disruption waits for is absence or failure, which no listing can prove.
     if !view.is_direct() {
@@ -228,6 +133,10 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
             machine.watch(since),
         ))
     };
+    let move_to = |machine: &mut Machine<'_, '_>, stage| {
+        enter_stage(machine, stage, asked);
+        advance(machine)
+    };
     let Some(server) = &view.server else {
         // With its id unheard, only a list can show the new server, and one list proves little.
         if stage == Stage::Creating && !refused && !(late && tries > limits::UNCLEAR_CALLS) {
@@ -240,36 +149,81 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
         return None;
     };
     let is_idle = server.task.is_none();
+    let is_stopped = server.status == "SHUTOFF";
+    let has_tries_left = tries < limits::UNCLEAR_CALLS;
+    let logged = view.last_rebuild();
+    let is_logged = logged.is_some_and(|action| Some(&action.request_id) != earlier_rebuild.as_ref());
+    let has_failed = is_logged && logged.is_some_and(|action| action.message.is_some());
     match stage {
         Stage::Rebooting if refused => abandon(machine, "the reboot was refused"),
         Stage::Rebooting if !is_idle && !late => wait(machine, State::Rebooting, "reboot"),
-        Stage::Rebooting | Stage::Creating => {
-            if stage == Stage::Creating {
-                adopt_new_server(machine, server);
-            }
-            machine.record.disruption = Some(Disruption {
-                stage: Stage::Booting,
-                since: *now,
-                asked,
-                tries: 0,
-                refused: false,
-            });
-            advance(machine)
+        Stage::Rebooting => move_to(machine, Stage::Booting),
+        Stage::Creating => {
+            adopt_new_server(machine, server);
+            move_to(machine, Stage::Booting)
         }
         Stage::Booting => check_boot(machine, server, since, late),
-        Stage::Stopping if refused => abandon(machine, "the stop was refused"),
-        Stage::Stopping if server.status == "SHUTOFF" && is_idle => delete(machine, server, asked),
-        Stage::Stopping if late => {
-            abandon(machine, "the server did not stop, so it was not deleted")
+
+        Stage::RebuildSent if refused && !is_logged => abandon(machine, "the rebuild was refused"),
+        Stage::RebuildSent | Stage::Rebuilding if !is_logged && server.status != "REBUILD" => {
+            if !late {
+                wait(machine, State::Replacing, "begin its rebuild")
+            } else if machine.record.renew_rebuild() {
+                None
+            } else {
+                abandon(machine, "Nova's log shows no sign of the rebuild")
+            }
         }
+        Stage::RebuildSent | Stage::Rebuilding if !is_idle && late => {
+            Some(overdue(machine, server))
+        }
+        Stage::RebuildSent | Stage::Rebuilding if !is_idle => {
+            machine.record.disruption.as_mut()?.note_accepted();
+            wait(machine, State::Replacing, "be rebuilt")
+        }
+        Stage::RebuildSent | Stage::Rebuilding if has_failed && server.status != "ERROR" => {
+            abandon(machine, "Nova accepted the rebuild and then failed")
+        }
+        Stage::RebuildSent | Stage::Rebuilding if is_stopped => {
+            Some(start_when_allowed(machine, server, Stage::Starting, Change::Start))
+        }
+        Stage::Starting if is_stopped && (!is_idle || !refused) && !late => {
+            wait(machine, State::Replacing, "start")
+        }
+        Stage::Starting if is_stopped && is_idle && has_tries_left => {
+            Some(start_when_allowed(machine, server, Stage::Starting, Change::Start))
+        }
+        Stage::RebuildSent | Stage::Rebuilding | Stage::Starting => {
+            note_new_guest(machine);
+            move_to(machine, Stage::Booting)
+        }
+
+        Stage::Stopping if refused => abandon(machine, "the stop was refused"),
+        Stage::Stopping if is_stopped && is_idle => finish_old_replacement(machine, server),
+        Stage::Stopping if late => abandon(machine, "the server did not stop"),
         Stage::Stopping => wait(machine, State::Replacing, "stop"),
+        Stage::Deleting if server.status == "SOFT_DELETED" && is_idle && tries <= limits::UNCLEAR_CALLS => {
+            Some(start_when_allowed(machine, server, Stage::Deleting, Change::ForceDeleteServer))
+        }
         // A repeat of a delete that hangs would complete without the host, whose guest may still run.
         Stage::Deleting if !is_idle || !(refused || late) => {
             wait(machine, State::Replacing, "be deleted")
         }
-        Stage::Deleting if tries < limits::UNCLEAR_CALLS => delete(machine, server, asked),
+        Stage::Deleting if is_stopped => finish_old_replacement(machine, server),
+        Stage::Deleting if server.has_never_booted() && has_tries_left => {
+            Some(start_when_allowed(machine, server, Stage::Deleting, Change::DeleteServer))
+        }
         Stage::Deleting => abandon(machine, "the server could not be deleted"),
     }
+}
+
+/// Release 0.1.0 has stopped the VM, and charged its replacement. It is rebuilt, not deleted.
+fn finish_old_replacement(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {
+    let Some(server_spec) = &machine.record.server_spec else {
+        return abandon(machine, "the image for the replacement is not stored");
+    };
+    let change = Change::Rebuild { image: server_spec.image.clone() };
+    Some(start_when_allowed(machine, server, Stage::RebuildSent, change))
 }
 
 fn adopt_new_server(machine: &mut Machine<'_, '_>, server: &Server) {
@@ -278,15 +232,24 @@ fn adopt_new_server(machine: &mut Machine<'_, '_>, server: &Server) {
     let booted = record.server_spec.iter().flat_map(|server_spec| &server_spec.ports);
     let known: Vec<_> = booted.filter(|id| record.managed.contains_key(*id)).cloned().collect();
     record.managed.extend(known.into_iter().map(|id| (id, PortStatus::Plugged)));
-    record.created_by_agent = record
-        .server_spec
-        .as_ref()
-        .is_some_and(|saved| saved.user_data == machine.situation.spec.user_data.clone().flatten());
+    record.created_by_agent = true;
+    record.creates = Budget::default();
+    note_new_guest(machine);
+}
+
+fn note_new_guest(machine: &mut Machine<'_, '_>) {
+    let record = &mut *machine.record;
     record.pushed = None;
     record.hotplug = None;
-    // A new VM has to get its other ports now. The boot counter bounds these extra rounds.
+    record.boot_is_charged = false;
+    // It has to get its other ports now. The boot counter bounds these extra rounds.
     record.replugs.end_cooldown();
     record.pushes.end_cooldown();
+}
+
+fn overdue(machine: &mut Machine<'_, '_>, server: &Server) -> Next {
+    let reason = format!("no boot within boot_timeout: {}", server.outage().unwrap_or_default());
+    machine.enter(State::Blocked, reason, Next::Rest)
 }
 
 fn check_boot(
@@ -295,23 +258,24 @@ fn check_boot(
     since: Time,
     late: bool,
 ) -> Option<Next> {
-    let Situation { spec, view, rules, .. } = machine.situation;
-    let is_new = machine.record.server_spec.is_some();
+    let Situation { view, rules, .. } = machine.situation;
+    let rebuilt_with = machine.record.disruption.as_ref()?.image.clone();
+    let image = rebuilt_with.or(machine.record.server_spec.as_ref().map(|saved| saved.image.clone()));
     let is_up = server.outage().is_none();
     let answers = !matches!(view.guest, Guest::Silent(_));
     let failed = server.status == "ERROR" || late && is_up && !answers;
-    if is_up && answers || machine.record.rebuild.is_some() || !is_new && (failed || late) {
+    if is_up && answers || machine.record.rebuild.is_some() || image.is_none() && (failed || late) {
         machine.record.disruption = None;
         machine.record.unseen_since = None;
-        machine.record.server_spec.take_if(|_| is_up && answers);
+        if is_up && answers {
+            machine.record.server_spec = None;
+        }
         return None;
     }
     if !failed && late {
-        let outage = server.outage().unwrap_or_default();
-        let reason = format!("no boot within boot_timeout: {outage}");
-        return Some(machine.enter(State::Blocked, reason, Next::Rest));
+        return Some(overdue(machine, server));
     } else if !failed {
-        let state = if is_new { State::Replacing } else { State::Rebooting };
+        let state = if image.is_some() { State::Replacing } else { State::Rebooting };
         return Some(machine.enter(state, "waiting for the server to boot", machine.watch(since)));
     }
     let cause = if is_up { "the new guest does not answer" } else { "the new server is in ERROR" };
@@ -319,54 +283,55 @@ fn check_boot(
     if machine.record.boots >= rules.max_boots {
         return Some(out_of_boots(machine));
     }
-    // A server in ERROR never ran. One that runs may be routing, whatever its driver says.
-    let probe = PreflightPlan { probe_host: true, ..PreflightPlan::default() };
-    let consent = match escalation::veto(machine, server, false) {
-        _ if !is_up => machine.situation.fleet_veto.map_or(Ok(()), |veto| Err(veto.into())),
-        _ if spec.policy.escalate != Escalate::Replace => Err("escalate does not allow it".into()),
-        Err(veto) => Err(veto),
-        Ok(()) => match escalation::preflight_result(machine, &probe) {
-            Some(preflight) => preflight.map(drop),
-            None => return Some(Next::Preflight(probe)),
-        },
-    };
-    match consent {
-        Ok(()) => delete(machine, server, false).inspect(|next| {
-            if matches!(next, Next::Call(_)) {
-                machine.record.boots += 1;
-                machine.record.boot_is_charged = true;
-            }
-        }),
+    Some(match boot_again(machine, server, image) {
+        Ok(next) => next,
         Err(why) => {
-            Some(machine.enter(State::Blocked, format!("{cause}; not replaced: {why}"), Next::Rest))
+            machine.enter(State::Blocked, format!("{cause}; not replaced: {why}"), Next::Rest)
         }
-    }
+    })
 }
 
-fn delete(machine: &mut Machine<'_, '_>, server: &Server, asked: bool) -> Option<Next> {
-    if machine.situation.view.ports.is_empty() {
-        return Some(machine.enter(State::Replacing, NO_PORTS, Next::Rest));
+/// Tries once more after a failed boot, or says why not.
+fn boot_again(
+    machine: &mut Machine<'_, '_>,
+    server: &Server,
+    image: Option<String>,
+) -> Result<Next, String> {
+    // A server that runs may be routing, whatever its driver says.
+    let is_up = server.outage().is_none();
+    if is_up && machine.situation.spec.policy.escalate != Escalate::Replace {
+        return Err("escalate does not allow it".into());
     }
-    let wait_before_call =
-        machine.wait_before_call(State::Replacing, "delete the server", Some(server));
-    Some(
-        wait_before_call
-            .unwrap_or_else(|| start_stage(machine, Stage::Deleting, asked, Change::DeleteServer)),
-    )
+    escalation::veto(machine, server, false)?;
+    let next = if server.has_never_booted() && machine.record.server_spec.is_some() {
+        start_when_allowed(machine, server, Stage::Deleting, Change::DeleteServer)
+    } else if let Some(next) = machine.wait_before_call(State::Replacing, "rebuild", Some(server)) {
+        next
+    } else {
+        let probe = if is_up { Probe::Required } else { Probe::Skip };
+        let plan = PreflightPlan { purpose: Purpose::Rebuild { image }, probe, networks: Vec::new() };
+        let Some(preflight) = machine.preflight_result(&plan) else {
+            return Ok(Next::Preflight(plan));
+        };
+        let change = Change::Rebuild { image: preflight?.image };
+        start_stage(machine, Stage::RebuildSent, false, change)
+    };
+    if let Next::Call(change) = &next {
+        machine.record.boots += 1;
+        machine.record.boot_is_charged = *change == Change::DeleteServer;
+    }
+    Ok(next)
 }
 
-/// A stopped VM keeps its server spec, in case its delete completes after all.
+/// After a delete the server spec stays, in case that completes after all.
 fn abandon(machine: &mut Machine<'_, '_>, why: &str) -> Option<Next> {
-    let cause =
-        machine.record.last_error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
-    machine.record.not_escalated = Some(format!("{why}{cause}"));
-    if machine
-        .record
-        .disruption
-        .take()
-        .is_some_and(|disruption| disruption.stage != Stage::Deleting)
-    {
-        machine.record.server_spec = None;
+    let record = &mut *machine.record;
+    let cause = record.last_error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
+    record.not_escalated = Some(format!("{why}{cause}"));
+    // Restarts the `healthy_after` clock, which would otherwise clear the reason unseen.
+    record.healthy_since.0 = None;
+    if record.disruption.take().is_some_and(|disruption| disruption.stage != Stage::Deleting) {
+        record.server_spec = None;
     }
     None
 }

@@ -25,6 +25,7 @@ enum NetworkType {
 pub struct Document {
     head: Value,
     networks: Vec<(Slot, Value)>,
+    is_from_one_sweep: bool,
 }
 
 impl Document {
@@ -109,7 +110,30 @@ impl Document {
             "default_v4_gateway": gateway.unwrap_or_default(),
             "floating_ips": floating.iter().map(|(outer, inner)| json!({"floating_ip": outer, "fixed_ip": inner})).collect::<Value>(),
         });
-        Ok(Self { head, networks })
+        Ok(Self { head, networks, is_from_one_sweep: true })
+    }
+
+    /// If so, whatever it lacks may only have been missing from a list.
+    pub fn is_from_one_sweep(&self) -> bool {
+        self.is_from_one_sweep
+    }
+
+    /// Keeps the leases and floating IPs that only the sweep before had, so that it takes two sweeps
+    /// to remove one. An address that has gone to someone else is not kept.
+    pub fn keep_from(&mut self, previous: &Self) {
+        self.is_from_one_sweep = false;
+        let is_same_ip = |new: &Value, old: &Value| new["floating_ip"] == old["floating_ip"];
+        keep_missing(&mut self.head["floating_ips"], &previous.head["floating_ips"], is_same_ip);
+        let is_same_lease = |new: &Value, old: &Value| {
+            let mut addresses = old["ip_addresses"].as_object().into_iter().flat_map(Map::keys);
+            new["mac_address"] == old["mac_address"]
+                || addresses.any(|address| new["ip_addresses"].get(address).is_some())
+        };
+        for (slot, network) in &mut self.networks {
+            if let Some((_, old)) = previous.networks.iter().find(|(other, _)| other == slot) {
+                keep_missing(&mut network["allocations"], &old["allocations"], is_same_lease);
+            }
+        }
     }
 
     /// The whole document. Names are matched by MAC each time, as a guest hands them out in the
@@ -130,6 +154,36 @@ impl Document {
     }
 }
 
+/// Puts back each entry of `old` that nothing in `new` stands for, in its old place, so that a list
+/// which has only lost entries is the same as before.
+fn keep_missing(new: &mut Value, old: &Value, is_same: impl Fn(&Value, &Value) -> bool) {
+    let (Some(new), Some(old)) = (new.as_array_mut(), old.as_array()) else { return };
+    if new == old {
+        return;
+    }
+    for (place, entry) in old.iter().enumerate() {
+        if !new.iter().any(|other| is_same(other, entry)) {
+            new.insert(place.min(new.len()), entry.clone());
+        }
+    }
+}
+
+fn addresses(document: &Value) -> impl Iterator<Item = &str> {
+    let networks = document["networks"].as_array().into_iter().flatten();
+    let lists = networks.filter_map(|network| network["interface"]["addresses"].as_array());
+    lists.flatten().filter_map(Value::as_str)
+}
+
+/// Whether `view` shows the Neutron router with an address that the sweep's list left out.
+pub fn lacks_router_address(document: &Value, goal: &Goal, view: &View) -> bool {
+    let interfaces = view.ports.iter().filter(|port| {
+        port.is_router_interface() && goal.neutron_router.as_ref() == Some(&port.device_id)
+    });
+    interfaces.flat_map(|port| &port.fixed_ips).any(|ip| {
+        !addresses(document).any(|address| address.split('/').next() == Some(&ip.ip_address))
+    })
+}
+
 /// Whether the guest reports every address of `document`; `None` if it reports none at all.
 pub fn is_applied(document: &Value, nics: &[Nic]) -> Option<bool> {
     let held: Vec<&String> = nics
@@ -139,11 +193,7 @@ pub fn is_applied(document: &Value, nics: &[Nic]) -> Option<bool> {
         .into_iter()
         .flatten()
         .collect();
-    let interfaces = document["networks"]
-        .as_array()?
-        .iter()
-        .filter_map(|network| network["interface"]["addresses"].as_array());
-    Some(interfaces.flatten().all(|address| held.iter().any(|reported| address == *reported)))
+    Some(addresses(document).all(|address| held.iter().any(|reported| address == *reported)))
 }
 
 fn serves_dhcp(subnet: &Subnet) -> bool {

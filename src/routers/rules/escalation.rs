@@ -1,12 +1,13 @@
 //! Whether a router's VM may be rebooted or replaced, and the first call if so.
 
-use super::disruption::{self, Preflight, PreflightPlan, Stage};
-use super::facts::{Port, Server};
+use super::creation;
+use super::disruption::{self, Stage};
+use super::facts::Server;
 use super::machine::{Machine, Next, Situation};
-use super::ports::{Diagnosis, has_worked};
-use super::record::{Change, PortStatus};
+use super::ports::{Diagnosis, attach_failed, has_worked};
+use super::preflight::{PreflightPlan, Probe, Purpose};
+use super::record::Change;
 use crate::config::Escalate;
-use crate::hold::Hold;
 
 /// Disrupts the VM after a failed round, if that is allowed and can help. The error is the
 /// reason why not, if the operator should be told one.
@@ -33,12 +34,7 @@ pub(super) fn escalate(
     if !(guest_lacks || machine.record.hypervisor_refused && hotplugs().next().is_some()) {
         return Err(Some("neither a reboot nor a new VM cures this".into()));
     }
-    if let Some(port) = view.attached().find(|port| !has_worked(port, machine.record)) {
-        return Err(Some(format!(
-            "port {} may be unbound, and the VM would not come back",
-            port.label()
-        )));
-    }
+    check_bindings(machine, server).map_err(Some)?;
     let reboot = machine.record.reboots < rules.max_reboots;
     if !reboot
         && (spec.policy.escalate == Escalate::Reboot || machine.record.boots >= rules.max_boots)
@@ -50,12 +46,10 @@ pub(super) fn escalate(
         .filter_map(|call| view.port(call.subject()?))
         .map(|port| port.network_id.clone())
         .collect();
-    let begun = begin(
-        machine,
-        server,
-        PreflightPlan { probe_host: true, networks, needs_server_spec: !reboot, image: None },
-        false,
-    );
+    let purpose =
+        if reboot { Purpose::Reboot } else { Purpose::Rebuild { image: spec.image.clone() } };
+    let plan = PreflightPlan { purpose, probe: Probe::Required, networks };
+    let begun = begin(machine, plan);
     if !matches!(begun, Ok(Next::Preflight(_))) {
         machine.record.escalated_round = round;
         machine.record.not_escalated = begun.as_ref().err().cloned();
@@ -63,26 +57,97 @@ pub(super) fn escalate(
     begun.map_err(Some)
 }
 
+/// Asks for the preflight check, and when that has passed, charges and makes the call.
+fn begin(machine: &mut Machine<'_, '_>, plan: PreflightPlan) -> Result<Next, String> {
+    let Some(preflight) = machine.preflight_result(&plan) else {
+        return Ok(Next::Preflight(plan));
+    };
+    let image = preflight?.image;
+    machine.record.server_spec = None;
+    Ok(if plan.purpose == Purpose::Reboot {
+        machine.record.reboots += 1;
+        disruption::start_stage(machine, Stage::Rebooting, false, Change::Reboot)
+    } else {
+        machine.record.boots += 1;
+        disruption::start_stage(machine, Stage::RebuildSent, false, Change::Rebuild { image })
+    })
+}
+
 /// Carries out the operator's `router rebuild`, or drops it with the reason.
 pub(super) fn rebuild(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {
-    let image = machine.record.rebuild.as_ref()?.image.clone();
-    // A pause is a veto below. The other holds pass by themselves, so the request waits.
-    if let Some(hold) = machine.situation.hold
-        && hold != Hold::Paused
-    {
-        return Some(machine.hold_back(machine.record.state, hold, "replace the server"));
-    }
-    let plan = PreflightPlan { needs_server_spec: true, image, ..PreflightPlan::default() };
-    let begun = veto(machine, server, true).and_then(|()| begin(machine, server, plan, true));
-    match &begun {
-        Ok(Next::Preflight(_)) => {}
-        Ok(_) => {
-            machine.record.rebuild = None;
-            machine.record.not_escalated = None;
-        }
-        Err(why) => machine.record.give_up_rebuild(why),
+    let request = machine.record.rebuild.clone()?;
+    let begun = if request.server.as_ref().is_some_and(|id| *id != server.id) {
+        Err("the router has another server than when this was asked; ask again".into())
+    } else if let Some(hold) = machine.situation.hold {
+        Ok(machine.hold_back(machine.record.state, hold, "rebuild the server"))
+    } else {
+        begin_asked(machine, server, request.image)
+    };
+    if let Err(why) = &begun {
+        machine.record.give_up_rebuild(why);
     }
     begun.ok()
+}
+
+fn begin_asked(
+    machine: &mut Machine<'_, '_>,
+    server: &Server,
+    asked_image: Option<String>,
+) -> Result<Next, String> {
+    let Situation { spec, view, .. } = machine.situation;
+    veto(machine, server, true)?;
+    check_bindings(machine, server)?;
+    // Nova cannot rebuild a server whose build failed, so one that we made is made again.
+    let mut successor = None;
+    if server.has_never_booted() && view.attached().next().is_none() {
+        let is_ours = machine.record.created_by_agent || machine.record.server_spec.is_some();
+        successor = creation::server_spec(machine);
+        if !is_ours || successor.is_none() {
+            return Err("the server has never booted, so Nova cannot rebuild it; delete it, and set image and flavor".into());
+        }
+    }
+    let plan = PreflightPlan {
+        purpose: Purpose::Rebuild { image: asked_image.clone().or(spec.image.clone()) },
+        // A dead host would carry out the rebuild whenever it returns.
+        probe: if server.status == "ACTIVE" { Probe::IfAllowed } else { Probe::Skip },
+        networks: Vec::new(),
+    };
+    let Some(preflight) = machine.preflight_result(&plan) else {
+        return Ok(Next::Preflight(plan));
+    };
+    let image = preflight?.image;
+    let request = machine.record.rebuild.take();
+    machine.record.not_escalated = None;
+    machine.record.boots = 1;
+    machine.record.server_spec = successor;
+    if let Some(server_spec) = &mut machine.record.server_spec {
+        server_spec.image = image;
+        server_spec.is_from_settings &= asked_image.is_none();
+        machine.record.boot_is_charged = true;
+        return Ok(disruption::start_stage(machine, Stage::Deleting, true, Change::DeleteServer));
+    }
+    let next = disruption::start_stage(machine, Stage::RebuildSent, true, Change::Rebuild { image });
+    if let Some(disruption) = &mut machine.record.disruption {
+        disruption.request = request;
+    }
+    Ok(next)
+}
+
+/// A hard reboot or a rebuild with an unbound port leaves the server in ERROR.
+fn check_bindings(machine: &Machine<'_, '_>, server: &Server) -> Result<(), String> {
+    for port in machine.situation.view.attached() {
+        // Every port of a server that is off is DOWN, so there only a known failure counts.
+        let may_be_unbound = if server.status == "ACTIVE" {
+            !has_worked(port, machine.record)
+        } else {
+            !port.is_bound() && attach_failed(port, machine.record.managed.get(&port.id).copied())
+        };
+        if may_be_unbound {
+            let label = port.label();
+            return Err(format!("port {label} may be unbound, and the VM would not come back"));
+        }
+    }
+    Ok(())
 }
 
 /// Fails with the reason if the server may not be disrupted now. `asked`: by the operator.
@@ -93,7 +158,7 @@ pub(super) fn veto(machine: &Machine<'_, '_>, server: &Server, asked: bool) -> R
         Err("the server is locked".into())
     } else if server.task.is_some() {
         Err("the server is busy".into())
-    } else if let Some(hold) = machine.hold() {
+    } else if let Some(hold) = machine.situation.hold {
         Err(hold.to_string())
     } else if !is_off && let Some(veto) = machine.situation.pair_veto {
         Err(veto.into())
@@ -101,71 +166,5 @@ pub(super) fn veto(machine: &Machine<'_, '_>, server: &Server, asked: bool) -> R
         Err(veto.into())
     } else {
         Ok(())
-    }
-}
-
-/// What the preflight check found, if it has just been made, and for this very plan.
-pub(super) fn preflight_result(
-    machine: &Machine<'_, '_>,
-    plan: &PreflightPlan,
-) -> Option<Preflight> {
-    machine.situation.preflight.filter(|(made, _)| made == plan).map(|(_, found)| found.clone())
-}
-
-/// Asks for the preflight check, and when that has passed, charges and makes the first call.
-fn begin(
-    machine: &mut Machine<'_, '_>,
-    server: &Server,
-    plan: PreflightPlan,
-    asked: bool,
-) -> Result<Next, String> {
-    if let Some(port) = machine
-        .situation
-        .view
-        .attached()
-        .find(|port| plan.needs_server_spec && !survives_deletion(machine, port, server))
-    {
-        return Err(format!("Nova may delete port {} with the server", port.label()));
-    }
-    let Some(preflight) = preflight_result(machine, &plan) else {
-        return Ok(Next::Preflight(plan));
-    };
-    let Some(mut server_spec) = preflight? else {
-        machine.record.reboots += 1;
-        machine.record.server_spec = None;
-        return Ok(disruption::start_stage(machine, Stage::Rebooting, asked, Change::Reboot));
-    };
-    // A server that failed to boot has given its ports back.
-    server_spec.ports =
-        machine.record.server_spec.iter().flat_map(|saved| saved.ports.clone()).collect();
-    if machine.situation.view.attached().next().is_some() {
-        server_spec.ports = machine.situation.view.attached().map(|port| port.id.clone()).collect();
-    }
-    if disruption::boot_ports(machine, &server_spec).is_empty() {
-        return Err("it has no port with an address to boot a new VM with".into());
-    }
-    machine.record.server_spec = Some(server_spec);
-    machine.record.boots = if asked { 1 } else { machine.record.boots + 1 };
-    machine.record.boot_is_charged = true;
-    Ok(match server.status.as_str() {
-        "ACTIVE" => disruption::start_stage(machine, Stage::Stopping, asked, Change::Stop),
-        _ => disruption::start_stage(machine, Stage::Deleting, asked, Change::DeleteServer),
-    })
-}
-
-/// Nova deletes, with a server, the ports that it made for it or failed to bind to it. It does
-/// not say which those are, but it cannot have made a port that is older than the server.
-fn survives_deletion(machine: &Machine<'_, '_>, port: &Port, server: &Server) -> bool {
-    let is_older = port
-        .created_at
-        .zip(server.created)
-        .is_some_and(|(made, booted)| made < booted || made == booted && !port.name.is_empty());
-    match machine.record.managed.get(&port.id) {
-        Some(PortStatus::Plugged) => true,
-        Some(PortStatus::BindingFailed | PortStatus::Doubtful) => false,
-        _ => {
-            has_worked(port, machine.record)
-                && (is_older || port.was_made_for(&machine.situation.spec.name))
-        }
     }
 }

@@ -25,9 +25,21 @@ pub struct Server {
     pub tags: Vec<String>,
     pub created: Option<Time>,
     pub updated: Option<Time>,
+    #[serde(rename = "OS-SRV-USG:launched_at")]
+    pub launched_at: Option<String>,
 }
 
 impl Server {
+    /// Its build failed, so it has no disk to lose, and Nova refuses to rebuild it.
+    pub fn has_never_booted(&self) -> bool {
+        self.status == "ERROR" && self.launched_at.is_none()
+    }
+
+    /// Nova reports a disabled host as `MAINTENANCE`, whether it is alive or not.
+    pub fn may_hide_dead_host(&self) -> bool {
+        self.host_status.as_deref() == Some("MAINTENANCE") && self.outage().is_none()
+    }
+
     /// Why the server cannot be said to route.
     pub fn outage(&self) -> Option<String> {
         match (&self.task, self.host_status.as_deref()) {
@@ -56,6 +68,8 @@ pub struct Port {
     pub revision_number: u64,
     #[serde(default)]
     pub fixed_ips: Vec<FixedIp>,
+    /// `deferred` on a routed network, where the address comes with the host.
+    pub ip_allocation: Option<String>,
     #[serde(default)]
     pub tags: Vec<String>,
     pub description: Option<String>,
@@ -161,6 +175,11 @@ impl View {
         self.actions.is_some()
     }
 
+    /// The newest rebuild in the server's log.
+    pub fn last_rebuild(&self) -> Option<&Action> {
+        self.actions.iter().flatten().find(|action| action.action == "rebuild")
+    }
+
     pub fn server_id(&self) -> Option<&str> {
         self.server.as_ref().map(|server| server.id.as_str())
     }
@@ -196,6 +215,10 @@ pub struct Action {
 }
 
 impl Action {
+    pub fn is_attach(&self) -> bool {
+        self.action == "attach_interface"
+    }
+
     pub fn is_boot(&self) -> bool {
         let boots = [
             "create",

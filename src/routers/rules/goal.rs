@@ -106,7 +106,7 @@ fn fill(
         .find(Key::NameOrId(&spec.server))
         .filter(|server| project.is_none_or(|id| *id == server.project));
     let named = only("server", &spec.server, matches, |server| &server.id)?;
-    // A replacement has a new id, and a listing can miss a server that exists.
+    // The server may have been renamed, and a listing can miss a server that exists.
     let server = named.or_else(|| inventory.server(known?));
     goal.server = server.as_ref().map(|server| server.id.as_str()).or(known).map(Into::into);
     let of_its_ports =
@@ -127,12 +127,14 @@ fn fill(
     goal.management = spec.management_port.as_ref().and_then(&mut listed);
     goal.slots = match &spec.source {
         Source::List(names) => names.iter().filter_map(listed).map(Slot::Port).collect(),
-        Source::Tag(tag) => inventory
-            .ports
-            .find(Key::Tag(tag))
-            .filter(in_project)
-            .map(|port| Slot::Port(port.id))
-            .collect(),
+        Source::Tag(tag) => {
+            let tagged = inventory.ports.find(Key::Tag(tag)).filter(in_project);
+            let slots: Vec<_> = tagged.map(|port| Slot::Port(port.id)).collect();
+            if slots.is_empty() {
+                goal.gaps.push(format!("no port has the tag {tag}"));
+            }
+            slots
+        }
         Source::NeutronRouter(name) => {
             let router = &existing("Neutron router", name, &inventory.routers)?.id;
             let interfaces = || {

@@ -3,12 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::disruption::{Preflight, PreflightPlan};
 use super::facts::{Action, Guest, Server, View};
 use super::goal::Goal;
 use super::ports::{self, Diagnosis};
+use super::preflight::{Preflight, PreflightPlan};
 use super::record::{Change, Hotplug, PortStatus, Record, State};
-use super::{disruption, escalation, push};
+use super::{creation, disruption, escalation, push};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
 use crate::config::{self, Router};
@@ -16,7 +16,7 @@ use crate::hold::Hold;
 use crate::time::Time;
 
 pub const IN_DEBUG: &str = "the agent leaves it alone until `router manage`";
-pub(super) const NO_PORTS: &str = "Neutron suddenly lists none of its ports";
+const NO_PORTS: &str = "Neutron suddenly lists none of its ports";
 
 /// Everything that one decision rests on.
 pub struct Situation<'a> {
@@ -45,7 +45,7 @@ pub enum Next {
     AskGuest,
     /// Read the server, its ports and the guest.
     Look,
-    /// Look, and check that the VM can be disrupted and brought back.
+    /// Look, and check that the VM can be rebooted, rebuilt or created.
     Preflight(PreflightPlan),
     /// The call is charged. Store the record, then send it.
     Call(Change),
@@ -64,14 +64,7 @@ pub(super) struct Machine<'a, 's> {
 impl<'a> Machine<'a, '_> {
     fn decide(&mut self) -> Next {
         let Situation { spec, goal, view, .. } = self.situation;
-        if self
-            .record
-            .rebuild
-            .as_ref()
-            .is_some_and(|rebuild| rebuild.expires() <= self.situation.now)
-        {
-            self.record.give_up_rebuild("the request expired before it could begin; ask again");
-        }
+        self.expire_rebuild();
         if self.record.hands_off {
             return self.enter(State::Debug, IN_DEBUG, Next::Rest);
         }
@@ -88,7 +81,9 @@ impl<'a> Machine<'a, '_> {
         if let Some(next) = disruption::advance(self) {
             return next;
         }
-        let Some(server) = &view.server else { return disruption::create(self) };
+        // A rebuild whose call was lost is pending again, and may be too old by now.
+        self.expire_rebuild();
+        let Some(server) = &view.server else { return creation::create(self) };
         if view.ports.is_empty() && !self.record.managed.is_empty() {
             return self.enter(State::Unknown, NO_PORTS, Next::Rest);
         }
@@ -106,6 +101,11 @@ impl<'a> Machine<'a, '_> {
         }
         if let Some(outage) = server.outage() {
             return self.enter(State::Blocked, outage, Next::Rest);
+        }
+
+        // A direct reading has the host answer a question.
+        if server.may_hide_dead_host() && spec.policy.guest.is_none() && !view.is_direct() {
+            return Next::Look;
         }
 
         let mut diagnosis =
@@ -141,6 +141,19 @@ impl<'a> Machine<'a, '_> {
         self.settle(server, &diagnosis)
     }
 
+    fn expire_rebuild(&mut self) {
+        let now = self.situation.now;
+        if self.record.rebuild.as_ref().is_some_and(|rebuild| rebuild.expires() <= now) {
+            self.record.give_up_rebuild("the request expired before it could begin; ask again");
+        }
+    }
+
+    /// What the preflight check found, if it has just been made, and for this very plan.
+    pub fn preflight_result(&self, plan: &PreflightPlan) -> Option<Preflight> {
+        let (made, found) = self.situation.preflight?;
+        (made == plan).then(|| found.clone())
+    }
+
     pub fn enter(&mut self, state: State, reason: impl Into<String>, next: Next) -> Next {
         if self.record.state != state {
             self.record.state = state;
@@ -157,19 +170,14 @@ impl<'a> Machine<'a, '_> {
 
     /// Makes no call because of `hold`, and says which one it would have made.
     pub fn hold_back(&mut self, state: State, hold: Hold, intent: &str) -> Next {
+        // Nothing is in flight, so `pause --wait` need not wait for this router.
+        let state =
+            if hold == Hold::Paused && state == State::Replacing { State::Blocked } else { state };
         let next = self.enter(state, format!("{hold}; would {intent}"), Next::Rest);
         if matches!(hold, Hold::DryRun | Hold::Paused) {
             self.record.would_do.0 = Some(intent.into());
         }
         next
-    }
-
-    /// Why no call may be made. A pause must not leave a router between its old VM and its new one.
-    pub fn hold(&self) -> Option<Hold> {
-        match self.situation.hold {
-            Some(Hold::Paused) if self.record.is_between_servers(self.situation.view) => None,
-            hold => hold,
-        }
     }
 
     /// What has to happen before a call, if anything. A call needs an unlocked server, no hold,
@@ -190,7 +198,7 @@ impl<'a> Machine<'a, '_> {
                 format!("the server is locked; would {intent}"),
                 Next::Rest,
             ))
-        } else if let Some(hold) = self.hold() {
+        } else if let Some(hold) = self.situation.hold {
             Some(self.hold_back(state, hold, intent))
         } else if let Some(due) = due.filter(|due| self.situation.now < *due) {
             let cause = self
@@ -245,17 +253,12 @@ impl<'a> Machine<'a, '_> {
 
     fn note_ports(&mut self) {
         let Situation { spec, goal, view, .. } = self.situation;
-        // A boot or an attach by someone else may have really plugged a port whose binding failed.
-        let replugged = self.new_actions().iter().any(|action| {
-            action.message.is_none() && (action.is_boot() || action.action == "attach_interface")
-        });
+        self.note_proof();
+        // Whoever sent it, Nova's log does not say which port a failed attach was for.
+        let last_plug = self.new_actions().iter().find(|action| action.is_attach() || action.is_boot());
+        let has_failed_attach = self.record.hotplug.is_none()
+            && last_plug.is_some_and(|action| action.is_attach() && action.message.is_some());
         let record = &mut *self.record;
-        for (id, status) in &mut record.managed {
-            let is_up = view.port(id).is_some_and(|port| port.is_active());
-            if *status == PortStatus::BindingFailed && replugged && is_up {
-                *status = PortStatus::Doubtful;
-            }
-        }
         let expected: Vec<_> =
             goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)).collect();
         for port in &expected {
@@ -264,6 +267,8 @@ impl<'a> Machine<'a, '_> {
                 *status = PortStatus::Listed;
             } else if ports::attach_failed(port, Some(*status)) && view.is_direct() {
                 *status = PortStatus::BindingFailed;
+            } else if has_failed_attach && *status == PortStatus::Listed && !port.is_bound() {
+                *status = PortStatus::Doubtful;
             }
             record.approved.remove(&port.id);
         }
@@ -278,15 +283,45 @@ impl<'a> Machine<'a, '_> {
         record
             .approved
             .retain(|id| view.port(id).map_or(!view.is_direct(), |port| view.is_attached(port)));
+        record.expendable.retain(|id| record.approved.contains(id));
+        if !record.managed.values().any(|status| status.needs_proof()) {
+            record.attached = None;
+        } else if view.is_direct() {
+            record.attached = Some(attached_fingerprint(view));
+        }
+    }
+
+    /// Looks in Nova's log for what may have plugged a port since its attach failed.
+    fn note_proof(&mut self) {
+        let view = self.situation.view;
+        let done = || self.new_actions().iter().filter(|action| action.message.is_none());
+        let has_booted = done().any(Action::is_boot);
+        let has_attached = done().any(Action::is_attach);
+        let record = &mut *self.record;
+        // The log names no port, so an attach is proof only if no other port can have been meant.
+        let is_attach_proof = has_attached
+            && record.hotplug.is_none()
+            && record.attached == Some(attached_fingerprint(view))
+            && record.managed.values().filter(|status| status.needs_proof()).count() == 1;
+        for (id, status) in &mut record.managed {
+            if !status.needs_proof() || !view.port(id).is_some_and(|port| port.is_active()) {
+                continue;
+            }
+            if has_booted || is_attach_proof {
+                *status = PortStatus::Recovered;
+            } else if has_attached {
+                *status = PortStatus::Doubtful;
+            }
+        }
     }
 
     fn note_found(&mut self, diagnosis: &Diagnosis<'_>) {
-        let by_guest = self.situation.spec.policy.guest.is_some();
         for port in &diagnosis.found {
             let status = self.record.managed.entry(port.id.clone()).or_insert(PortStatus::Listed);
             *status = match *status {
                 PortStatus::Listed => PortStatus::Working,
-                PortStatus::BindingFailed if by_guest => PortStatus::Doubtful,
+                // Only the guest can have found these.
+                PortStatus::BindingFailed | PortStatus::Doubtful => PortStatus::Recovered,
                 other => other,
             };
         }
@@ -446,15 +481,10 @@ impl<'a> Machine<'a, '_> {
         {
             record.clear_counters();
         }
-        let has_failed = |status: &PortStatus| {
-            matches!(status, PortStatus::BindingFailed | PortStatus::Doubtful)
-        };
-        let has_no_guest_driver = self.situation.spec.policy.guest.is_none();
-        let doubtful =
-            record.managed.iter().find(|(_, status)| has_no_guest_driver && has_failed(status));
-        let caveat = doubtful.map(|(id, _)| {
-            format!("port {id} is ACTIVE, but its attach failed, so the guest may lack it")
-        });
-        self.enter(State::Configured, caveat.unwrap_or_default(), Next::Rest)
+        self.enter(State::Configured, "", Next::Rest)
     }
+}
+
+fn attached_fingerprint(view: &View) -> u64 {
+    fingerprint(&view.attached().map(|port| &port.id).collect::<BTreeSet<_>>())
 }

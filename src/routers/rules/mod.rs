@@ -5,6 +5,7 @@
 //! [`record::Record`]. [`disruption`] holds the steps that interrupt the VM.
 
 pub mod advice;
+pub mod creation;
 pub mod disruption;
 pub mod document;
 mod escalation;
@@ -13,6 +14,7 @@ pub mod goal;
 pub mod inventory;
 pub mod machine;
 pub mod ports;
+pub mod preflight;
 mod push;
 pub mod read_plan;
 pub mod record;

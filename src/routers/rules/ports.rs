@@ -18,6 +18,10 @@ pub struct Diagnosis<'a> {
     pub unmanaged: Vec<&'a Port>,
     /// To be detached once that is approved.
     pub unapproved: Vec<&'a Port>,
+    /// Those of them that Nova may delete, which only an operator can approve.
+    pub at_risk: Vec<&'a Port>,
+    /// ACTIVE after a failed attach, with nothing to show that the guest has them.
+    pub unproved: Vec<&'a Port>,
     /// Detaches come before attaches.
     pub calls: Vec<Change>,
     /// What keeps the router from its goal, and is not ours to change.
@@ -58,6 +62,9 @@ pub fn diagnose<'a>(
     let release =
         |port: &Port| Change::Release { port: port.id.clone(), revision: port.revision_number };
     let failed = |port: &Port| attach_failed(port, record.managed.get(&port.id).copied());
+    let needs_proof = |port: &Port| {
+        failed(port) || record.managed.get(&port.id).is_some_and(|status| status.needs_proof())
+    };
     // MACs are unique only within a network, so each NIC of the guest stands for one port.
     let mut nics: Vec<&str> = match &view.guest {
         Guest::Sees { nics, .. } => nics.iter().map(|nic| nic.mac.as_str()).collect(),
@@ -69,7 +76,7 @@ pub fn diagnose<'a>(
             .position(|mac| *mac == port.mac)
             .map(|index| nics.swap_remove(index))
             .is_some(),
-        None => port.is_active() && !(failed(port) && may_release),
+        None => port.is_active() && !needs_proof(port),
     };
 
     for slot in &goal.slots {
@@ -87,12 +94,19 @@ pub fn diagnose<'a>(
         };
         diagnosis.expected.push(port);
         if view.is_attached(port) {
-            diagnosis.needs_direct_reading |= failed(port) && port.is_active();
+            diagnosis.needs_direct_reading |= needs_proof(port) && port.is_active();
             match (is_found(port), failed(port)) {
                 (true, _) => diagnosis.found.push(port),
                 (false, true) if may_release => releases.push(release(port)),
                 (false, true) if !port.is_active() => {
                     diagnosis.stuck.push(format!("the binding of port {} failed", port.label()))
+                }
+                (false, _) if port.is_active() && spec.policy.guest.is_none() => {
+                    diagnosis.unproved.push(port);
+                    diagnosis.obstacles.push(format!(
+                        "port {} is ACTIVE, but its attach failed, so the guest may lack it; a hard reboot plugs it",
+                        port.label()
+                    ));
                 }
                 (false, _) => diagnosis.unseen.push(port),
             }
@@ -144,7 +158,7 @@ pub fn diagnose<'a>(
             // It may be the very port that did not resolve.
         } else if failed(port) && may_release {
             releases.push(release(port));
-        } else if failed(port) || status == Some(&PortStatus::Doubtful) {
+        } else if needs_proof(port) || status == Some(&PortStatus::Recovered) {
             diagnosis.obstacles.push(format!(
                 "port {label} is not detached, as its attach failed and Nova would delete it"
             ));
@@ -163,19 +177,21 @@ pub fn diagnose<'a>(
                 .push(format!("port {label} is not detached, as it is the server's last"));
         } else {
             working -= 1;
-            if record.approved.contains(&port.id) {
+            let is_at_risk = !outlives_detach(port, spec, view, record);
+            let approvals = if is_at_risk { &record.expendable } else { &record.approved };
+            if approvals.contains(&port.id) {
                 diagnosis.calls.push(Change::Detach { port: port.id.clone() });
-            } else {
-                diagnosis.unapproved.push(port);
+                continue;
             }
+            diagnosis.unapproved.push(port);
+            let mut obstacle = format!("the detach of port {label} waits for approval");
+            if is_at_risk {
+                diagnosis.at_risk.push(port);
+                obstacle += ", as Nova may delete the port with its address";
+            }
+            diagnosis.obstacles.push(obstacle + "; run `pointsman router approve`");
         }
     }
-    diagnosis.obstacles.extend(diagnosis.unapproved.iter().map(|port| {
-        format!(
-            "the detach of port {} waits for approval; run `pointsman router approve`",
-            port.label()
-        )
-    }));
 
     // Only what is detached by now makes room: a detach can fail.
     let room = max_nics.saturating_sub(view.attached().count());
@@ -196,8 +212,8 @@ fn has_failed_binding(port: &Port) -> bool {
 pub fn attach_failed(port: &Port, status: Option<PortStatus>) -> bool {
     match status {
         Some(PortStatus::BindingFailed) => true,
-        Some(PortStatus::Working | PortStatus::Plugged | PortStatus::Doubtful) => false,
         Some(PortStatus::Listed) | None => has_failed_binding(port),
+        Some(_) => false,
     }
 }
 
@@ -206,6 +222,20 @@ pub fn has_worked(port: &Port, record: &Record) -> bool {
     port.is_bound()
         || matches!(record.managed.get(&port.id), Some(PortStatus::Working | PortStatus::Plugged))
             && !has_failed_binding(port)
+}
+
+/// Nova deletes the ports that it made for a server, once it is done with them. It does not say
+/// which those are, but it cannot have made a port that is older than the server, or one of ours.
+fn outlives_detach(port: &Port, spec: &Router, view: &View, record: &Record) -> bool {
+    let server_created = view.server.as_ref().and_then(|server| server.created);
+    // Times are in whole seconds, and Nova gives its ports no name.
+    let is_older = port
+        .created_at
+        .zip(server_created)
+        .is_some_and(|(made, booted)| made < booted || made == booted && !port.name.is_empty());
+    is_older
+        || port.was_made_for(&spec.name)
+        || record.managed.get(&port.id) == Some(&PortStatus::Plugged)
 }
 
 fn is_management_address(port: &Port, spec: &Router) -> bool {

@@ -15,7 +15,8 @@ pub(super) fn push(
     guest_boot: Option<u64>,
 ) -> Option<Next> {
     let Situation { spec, goal, view, rules, now, .. } = machine.situation;
-    let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
+    let draft = goal.document.as_ref()?;
+    let document = draft.complete(&spec.name, view, nics);
     let digest = fingerprint(&document);
     let boot = view.actions.as_ref().map(|log| {
         let last = log.iter().find(|action| action.is_boot());
@@ -23,11 +24,10 @@ pub(super) fn push(
     });
     let applied = document::is_applied(&document, nics);
     let may_hold = |pushed: &&mut Pushed| {
-        let has_lost_it = pushed.applied && applied == Some(false);
         pushed.document == digest
             && pushed.guest_boot == guest_boot
             && !pushed.superseded
-            && !has_lost_it
+            && applied != Some(false)
     };
     if let Some(pushed) = machine.record.pushed.as_mut().filter(may_hold) {
         if boot.map_or(pushed.server_updated == server.updated, |boot| boot == pushed.boot) {
@@ -39,6 +39,12 @@ pub(super) fn push(
         }
     }
 
+    let is_change = machine.record.pushed.as_ref().is_some_and(|last| last.document != digest);
+    if is_change && draft.is_from_one_sweep() || document::lacks_router_address(&document, goal, view)
+    {
+        let reason = "waiting for the next sweep, as the last may have missed something";
+        return Some(machine.enter(State::ConfigureVm, reason, Next::Rest));
+    }
     if machine.record.offered.is_some_and(|offered| offered != digest) {
         machine.record.pushes.new_goal(*now);
     }
@@ -50,7 +56,7 @@ pub(super) fn push(
     }
     if let Err(Cooling { until }) = machine.record.pushes.charge(&rules.allowance(), *now) {
         let cause = machine.record.last_error.clone();
-        let cause = cause.unwrap_or("the guest keeps losing its configuration".into());
+        let cause = cause.unwrap_or("the guest accepts its configuration, but does not keep the addresses".into());
         return Some(machine.enter(State::Cooldown, cause, Next::Until(until)));
     }
     machine.record.offered = Some(digest);

@@ -11,10 +11,9 @@ use super::disruption::{Disruption, ServerSpec, Stage};
 use super::facts::View;
 use super::refusal::Refusal;
 use crate::budget::Budget;
-use crate::call::{CallResult, request_id};
+use crate::call::{CallResult, Fault, request_id};
 use crate::config::{self, Router};
 use crate::limits;
-use crate::secret::Secret;
 use crate::time::Time;
 
 #[derive(
@@ -77,8 +76,13 @@ pub enum Change {
         version: Pushed,
     },
     Reboot,
-    Stop,
+    Rebuild {
+        image: String,
+    },
+    Start,
     DeleteServer,
+    /// Ends a soft delete, during which the server keeps its ports.
+    ForceDeleteServer,
     CreateServer {
         server_spec: Box<ServerSpec>,
         ports: Vec<String>,
@@ -107,8 +111,9 @@ impl Change {
             Self::DeletePort { .. } => "delete_port",
             Self::Push { .. } => "push",
             Self::Reboot => "reboot",
-            Self::Stop => "stop",
-            Self::DeleteServer => "delete_server",
+            Self::Rebuild { .. } => "rebuild",
+            Self::Start => "start",
+            Self::DeleteServer | Self::ForceDeleteServer => "delete_server",
             Self::CreateServer { .. } => "create_server",
         }
     }
@@ -133,13 +138,23 @@ pub enum PortStatus {
     /// It has been seen working on this server.
     #[serde(rename = "sound")]
     Working,
-    /// We attached it, so Nova will keep it when the server goes.
+    /// We attached it, so Nova will keep it after a detach.
     Plugged,
     /// It names the server, but Nova never gave it to the guest, and would delete it on a detach.
     BindingFailed,
     /// Its attach failed, and yet the guest may have it. So it may not be released, and Nova may
     /// still delete it on a detach.
     Doubtful,
+    /// Its attach failed, and a later boot or attach, or the guest, has shown that it is plugged.
+    /// Nova may still delete it on a detach.
+    Recovered,
+}
+
+impl PortStatus {
+    /// Whether its attach failed, and nothing has shown since that the guest has it.
+    pub fn needs_proof(self) -> bool {
+        matches!(self, Self::BindingFailed | Self::Doubtful)
+    }
 }
 
 /// An attach or detach whose end has not been seen. Nothing else is sent to the VM meanwhile.
@@ -182,6 +197,8 @@ pub struct Record {
     pub managed: BTreeMap<String, PortStatus>,
     /// Ports whose detach has passed the limit on mass changes.
     pub approved: BTreeSet<String>,
+    /// Those of them that an operator has approved, though Nova may delete them.
+    pub expendable: BTreeSet<String>,
     /// Its other detaches were part of a mass change, and only an operator lets them through.
     pub withheld: bool,
 
@@ -199,6 +216,8 @@ pub struct Record {
     pub hypervisor_refused: bool,
     /// The newest entry in the server's log that is accounted for.
     pub last_action: Option<String>,
+    /// While a port needs proof, the fingerprint of the ports that were attached at `last_action`.
+    pub attached: Option<u64>,
     /// Since when an attached port has not been found.
     pub unseen_since: Option<Time>,
 
@@ -209,6 +228,8 @@ pub struct Record {
 
     pub reboots: u32,
     pub boots: u32,
+    /// Requests for a VM since Nova last made one. Those that it refuses are no boots.
+    pub creates: Budget,
     /// The next VM was charged to `boots` before the old one was touched.
     #[serde(rename = "boot_is_paid")]
     pub boot_is_charged: bool,
@@ -220,10 +241,10 @@ pub struct Record {
     pub rebuild: Option<Rebuild>,
     #[serde(rename = "surgery")]
     pub disruption: Option<Disruption>,
-    /// Kept from before the old VM stops until the new one works.
+    /// Kept from the request for a missing VM until that works.
     #[serde(rename = "blueprint")]
     pub server_spec: Option<Box<ServerSpec>>,
-    /// The configuration made this VM, so it also knows the user data.
+    /// The agent made this VM, so it may delete it if it never boots.
     #[serde(rename = "born_here")]
     pub created_by_agent: bool,
 
@@ -237,12 +258,17 @@ pub struct Record {
     pub would_do: Unstored<Option<String>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rebuild {
     pub image: Option<String>,
     /// A request that was stored without its time may be of any age, and so counts as expired.
     #[serde(default)]
     pub asked_at: Time,
+    /// The server that the router had then. The request is for no other.
+    pub server: Option<String>,
+    /// Calls for it that turned out not to have reached Nova.
+    #[serde(default)]
+    pub lost_calls: u32,
 }
 
 impl Rebuild {
@@ -273,6 +299,7 @@ impl Record {
             for status in self.managed.values_mut() {
                 *status = PortStatus::Listed;
             }
+            self.expendable.clear();
             self.hotplug = None;
             self.pushed = None;
             self.last_action = None;
@@ -282,16 +309,11 @@ impl Record {
         self.server = Some((spec.server.clone(), id.into()));
     }
 
-    /// The VM's user data, if that is known without asking Nova.
-    pub fn user_data(&self, spec: &Router) -> Option<Option<Secret>> {
-        let saved = self.server_spec.as_ref().map(|server_spec| server_spec.user_data.clone());
-        saved.or(self.created_by_agent.then(|| spec.user_data.clone().flatten()))
-    }
-
     /// Forgets every failure, after `healthy_after` or on `router reset`.
     pub fn clear_counters(&mut self) {
         self.replugs = Budget::default();
         self.pushes = Budget::default();
+        self.creates = Budget::default();
         self.reboots = 0;
         self.boots = 0;
         self.escalated_round = 0;
@@ -312,7 +334,21 @@ impl Record {
         }
     }
 
-    /// Gives up every plan to delete the VM, because the agent stops managing it and the plan may
+    /// The call for an operator's rebuild has not reached Nova. Makes the request pending again, so
+    /// that it passes every check anew. Returns whether there was one with a try left.
+    pub(super) fn renew_rebuild(&mut self) -> bool {
+        let request = self.disruption.as_mut().and_then(|disruption| disruption.request.take());
+        let Some(mut request) = request else { return false };
+        request.lost_calls += 1;
+        if request.lost_calls >= limits::UNCLEAR_CALLS {
+            return false;
+        }
+        self.rebuild = Some(request);
+        self.disruption = None;
+        true
+    }
+
+    /// Gives up every plan to wipe the VM, because the agent stops managing it and the plan may
     /// be wrong by the time it does again. If the VM is gone already, its server spec stays.
     pub fn cancel_disruption(&mut self, why: &str) {
         self.give_up_rebuild(why);
@@ -323,7 +359,7 @@ impl Record {
     }
 
     pub fn end_cooldowns(&mut self, now: Time) {
-        for budget in [&mut self.replugs, &mut self.pushes] {
+        for budget in [&mut self.replugs, &mut self.pushes, &mut self.creates] {
             if budget.cooling(now).is_some() {
                 budget.end_cooldown();
             }
@@ -348,7 +384,7 @@ impl Record {
     }
 
     pub fn cooling(&self, now: Time) -> Option<Time> {
-        self.replugs.cooling(now).max(self.pushes.cooling(now))
+        self.replugs.cooling(now).max(self.pushes.cooling(now)).max(self.creates.cooling(now))
     }
 
     /// Whether its next call is likely to fail or hang.
@@ -375,13 +411,6 @@ impl Record {
             || self.reboots + self.boots > 0 && self.state != State::Configured
     }
 
-    pub fn is_between_servers(&self, view: &View) -> bool {
-        match &self.disruption {
-            Some(disruption) => matches!(disruption.stage, Stage::Stopping | Stage::Deleting),
-            None => self.server_spec.is_some() && view.server.is_none(),
-        }
-    }
-
     /// Whether its next step continues work that has begun.
     pub fn is_mid_work(&self) -> bool {
         self.pass.is_some()
@@ -391,12 +420,15 @@ impl Record {
     }
 
     /// Whether Nova is still busy with something that we sent.
-    pub fn is_in_flight(&self, view: &View) -> bool {
+    pub fn is_in_flight(&self) -> bool {
         let is_followed = !matches!(self.state, State::Blocked | State::Debug);
-        is_followed
-            && (self.hotplug.is_some()
-                || self.disruption.is_some()
-                || self.is_between_servers(view))
+        is_followed && (self.hotplug.is_some() || self.disruption.is_some())
+    }
+
+    /// Whether a rebuild has been asked for, and Nova is not known to have taken it on.
+    pub fn awaits_rebuild(&self) -> bool {
+        let stage = self.disruption.as_ref().map(|disruption| disruption.stage);
+        self.rebuild.is_some() || stage == Some(Stage::RebuildSent)
     }
 
     /// Takes up a stored record after a restart. The clock may have been set either way, so each
@@ -404,6 +436,7 @@ impl Record {
     pub fn resume(&mut self, rules: &config::Routers, now: Time) {
         self.replugs.rewind(&rules.allowance(), now);
         self.pushes.rewind(&rules.allowance(), now);
+        self.creates.rewind(&rules.allowance(), now);
         self.last_call = self.last_call.min(Some(now));
         for since in self.waits() {
             *since = now;
@@ -441,7 +474,9 @@ impl Record {
             self.had_failure |= !unclear;
             self.hypervisor_refused = refusal == Some(Refusal::Hypervisor);
         }
-        if fault.is_some() || matches!(change, Change::Attach { .. } | Change::Detach { .. }) {
+        let is_paced =
+            matches!(change, Change::Attach { .. } | Change::Detach { .. } | Change::Push { .. });
+        if fault.is_some() || is_paced {
             self.last_call = Some(now);
         }
         match change {
@@ -457,6 +492,9 @@ impl Record {
                     self.unseen_since = None;
                 } else if refusal == Some(Refusal::BindingFailed) {
                     self.managed.insert(port.clone(), PortStatus::BindingFailed);
+                } else if attach && !unclear && fault.and_then(Fault::status) == Some(500) {
+                    // Nova may have claimed the port before it failed.
+                    self.managed.insert(port.clone(), PortStatus::Doubtful);
                 }
             }
             Change::Push { version, .. } if fault.is_none() => {
@@ -466,14 +504,29 @@ impl Record {
                 }
                 self.pushed = Some(version.clone());
             }
-            Change::Reboot | Change::Stop | Change::DeleteServer | Change::CreateServer { .. } => {
+            Change::Reboot
+            | Change::Rebuild { .. }
+            | Change::Start
+            | Change::DeleteServer
+            | Change::ForceDeleteServer
+            | Change::CreateServer { .. } => {
                 let Some(disruption) = &mut self.disruption else { return };
                 disruption.since = now;
                 disruption.refused = fault.is_some() && !unclear;
-                if let (Change::CreateServer { .. }, Ok(receipt)) = (change, result)
-                    && let Some(id) = &receipt.created
-                {
-                    self.adopt(spec, id);
+                match (change, result) {
+                    (Change::Rebuild { .. }, Ok(_)) => disruption.note_accepted(),
+                    (Change::Rebuild { .. }, Err(Fault::NotSent(_))) => {
+                        self.renew_rebuild();
+                    }
+                    (Change::CreateServer { .. }, Ok(receipt)) => {
+                        if let Some(id) = &receipt.created {
+                            self.adopt(spec, id);
+                        }
+                    }
+                    (Change::CreateServer { .. }, Err(_)) if !unclear => {
+                        self.boots = self.boots.saturating_sub(1);
+                    }
+                    _ => {}
                 }
             }
             Change::Release { .. }

@@ -1,5 +1,6 @@
 //! One router in a scene that a test arranges.
 
+mod creating;
 mod goals;
 mod ports;
 mod replacing;
@@ -10,7 +11,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::disruption::{Preflight, PreflightPlan, ServerSpec};
+use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
 use super::goal::{self, Goal, Slot};
 use super::inventory::Inventory;
@@ -56,7 +57,8 @@ fn down(id: &str) -> Port {
 pub fn server() -> Server {
     let (id, name, status, project) = ("vm".into(), "edge".into(), "ACTIVE".into(), "ours".into());
     let created = Some(Time::default() + Duration::from_secs(1));
-    Server { id, name, status, project, created, ..Server::default() }
+    let launched_at = Some(String::new());
+    Server { id, name, status, project, created, launched_at, ..Server::default() }
 }
 
 pub fn parse<T: serde::de::DeserializeOwned>(value: Value) -> T {
@@ -181,9 +183,16 @@ impl Scene {
     #[track_caller]
     fn preflight(&mut self) -> Next {
         let Next::Preflight(plan) = self.step() else { panic!("no plan: {:?}", self.record) };
-        let server_spec = ServerSpec { name: "edge".into(), ..ServerSpec::default() };
-        let found = Ok(plan.needs_server_spec.then(|| Box::new(server_spec)));
-        self.decide(Some(&(plan, found)))
+        self.decide(Some(&(plan, Ok(findings()))))
+    }
+
+    /// The same, and that step must be a call, which gets `result`.
+    #[track_caller]
+    fn checked_call(&mut self, result: CallResult) -> Change {
+        let Next::Call(change) = self.preflight() else { panic!("no call: {:?}", self.record) };
+        self.record.called(&self.spec, &change, &result, self.now);
+        self.now = self.now + self.rules.retry_delay;
+        change
     }
 
     #[track_caller]
@@ -201,22 +210,32 @@ impl Scene {
         self
     }
 
-    /// The reboot has not helped, and the stop is about to be sent.
+    /// The reboot has not helped, and the rebuild is about to be sent.
     fn condemned() -> Self {
         let mut scene = Self::new().overdue(Escalate::Replace);
         scene.record.reboots = 1;
-        assert_eq!((scene.preflight(), scene.record.boots), (Next::Call(Change::Stop), 1));
+        assert_eq!((scene.preflight(), scene.record.boots), (Next::Call(rebuild()), 1));
         scene
     }
 
-    /// The new VM has been asked for.
-    fn reborn(mut self) -> Self {
-        assert_eq!(
-            self.showing(Some("SHUTOFF")).call(Ok(Receipt::default())),
-            Change::DeleteServer
-        );
-        let created = self.showing(None).call(Ok(Receipt::default()));
-        assert!(matches!(created, Change::CreateServer { .. }), "{created}");
+    /// Nova has accepted the rebuild.
+    fn accepted(mut self) -> Self {
+        self.record.called(&self.spec, &rebuild(), &Ok(Receipt::default()), self.now);
+        self.log("rebuild", false);
         self
     }
+
+    fn asked_to_rebuild(mut self) -> Self {
+        let server = self.view.server_id().map(Into::into);
+        self.record.rebuild = Some(Rebuild { asked_at: self.now, server, ..Rebuild::default() });
+        self
+    }
+}
+
+fn rebuild() -> Change {
+    Change::Rebuild { image: "image".into() }
+}
+
+fn findings() -> Findings {
+    Findings { image: "image".into(), flavor: "flavor".into(), reserved_networks: Vec::new() }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::disruption::ServerSpec;
+use super::preflight::Findings;
 use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, View};
 use super::goal::{Goal, Slot};
 use super::inventory::Inventory;
@@ -129,6 +129,7 @@ impl World {
                 let mut rested = aged(record);
                 rested.replugs.rewind(&rules.allowance(), Time::default());
                 rested.pushes.rewind(&rules.allowance(), Time::default());
+                rested.creates.rewind(&rules.allowance(), Time::default());
                 rested.healthy_since.0 = rested.healthy_since.0.map(|_| Time::default());
                 to(rested, Step { rests: true, ..Step::default() });
                 for view in &views {
@@ -151,6 +152,10 @@ impl World {
         let step = |record: &mut Record, preflight: Option<&_>| {
             let Self { spec, goal, .. } = self;
             record.last_action = None;
+            // Each sight's log is new.
+            if let Some(disruption) = &mut record.disruption {
+                disruption.earlier_rebuild = None;
+            }
             record.approved.insert("wan".into());
             let [fleet_veto, pair_veto] = [None; 2];
             machine::step(
@@ -174,8 +179,7 @@ impl World {
             let mut refused = record.clone();
             step(&mut refused, Some(&(plan.clone(), Err(String::new()))));
             to(refused, Step::default());
-            let cleared =
-                (plan.clone(), Ok(plan.needs_server_spec.then(Box::<ServerSpec>::default)));
+            let cleared = (plan.clone(), Ok(Findings::default()));
             next = step(&mut record, Some(&cleared));
         }
         // Lasting health may have cleared the counters, and then it counts as a rest.
@@ -236,6 +240,7 @@ fn key(record: &Record, now: Time) -> impl std::hash::Hash + Eq + use<> {
         record.server_spec.is_some(),
         record.server.is_some(),
         record.boot_is_charged,
+        record.creates.outline(now),
     );
     (budgets, may_escalate, pass, waits, vm, record.pushed.clone())
 }
@@ -307,21 +312,23 @@ fn no_endless_loop_whatever_becomes_of_a_vm() {
     world.servers.extend([
         None,
         with("ERROR", None),
+        with("ERROR", None).map(|server| Server { launched_at: None, ..server }),
         with("SHUTOFF", None),
         with("ACTIVE", Some("busy")),
     ]);
     world.guests =
         vec![Guest::Silent(String::new()), sees(&["mgmt"], &[]), sees(&["mgmt", "wan"], &[])];
     world.ports.truncate(2);
-    world.new_actions.clear();
+    world.new_actions = vec![("rebuild", false)];
     world.passes = 1;
     check(
         &world,
         &[
             ("attach", 1 + BOOTS),
             ("reboot", 1),
-            ("stop", BOOTS),
-            ("delete_server", 10),
+            ("rebuild", BOOTS),
+            ("start", 10),
+            ("delete_server", 5),
             ("create_server", BOOTS),
         ],
     );

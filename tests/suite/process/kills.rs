@@ -78,8 +78,9 @@ fn accepted_means_finished_once_whenever_the_agent_is_killed() {
         };
         assert_eq!(BTreeSet::from_iter(&lines).len(), lines.len(), "{story}");
         assert_eq!(count("POST", "/os-interface"), 1, "{story}");
+        let rebuilds = calls.iter().filter(|it| it.body["rebuild"].is_object()).count();
         for (ran, count, whole) in
-            [(&moved, count("PUT", "/provision"), NODES), (&rebuilt, count("POST", "/servers"), 1)]
+            [(&moved, count("PUT", "/provision"), NODES), (&rebuilt, rebuilds, 1)]
         {
             assert!([(0, whole), (69, whole), (69, 0)].contains(&(ran.code, count)), "{story}");
             let warns = ["may have acted", "was accepted"].iter().any(|it| ran.err.contains(it));

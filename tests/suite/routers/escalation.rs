@@ -4,7 +4,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use super::rig::{Rig, Watch, blind, declare, declare_all, soon};
-use crate::support::{Agent, Router, Rule, text, wait_for};
+use crate::support::{Agent, Port, Router, Rule, text, wait_for};
 
 #[test]
 fn an_ignored_attach_cools_down_and_is_cured_by_one_reboot_where_that_is_allowed() {
@@ -54,54 +54,145 @@ fn accepted_means_finished_a_rebuild_survives_lost_replies_and_crashes() {
     let rebuild = format!("router rebuild {}", router.name);
     let mut agent = rig.start(&declare_all([&router]));
     agent.settles(&router, 2);
-    agent.run(&rebuild).exits(1).says("set user_data");
-    agent.reload(&rig.config(&(declare_all([&router]) + "user_data = ''")));
     agent.run(&format!("{rebuild} --image absent")).exits(1).says("image absent is not found");
     assert_eq!(rig.changes().len(), 1);
 
     rig.nova.set_rule(|request| if request.method == "GET" { Rule::Pass } else { Rule::DropReply });
     agent.run(&format!("{rebuild} --image {}", rig.image_and_flavor().0)).exits(0);
-    for calls in 2..=4 {
-        wait_for("the next step", || (rig.changes().len() >= calls).then_some(()));
-        agent.crash();
-    }
+    agent.crash();
     let new = agent.when(&router, |it| it["state"] == "configured" && it["boots"] == 1);
-    assert_ne!(new["server_id"], router.server_id);
+    assert_eq!(new["server_id"], router.server_id);
     for port in [&router.management, &router.ports[0]] {
-        assert_eq!(new["server_id"], rig.holder(port));
+        assert_eq!(rig.holder(port), router.server_id);
     }
-    let steps = [("POST", "os-stop"), ("DELETE", &router.server_id), ("POST", "/servers ")];
+    assert_eq!((rig.sent("POST", "rebuild"), rig.changes().len()), (1, 2));
+}
+
+#[test]
+fn a_stopped_router_runs_after_a_rebuild_and_has_the_user_data_of_its_settings() {
+    let (rig, [router]) = Rig::new();
+    let mut agent = Agent::new(&rig.config(&(declare_all([&router]) + "user_data = 'seed'")));
+    agent.write("seed", "hunter2");
+    agent.launch(&[]);
+    agent.settles(&router, 2);
+    rig.act(&router, json!({"os-stop": null}));
+    agent.reaches_for(&router, "blocked", "SHUTOFF");
+    agent.run(&format!("router rebuild {} --wait", router.name)).exits(0);
+    let server = rig.server(&router.server_id);
     assert_eq!(
-        (steps.map(|(method, words)| rig.sent(method, words)), rig.changes().len()),
-        ([1; 3], 4)
+        [&server["status"], &server["OS-EXT-SRV-ATTR:user_data"]],
+        ["ACTIVE", "aHVudGVyMg=="]
     );
 }
 
 #[test]
-fn no_harm_unasked_a_server_with_a_namesake_or_a_volume_is_not_replaced() {
+fn no_harm_unasked_a_server_that_boots_from_a_volume_is_not_rebuilt() {
     let (rig, [router]) = Rig::new();
-    let (image, flavor) = rig.image_and_flavor();
-    let networks = [json!({"port": router.ports[1].id})];
-    let twin =
-        json!({"name": router.name, "imageRef": image, "flavorRef": flavor, "networks": networks});
-    let twin = rig.by_hand("POST", "/servers", json!({"server": twin}))["server"]["id"].take();
     let agent = rig.start(&declare(&router, &[]));
-    agent.reaches_for(&router, "blocked", "ambiguous");
-    let by_id = format!("server = '{}'\nuser_data = ''", router.server_id);
-    agent.reload(&rig.config(&(declare(&router, &[]) + &by_id)));
     agent.settles(&router, 1);
-    agent.run(&format!("router rebuild {}", router.name)).exits(1).says(text(&twin));
-
     // The lab has no Cinder.
     let (path, mut server) =
         (format!("/servers/{}", router.server_id), rig.server(&router.server_id));
-    server["os-extended-volumes:volumes_attached"] = json!([{"id": "data"}]);
+    server["image"] = json!("");
     rig.nova.set_rule(move |request| match request.path == path {
         true => Rule::Answer(200, json!({"server": server})),
         false => Rule::Pass,
     });
-    agent.run(&format!("router rebuild {}", router.name)).exits(1).says("has volumes");
+    agent.run(&format!("router rebuild {}", router.name)).exits(1).says("boots from a volume");
     rig.assert_untouched();
+}
+
+#[test]
+fn a_disabled_host_has_to_answer_and_a_missing_console_is_an_answer() {
+    let (rig, [router]) = Rig::new();
+    let mut server = rig.server(&router.server_id);
+    server["host_status"] = json!("MAINTENANCE");
+    let console_answers = |status, message: &'static str| {
+        let (path, server) = (format!("/servers/{}", router.server_id), server.clone());
+        rig.nova.set_rule(move |request| {
+            if request.body["os-getConsoleOutput"].is_object() {
+                Rule::Answer(status, json!({"fault": {"message": message}}))
+            } else if request.path == path {
+                Rule::Answer(200, json!({"server": server}))
+            } else if request.path.starts_with("/servers/detail") {
+                Rule::Answer(200, json!({"servers": [server]}))
+            } else {
+                Rule::Pass
+            }
+        });
+    };
+    console_answers(404, "Guest does not have a console available.");
+    let agent = rig.start(&declare(&router, &[]));
+    agent.settles(&router, 1);
+    console_answers(500, "MessagingTimeout");
+    agent.reaches_for(&router, "unknown", "no sign of life");
+}
+
+#[test]
+fn a_vm_is_created_at_the_newest_version_that_nova_has() {
+    let (rig, [seeded]) = Rig::new();
+    let router = Router { name: rig.fresh_name(), ..seeded };
+    let (image, flavor) = rig.image_and_flavor();
+    rig.nova.set_rule(|request| {
+        if request.headers.get("openstack-api-version").is_some_and(|it| it == "compute 2.72") {
+            Rule::Answer(406, json!({"fault": {"message": "Version 2.72 is not supported"}}))
+        } else {
+            Rule::Pass
+        }
+    });
+    let declared = declare_all([&router]);
+    let agent = rig.start(&format!("{declared}image = '{image}'\nflavor = '{flavor}'"));
+    assert_eq!(agent.settles(&router, 1)["boots"], 1);
+    assert_eq!(rig.sent("POST", "/servers "), 2);
+}
+
+/// Only an admin may plug such a port, so a member could never give it to a new server.
+#[test]
+#[ignore = "needs the real lab"]
+fn a_member_rebuilds_a_router_whose_wan_port_is_on_an_unshared_external_network() {
+    let (rig, [router]) = Rig::new();
+    let create = |kind: &str, fields: Value| {
+        rig.admin("network", "POST", &format!("/v2.0/{kind}s"), json!({kind: fields}))[kind].take()
+    };
+    let network = create("network", json!({"name": router.name, "router:external": true}));
+    let subnet = json!({
+        "network_id": network["id"], "cidr": "198.51.100.0/24", "ip_version": 4, "enable_dhcp": false,
+    });
+    create("subnet", subnet);
+    let wan = json!({
+        "name": format!("{}-wan", router.name), "network_id": network["id"],
+        "project_id": rig.server(&router.server_id)["tenant_id"],
+    });
+    let wan: Port = serde_json::from_value(create("port", wan)).unwrap();
+    let interfaces = format!("/servers/{}/os-interface", router.server_id);
+    let attachment = json!({"interfaceAttachment": {"port_id": wan.id}});
+    let (status, body) = rig.call("routers", "compute", "POST", &interfaces, attachment.clone());
+    assert!(status >= 400, "{body}");
+    rig.admin("compute", "POST", &interfaces, attachment);
+
+    let ports = [&router.management, &router.ports[0], &wan];
+    let (image, flavor) = rig.image_and_flavor();
+    let declared = declare(&router, &ports);
+    let agent = rig.start(&format!("{declared}image = '{image}'\nflavor = '{flavor}'"));
+    agent.settles(&router, 3);
+    for command in
+        [format!("router rebuild {} --wait", router.name), format!("history {}", router.name)]
+    {
+        println!("$ {command}\n{}", agent.run(&command).exits(0).out);
+    }
+    rig.wait_status(&router.server_id, "ACTIVE");
+    let macs = rig.guest(&router.server_id).macs;
+    for port in ports {
+        assert!(rig.holder(port) == router.server_id && macs.contains(&port.mac), "{port:?}");
+    }
+    assert_eq!((rig.sent("POST", "rebuild"), rig.changes().len()), (1, 2));
+
+    // A VM that is lost comes back with the ports that a member may plug.
+    rig.delete_server(&router.server_id);
+    let report = agent.when(&router, |it| it["state"] == "cooldown");
+    println!("{}", agent.run(&format!("explain {}", router.name)).out);
+    assert_eq!(rig.guest(text(&report["server_id"])).macs.len(), 2);
+    assert_eq!(rig.sent("POST", "/servers "), 1);
 }
 
 #[test]
@@ -145,22 +236,14 @@ fn a_replacement_follows_a_reboot_that_did_not_help_and_keeps_what_the_vm_had() 
     let old = rig.wait_status(&server_id, "ACTIVE");
     let router = Router { name, server_id, ..seeded };
 
-    // An admin sees the user data, but cannot use the key pair of another user.
     let declared = declare(&router, &[&port]);
-    let admin = rig.start(&format!("cloud = 'admin'{}project = 'routers'", declare(&router, &[])));
-    admin.settles(&router, 1);
-    admin.run(&format!("router rebuild {}", router.name)).exits(1).says("key pair");
-    drop(admin);
-
     let timers = format!("hotplug_timeout = {0}\ncooldown = {0}\n", soon());
     let settings = format!("escalate = 'replace'\n{timers}{}", rig.guest_driver());
-    let mut agent = Agent::new(&rig.config(&format!("{settings}{declared}user_data = 'seed'")));
-    agent.write("seed", "hunter2");
-    agent.launch(&[]);
+    let agent = rig.start(&format!("{settings}{declared}"));
     let report = agent.settles(&router, 2);
     assert_eq!([&report["reboots"], &report["boots"]], [1, 1]);
     let new = rig.server(text(&report["server_id"]));
-    assert_ne!(new["id"], old["id"]);
+    assert_eq!(new["id"], old["id"]);
     let kept = "name tenant_id flavor image key_name metadata tags OS-EXT-SRV-ATTR:user_data \
         OS-EXT-AZ:availability_zone";
     for field in kept.split(' ') {
@@ -170,5 +253,5 @@ fn a_replacement_follows_a_reboot_that_did_not_help_and_keeps_what_the_vm_had() 
     assert_eq!(group["server_group"]["members"], json!([new["id"]]));
     assert_eq!([&born_with, &port].map(|port| rig.holder(port)), [text(&new["id"]); 2]);
     let told = agent.log() + &agent.run("history").out;
-    assert!(!told.contains("hunter2") && !told.contains("aHVudGVyMg"));
+    assert!(!told.contains("aHVudGVyMg"));
 }

@@ -187,3 +187,24 @@ fn a_holder_that_is_frozen_or_cut_off_starts_no_change() {
     takes_over(&second);
     second.reaches(&router, "debug");
 }
+
+#[test]
+#[ignore = "needs etcd"]
+fn no_harm_unasked_a_pause_moves_with_the_lease() {
+    let (etcd, (rig, [router])) = (Etcd::start(), Rig::new());
+    let settings = config(&rig, &router, "edge", &etcd.with_tls());
+    let first = Agent::start(&settings);
+    takes_over(&first);
+    first.settles(&router, 2);
+    let second = Agent::start(&settings);
+    stands_by(&second, &first);
+    second.run("pause").exits(1).says(&format!("(pid {})", first.pid()));
+    first.run("pause").exits(0);
+    first.signal(Signal::SIGTERM);
+    unplug(&rig, &router);
+    takes_over(&second);
+    second.reaches_for(&router, "replug_vm", "paused; would attach");
+    assert_eq!((&second.json("status")["paused"], rig.changes().len()), (&json!(true), 1));
+    second.run("resume").exits(0);
+    second.settles(&router, 2);
+}

@@ -63,7 +63,7 @@ fn a_failed_binding_is_diagnosed_and_cured_with_no_reboot_and_no_port_lost() {
     let agent = Agent::start(&config(false, &[port]));
     agent.reaches_for(&router, "cooldown", &format!("the binding of port {} failed", port.name));
     agent.run(&format!("explain {}", router.name)).exits(0).says("do not detach");
-    agent.run(&format!("router rebuild {}", router.name)).exits(1).says("may delete port");
+    agent.run(&format!("router rebuild {}", router.name)).exits(1).says("may be unbound");
 
     // Bound at last, it is still a port that Nova would delete on a detach.
     rig.set_nobind(&port.id, false);

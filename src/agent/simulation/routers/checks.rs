@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{COOLDOWN, HEALTHY_AFTER, MAX_BOOTS, MAX_REPLUGS, Routers, Track};
 use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, World};
-use crate::routers::rules::record::Record;
+use crate::routers::rules::record::{Record, State};
 use crate::store::Kind;
 
 /// The oldest that a look at a router can be when a call rests on it: Nova may be that slow.
@@ -18,7 +18,8 @@ pub enum CallKind {
     Release,
     Push,
     Reboot,
-    Stop,
+    Rebuild,
+    Start,
     Delete,
     Create,
 }
@@ -35,7 +36,8 @@ impl CallKind {
             ("PUT", [.., "ports", port]) => (Self::Release, port),
             ("PUT", [.., "config"]) => (Self::Push, ""),
             ("POST", [.., "action"]) if call.body["reboot"].is_object() => (Self::Reboot, ""),
-            ("POST", [.., "action"]) => (Self::Stop, ""),
+            ("POST", [.., "action"]) if call.body["rebuild"].is_object() => (Self::Rebuild, ""),
+            ("POST", [.., "action"]) if call.body.get("os-start").is_some() => (Self::Start, ""),
             ("DELETE", [.., "servers", _]) => (Self::Delete, ""),
             ("POST", [.., "servers"]) => (Self::Create, ""),
             _ => panic!("no harm unasked: {call:?}"),
@@ -70,6 +72,8 @@ pub(super) fn check_call(scene: &mut Routers, host: &mut Host, call: &Call) {
     let index = index.unwrap_or_else(|| panic!("no harm unasked: {call:?} is for no router"));
     check_consent(scene, host, index, kind, port, call);
     let router = &mut scene.routers[index];
+    let is_in_debug = router.debug_since.is_some_and(|since| call.at - since > LATENCY);
+    assert!(!is_in_debug, "a stop stops: {call:?} in debug");
 
     let record: Record = host
         .agent()
@@ -77,14 +81,19 @@ pub(super) fn check_call(scene: &mut Routers, host: &mut Host, call: &Call) {
         .get(Kind::Router, &router.seeded.name)
         .unwrap()
         .expect("no endless loop: no record is stored");
+    if let Some(request) = record.disruption.as_ref().and_then(|it| it.request.as_ref()) {
+        let is_as_shown = request.server.as_ref().is_none_or(|id| call.path.contains(id));
+        assert!(is_as_shown, "a request is for the server as it was shown: {call:?}");
+        assert!(record.since < request.expires(), "a stop stops: {call:?} after {request:?}");
+    }
     let (charges, most, span) = match kind {
         CallKind::Attach | CallKind::Detach | CallKind::Release => {
             (record.replugs.spent(), MAX_REPLUGS, COOLDOWN)
         }
         CallKind::Push => (record.pushes.spent(), MAX_REPLUGS, COOLDOWN),
         CallKind::Reboot => (record.reboots, 1, HEALTHY_AFTER),
-        CallKind::Create => (record.boots, MAX_BOOTS, HEALTHY_AFTER),
-        CallKind::Stop | CallKind::Delete => {
+        CallKind::Rebuild | CallKind::Create => (record.boots, MAX_BOOTS, HEALTHY_AFTER),
+        CallKind::Start | CallKind::Delete => {
             (record.disruption.map_or(0, |it| it.tries), usize::MAX, Duration::ZERO)
         }
     };
@@ -96,7 +105,7 @@ pub(super) fn check_call(scene: &mut Routers, host: &mut Host, call: &Call) {
 
     let is_new = kind == CallKind::Push
         && std::mem::replace(&mut router.document, call.body.clone()) != call.body;
-    router.grants += usize::from(is_new || kind == CallKind::Create);
+    router.grants += usize::from(is_new || matches!(kind, CallKind::Rebuild | CallKind::Create));
     if kind >= CallKind::Reboot {
         router.disrupted = Some(call.number);
     }
@@ -113,7 +122,7 @@ fn check_consent(
 ) {
     let (router, partner, policy) =
         (&scene.routers[index], &scene.routers[1 - index], &scene.policy);
-    let is_paused = host.is_paused() && kind < CallKind::Delete;
+    let is_paused = host.is_paused();
     let world = &mut *host.world();
     let ails = call.at - router.ailed < STALENESS;
     let is_allowed = match kind {
@@ -122,10 +131,15 @@ fn check_consent(
         CallKind::Release => policy.release_ports,
         CallKind::Push => policy.push,
         CallKind::Reboot => policy.escalate != "never" && ails,
-        CallKind::Stop => router.rebuilds_asked > 0 || policy.escalate == "replace" && ails,
-        CallKind::Delete | CallKind::Create => {
-            router.rebuilds_asked > 0 || policy.escalate == "replace" || policy.image
+        CallKind::Rebuild | CallKind::Start => {
+            router.rebuilds_asked > 0 || (policy.escalate == "replace" || policy.image) && ails
         }
+        // Only a VM that has never run is deleted.
+        CallKind::Delete => {
+            let id = call.path.rsplit('/').next().unwrap();
+            policy.image && world.sim.compute.servers[id].guest.is_none()
+        }
+        CallKind::Create => policy.image,
     };
     assert!(is_allowed && !is_paused, "no harm unasked, and unknown is not missing: {call:?}");
 
@@ -134,7 +148,8 @@ fn check_consent(
         .is_some_and(|it| world.calls[it].granted.is_some_and(|at| call.at - at < 4 * LATENCY));
     let is_down =
         partner.server(world).is_none_or(|it| it.vm_state != "active" || it.task.is_some());
-    let takes_both = matches!(kind, CallKind::Reboot | CallKind::Stop) && is_ours && is_down;
+    let is_up = router.server(world).is_some_and(|server| server.vm_state == "active");
+    let takes_both = matches!(kind, CallKind::Reboot | CallKind::Rebuild) && is_ours && is_down && is_up;
     assert!(!(policy.pair && takes_both), "no harm unasked: {call:?} while its partner is down");
 }
 
@@ -164,4 +179,34 @@ pub(super) fn check_cloud(scene: &mut Routers, world: &mut World) {
             router.ailed = world.now;
         }
     }
+}
+
+/// A router turns `configured` only if its guest has lately been running with every listed port.
+pub(super) fn check_good_news(scene: &mut Routers, host: &mut Host) {
+    for router in &mut scene.routers {
+        let record: Option<Record> = host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
+        let world = &mut *host.world();
+        let (now, listed) = (world.now, router.listed());
+        let is_plugged = router.server(world).is_some_and(|server| {
+            let has = |port: &&String| server.guest.iter().any(|guest| guest.nics.contains_key(*port));
+            server.vm_state == "active" && listed.iter().all(has)
+        });
+        if is_plugged {
+            router.plugged = now;
+        }
+        let is_configured = record.is_some_and(|record| record.state == State::Configured);
+        if is_configured && !router.was_configured && !is_misled(router, world, scene.policy.guest) {
+            let name = &router.seeded.name;
+            assert!(now - router.plugged < STALENESS, "good news is true: {name} lacks a port");
+        }
+        router.was_configured = is_configured;
+    }
+}
+
+/// With no guest driver a reboot counts as plugging every port, though a soft one does not.
+pub(super) fn is_misled(router: &Track, world: &mut World, has_guest_driver: bool) -> bool {
+    let was_rebooted = |server: &mut crate::sim::Server| {
+        server.actions.iter().any(|action| action.name == "reboot")
+    };
+    !has_guest_driver && router.server(world).is_some_and(was_rebooted)
 }

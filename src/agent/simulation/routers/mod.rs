@@ -13,7 +13,8 @@ use super::Scene;
 use super::host::Host;
 use super::wire::{Call, Rate, World};
 use crate::api::{Reply, Request, RouterAction, RouterRequest};
-use crate::routers::rules::record::State;
+use crate::routers::rules::record::{Record, State};
+use crate::store::Kind;
 use crate::sim::{self, Work};
 use crate::time::Time;
 pub use checks::CallKind;
@@ -61,6 +62,11 @@ struct Track {
     dropped: Option<String>,
     /// When it was last seen to differ from its settings.
     ailed: Time,
+    /// When its guest was last seen running with every listed port.
+    plugged: Time,
+    was_configured: bool,
+    /// Since when the operator has had it in debug.
+    debug_since: Option<Time>,
     rebuilds_asked: usize,
     /// The last call that takes its VM down.
     disrupted: Option<usize>,
@@ -117,6 +123,9 @@ impl Routers {
                 unlisted,
                 dropped,
                 ailed,
+                plugged: Time::default(),
+                was_configured: false,
+                debug_since: None,
                 rebuilds_asked,
                 disrupted,
                 grants,
@@ -198,11 +207,13 @@ impl Scene for Routers {
     fn disturb(&mut self, host: &mut Host, random: &mut Rng) -> bool {
         let router = &mut self.routers[random.usize(..2)];
         let port = random.choice(&router.seeded.ports).unwrap().id.clone();
-        let choice = random.u8(..32);
+        let choice = random.u8(..34);
         match choice {
             0 | 1 => router.act(host, RouterAction::Update),
             2 => router.act(host, RouterAction::Reset),
             3 | 4 => router.act(host, RouterAction::Rebuild { image: None }),
+            32 | 33 if router.debug_since.is_some() => router.act(host, RouterAction::Manage),
+            32 => router.act(host, RouterAction::Debug),
             5..8 => {
                 router.dropped = router.dropped.is_none().then_some(port);
                 router.grants += 1;
@@ -256,7 +267,7 @@ impl Scene for Routers {
             }
             26 if self.policy.image => operate(world, &id, Work::Delete),
             27 => world.sim.stop_compute(now),
-            28.. => world.sim.start_compute(now),
+            28..32 => world.sim.start_compute(now),
             _ => {}
         }
         false
@@ -269,9 +280,14 @@ impl Scene for Routers {
     }
 
     fn check(&mut self, host: &mut Host) {
+        checks::check_good_news(self, host);
+        for router in &mut self.routers {
+            let record: Option<Record> = host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
+            let is_in_debug = record.is_some_and(|record| record.hands_off);
+            router.debug_since = is_in_debug.then(|| router.debug_since.unwrap_or(host.now()));
+        }
         let world = &mut *host.world();
         checks::check_cloud(self, world);
-        // A new VM inherits its faults with the metadata of the old one.
         for (index, router) in self.routers.iter().enumerate().filter(|_| self.is_healing) {
             let stays = |key: &String| self.is_one_sick && index == 0 && key == "lab:attach";
             router.server(world).into_iter().for_each(|it| it.metadata.retain(|key, _| stays(key)));
@@ -281,6 +297,9 @@ impl Scene for Routers {
     fn heal(&mut self, host: &mut Host) -> Result<(), String> {
         self.is_healing = true;
         self.lift_faults(&mut host.world());
+        for router in self.routers.iter_mut().filter(|router| router.debug_since.is_some()) {
+            router.act(host, RouterAction::Manage);
+        }
         let Reply::Routers(reports) = host.ask_now(Request::Router(RouterRequest::List)) else {
             unreachable!()
         };
@@ -293,8 +312,8 @@ impl Scene for Routers {
             let is_in_doubt = ["is attached, but", "its attach failed", "binding"]
                 .iter()
                 .any(|words| report.reason.contains(words));
-            // A port can turn ACTIVE after a failed attach that only the guest could tell of.
-            let is_blind = report.state == State::Configured && !self.policy.guest;
+            let is_blind = report.state == State::Configured
+                && checks::is_misled(router, &mut host.world(), self.policy.guest);
             let is_dead_end = DEAD_ENDS.iter().any(|words| report.reason.contains(words));
             if is_dead_end || self.bindings_fail && (is_in_doubt || is_blind) {
                 Self::help_out(router, host);

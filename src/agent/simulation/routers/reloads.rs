@@ -110,3 +110,24 @@ fn a_detach_comes_first_even_if_the_router_was_being_read_during_the_sweep() {
         assert_eq!(calls, [CallKind::Attach, CallKind::Detach, CallKind::Attach], "seed {seed}");
     }
 }
+
+#[test]
+fn no_harm_unasked_a_stop_that_comes_between_a_decision_and_its_call_holds_the_call_back() {
+    for stop in [
+        Request::Pause,
+        Request::Router(RouterRequest::Act { names: None, action: RouterAction::Debug }),
+    ] {
+        let (mut host, _) = with_pending_rebuild();
+        let end = host.now() + Duration::from_mins(1);
+        loop {
+            host.advance();
+            assert!(host.step(end), "the rebuild was never decided");
+            if host.agent().status().routers.unwrap().lane.in_flight > 0 {
+                break;
+            }
+        }
+        host.ask(stop);
+        run_for(&mut host, Duration::from_mins(2));
+        assert_eq!(host.world().calls.len(), 0);
+    }
+}

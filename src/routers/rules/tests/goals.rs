@@ -1,6 +1,7 @@
 //! What tags and a Neutron router declare.
 
 use super::*;
+use crate::routers::rules::document::Document;
 
 #[test]
 fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
@@ -97,6 +98,25 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     assert!(
         document(&Inventory { floating_ips: Default::default(), ..inventory.clone() }).is_err()
     );
+
+    // It takes two sweeps to remove a lease or a floating IP.
+    let draft = |inventory: &Inventory| goal::resolve(inventory, &spec, None).0.document.unwrap();
+    let (_, view) = goal::resolve(&inventory, &spec, None);
+    let mut partial = Inventory {
+        ports: view.ports.iter().map(|port| Port::clone(port)).collect(),
+        floating_ips: Default::default(),
+        ..inventory.clone()
+    };
+    partial.add_floating_ips(parse(json!([floating("another")])));
+    let after = |previous: &Inventory| {
+        let mut document = draft(&partial);
+        document.keep_from(&draft(previous));
+        document.complete("edge", &view, &nics)
+    };
+    assert_eq!(Ok(after(&inventory)), document(&inventory));
+    assert_eq!(Ok(after(&partial)), document(&partial));
+    assert_eq!(after(&partial)["floating_ips"], json!([]));
+
     inventory.subnets.remove("oob");
     assert_eq!(document(&inventory), Err(Some("subnet oob cannot be read".into())));
 }
@@ -111,4 +131,46 @@ fn tags_give_a_router_its_name_its_ports_and_its_pair() {
     );
     let found = (it.name.as_str(), it.server.as_str(), it.source, it.pair.as_deref());
     assert_eq!(found, ("edge", "edge", Source::Tag("t:edge".into()), Some("p")));
+}
+
+#[test]
+fn unknown_is_not_missing_a_tag_that_no_port_has_is_a_gap() {
+    let mut scene = Scene::new().dropping(port("wan", "vm"), PortStatus::Working);
+    scene.spec.source = Source::Tag("slip".into());
+    let inventory = Inventory { servers: [server()].into_iter().collect(), ..Inventory::default() };
+    scene.goal = goal::resolve(&inventory, &scene.spec, None).0;
+    scene.rests(State::Blocked, "no port has the tag slip");
+}
+
+#[test]
+fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
+    let mut scene = Scene::new().guest_sees(&["mgmt"]);
+    let mut inventory = Inventory {
+        ports: [port("mgmt", "vm")].into_iter().collect(),
+        networks: [Default::default()].into_iter().collect(),
+        ..Inventory::default()
+    };
+    inventory.add_subnets(parse(
+        json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
+    ));
+    let document = Document::new(&inventory, &scene.spec, &scene.goal);
+    scene.goal.document = Some(Box::new(document.unwrap()));
+    let holding = |addresses: Vec<String>| Guest::Sees {
+        nics: vec![Nic { mac: "mac-mgmt".into(), name: None, addresses: Some(addresses) }],
+        boot: None,
+    };
+    scene.view.guest = holding(Vec::new());
+    // The first push of a document is not counted against it.
+    for _ in 0..=scene.rules.max_replugs {
+        assert_eq!(scene.call(Ok(Receipt::default())).name(), "push");
+    }
+    scene.rests(State::Cooldown, "does not keep the addresses");
+    scene.view.guest = holding(vec!["10.0.0.5/8".into()]);
+    scene.rests(State::Configured, "");
+
+    // After a restart, one sweep is not enough to change what the guest has.
+    scene.spec.name = "renamed".into();
+    let document = Document::new(&inventory, &scene.spec, &scene.goal);
+    scene.goal.document = Some(Box::new(document.unwrap()));
+    scene.rests(State::ConfigureVm, "waiting for the next sweep");
 }

@@ -62,12 +62,6 @@ fn no_harm_unasked_a_port_that_a_reboot_gave_the_guest_is_neither_released_nor_l
     scene.log("reboot", false);
     scene.rests(State::Configured, "");
     let status = scene.record.managed["wan"];
-    scene.record.rebuild = Some(Default::default());
-    scene.rests(State::Configured, "");
-    assert_eq!(
-        scene.record.not_escalated.as_deref(),
-        Some("Nova may delete port wan with the server")
-    );
     scene.dropping(port("wan", "vm"), status).rests(State::Blocked, "Nova would delete it");
 }
 
@@ -207,4 +201,56 @@ fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
         assert_eq!(scene.record.needs_nothing(), needs_nothing, "{:?}", scene.record);
         scene.now = scene.now + scene.rules.healthy_after;
     }
+}
+
+#[test]
+fn good_news_is_true_a_port_whose_attach_failed_is_found_only_on_proof() {
+    let active = || {
+        let mut scene = Scene::new().unbound().with(port("wan", "vm"));
+        scene.rests(State::Blocked, "its attach failed");
+        scene
+    };
+    for action in ["reboot", "rebuild", "attach_interface"] {
+        let mut scene = active();
+        scene.log(action, true);
+        scene.rests(State::Blocked, "its attach failed");
+        scene.log(action, false);
+        scene.rests(State::Configured, "");
+    }
+    active().guest_sees(&["mgmt", "wan"]).rests(State::Configured, "");
+
+    let mut another_port = active().with(port("lan", "vm"));
+    another_port.log("attach_interface", false);
+    another_port.rests(State::Blocked, "its attach failed");
+
+    let mut by_hand = Scene::new().expecting(down("wan"));
+    by_hand.log("attach_interface", true);
+    by_hand.step();
+    by_hand.with(port("wan", "vm")).rests(State::Blocked, "its attach failed");
+}
+
+#[test]
+fn no_harm_unasked_a_port_that_nova_may_have_made_is_detached_only_on_an_operators_word() {
+    let young = Port { created_at: Some(Time::default() + Duration::from_secs(5)), ..port("wan", "vm") };
+    assert_eq!(Scene::new().dropping(young.clone(), PortStatus::Plugged).step(), detach("wan"));
+
+    let listed_once = Scene::new().dropping(young, PortStatus::Working);
+    let mut never_listed = listed_once.clone();
+    never_listed.record.managed.clear();
+    never_listed.goal.management = Some("mgmt".into());
+    Arc::make_mut(&mut never_listed.spec.policy).exclusive = true;
+    for mut scene in [listed_once, never_listed] {
+        scene.rests(State::Blocked, "Nova may delete the port");
+        scene.record.expendable.insert("wan".into());
+        assert_eq!(scene.step(), detach("wan"));
+    }
+}
+
+#[test]
+fn no_harm_unasked_a_detach_is_not_repeated_while_nova_still_tries_it() {
+    let mut scene = Scene::new().dropping(port("wan", "vm"), PortStatus::Working);
+    scene.call(Ok(Receipt::default()));
+    // Nova asks the guest eight times, for 201 s in all.
+    scene.now = scene.now + Duration::from_secs(201);
+    scene.rests(State::ReplugVm, "waiting for the detach");
 }

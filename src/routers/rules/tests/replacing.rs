@@ -4,58 +4,103 @@ use super::*;
 
 #[test]
 fn no_endless_loop_a_replacement_is_charged_once_and_even_if_it_is_given_up() {
-    assert_eq!(Scene::condemned().reborn().record.boots, 1);
+    let mut scene = Scene::condemned().accepted().guest_sees(&["mgmt", "wan"]);
+    scene.rests(State::Configured, "");
+    assert_eq!(scene.record.boots, 1);
     let mut scene = Scene::condemned();
-    scene.record.called(&scene.spec, &Change::Stop, &refusal(409, "no"), scene.now);
-    scene.rests(State::Cooldown, "the stop was refused");
-    assert_eq!((scene.record.boots, &scene.record.server_spec), (1, &None));
+    scene.record.called(&scene.spec, &rebuild(), &refusal(409, "no"), scene.now);
+    scene.rests(State::Cooldown, "the rebuild was refused");
+    assert_eq!(scene.record.boots, 1);
 }
 
 #[test]
-fn no_harm_unasked_a_pause_lets_a_replacement_finish_and_nothing_else_begin() {
-    assert_eq!(Scene { hold: Some(Hold::Paused), ..Scene::condemned() }.reborn().record.boots, 1);
-    let mut scene = Scene { hold: Some(Hold::Paused), ..Scene::condemned() }.with(port("wan", ""));
-    scene.record.end_cooldowns(scene.now);
-    scene.record.called(&scene.spec, &Change::Stop, &refusal(409, "no"), scene.now);
-    scene.now = scene.now + scene.rules.retry_delay;
-    scene.rests(State::ReplugVm, "paused; would attach wan");
+fn no_harm_unasked_in_a_pause_every_step_of_a_rebuild_waits() {
+    let mut scene = Scene { hold: Some(Hold::Paused), ..Scene::new() }.asked_to_rebuild();
+    scene.rests(State::Unknown, "paused; would rebuild");
+    scene.hold = None;
+    scene.showing(Some("SHUTOFF"));
+    assert_eq!(scene.preflight(), Next::Call(rebuild()));
+    let mut scene = Scene { hold: Some(Hold::Paused), ..scene.accepted() };
+    scene.rests(State::Blocked, "paused; would start");
+    assert!(!scene.record.is_in_flight());
+    scene.hold = None;
+    assert_eq!(scene.call(Ok(Receipt::default())), Change::Start);
+    scene.showing(Some("ACTIVE")).rests(State::Configured, "");
 }
 
 #[test]
-fn a_new_vm_is_replaced_if_it_ends_in_error_and_left_alone_if_it_builds_for_ever() {
-    let mut scene = Scene::condemned().reborn();
-    scene.showing(Some("BUILD")).rests(State::Replacing, "waiting for the server to boot");
-    scene.now = scene.now + scene.rules.boot_timeout;
-    scene.rests(State::Blocked, "no boot within boot_timeout");
+fn a_rebuild_that_ends_in_error_is_repeated_while_boots_are_left() {
+    let mut scene = Scene::condemned().accepted();
+    scene.showing(Some("ERROR"));
     Scene { fleet_veto: Some("breaker"), ..scene.clone() }
-        .showing(Some("ERROR"))
         .rests(State::Blocked, "not replaced: breaker");
     for boots in [2, 3] {
-        assert_eq!(scene.showing(Some("ERROR")).call(Ok(Receipt::default())), Change::DeleteServer);
-        assert_eq!(scene.record.boots, boots);
-        scene.showing(None).call(Ok(Receipt::default()));
+        assert_eq!((scene.preflight(), scene.record.boots), (Next::Call(rebuild()), boots));
+        scene = scene.accepted();
     }
-    scene.showing(Some("ERROR")).rests(State::Blocked, "3 boots have failed");
+    scene.rests(State::Blocked, "3 boots have failed");
 }
 
 #[test]
 fn no_harm_unasked_a_silent_new_vm_is_replaced_only_late_with_leave_and_a_live_host() {
-    let mut scene = Scene::condemned().reborn();
+    let mut scene = Scene::condemned().accepted();
     scene.view.guest = Guest::Silent("no route".into());
-    scene.showing(Some("ACTIVE")).rests(State::Replacing, "waiting for the server to boot");
+    scene.rests(State::Replacing, "waiting for the server to boot");
     scene.now = scene.now + scene.rules.boot_timeout;
-    assert_eq!(scene.clone().preflight(), Next::Call(Change::DeleteServer));
+    assert!(matches!(scene.step(), Next::Preflight(plan) if plan.probe == Probe::Required));
+    assert_eq!(scene.clone().preflight(), Next::Call(rebuild()));
     Arc::make_mut(&mut scene.spec.policy).escalate = Escalate::Reboot;
     scene.rests(State::Blocked, "escalate does not allow it");
 }
 
 #[test]
-fn a_port_that_is_dropped_between_two_vms_is_still_ours_to_detach() {
-    let mut scene = Scene::condemned().reborn();
-    scene.goal.slots.pop();
-    scene.record.disruption = None;
-    scene.showing(Some("ERROR")).rests(State::Blocked, "the server is ERROR");
-    assert!(scene.record.managed.contains_key("wan"));
+fn accepted_means_finished_once_only_novas_log_tells_whether_a_rebuild_was_lost() {
+    let mut scene = Scene::new().asked_to_rebuild();
+    scene.log("rebuild", false);
+    scene.checked_call(Err(Fault::Lost("timeout".into())));
+    scene.rests(State::Replacing, "to begin its rebuild");
+    scene.now = scene.now + scene.rules.boot_timeout;
+    assert_eq!(scene.clone().preflight(), Next::Call(rebuild()));
+
+    let mut expired = Scene { now: scene.now + crate::limits::REBUILD_EXPIRY, ..scene.clone() };
+    expired.rests(State::Configured, "");
+    assert!(expired.record.not_escalated.unwrap().contains("expired"));
+
+    scene.log("rebuild", false);
+    scene.rests(State::Configured, "");
+    assert_eq!(scene.record.not_escalated, None);
+}
+
+#[test]
+fn good_news_is_true_a_rebuild_that_failed_or_never_began_is_reported() {
+    for (is_logged, words) in [(true, "and then failed"), (false, "no sign of the rebuild")] {
+        let mut scene = Scene::new().asked_to_rebuild();
+        scene.checked_call(Ok(Receipt::default()));
+        if is_logged {
+            scene.log("rebuild", true);
+        }
+        scene.now = scene.now + scene.rules.boot_timeout;
+        scene.rests(State::Configured, "");
+        assert!(scene.record.not_escalated.unwrap().contains(words));
+    }
+}
+
+#[test]
+fn no_harm_unasked_a_rebuild_lapses_if_the_router_has_another_server() {
+    let mut scene = Scene::new().asked_to_rebuild().with(port("mgmt", "successor"));
+    scene.view.server = Some(Arc::new(Server { id: "successor".into(), ..server() }));
+    scene.rests(State::Configured, "");
+    assert!(scene.record.not_escalated.unwrap().contains("another server"));
+}
+
+#[test]
+fn unknown_is_not_missing_a_disabled_host_is_not_taken_for_a_live_one() {
+    let mut scene = Scene::new();
+    let host_status = Some("MAINTENANCE".into());
+    scene.view.server = Some(Arc::new(Server { host_status, ..server() }));
+    scene.rests(State::Configured, "");
+    scene.view.actions = None;
+    assert_eq!(scene.step(), Next::Look);
 }
 
 #[test]
@@ -80,26 +125,16 @@ fn an_attach_with_no_answer_is_believed_only_once_it_could_have_failed() {
     scene.now = scene.now + scene.rules.retry_delay;
     scene.clone().rests(State::Configured, "");
     scene.log("attach_interface", true);
-    scene.rests(State::Configured, "the guest may lack it");
+    scene.rests(State::Blocked, "the guest may lack it");
 }
 
 #[test]
 fn accepted_means_finished_a_rebuild_outlasts_a_take_over() {
     let mut scene = Scene { hold: Some(Hold::TakingOver), ..Scene::new() };
     scene.record.rebuild = Some(Default::default());
-    scene.rests(State::Unknown, "taking over; would replace");
+    scene.rests(State::Unknown, "taking over; would rebuild");
     scene.hold = None;
-    assert_eq!(scene.preflight(), Next::Call(Change::Stop));
-}
-
-#[test]
-fn unknown_is_not_missing_one_empty_list_does_not_bring_a_second_vm() {
-    let mut scene = Scene::condemned().reborn();
-    scene.now = scene.now + scene.rules.boot_timeout;
-    for _ in 0..crate::limits::UNCLEAR_CALLS {
-        scene.rests(State::Replacing, "waiting for the server to appear");
-    }
-    assert!(matches!(scene.step(), Next::Call(Change::CreateServer { .. })));
+    assert_eq!(scene.preflight(), Next::Call(rebuild()));
 }
 
 #[test]
@@ -120,60 +155,60 @@ fn no_harm_unasked_there_is_no_escalation_that_would_harm_or_could_not_help() {
         scene.view.server = Some(Arc::new(server));
         scene.rests(state, words);
     }
-
-    // A port that is younger than its server may be one that Nova made.
-    let young = Port { created_at: Some(ready().now), ..port("young", "vm") };
-    let mut scene = ready().with(young);
-    scene.rules.max_reboots = 0;
-    scene.rests(State::Cooldown, "Nova may delete port young");
 }
 
 #[test]
 fn no_harm_unasked_an_examination_counts_only_for_its_own_plan() {
     let mut scene = Scene::new().overdue(Escalate::Reboot);
-    let unprobed = (PreflightPlan::default(), Ok(None));
-    assert!(matches!(scene.decide(Some(&unprobed)), Next::Preflight(plan) if plan.probe_host));
+    let unprobed = (PreflightPlan::default(), Ok(findings()));
+    assert!(matches!(scene.decide(Some(&unprobed)), Next::Preflight(plan) if plan.probe == Probe::Required));
+}
+
+/// A replacement as release 0.1.0 stored it.
+fn half_replaced(stage: &str) -> Scene {
+    let mut scene = Scene::new().expecting(port("wan", "vm"));
+    scene.record = parse(json!({
+        "state": "replacing", "server": ["edge", "vm"], "boots": 1, "boot_is_paid": true,
+        "managed": {"mgmt": "sound", "wan": "sound"},
+        "surgery": {"stage": stage, "since": scene.now, "asked": true, "tries": 1, "refused": false},
+        "blueprint": {"name": "edge", "image": "image", "flavor": "flavor", "ports": ["mgmt", "wan"]},
+    }));
+    scene
 }
 
 #[test]
-fn no_harm_unasked_a_vm_is_deleted_only_once_its_host_has_stopped_it() {
-    let mut scene = Scene::new().overdue(Escalate::Replace);
-    scene.rules.max_reboots = 0;
-    assert_eq!(scene.preflight(), Next::Call(Change::Stop));
-    scene.rests(State::Replacing, "to stop");
+fn a_vm_that_release_0_1_stopped_is_rebuilt_and_started() {
+    for stage in ["stopping", "deleting"] {
+        let mut scene = half_replaced(stage);
+        scene.rests(State::Replacing, "waiting for the server to");
+        scene.now = scene.now + scene.rules.boot_timeout;
+        scene.showing(Some("SHUTOFF"));
+        let mut handed_over = scene.clone();
+        handed_over.record.cancel_disruption("debug");
+        handed_over.rests(State::Blocked, "SHUTOFF");
 
-    let mut hung = scene.clone();
-    hung.now = hung.now + hung.rules.boot_timeout;
-    hung.step();
-    assert!(hung.record.disruption.is_none() && hung.record.not_escalated.is_some());
+        assert_eq!(scene.step(), Next::Call(rebuild()));
+        let mut scene = scene.accepted();
+        assert_eq!(scene.call(Ok(Receipt::default())), Change::Start);
+        scene.showing(Some("ACTIVE")).rests(State::Configured, "");
+        assert_eq!((scene.record.boots, scene.record.server_spec), (1, None));
+    }
+}
 
-    scene.view.server = Some(Arc::new(Server { status: "SHUTOFF".into(), ..server() }));
-    let mut blinded = scene.clone();
-    blinded.view.ports.clear();
-    blinded.rests(State::Replacing, "suddenly");
-    let mut handed_over = scene.clone();
-    handed_over.record.cancel_disruption("debug");
-    handed_over.rests(State::Blocked, "SHUTOFF");
-    assert_eq!(scene.call(Ok(Receipt::default())), Change::DeleteServer);
+#[test]
+fn a_vm_that_release_0_1_deleted_is_made_again() {
+    let mut scene = half_replaced("deleting");
     scene.goal.server = Some("namesake".into());
     let read_plan = ReadPlan::new(&scene.spec, &scene.goal, &scene.record, &scene.view);
     assert_eq!((read_plan.servers, read_plan.fallback_name), (vec!["vm".to_owned()], None));
 
+    scene.showing(Some("SOFT_DELETED"));
+    assert_eq!(scene.call(Ok(Receipt::default())), Change::ForceDeleteServer);
     scene.view.server = None;
     scene.rests(State::Replacing, "still held by vm");
-    let mut scene = scene.with(port("mgmt", "")).with(port("wan", ""));
-    let Change::CreateServer { ports, .. } = scene.call(Ok(Receipt::default())) else { panic!() };
+    let created = scene.showing(None).checked_call(Ok(Receipt::default()));
+    let Change::CreateServer { ports, .. } = created else { panic!("{created}") };
     assert_eq!((ports, scene.record.boots), (vec!["mgmt".to_owned(), "wan".to_owned()], 1));
-}
-
-#[test]
-fn no_harm_unasked_a_rebuild_does_not_delete_a_vm_that_never_stopped() {
-    let mut scene = Scene::new();
-    scene.record.rebuild = Some(Default::default());
-    assert_eq!(scene.preflight(), Next::Call(Change::Stop));
-    scene.now = scene.now + scene.rules.boot_timeout;
-    scene.rests(State::Configured, "");
-    assert!(scene.record.not_escalated.unwrap().contains("did not stop"));
 }
 
 #[test]
@@ -182,7 +217,7 @@ fn good_news_is_true_long_health_does_not_erase_why_a_rebuild_was_refused() {
     scene.rests(State::Configured, "");
     scene.now = scene.now + scene.rules.healthy_after;
     scene.view.server = Some(Arc::new(Server { locked: true, ..server() }));
-    scene.record.rebuild = Some(Rebuild { image: None, asked_at: scene.now });
+    let mut scene = scene.asked_to_rebuild();
     scene.rests(State::Configured, "");
     assert_eq!(scene.record.not_escalated.as_deref(), Some("the server is locked"));
 }

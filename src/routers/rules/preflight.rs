@@ -1,0 +1,43 @@
+//! What is found out before a VM is rebooted, rebuilt or created.
+
+use super::creation::ServerSpec;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PreflightPlan {
+    pub purpose: Purpose,
+    pub probe: Probe,
+    /// Those of the ports to be plugged.
+    pub networks: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Purpose {
+    #[default]
+    Reboot,
+    /// With no image, the server keeps its own.
+    Rebuild { image: Option<String> },
+    Create(Box<ServerSpec>),
+}
+
+/// Whether the compute host has to answer a question first.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Probe {
+    #[default]
+    Skip,
+    /// Passes too if Nova refuses to put the question.
+    IfAllowed,
+    Required,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Findings {
+    /// The image's id, for a rebuild or a new VM.
+    pub image: String,
+    /// The flavor's id, for a new VM.
+    pub flavor: String,
+    /// Networks that Nova keeps for admins, and which would put a new VM in ERROR.
+    pub reserved_networks: Vec<String>,
+}
+
+/// The error says why the step must not be taken.
+pub type Preflight = Result<Findings, String>;
