@@ -94,7 +94,12 @@ impl Routers {
     }
 
     /// Answers once what has changed is stored, and for the holder of a lease, in etcd too.
-    pub fn answer_once_shared(&mut self, requester: Requester, reply: Reply, context: &mut Context) {
+    pub fn answer_once_shared(
+        &mut self,
+        requester: Requester,
+        reply: Reply,
+        context: &mut Context,
+    ) {
         match &mut self.leadership {
             Some(leadership) if leadership.is_held() => leadership.defer_reply(requester, reply),
             _ => context.answer_once_stored(requester, reply),

@@ -167,7 +167,12 @@ fn changed_record(
                         .into(),
                 );
             }
-            record.rebuild = Some(Rebuild { image: image.clone(), asked_at: context.now, server: record.server_id(&router.spec).map(Into::into), lost_calls: 0 });
+            record.rebuild = Some(Rebuild {
+                image: image.clone(),
+                asked_at: context.now,
+                server: record.server_id(&router.spec).map(Into::into),
+                lost_calls: 0,
+            });
             record.not_escalated = None;
             "accepted".into()
         }

@@ -17,10 +17,10 @@ use crate::openstack::Meter;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
 use crate::routers::rules::creation::ServerSpec;
-use crate::routers::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
 use crate::routers::rules::facts::{Holder, MADE_FOR, Port, Server, View};
 use crate::routers::rules::goal::Goal;
 use crate::routers::rules::inventory::Inventory;
+use crate::routers::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
 use crate::routers::rules::read_plan::ReadPlan;
 use crate::routers::rules::record::Change;
 use crate::sync::lock;
@@ -206,7 +206,8 @@ impl RouterCloud {
                 return self.check_creation(server_spec, &plan.networks).map_err(say);
             }
             Purpose::Rebuild { image } => {
-                findings.image = self.nova.image_for_rebuild(server, image.as_deref()).map_err(say)?;
+                findings.image =
+                    self.nova.image_for_rebuild(server, image.as_deref()).map_err(say)?;
             }
             Purpose::Reboot => {}
         }

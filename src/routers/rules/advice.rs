@@ -21,7 +21,9 @@ pub fn advise(
     }
     if !diagnosis.at_risk.is_empty() {
         steps.push(Advice {
-            warning: Some("Nova deletes a port that it made itself, and its address is lost".into()),
+            warning: Some(
+                "Nova deletes a port that it made itself, and its address is lost".into(),
+            ),
             ..run("List the port again to keep it, or approve its detach.", "approve")
         });
     }

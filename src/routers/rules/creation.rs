@@ -81,7 +81,11 @@ fn boot_ports<'s>(machine: &Machine<'_, 's>, server_spec: &ServerSpec) -> Vec<&'
 }
 
 /// Why the router's ports do not allow a new VM yet.
-fn obstacle(machine: &Machine<'_, '_>, server_spec: &ServerSpec, ports: &[&Port]) -> Option<String> {
+fn obstacle(
+    machine: &Machine<'_, '_>,
+    server_spec: &ServerSpec,
+    ports: &[&Port],
+) -> Option<String> {
     let Situation { goal, view, .. } = machine.situation;
     let in_progress = machine.record.server_spec.is_some();
     // Nova's list may have missed the server, but then its ports still name it.
@@ -128,7 +132,8 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
         return disruption::out_of_boots(machine);
     }
     // A first VM harms nothing, and a router whose VM we deleted has to get one back.
-    let may_wait = machine.record.server.is_some() && machine.record.server_spec.is_none() && !asked;
+    let may_wait =
+        machine.record.server.is_some() && machine.record.server_spec.is_none() && !asked;
     if may_wait && let Some(veto) = machine.situation.fleet_veto {
         return machine.enter(State::Blocked, not_created(veto), Next::Rest);
     }

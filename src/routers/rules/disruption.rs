@@ -60,7 +60,11 @@ pub enum Stage {
     Booting,
 }
 
-fn enter_stage<'m>(machine: &'m mut Machine<'_, '_>, stage: Stage, asked: bool) -> &'m mut Disruption {
+fn enter_stage<'m>(
+    machine: &'m mut Machine<'_, '_>,
+    stage: Stage,
+    asked: bool,
+) -> &'m mut Disruption {
     let last = machine.record.disruption.take();
     let tries = last.as_ref().filter(|last| last.stage == stage).map_or(0, |last| last.tries);
     machine.record.disruption.insert(Disruption {
@@ -152,7 +156,8 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
     let is_stopped = server.status == "SHUTOFF";
     let has_tries_left = tries < limits::UNCLEAR_CALLS;
     let logged = view.last_rebuild();
-    let is_logged = logged.is_some_and(|action| Some(&action.request_id) != earlier_rebuild.as_ref());
+    let is_logged =
+        logged.is_some_and(|action| Some(&action.request_id) != earlier_rebuild.as_ref());
     let has_failed = is_logged && logged.is_some_and(|action| action.message.is_some());
     match stage {
         Stage::Rebooting if refused => abandon(machine, "the reboot was refused"),
@@ -202,7 +207,9 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
         Stage::Stopping if is_stopped && is_idle => finish_old_replacement(machine, server),
         Stage::Stopping if late => abandon(machine, "the server did not stop"),
         Stage::Stopping => wait(machine, State::Replacing, "stop"),
-        Stage::Deleting if server.status == "SOFT_DELETED" && is_idle && tries <= limits::UNCLEAR_CALLS => {
+        Stage::Deleting
+            if server.status == "SOFT_DELETED" && is_idle && tries <= limits::UNCLEAR_CALLS =>
+        {
             Some(start_when_allowed(machine, server, Stage::Deleting, Change::ForceDeleteServer))
         }
         // A repeat of a delete that hangs would complete without the host, whose guest may still run.
@@ -260,7 +267,8 @@ fn check_boot(
 ) -> Option<Next> {
     let Situation { view, rules, .. } = machine.situation;
     let rebuilt_with = machine.record.disruption.as_ref()?.image.clone();
-    let image = rebuilt_with.or(machine.record.server_spec.as_ref().map(|saved| saved.image.clone()));
+    let image =
+        rebuilt_with.or(machine.record.server_spec.as_ref().map(|saved| saved.image.clone()));
     let is_up = server.outage().is_none();
     let answers = !matches!(view.guest, Guest::Silent(_));
     let failed = server.status == "ERROR" || late && is_up && !answers;
@@ -309,7 +317,8 @@ fn boot_again(
         next
     } else {
         let probe = if is_up { Probe::Required } else { Probe::Skip };
-        let plan = PreflightPlan { purpose: Purpose::Rebuild { image }, probe, networks: Vec::new() };
+        let plan =
+            PreflightPlan { purpose: Purpose::Rebuild { image }, probe, networks: Vec::new() };
         let Some(preflight) = machine.preflight_result(&plan) else {
             return Ok(Next::Preflight(plan));
         };

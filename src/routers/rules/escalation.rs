@@ -126,7 +126,8 @@ fn begin_asked(
         machine.record.boot_is_charged = true;
         return Ok(disruption::start_stage(machine, Stage::Deleting, true, Change::DeleteServer));
     }
-    let next = disruption::start_stage(machine, Stage::RebuildSent, true, Change::Rebuild { image });
+    let next =
+        disruption::start_stage(machine, Stage::RebuildSent, true, Change::Rebuild { image });
     if let Some(disruption) = &mut machine.record.disruption {
         disruption.request = request;
     }

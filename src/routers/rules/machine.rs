@@ -255,7 +255,8 @@ impl<'a> Machine<'a, '_> {
         let Situation { spec, goal, view, .. } = self.situation;
         self.note_proof();
         // Whoever sent it, Nova's log does not say which port a failed attach was for.
-        let last_plug = self.new_actions().iter().find(|action| action.is_attach() || action.is_boot());
+        let last_plug =
+            self.new_actions().iter().find(|action| action.is_attach() || action.is_boot());
         let has_failed_attach = self.record.hotplug.is_none()
             && last_plug.is_some_and(|action| action.is_attach() && action.message.is_some());
         let record = &mut *self.record;

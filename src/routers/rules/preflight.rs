@@ -15,7 +15,9 @@ pub enum Purpose {
     #[default]
     Reboot,
     /// With no image, the server keeps its own.
-    Rebuild { image: Option<String> },
+    Rebuild {
+        image: Option<String>,
+    },
     Create(Box<ServerSpec>),
 }
 

@@ -40,7 +40,8 @@ pub(super) fn push(
     }
 
     let is_change = machine.record.pushed.as_ref().is_some_and(|last| last.document != digest);
-    if is_change && draft.is_from_one_sweep() || document::lacks_router_address(&document, goal, view)
+    if is_change && draft.is_from_one_sweep()
+        || document::lacks_router_address(&document, goal, view)
     {
         let reason = "waiting for the next sweep, as the last may have missed something";
         return Some(machine.enter(State::ConfigureVm, reason, Next::Rest));
@@ -56,7 +57,9 @@ pub(super) fn push(
     }
     if let Err(Cooling { until }) = machine.record.pushes.charge(&rules.allowance(), *now) {
         let cause = machine.record.last_error.clone();
-        let cause = cause.unwrap_or("the guest accepts its configuration, but does not keep the addresses".into());
+        let cause = cause.unwrap_or(
+            "the guest accepts its configuration, but does not keep the addresses".into(),
+        );
         return Some(machine.enter(State::Cooldown, cause, Next::Until(until)));
     }
     machine.record.offered = Some(digest);

@@ -7,7 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::disruption::{Disruption, ServerSpec, Stage};
+use super::creation::ServerSpec;
+use super::disruption::{Disruption, Stage};
 use super::facts::View;
 use super::refusal::Refusal;
 use crate::budget::Budget;

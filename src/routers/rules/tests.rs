@@ -11,11 +11,11 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
 use super::goal::{self, Goal, Slot};
 use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
+use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::read_plan::ReadPlan;
 use super::record::{Change, PortStatus, Rebuild, Record, State};
 use crate::call::{CallResult, Fault, Receipt};

@@ -149,7 +149,8 @@ fn check_consent(
     let is_down =
         partner.server(world).is_none_or(|it| it.vm_state != "active" || it.task.is_some());
     let is_up = router.server(world).is_some_and(|server| server.vm_state == "active");
-    let takes_both = matches!(kind, CallKind::Reboot | CallKind::Rebuild) && is_ours && is_down && is_up;
+    let takes_both =
+        matches!(kind, CallKind::Reboot | CallKind::Rebuild) && is_ours && is_down && is_up;
     assert!(!(policy.pair && takes_both), "no harm unasked: {call:?} while its partner is down");
 }
 
@@ -184,18 +185,21 @@ pub(super) fn check_cloud(scene: &mut Routers, world: &mut World) {
 /// A router turns `configured` only if its guest has lately been running with every listed port.
 pub(super) fn check_good_news(scene: &mut Routers, host: &mut Host) {
     for router in &mut scene.routers {
-        let record: Option<Record> = host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
+        let record: Option<Record> =
+            host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
         let world = &mut *host.world();
         let (now, listed) = (world.now, router.listed());
         let is_plugged = router.server(world).is_some_and(|server| {
-            let has = |port: &&String| server.guest.iter().any(|guest| guest.nics.contains_key(*port));
+            let has =
+                |port: &&String| server.guest.iter().any(|guest| guest.nics.contains_key(*port));
             server.vm_state == "active" && listed.iter().all(has)
         });
         if is_plugged {
             router.plugged = now;
         }
         let is_configured = record.is_some_and(|record| record.state == State::Configured);
-        if is_configured && !router.was_configured && !is_misled(router, world, scene.policy.guest) {
+        if is_configured && !router.was_configured && !is_misled(router, world, scene.policy.guest)
+        {
             let name = &router.seeded.name;
             assert!(now - router.plugged < STALENESS, "good news is true: {name} lacks a port");
         }

@@ -14,8 +14,8 @@ use super::host::Host;
 use super::wire::{Call, Rate, World};
 use crate::api::{Reply, Request, RouterAction, RouterRequest};
 use crate::routers::rules::record::{Record, State};
-use crate::store::Kind;
 use crate::sim::{self, Work};
+use crate::store::Kind;
 use crate::time::Time;
 pub use checks::CallKind;
 
@@ -282,7 +282,8 @@ impl Scene for Routers {
     fn check(&mut self, host: &mut Host) {
         checks::check_good_news(self, host);
         for router in &mut self.routers {
-            let record: Option<Record> = host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
+            let record: Option<Record> =
+                host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
             let is_in_debug = record.is_some_and(|record| record.hands_off);
             router.debug_since = is_in_debug.then(|| router.debug_since.unwrap_or(host.now()));
         }

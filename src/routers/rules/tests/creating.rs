@@ -66,7 +66,7 @@ fn a_refusal_is_no_boot_and_is_tried_again_slowly() {
     scene.rests(State::Cooldown, "Quota exceeded");
     assert_eq!(scene.record.boots, 0);
 
-    scene.now = scene.now + scene.rules.cooldown;
+    scene.now = scene.record.cooling(scene.now).unwrap();
     scene.spec.key_name = Some("mended".into());
     let created = scene.checked_call(Ok(Receipt::default()));
     let Change::CreateServer { server_spec, .. } = created else { panic!("{created}") };

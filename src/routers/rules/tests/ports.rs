@@ -231,7 +231,8 @@ fn good_news_is_true_a_port_whose_attach_failed_is_found_only_on_proof() {
 
 #[test]
 fn no_harm_unasked_a_port_that_nova_may_have_made_is_detached_only_on_an_operators_word() {
-    let young = Port { created_at: Some(Time::default() + Duration::from_secs(5)), ..port("wan", "vm") };
+    let young =
+        Port { created_at: Some(Time::default() + Duration::from_secs(5)), ..port("wan", "vm") };
     assert_eq!(Scene::new().dropping(young.clone(), PortStatus::Plugged).step(), detach("wan"));
 
     let listed_once = Scene::new().dropping(young, PortStatus::Working);

@@ -161,7 +161,9 @@ fn no_harm_unasked_there_is_no_escalation_that_would_harm_or_could_not_help() {
 fn no_harm_unasked_an_examination_counts_only_for_its_own_plan() {
     let mut scene = Scene::new().overdue(Escalate::Reboot);
     let unprobed = (PreflightPlan::default(), Ok(findings()));
-    assert!(matches!(scene.decide(Some(&unprobed)), Next::Preflight(plan) if plan.probe == Probe::Required));
+    assert!(
+        matches!(scene.decide(Some(&unprobed)), Next::Preflight(plan) if plan.probe == Probe::Required)
+    );
 }
 
 /// A replacement as release 0.1.0 stored it.
