@@ -363,6 +363,9 @@ impl Api<'_> {
         if let Some(user_data) = given.get("user_data") {
             server.user_data = user_data.clone();
         }
+        if let Some(metadata) = given["metadata"].as_object() {
+            server.metadata = metadata.clone().into_iter().collect();
+        }
         self.submit(id, Work::Rebuild);
         Ok(Reply::new(202, json!({"server": self.show(&self.compute.servers[id])})))
     }

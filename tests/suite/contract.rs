@@ -311,8 +311,8 @@ fn a_rebuild_keeps_the_server_and_its_ports_whatever_becomes_of_it() {
     wait_for("the log to show the failure", || last_action()["message"].as_str().map(drop));
     assert_eq!(vm.cloud.port(&port.id)["device_id"], vm.id);
 
-    vm.cloud.set_fault(&vm.id, "spawn", None);
-    vm.act(rebuild(), "ACTIVE");
+    // In ERROR, only a rebuild can change the metadata that holds the fault.
+    vm.act(json!({"rebuild": {"imageRef": image, "metadata": {"lab:spawn": ""}}}), "ACTIVE");
     assert_eq!([vm.has(&vm.router.management), vm.has(port)], [[true; 3]; 2]);
     assert_eq!(vm.cloud.guest(&vm.id).boots, 1);
 

@@ -220,7 +220,7 @@ impl RouterCloud {
         }
         if plan.probe != Probe::Skip
             && let Err(fault) = self.nova.probe_host(server)
-            && (plan.probe == Probe::Required || !matches!(fault.status(), Some(400..500)))
+            && (plan.probe == Probe::Required || matches!(fault.status(), Some(500..)))
         {
             return Err(format!("there is no sign that the compute host is up: {fault}"));
         }

@@ -18,6 +18,9 @@ use crate::config::Escalate;
 use crate::limits;
 use crate::time::Time;
 
+/// The calls that may be made to start a rebuilt server.
+const STARTS: u32 = 3;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Disruption {
     pub stage: Stage,
@@ -195,7 +198,7 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
         Stage::Starting if is_stopped && (!is_idle || !refused) && !late => {
             wait(machine, State::Replacing, "start")
         }
-        Stage::Starting if is_stopped && is_idle && has_tries_left => {
+        Stage::Starting if is_stopped && is_idle && tries < STARTS => {
             Some(start_when_allowed(machine, server, Stage::Starting, Change::Start))
         }
         Stage::RebuildSent | Stage::Rebuilding | Stage::Starting => {
@@ -230,7 +233,11 @@ fn finish_old_replacement(machine: &mut Machine<'_, '_>, server: &Server) -> Opt
         return abandon(machine, "the image for the replacement is not stored");
     };
     let change = Change::Rebuild { image: server_spec.image.clone() };
-    Some(start_when_allowed(machine, server, Stage::RebuildSent, change))
+    let next = start_when_allowed(machine, server, Stage::RebuildSent, change);
+    if matches!(next, Next::Call(_)) {
+        machine.record.boot_is_charged = false;
+    }
+    Some(next)
 }
 
 fn adopt_new_server(machine: &mut Machine<'_, '_>, server: &Server) {

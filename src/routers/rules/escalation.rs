@@ -109,7 +109,7 @@ fn begin_asked(
     let plan = PreflightPlan {
         purpose: Purpose::Rebuild { image: asked_image.clone().or(spec.image.clone()) },
         // A dead host would carry out the rebuild whenever it returns.
-        probe: if server.status == "ACTIVE" { Probe::IfAllowed } else { Probe::Skip },
+        probe: if server.status == "ACTIVE" { Probe::Lenient } else { Probe::Skip },
         networks: Vec::new(),
     };
     let Some(preflight) = machine.preflight_result(&plan) else {

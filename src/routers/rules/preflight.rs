@@ -26,8 +26,8 @@ pub enum Purpose {
 pub enum Probe {
     #[default]
     Skip,
-    /// Passes too if Nova refuses to put the question.
-    IfAllowed,
+    /// Fails only if Nova has put the question, and reports an error.
+    Lenient,
     Required,
 }
 

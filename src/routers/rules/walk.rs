@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::disruption::Disruption;
 use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, View};
 use super::goal::{Goal, Slot};
 use super::inventory::Inventory;
@@ -97,6 +98,11 @@ impl World {
                 for (guest, actions) in
                     self.guests.iter().flat_map(|it| logs.iter().map(move |log| (it, log)))
                 {
+                    // A guest answers only while its server runs.
+                    let runs = server.as_ref().is_some_and(|server| server.status == "ACTIVE");
+                    if !runs && matches!(guest, Guest::Sees { .. }) {
+                        continue;
+                    }
                     views.push(View {
                         server: server.clone().map(Arc::new),
                         ports: [&management]
@@ -236,7 +242,7 @@ fn key(record: &Record, now: Time) -> impl std::hash::Hash + Eq + use<> {
         record.state == State::Replacing && record.since == now,
     );
     let vm = (
-        record.disruption.clone(),
+        record.disruption.clone().map(|known| Disruption { earlier_rebuild: None, ..known }),
         record.server_spec.is_some(),
         record.server.is_some(),
         record.boot_is_charged,
@@ -327,7 +333,7 @@ fn no_endless_loop_whatever_becomes_of_a_vm() {
             ("attach", 1 + BOOTS),
             ("reboot", 1),
             ("rebuild", BOOTS),
-            ("start", 10),
+            ("start", 3 * BOOTS),
             ("delete_server", 5),
             ("create_server", BOOTS),
         ],

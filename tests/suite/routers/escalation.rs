@@ -1,5 +1,7 @@
 //! Reboots, replacements and new VMs.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -129,12 +131,13 @@ fn a_disabled_host_has_to_answer_and_a_missing_console_is_an_answer() {
 }
 
 #[test]
-fn a_vm_is_created_at_the_newest_version_that_nova_has() {
+fn a_vm_is_created_on_a_nova_that_lacks_version_2_72() {
     let (rig, [seeded]) = Rig::new();
     let router = Router { name: rig.fresh_name(), ..seeded };
     let (image, flavor) = rig.image_and_flavor();
-    rig.nova.set_rule(|request| {
-        if request.headers.get("openstack-api-version").is_some_and(|it| it == "compute 2.72") {
+    let is_first = AtomicBool::new(true);
+    rig.nova.set_rule(move |request| {
+        if request.method == "POST" && is_first.swap(false, Ordering::Relaxed) {
             Rule::Answer(406, json!({"fault": {"message": "Version 2.72 is not supported"}}))
         } else {
             Rule::Pass

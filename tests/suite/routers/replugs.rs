@@ -43,8 +43,15 @@ fn no_endless_loop_failing_attaches_cool_down_across_a_crash_and_a_reload() {
 
     rig.set_fault(&failing.server_id, "attach", None);
     rig.set_nobind(&unbound.ports[0].id, false);
-    agent.run(&format!("router reset {} {} --wait", failing.name, unbound.name)).exits(0);
+    agent.run(&format!("router reset {} --wait", failing.name)).exits(0);
     assert!(rig.guest(&failing.server_id).macs.contains(&failing.ports[0].mac));
+
+    // The port has bound at last, but only a boot gives it to the guest.
+    agent.run(&format!("router reset {} --wait", unbound.name)).exits(1).says("its attach failed");
+    agent.run(&format!("explain {}", unbound.name)).exits(0).says("reboot --hard");
+    rig.act(unbound, json!({"reboot": {"type": "HARD"}}));
+    agent.settles(unbound, 2);
+    assert!(rig.guest(&unbound.server_id).macs.contains(&unbound.ports[0].mac));
 }
 
 #[test]
