@@ -125,6 +125,8 @@ struct Job {
     server: String,
     request: String,
     work: Work,
+    /// The fault as it was when the job began, so that an attach ends as its answer says.
+    fault: String,
 }
 
 pub struct Compute {
@@ -220,7 +222,8 @@ impl Compute {
 
     /// Enters `work` in the server's action log.
     fn open(&mut self, id: &str, user: User, request: &str, work: Work, now: Time) -> Job {
-        let (name, event, _, task) = work.names();
+        let (name, event, step, task) = work.names();
+        let fault = self.servers.get(id).map_or("", |server| server.lab(step)).to_owned();
         if let Some(server) = self.servers.get_mut(id) {
             if task.is_some() {
                 (server.task, server.updated) = (task, now);
@@ -230,7 +233,7 @@ impl Compute {
             server.actions.push_front(action);
             server.actions.truncate(ACTIONS);
         }
-        Job { server: id.into(), request: request.into(), work }
+        Job { server: id.into(), request: request.into(), work, fault }
     }
 
     /// Hands `work` to the host, and returns when it will be done if the host is up.
@@ -267,12 +270,11 @@ impl Compute {
         }
     }
 
-    fn run(&mut self, Job { server: id, request, work }: Job, now: Time) {
+    fn run(&mut self, Job { server: id, request, work, fault }: Job, now: Time) {
         let Some(server) = self.servers.get_mut(&id).filter(|it| it.vm_state != "deleted") else {
             return;
         };
-        let (_, _, step, task) = work.names();
-        let fault = server.lab(step).to_owned();
+        let (.., task) = work.names();
         let mut host = Host { server, neutron: &mut self.neutron, fault: &fault, now };
         let succeeded = host.perform(work);
         if task.is_some() {

@@ -167,6 +167,10 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
         Stage::Rebooting if !is_idle && !late => wait(machine, State::Rebooting, "reboot"),
         Stage::Rebooting => move_to(machine, Stage::Booting),
         Stage::Creating => {
+            if refused {
+                // Nova made it all the same, so it was a boot after all.
+                machine.record.boots += 1;
+            }
             adopt_new_server(machine, server);
             move_to(machine, Stage::Booting)
         }

@@ -1,5 +1,7 @@
 //! The configuration that a guest is handed, in the Astara appliance's format.
 
+use std::collections::BTreeSet;
+
 use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -122,16 +124,10 @@ impl Document {
     /// to remove one. An address that has gone to someone else is not kept.
     pub fn keep_from(&mut self, previous: &Self) {
         self.is_from_one_sweep = false;
-        let is_same_ip = |new: &Value, old: &Value| new["floating_ip"] == old["floating_ip"];
-        keep_missing(&mut self.head["floating_ips"], &previous.head["floating_ips"], is_same_ip);
-        let is_same_lease = |new: &Value, old: &Value| {
-            let mut addresses = old["ip_addresses"].as_object().into_iter().flat_map(Map::keys);
-            new["mac_address"] == old["mac_address"]
-                || addresses.any(|address| new["ip_addresses"].get(address).is_some())
-        };
+        keep_missing(&mut self.head["floating_ips"], &previous.head["floating_ips"]);
         for (slot, network) in &mut self.networks {
             if let Some((_, old)) = previous.networks.iter().find(|(other, _)| other == slot) {
-                keep_missing(&mut network["allocations"], &old["allocations"], is_same_lease);
+                keep_missing(&mut network["allocations"], &old["allocations"]);
             }
         }
     }
@@ -156,16 +152,21 @@ impl Document {
 
 /// Puts back each entry of `old` that nothing in `new` stands for, in its old place, so that a list
 /// which has only lost entries is the same as before.
-fn keep_missing(new: &mut Value, old: &Value, is_same: impl Fn(&Value, &Value) -> bool) {
+fn keep_missing(new: &mut Value, old: &Value) {
     let (Some(new), Some(old)) = (new.as_array_mut(), old.as_array()) else { return };
-    if new == old {
-        return;
-    }
+    let taken: BTreeSet<String> = new.iter().flat_map(claims).map(String::from).collect();
     for (place, entry) in old.iter().enumerate() {
-        if !new.iter().any(|other| is_same(other, entry)) {
+        if !claims(entry).any(|claim| taken.contains(claim)) {
             new.insert(place.min(new.len()), entry.clone());
         }
     }
+}
+
+/// The addresses of a lease or a floating IP that no other entry may have too.
+fn claims(entry: &Value) -> impl Iterator<Item = &str> {
+    let leased = entry["ip_addresses"].as_object().into_iter().flat_map(Map::keys);
+    let own = entry["mac_address"].as_str().or(entry["floating_ip"].as_str());
+    leased.map(String::as_str).chain(own)
 }
 
 fn addresses(document: &Value) -> impl Iterator<Item = &str> {

@@ -197,13 +197,14 @@ pub(super) fn check_good_news(scene: &mut Routers, host: &mut Host) {
         if is_plugged {
             router.plugged = now;
         }
-        let is_configured = record.is_some_and(|record| record.state == State::Configured);
-        if is_configured && !router.was_configured && !is_misled(router, world, scene.policy.guest)
+        if let Some(record) = record
+            && record.state == State::Configured
+            && router.configured.insert(record.since)
+            && !is_misled(router, world, scene.policy.guest)
         {
             let name = &router.seeded.name;
             assert!(now - router.plugged < STALENESS, "good news is true: {name} lacks a port");
         }
-        router.was_configured = is_configured;
     }
 }
 

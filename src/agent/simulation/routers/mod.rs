@@ -64,7 +64,8 @@ struct Track {
     ailed: Time,
     /// When its guest was last seen running with every listed port.
     plugged: Time,
-    was_configured: bool,
+    /// Each time that it has turned `configured`. A crash can bring an old record back.
+    configured: BTreeSet<Time>,
     /// Since when the operator has had it in debug.
     debug_since: Option<Time>,
     rebuilds_asked: usize,
@@ -124,7 +125,7 @@ impl Routers {
                 dropped,
                 ailed,
                 plugged: Time::default(),
-                was_configured: false,
+                configured: BTreeSet::new(),
                 debug_since: None,
                 rebuilds_asked,
                 disrupted,
