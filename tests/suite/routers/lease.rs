@@ -167,17 +167,16 @@ fn a_holder_that_is_frozen_or_cut_off_starts_no_change() {
     cable.set_rule(|_| Rule::Pass);
     stands_by(&first, &second);
 
-    // It thaws with a port to plug, and with no idea that its lease is gone.
-    first.run("pause").exits(0);
+    // It thaws with a port to plug, and with no idea that its lease is gone. The new holder's
+    // wait after its take-over leaves the port unplugged meanwhile.
     second.signal(Signal::SIGSTOP);
     unplug(&rig, &router);
     lease_when(&first, |it| it["held"] == true);
     second.signal(Signal::SIGCONT);
     stands_by(&second, &first);
-    assert_eq!(rig.changes().len(), 2);
-    first.run("resume").exits(0);
+    takes_over(&first);
     first.settles(&router, 2);
-    assert_eq!(rig.changes().len(), 3);
+    assert_eq!((calls(&first), calls(&second), rig.changes().len()), (2, 1, 3));
 
     // Cut off, it still stops, and what it was told stays with the group.
     first.run(&format!("router debug {}", router.name)).exits(0);
