@@ -107,6 +107,13 @@ groups:
         annotations:
           summary: "Nodes need attention: {{ $value }} of kind {{ $labels.kind }}."
 
+      - alert: PointsmanNodesUnwell
+        expr: pointsman_nodes_unwell > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Nodes need attention: {{ $value }} with the cause {{ $labels.cause }}."
+
       - alert: PointsmanBatchFailed
         expr: increase(pointsman_batches_failed_total[1h]) > 0
         labels: {severity: warning}

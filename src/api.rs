@@ -8,10 +8,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits;
-use crate::nodes::rules::cause::Cause;
+use crate::nodes::rules::advice::Tool;
+use crate::nodes::rules::case::Symptom;
 use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::triage::{Fact, Group};
 use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
 use crate::outcome::{Advice, Outcome, Verdict};
 use crate::routers::rules::record::State as RouterState;
@@ -52,6 +54,10 @@ pub enum NodeRequest {
     },
     Explain {
         name: String,
+        tool: Tool,
+    },
+    Triage {
+        tool: Tool,
     },
     Submit(Box<Submission>),
     Cancel {
@@ -211,6 +217,7 @@ pub enum Reply {
     Reloaded(Vec<String>),
     History(Excerpt),
     Explanation(Explanation),
+    Groups(Vec<Group>),
     Nodes(Vec<NodeReport>),
     Results(Results),
     Batches(Vec<BatchReport>),
@@ -281,6 +288,8 @@ pub struct Status {
     pub failed_batches: Vec<Finding>,
     /// In a pause, what `resume` will let go. In the answer to `resume`, what it has let go.
     pub held_back: Vec<Finding>,
+    /// What is wrong, and a person knows of.
+    pub acknowledged: Vec<Finding>,
     /// In a dry run, what going live would change.
     pub would_change: Vec<Finding>,
     pub nodes: Option<NodesStatus>,
@@ -353,7 +362,7 @@ pub enum FindingKind {
     Node,
     Router,
     #[serde(untagged)]
-    OfNode(Cause),
+    OfNode(Symptom),
     #[serde(untagged)]
     OfRouter(RouterState),
 }
@@ -367,7 +376,7 @@ impl std::fmt::Display for FindingKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: FindingKind,
-    /// Finer than `kind`, such as `bmc_login`.
+    /// For a node, the id of its cause, such as `bmc_login`.
     pub cause: Option<String>,
     pub subject: String,
     pub message: String,
@@ -474,6 +483,10 @@ pub struct NodeReport {
     pub node: Node,
     pub job: Option<JobReport>,
     pub trouble: Option<String>,
+    pub cause: Option<String>,
+    /// These two are read for `node show`, and for a node that is unwell.
+    pub image: Option<String>,
+    pub step: Option<String>,
     pub read_at: Time,
 }
 
@@ -594,6 +607,8 @@ pub struct Explanation {
     pub name: String,
     pub state: String,
     pub problem: Option<String>,
+    pub cause: Option<String>,
+    pub evidence: Vec<Fact>,
     pub since: Option<Time>,
     pub budget: String,
     pub tried: Vec<Entry>,

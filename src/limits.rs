@@ -73,6 +73,17 @@ pub const POLL_NODES: usize = 100;
 /// Characters that are kept of an error from the cloud or a command.
 pub const MESSAGE_CHARS: usize = 400;
 
+/// The same for a node's error, from which its cause is told.
+pub const NODE_ERROR_CHARS: usize = 1200;
+
+/// Nodes whose history, ports and validation are read at one time, and that are kept. Further nodes
+/// are judged by what a listing shows.
+pub const EXAMINATIONS_AT_ONCE: usize = 3;
+pub const EXAMINED_NODES: usize = 2000;
+
+/// The newest events of a node's history that are searched for its error.
+pub const HISTORY_EVENTS: usize = 20;
+
 /// The longest wait before a refused call or a failed reading is tried again.
 pub const RETRY_DELAY: Duration = Duration::from_secs(15);
 

@@ -40,11 +40,17 @@ pub fn printable(text: &str) -> String {
 
 /// A message from outside, made [`printable`] and cut to [`MESSAGE_CHARS`].
 pub fn one_line(text: &str) -> String {
-    printable(&cut(text.trim(), MESSAGE_CHARS))
+    printable(&keep_ends(text.trim(), MESSAGE_CHARS))
 }
 
-pub fn cut(text: &str, chars: usize) -> String {
-    text.char_indices().nth(chars).map_or(text.into(), |(end, _)| format!("{}...", &text[..end]))
+/// Leaves out the middle of a text that is longer than `chars`. An error's cause is at its end.
+pub fn keep_ends(text: &str, chars: usize) -> String {
+    let starts: Vec<usize> = text.char_indices().take(chars + 1).map(|(start, _)| start).collect();
+    if starts.len() <= chars {
+        return text.into();
+    }
+    let tail = text.char_indices().nth_back(chars - chars / 3 - 4).map_or(0, |(start, _)| start);
+    format!("{}...{}", &text[..starts[chars / 3]], &text[tail..])
 }
 
 /// At most `shown` of `names`, and how many more of `total` there are.
@@ -91,6 +97,14 @@ mod tests {
         assert!(read_back(b"\xff\xfea\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
         let huge = vec![b'#'; usize::try_from(FILE_BYTES).unwrap() + 1];
         assert_eq!(read_back(&huge).unwrap_err(), "the file is larger than 8 MiB");
+    }
+
+    #[test]
+    fn a_long_text_keeps_its_end() {
+        assert_eq!(
+            [keep_ends("ébcdefghijklmnö", 12), keep_ends("abc", 12)],
+            ["ébcd...klmnö", "abc"]
+        );
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::fmt::{Display, Write};
 use crate::api::{FindingKind, Lane, Status};
 use crate::engine::Counters;
 use crate::nodes::rules as node;
-use crate::nodes::rules::cause::Cause;
+use crate::nodes::rules::case::Symptom;
 use crate::openstack::Meter;
 use crate::routers::rules::record::State;
 
@@ -120,11 +120,11 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
                 .map(|(state, count)| (format!("state=\"{state}\""), count)),
         );
         let troubles = [
-            Cause::Orphan,
-            Cause::DeadLock,
-            Cause::NoProgress,
-            Cause::FailedTeardown,
-            Cause::FailedClean,
+            Symptom::Orphan,
+            Symptom::DeadLock,
+            Symptom::NoProgress,
+            Symptom::FailedTeardown,
+            Symptom::FailedClean,
         ]
         .map(FindingKind::OfNode);
         page.gauge(
@@ -132,6 +132,12 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             "Nodes that the watchdog reports.",
             troubles.map(|kind| (format!("kind=\"{kind}\""), found(kind))),
         );
+        let unwell = node::cause::all().map(|cause| {
+            let has_it =
+                |finding: &&crate::api::Finding| finding.cause.as_deref() == Some(cause.id);
+            (format!("cause=\"{}\"", cause.id), status.attention.iter().filter(has_it).count())
+        });
+        page.gauge("nodes_unwell", "Nodes that need attention, by cause.", unwell);
         page.gauge(
             "gate_full",
             "1 while the gate is full, or has lately refused a caller.",

@@ -18,6 +18,7 @@ use crate::api::{
 use crate::config::Config;
 use crate::engine::{Context, Notice, PoolKind, Requester};
 use crate::limits;
+use crate::nodes::rules::advice::Tool;
 use crate::nodes::{self, Nodes};
 pub use crate::nodes::{Caller, GateEvent, Shortage};
 use crate::notify::{self, Notifier};
@@ -197,6 +198,10 @@ impl Agent {
         steps
     }
 
+    pub fn nodes(&self) -> Option<&Nodes> {
+        self.nodes.as_ref()
+    }
+
     /// When [`Self::advance`] is next due, if no event comes first.
     pub fn wake_at(&self) -> Option<Time> {
         self.context.wake
@@ -272,7 +277,7 @@ impl Agent {
                 let request = if is_router {
                     Request::Router(RouterRequest::Explain { name })
                 } else {
-                    Request::Node(NodeRequest::Explain { name })
+                    Request::Node(NodeRequest::Explain { name, tool: Tool::Pointsman })
                 };
                 return self.serve(request, requester);
             }
@@ -387,6 +392,7 @@ impl Agent {
             attention,
             failed_batches: Vec::new(),
             held_back: Vec::new(),
+            acknowledged: Vec::new(),
             would_change,
             nodes: None,
             routers: None,

@@ -49,7 +49,10 @@ pub enum Receivers {
 }
 
 pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result<(), Failure> {
-    let config = Config::load(path, env)?;
+    let mut config = Config::load(path, env)?;
+    if let Some((settings, _)) = &mut config.nodes {
+        Arc::make_mut(settings).examines_on_request = true;
+    }
     let clients = Clients::connect(&config, Arc::default())
         .map_err(|error| Failure::Config(error.to_string()))?;
     let mut report = Report {
@@ -71,7 +74,7 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
     })?;
     let clock = Clock::start();
     let mut agent = Agent::new(&config, clients, store, true, 0, clock.now())?;
-    sweep_once(&mut agent, &clock);
+    super::direct::run_until_idle(&mut agent, clock.now());
     let status = agent.status();
 
     if let (Some((rules, cloud)), Some(ironic), Some(nodes)) =
@@ -190,21 +193,6 @@ fn check_receiver(receiver: &Receiver, receivers: Receivers, report: &mut Report
     let facts =
         vec![("name", name.clone()), ("kinds", kinds.join(", ")), ("test message", test.into())];
     report.sections.push(Section { name: "notify".into(), facts });
-}
-
-/// Runs the agent's steps on this thread until each lane has swept and nothing follows from that.
-fn sweep_once(agent: &mut Agent, clock: &Clock) {
-    // Every step gets the same time, so that no timer fires.
-    let now = clock.now();
-    loop {
-        let steps = agent.advance(now);
-        if steps.is_empty() {
-            return;
-        }
-        for step in steps {
-            agent.handle(step.run(), now);
-        }
-    }
 }
 
 fn join_paths(paths: &[PathBuf]) -> String {

@@ -11,6 +11,7 @@ use std::{fs, thread};
 use clap::Parser;
 use serde_json::{Value, json};
 
+use super::direct::{Direct, Examine};
 use super::output::{Colour, Output};
 use super::{Cli, Command, ask};
 use crate::agent::Event;
@@ -20,6 +21,7 @@ use crate::control::Client;
 use crate::credentials::{Cloud, Env, Service};
 use crate::daemon::Daemon;
 use crate::http::Method;
+use crate::nodes::rules::advice::Tool;
 use crate::openstack::session::{Call, Session};
 use crate::routers::rules::record::State;
 use crate::sim::{self, Settings, Sim};
@@ -76,7 +78,8 @@ pub fn run(out: &Output) -> Result {
     let inbox = daemon.inbox();
     let agent = thread::spawn(move || daemon.run(false));
     let shown = demo.stranded_nodes().and_then(|nodes| {
-        Ok(json!({"nodes": nodes, "routers": demo.hot_plug_loop(failing_server)?}))
+        let routers = demo.hot_plug_loop(failing_server)?;
+        Ok(json!({"nodes": nodes, "routers": routers, "triage": demo.triage(&config)?}))
     });
     let _ = inbox.send(Event::Stop);
     agent.join().map_err(|_| failed("the agent panicked"))??;
@@ -153,6 +156,31 @@ impl Demo<'_> {
         self.run_command("router reset edge-1 --wait", 0)?;
         self.run_command("router list", 0)?;
         Ok(json!({"attaches_before_cooldown": before, "attaches_in_cooldown": later}))
+    }
+
+    fn triage(&self, config: &Config) -> Result<Value> {
+        self.out.line("");
+        self.out.coloured(Colour::Yellow, "Triage: what is wrong, by cause");
+        let error =
+            "Deploy step deploy.write_image failed: image failed to verify against checksum";
+        let fault = json!([{"op": "add", "path": "/driver_info", "value": {"lab_deploy": "fail", "lab_error": error}}]);
+        for node in ["node-0000", "node-0001"] {
+            self.call(
+                Service::Baremetal,
+                Method::PATCH,
+                &format!("/v1/nodes/{node}"),
+                Some(fault.clone()),
+            )?;
+        }
+        self.say("Two rebuilds are about to fail. Triage needs no agent, and only reads.");
+        self.run_command("node rebuild node-0000 node-0001 --max-failures 2 --wait", 1)?;
+        self.say("$ pointsman triage");
+        let direct = Direct::new(config.clone(), Tool::Pointsman, Examine::AllUnwell)?;
+        let found = super::triage::run(&direct, &self.out.muted_if_json());
+        let causes: Vec<_> =
+            direct.status().attention.into_iter().filter_map(|finding| finding.cause).collect();
+        self.require(found.is_err() && causes == ["image_checksum"; 2], "triage missed the cause")?;
+        Ok(json!({"causes": causes}))
     }
 
     fn say(&self, text: &str) {

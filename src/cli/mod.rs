@@ -4,6 +4,7 @@ mod agent;
 mod batch;
 mod check;
 mod demo;
+mod direct;
 #[cfg(feature = "manual")]
 mod manual;
 pub mod node;
@@ -11,6 +12,7 @@ mod output;
 mod report;
 mod router;
 mod simulate;
+mod triage;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -26,6 +28,7 @@ use crate::credentials::Env;
 use crate::daemon::{Daemon, Source, logging, signals};
 use crate::limits::MESSAGE_CHARS;
 use check::Receivers;
+use direct::{Backend, Direct, Examine};
 use output::Output;
 
 /// Keeps OpenStack bare-metal nodes and router VMs from getting stuck
@@ -38,6 +41,12 @@ struct Cli {
     /// The agent's socket, in place of the configuration's
     #[arg(long, global = true, env = "POINTSMAN_SOCKET", value_name = "PATH", help_heading = GLOBAL, hide_env_values = true)]
     socket: Option<PathBuf>,
+    /// Read this cloud of clouds.yaml, with no agent; for triage, explain, node list and node show
+    #[arg(long, global = true, value_name = "NAME", help_heading = GLOBAL)]
+    os_cloud: Option<String>,
+    /// The same, with the login of OS_* variables or of the configuration
+    #[arg(long, global = true, help_heading = GLOBAL)]
+    direct: bool,
     /// Report as JSON
     #[arg(long, global = true, help_heading = GLOBAL)]
     json: bool,
@@ -54,6 +63,8 @@ const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 69 agent 
 
 #[derive(Subcommand)]
 enum Command {
+    /// Group all that is wrong by its cause, with the next safe command. It only reads, and needs no agent
+    Triage,
     /// Run the agent in the foreground
     Run {
         /// Change nothing and store nothing; `status` lists what going live would change
@@ -133,7 +144,20 @@ impl Cli {
         } else {
             LevelFilter::Off
         });
+        let is_direct = self.direct || self.os_cloud.is_some();
+        let direct = |examine| {
+            Direct::find(self.os_cloud.as_deref(), self.config.as_deref(), &environment(), examine)
+        };
+        let backend = || direct(Examine::OnRequest).map(|direct| Backend::Direct(Box::new(direct)));
         match &self.command {
+            Command::Triage => triage::run(&direct(Examine::AllUnwell)?, out),
+            Command::Node(node::Command::Read(command)) if is_direct => command.run(&backend()?, out),
+            Command::Agent(agent::Command::Explain { name }) if is_direct => {
+                node::read::Command::Explain { node: name.clone() }.run(&backend()?, out)
+            }
+            _ if is_direct => Err(Failure::Usage(
+                "--os-cloud and --direct work with triage, explain, node list and node show; other commands use the agent's cloud".into(),
+            )),
             Command::Run { dry_run } => self.serve(*dry_run),
             Command::Demo => demo::run(out),
             Command::Check { notify } => {

@@ -1,5 +1,6 @@
 //! The agent's reports, as people read them.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::output::{Colour, Output, or_blank, table, tally};
@@ -7,7 +8,7 @@ use crate::api::{
     ConductorStatus, Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult,
     Pause, RouterReport, Status,
 };
-use crate::outcome::Outcome;
+use crate::outcome::{Advice, Outcome};
 use crate::store::Entry;
 use crate::text::some_of;
 use crate::time::{Time, format_duration};
@@ -39,7 +40,11 @@ pub fn status(out: &Output, status: &Status) {
     }
     if !status.attention.is_empty() {
         findings(out, &status.attention, status.now);
-        out.line("  `pointsman explain NAME` gives the next step for a node or router.");
+        out.line("  `pointsman triage`, or `pointsman explain NAME`, gives the evidence and the next step.");
+    }
+    if !status.acknowledged.is_empty() {
+        out.line("Known to a person:");
+        findings(out, &status.acknowledged, status.now);
     }
     if !status.failed_batches.is_empty() {
         out.line("Batches that have failed in the last day:");
@@ -136,16 +141,31 @@ pub fn status(out: &Output, status: &Status) {
     }
 }
 
+/// One row for each finding, and for nodes one for each cause, the largest first.
 fn findings(out: &Output, all: &[Finding], now: Time) {
-    let age = |finding: &Finding| or_blank(finding.since.map(|since| format_duration(now - since)));
-    out.table(
-        None,
-        all.iter().take(FINDINGS_SHOWN).map(|finding| {
-            [String::new(), finding.subject.clone(), age(finding), finding.message.clone()]
-        }),
-    );
-    if all.len() > FINDINGS_SHOWN {
-        out.line(format_args!("  and {} more, which --json lists", all.len() - FINDINGS_SHOWN));
+    let mut rows: Vec<(&Finding, Vec<String>)> = Vec::new();
+    let mut row_of_cause = BTreeMap::new();
+    for finding in all {
+        let cause = finding
+            .cause
+            .as_ref()
+            .map(|cause| (cause, finding.kind, finding.message.split(':').next()));
+        let row =
+            cause.map_or(rows.len(), |cause| *row_of_cause.entry(cause).or_insert(rows.len()));
+        match rows.get_mut(row) {
+            Some((_, subjects)) => subjects.push(finding.subject.clone()),
+            None => rows.push((finding, vec![finding.subject.clone()])),
+        }
+    }
+    rows.sort_by_key(|(first, subjects)| first.cause.as_ref().map(|_| Reverse(subjects.len())));
+    let row = |(first, subjects): &(&Finding, Vec<String>)| {
+        let age = or_blank(first.since.map(|since| format_duration(now - since)));
+        [String::new(), some_of(subjects, subjects.len(), 3), age, first.message.clone()]
+    };
+    out.table(None, rows.iter().take(FINDINGS_SHOWN).map(row));
+    let hidden: usize = rows.iter().skip(FINDINGS_SHOWN).map(|(_, subjects)| subjects.len()).sum();
+    if hidden > 0 {
+        out.line(format_args!("  and {hidden} more, which --json lists"));
     }
 }
 
@@ -192,30 +212,43 @@ pub fn explanation(out: &Output, explanation: &Explanation) {
         explanation.state,
         or_blank(explanation.since.map(|since| format!(", since {since}")))
     ));
-    out.fields([
-        ("Problem:", explanation.problem.clone().unwrap_or("none".into())),
-        ("Budget:", explanation.budget.clone()),
-    ]);
+    let evidence: Vec<_> = explanation
+        .evidence
+        .iter()
+        .map(|fact| (format!("  {}", fact.label), fact.text.clone()))
+        .collect();
+    let problem = [("Problem:", explanation.problem.clone().unwrap_or("none".into()))];
+    let evidence = evidence.iter().map(|(label, text)| (label.as_str(), text.clone()));
+    out.fields(
+        problem.into_iter().chain(evidence).chain([("Budget:", explanation.budget.clone())]),
+    );
     if !explanation.tried.is_empty() {
         out.line("");
         history(out, &explanation.tried);
     }
-    for advice in &explanation.advice {
+    if !explanation.advice.is_empty() {
         out.line("");
-        out.line(&advice.text);
-        if let Some(command) = &advice.command {
-            out.line(format_args!("    {command}"));
+        advice(out, &explanation.advice, "");
+    }
+}
+
+pub fn advice(out: &Output, steps: &[Advice], indent: &str) {
+    for Advice { text, command, warning } in steps {
+        out.line(format_args!("{indent}{text}"));
+        if let Some(command) = command {
+            out.line(format_args!("{indent}    {command}"));
         }
-        if let Some(warning) = &advice.warning {
-            out.coloured(Colour::Red, format_args!("    Warning: {warning}."));
+        if let Some(warning) = warning {
+            out.coloured(Colour::Red, format_args!("{indent}    Warning: {warning}."));
         }
     }
 }
 
 pub fn nodes(out: &Output, nodes: &[NodeReport]) {
-    let row = |NodeReport { node, job, trouble, .. }: &NodeReport| {
+    let row = |NodeReport { node, job, trouble, cause, .. }: &NodeReport| {
         let job = job.as_ref().map(|job| format!("{} {}", job.verb, job.phase));
-        let notes: Vec<_> = [job, node.maintenance.then(|| "maintenance".into()), trouble.clone()]
+        let problem = trouble.clone().or(cause.clone().filter(|cause| cause != "maintenance"));
+        let notes: Vec<_> = [job, node.maintenance.then(|| "maintenance".into()), problem]
             .into_iter()
             .flatten()
             .collect();
@@ -233,7 +266,10 @@ pub fn nodes(out: &Output, nodes: &[NodeReport]) {
     out.table(Some(["NODE", "STATE", "TARGET", "POWER", "NOTE"]), nodes.iter().map(row));
 }
 
-pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeReport) {
+pub fn node(
+    out: &Output,
+    NodeReport { node, job, trouble, cause, image, step, read_at }: &NodeReport,
+) {
     let job = job.as_ref().map(|job| {
         format!(
             "{} in batch {}: {} {}",
@@ -267,6 +303,10 @@ pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeRepor
                 .collect::<Vec<_>>()
                 .join(", "),
         ),
+        ("maintenance_reason", or_blank(node.maintenance_reason.as_ref())),
+        ("fault", or_blank(node.fault.as_ref())),
+        ("image", or_blank(image.as_ref())),
+        ("step", or_blank(step.as_ref())),
         ("claimed by", or_blank(node.claim())),
         ("owner", or_blank(node.owner.as_ref())),
         ("lessee", or_blank(node.lessee.as_ref())),
@@ -274,6 +314,7 @@ pub fn node(out: &Output, NodeReport { node, job, trouble, read_at }: &NodeRepor
         ("last_error", or_blank(node.last_error.as_ref())),
         ("job", or_blank(job)),
         ("trouble", or_blank(trouble.as_ref())),
+        ("cause", or_blank(cause.as_ref())),
         ("read_at", read_at.to_string()),
     ]);
 }

@@ -31,7 +31,7 @@ use source::File;
 
 pub const DEFAULT_PATH: &str = "/etc/pointsman/pointsman.toml";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Config {
     pub paths: Paths,
     pub operator_group: Option<nix::unistd::Gid>,
@@ -126,6 +126,16 @@ impl Logins<'_> {
 impl Config {
     pub fn load(path: &Path, env: &Env) -> Result<Self, Error> {
         Self::from_file(&File::read(path)?, env)
+    }
+
+    /// For the nodes of a cloud in `clouds.yaml`, or with `None` of the one that `OS_*` variables give.
+    pub fn of_cloud(name: Option<&str>, env: &Env) -> Result<Self, crate::credentials::Error> {
+        let cloud = Cloud::find(name, None, env)?;
+        Ok(Self {
+            warnings: cloud.warnings.clone(),
+            nodes: Some((Arc::default(), cloud)),
+            ..Self::default()
+        })
     }
 
     /// As if `text` had been read from `path`.

@@ -53,6 +53,9 @@ pub struct Nodes {
     #[serde(skip)]
     pub conductor: Option<ConductorSettings>,
     pub scope: Scope,
+    /// Read the details only of the nodes that are asked about, and not of all that are unwell.
+    #[serde(skip)]
+    pub examines_on_request: bool,
     #[serde(deserialize_with = "count::<_, _, 1, 256>")]
     pub workers: usize,
     #[serde(deserialize_with = "count::<_, _, 1, 100_000>")]
@@ -82,6 +85,7 @@ impl Default for Nodes {
             ironic_conf: None,
             conductor: None,
             scope: Scope::All,
+            examines_on_request: false,
             workers: 4,
             queue: 1024,
             max_in_flight: None,
@@ -103,6 +107,8 @@ pub struct Watchdog {
     pub confirm_after: Duration,
     #[serde(deserialize_with = "duration")]
     pub wait_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub claim_timeout: Duration,
     pub abort_overdue: bool,
     pub retry_clean: bool,
     pub retry_teardown: bool,
@@ -131,6 +137,7 @@ impl Default for Watchdog {
             confirm_after: Duration::from_secs(10),
             // Above Ironic's own 30 minutes, so that its time-outs come first where they work.
             wait_timeout: Duration::from_mins(45),
+            claim_timeout: Duration::from_mins(10),
             abort_overdue: false,
             retry_clean: false,
             retry_teardown: false,

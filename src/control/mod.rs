@@ -12,6 +12,7 @@ use crate::limits;
 pub use origin::Origin;
 pub use server::Listener;
 
+#[derive(Clone)]
 pub struct Client {
     pub socket: PathBuf,
     /// It is sent with each request.

@@ -1,10 +1,12 @@
 //! Admission: mark, `try_send`, and then commit or roll back, all before the caller hears anything.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::batches::{Batch, Batches};
-use super::cache::{Lookup, NodeCache};
+use super::cache::{CachedNode, Lookup, NodeCache};
 use super::conductors::Conductors;
+use super::diagnosis::Diagnosis;
+use super::examiner::Examiner;
 use super::jobs::{JobTable, QueueKind};
 use super::records;
 use crate::api::{Failure, NodeResult, Results, Submission, Target, Work};
@@ -12,10 +14,11 @@ use crate::call::fingerprint;
 use crate::engine::{Context, Notice};
 use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::evidence::Given;
-use crate::nodes::rules::job::{Job, Phase};
-use crate::nodes::rules::order::Payload;
+use crate::nodes::rules::job::{Job, Phase, Wipe};
+use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::watchdog::{Prepare, Repair};
-use crate::nodes::rules::{Node, Verb, admission, is_possible_name, scope};
+use crate::nodes::rules::{Node, Verb, admission, is_possible_name, recovery, scope};
+use crate::openstack::rest::without_secrets;
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Full;
 use crate::store::{Kind, numbered};
@@ -30,6 +33,7 @@ pub struct Admission<'a> {
     pub salt: &'a str,
     pub cache: &'a NodeCache,
     pub conductors: &'a Conductors,
+    pub examiner: &'a Examiner,
     pub jobs: &'a mut JobTable,
     pub batches: &'a mut Batches,
     pub context: &'a mut Context,
@@ -60,11 +64,8 @@ struct Item<'a> {
 
 /// Whether the queue would refuse all of `submission`. That spares it a reading and a disk write.
 pub fn is_queue_full(submission: &Submission, jobs: &JobTable, batches: &Batches) -> bool {
-    let verb = match &submission.work {
-        Work::New(order) => Ok(order.verb),
-        Work::More(id) | Work::Retry(id) => batches.get(*id).map(|batch| batch.order.verb),
-    };
-    !submission.dry_run && verb.is_ok_and(|verb| jobs.queue(QueueKind::of(verb)).room() == 0)
+    let verb = batches.verb_of(&submission.work);
+    !submission.dry_run && verb.is_some_and(|verb| jobs.queue(QueueKind::of(verb)).room() == 0)
 }
 
 impl<'a> Admission<'a> {
@@ -84,7 +85,7 @@ impl<'a> Admission<'a> {
         if self.is_dry_run() {
             return Ok(Results { batch: None, results });
         }
-        let (id, verb) = (draft.batch.id, draft.batch.order.verb);
+        let (id, order) = (draft.batch.id, draft.batch.order.clone());
         let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
         let is_kept = has_work || self.batches.get(id).is_ok();
         if is_full && has_work {
@@ -103,13 +104,12 @@ impl<'a> Admission<'a> {
             self.batches.prune(self.jobs, self.context);
         }
         let results = Results { batch: is_kept.then_some(id), results };
-        record_request(verb, &results, user, reason, self.context);
+        record_request(&order, self.submission, &results, user, reason, self.context);
         Ok(results)
     }
 
     /// Marks the node and asks the queue. If that is full, the mark is rolled back.
-    fn enqueue(&mut self, item: &Item<'_>, node: &Node, draft: &mut Draft) -> Verdict {
-        let job = self.new_job(item, node, draft);
+    fn enqueue(&mut self, job: Job, item: &Item<'_>, draft: &mut Draft) -> Verdict {
         let (id, queue, payload) = (job.id, QueueKind::of(job.verb), job.payload.clone());
         self.jobs.mark(job);
         if let Err(full) = self.jobs.try_send(queue, id) {
@@ -255,33 +255,43 @@ impl<'a> Admission<'a> {
         if let Some(verdict) = cached.and_then(|node| self.meet_earlier_job(item, node, draft)) {
             return verdict;
         }
-        let node = match self.lookup(item, verb) {
-            Lookup::Found(cached) => &cached.node,
+        let cached = match self.lookup(item, verb) {
+            Lookup::Found(cached) => cached,
             Lookup::Missing(_) => return self.cache.access().verdict_on_absence(verb),
             Lookup::Unreadable { error, .. } => {
                 return Outcome::Refused.because(format!("Ironic cannot show the node: {error}"));
             }
             Lookup::Stale => return self.refuse_unread(QueueKind::of(verb), draft),
         };
-        if let Err(verdict) = self.check(item, node, &draft.batch) {
-            return verdict;
+        let repair = match self.check(item, cached, &draft.batch) {
+            Ok(repair) => repair,
+            Err(verdict) => return verdict,
+        };
+        let job = self.new_job(item, &cached.node, repair, draft);
+        if !self.is_dry_run() {
+            return self.enqueue(job, item, draft);
         }
-        if self.is_dry_run() {
-            let state = &node.provision_state;
-            let erasure = self.erasure(verb, node).map(|erasure| format!("; {erasure}"));
-            return Outcome::Planned.because(format!("{state}{}", erasure.unwrap_or_default()));
-        }
-        self.enqueue(item, node, draft)
+        let state = &cached.node.provision_state;
+        Outcome::Planned.because(match (repair, job.erasure) {
+            (Some(repair), erasure) => format!(
+                "{state}: {}",
+                recovery::describe(repair, erasure.unwrap_or(Erasure::Unknown))
+            ),
+            (None, Some(erasure)) => format!("{state}; {erasure}"),
+            (None, None) => state.to_string(),
+        })
     }
 
     /// The reading on which the request can be judged.
     fn lookup(&self, item: &Item<'_>, verb: Verb) -> Lookup<'a> {
         let name = &item.target.node;
-        // A repair comes straight from a sweep, however long that took.
-        if self.repair.is_some() {
-            return self.cache.find(name).map_or(Lookup::Stale, Lookup::Found);
-        }
         let is_full = self.jobs.queue(QueueKind::of(verb)).room() == 0 && !self.is_dry_run();
+        // A repair comes straight from a sweep, and a recovery from an examination, however long that took.
+        if let Some(cached) = self.cache.find(name)
+            && (self.repair.is_some() || verb == Verb::Recover && !is_full)
+        {
+            return Lookup::Found(cached);
+        }
         match self.cache.lookup(name, self.context.now) {
             Lookup::Found(cached)
                 if item.payload.instance_info.is_some() && cached.node.instance_info.is_none()
@@ -328,22 +338,35 @@ impl<'a> Admission<'a> {
         (!breaks_off_its_wait).then(|| Outcome::Refused.because(refusal))
     }
 
-    fn check(&self, item: &Item<'_>, node: &Node, batch: &Batch) -> Result<(), Verdict> {
-        if let Some(why) = scope::exclusion(self.cache.scope(), node) {
+    /// Returns the steps of a repair or a recovery. Any other request is its own one step.
+    fn check(
+        &self,
+        item: &Item<'_>,
+        cached: &'a CachedNode,
+        batch: &Batch,
+    ) -> Result<Option<Repair>, Verdict> {
+        let Self { settings, cache, conductors, examiner, mut repair, .. } = *self;
+        let node = &cached.node;
+        if let Some(why) = scope::exclusion(cache.scope(), node) {
             return Err(Outcome::Refused.because(why));
         }
-        // A repair has rules of its own, which are stricter.
-        if self.repair.is_none() {
+        if let Some(wanted) = &batch.order.recovery {
+            if cache.access().is_only_lessee_of(node) {
+                return Err(Outcome::Refused.because("another project owns it; ask its owner"));
+            }
+            let case = Diagnosis { settings, cache, conductors, examiner }.case(cached);
+            repair = Some(recovery::plan(case, wanted, cache.version())?);
+        } else if repair.is_none() {
             let given = Given { order: &batch.order, payload: item.payload, salt: self.salt };
             let request = admission::Request { given, is_named: item.target.is_named };
             admission::check(
                 &request,
                 node,
                 &records::digests(node, self.context),
-                self.cache.version(),
+                cache.version(),
             )?;
         }
-        item.target.lapse(node).map_or(Ok(()), |why| Err(Outcome::Skipped.because(why)))
+        item.target.lapse(node).map_or(Ok(repair), |why| Err(Outcome::Skipped.because(why)))
     }
 
     fn erasure(&self, verb: Verb, node: &Node) -> Option<Erasure> {
@@ -354,14 +377,21 @@ impl<'a> Admission<'a> {
         )
     }
 
-    fn new_job(&self, item: &Item<'_>, node: &Node, draft: &Draft) -> Job {
+    fn new_job(&self, item: &Item<'_>, node: &Node, repair: Option<Repair>, draft: &Draft) -> Job {
         let (id, batch) = (draft.serial.0 + 1, &draft.batch);
         let mut job =
             Job::new(id, batch.id, batch.order.verb, node, self.context.now, batch.lifetime);
         job.request = item.request;
         job.is_named = item.target.is_named;
         job.erasure = self.erasure(job.verb, node);
-        if let Some(repair) = self.repair {
+        if let Some(repair) = repair {
+            job.verb = repair.verb;
+            job.erasure = self
+                .erasure(repair.verb, node)
+                .or(repair.then.and_then(|verb| self.erasure(verb, node)));
+            if batch.order.recovery.is_some() && job.erasure.is_some() {
+                job.wipe = Wipe::Required;
+            }
             job.prepare = repair.prepare;
             job.then = repair.then;
         }
@@ -383,24 +413,36 @@ fn secret_flags(submission: &Submission) -> impl Iterator<Item = String> {
 }
 
 fn record_request(
-    verb: Verb,
+    order: &Order,
+    submission: &Submission,
     results: &Results,
     user: &str,
     why: Option<&str>,
     context: &mut Context,
 ) {
     let within = results.batch.map(|id| format!(" in batch {id}")).unwrap_or_default();
+    let (verb, common) = (order.verb, order.describe_arguments(&submission.payload));
+    let own: BTreeMap<String, String> = (submission.targets.iter())
+        .filter_map(|target| {
+            Some((target.node.to_lowercase(), order.describe_arguments(target.payload.as_ref()?)))
+        })
+        .collect();
     let mut refused = 0;
     for NodeResult { node, uuid, outcome, reason, .. } in &results.results {
         let is_busy = *outcome == Outcome::Busy;
         refused += usize::from(is_busy);
+        let arguments = uuid
+            .iter()
+            .chain([node])
+            .find_map(|name| own.get(&name.to_lowercase()))
+            .unwrap_or(&common);
         context.record(Notice {
             subject: node,
             id: uuid.as_deref(),
             actor: user,
             reason: why,
             event: "asked",
-            detail: format!("{verb}{within}: {outcome}: {reason}"),
+            detail: format!("{verb}{within}{}: {outcome}: {reason}", without_secrets(arguments)),
             counter: is_busy.then(|| ("refusals_total", "lane=\"nodes\"".into())),
             ..Notice::default()
         });

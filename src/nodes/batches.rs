@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{JobTable, QueueKind};
-use crate::api::{BatchReport, Failure, Finding, FindingKind, NodeResult};
+use crate::api::{BatchReport, Failure, Finding, FindingKind, NodeResult, Work};
 use crate::engine::Context;
 use crate::limits;
+use crate::nodes::rules::Verb;
 use crate::nodes::rules::order::Order;
 use crate::outcome::Outcome;
 use crate::store::{self, Kind, numbered};
@@ -91,6 +92,13 @@ impl Batches {
         let unknown =
             || Failure::Failed(format!("there is no batch {id}; see `pointsman batch list`"));
         self.0.get(&id).ok_or_else(unknown)
+    }
+
+    pub fn verb_of(&self, work: &Work) -> Option<Verb> {
+        match work {
+            Work::New(order) => Some(order.verb),
+            Work::More(id) | Work::Retry(id) => self.0.get(id).map(|batch| batch.order.verb),
+        }
     }
 
     pub fn all(&self) -> impl DoubleEndedIterator<Item = &Batch> {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::ironic::Reading;
-use super::reader::Read;
+use super::read::Read;
 use crate::call::Fault;
 use crate::config::{self, Scope};
 use crate::engine::{Context, Notice};
+use crate::limits;
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::job::Seen;
 use crate::nodes::rules::steps::Steps;
@@ -52,7 +53,7 @@ pub enum Lookup<'a> {
     /// Ironic answers, but fails to show this node.
     Unreadable {
         error: &'a Fault,
-        since: Time,
+        failing_for: Duration,
     },
     Stale,
 }
@@ -151,7 +152,9 @@ impl NodeCache {
         let OtherNames { age, missing, unreadable, .. } = &self.other_names;
         match (self.find(name_or_uuid), unreadable.get(name_or_uuid)) {
             (Some(cached), _) if now <= cached.age.fresh_until => Lookup::Found(cached),
-            (_, Some((error, since))) => Lookup::Unreadable { error, since: *since },
+            (_, Some((error, since))) if now <= age.fresh_until => {
+                Lookup::Unreadable { error, failing_for: age.asked - *since }
+            }
             _ if now <= age.fresh_until && missing.contains(name_or_uuid) => {
                 Lookup::Missing(age.asked)
             }
@@ -177,6 +180,11 @@ impl NodeCache {
         self.steps.get(uuid).map(|timed| &timed.steps)
     }
 
+    /// With the time of the sweep that showed them.
+    pub fn steps_with_time(&self, uuid: &str) -> Option<(&Steps, Time)> {
+        self.steps.get(uuid).map(|timed| (&timed.steps, timed.last_seen))
+    }
+
     /// Takes in what a reading says about Ironic itself.
     pub fn note_service(&mut self, reading: &Reading, now: Time) {
         self.version = reading.version;
@@ -186,6 +194,24 @@ impl NodeCache {
         if let Some(date) = reading.date {
             self.clocks = Some((date, now));
         }
+    }
+
+    /// The nodes among new readings that are in another state or maintenance than is kept, each with how.
+    pub fn moves<'n>(&self, nodes: &'n [Arc<Node>], asked: Time) -> Vec<(&'n Node, String)> {
+        let change = |node: &'n Arc<Node>| {
+            let old = &self.nodes.get(&node.uuid).filter(|old| old.age.asked <= asked)?.node;
+            let reason = node.maintenance_reason.as_deref().unwrap_or("no reason is given");
+            let change = match (old.maintenance, node.maintenance) {
+                _ if old.provision_state != node.provision_state => {
+                    format!("from {} to {}", old.provision_state, node.provision_state)
+                }
+                (false, true) => format!("into maintenance: {reason}"),
+                (true, false) => "out of maintenance".into(),
+                _ => return None,
+            };
+            scope::contains(&self.scope, node).then_some((&**node, change))
+        };
+        nodes.iter().filter_map(change).collect()
     }
 
     /// Takes in the nodes of a reading. Returns when a sweep should look at a node that seems orphaned.
@@ -243,11 +269,13 @@ impl NodeCache {
                 self.remove(&Arc::clone(&cached.node.uuid));
             }
         }
-        let with_start = |(name, fault): (String, Fault)| {
-            let since =
-                self.other_names.unreadable.get(&name).map_or(age.asked, |(_, since)| *since);
-            (name, (fault, since))
-        };
+        // A pause or an outage between two polls says nothing about the node.
+        let is_unbroken = age.asked - self.other_names.age.fresh_until < 2 * limits::RETRY_DELAY;
+        let with_start =
+            |(name, fault): (String, Fault)| match self.other_names.unreadable.get(&name) {
+                Some((_, since)) if is_unbroken => (name, (fault, *since)),
+                _ => (name, (fault, age.asked)),
+            };
         self.other_names = OtherNames {
             age,
             missing: std::mem::take(&mut reading.missing),
@@ -287,7 +315,10 @@ impl NodeCache {
         let trouble = self.diagnose(&node, orphaned_since, age.asked, settings).map(Box::new);
         let is_new = trouble != old.and_then(|old| old.trouble);
         let is_ours = scope::contains(&self.scope, &node);
-        if let Some(trouble) = trouble.as_ref().filter(|_| is_new && is_ours) {
+        if let Some(trouble) = &trouble
+            && is_new
+            && is_ours
+        {
             context.record(Notice {
                 subject: node.label(),
                 id: Some(&node.uuid),
@@ -364,7 +395,7 @@ impl NodeCache {
     }
 
     /// Has every orphan prove itself again, as after a restart of its conductor.
-    pub fn doubt_orphans(&mut self) {
+    pub fn recheck_orphans(&mut self) {
         for cached in self.nodes.values_mut() {
             cached.orphaned_since = None;
         }

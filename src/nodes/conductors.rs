@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::cache::NodeCache;
 use super::ironic::Health;
-use super::reader::Read;
+use super::read::Read;
 use crate::config::{self, Scope};
 use crate::engine::{Context, Notice};
 use crate::nodes::rules::ring::{Member, Placement, Ring};

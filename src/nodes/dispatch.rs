@@ -17,14 +17,14 @@ use crate::call::CallResult;
 use crate::config;
 use crate::engine::{Context, Notice, Outbox, PoolKind, Step};
 use crate::hold::Hold;
-use crate::nodes::rules::Verb;
+use crate::nodes::rules::Node;
 use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
 use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::job::{Job, Next, Phase};
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::Prepare;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Verdict};
 use crate::pool::Choice;
 use crate::store::Kind;
 
@@ -53,24 +53,24 @@ impl Dispatch<'_> {
         let expired = self.jobs.expired(self.context);
         let verdicts = expired.iter().filter_map(|job| Some((job.id, job.stop(now)?))).collect();
         self.ending().end_jobs(verdicts);
-        self.gate.tidy(self.cache, self.settings.poll_interval, self.context);
+        self.gate.tidy(self.cache, self.settings, self.context);
         if self.jobs.is_empty() && self.gate.waiting() == 0 {
             return false;
         }
-        for queue in [QueueKind::Aborts, QueueKind::Ordinary] {
+        for queue in [QueueKind::Urgent, QueueKind::Ordinary] {
             let started = self.jobs.started().filter(|job| QueueKind::of(job.verb) == queue);
             let mut ids: Vec<u64> = started.map(|job| job.id).collect();
             // A job that has just started may end at once or wait for a lock, which frees its slot.
             loop {
                 // First the ends, so that the slots which they free go to the oldest jobs.
-                let eager: Vec<_> =
+                let ready: Vec<_> =
                     ids.iter().filter_map(|id| Some((*id, self.step(*id)?))).collect();
                 let mut load = self.view().load(queue, self.holds(queue), now);
-                for (id, next) in eager {
+                for (id, next) in ready {
                     self.send_if_room(id, &next, &mut load);
                 }
                 ids = match queue {
-                    QueueKind::Aborts => self.start_jobs(queue, &mut load),
+                    QueueKind::Urgent => self.start_jobs(queue, &mut load),
                     QueueKind::Ordinary => self.fill(&mut load),
                 };
                 if ids.is_empty() {
@@ -104,17 +104,23 @@ impl Dispatch<'_> {
         {
             verdict.reason = format!("{why}. {}", verdict.reason);
         }
-        let mut verdicts = Vec::new();
-        if result.is_ok() && job.prepare.is_none() {
-            // Ironic has the verb, so the wait that it breaks off is over.
-            for older in self.jobs.of_node(&job.node).filter(|other| other.id < id) {
-                let why = format!("broken off by {} in batch {}", job.verb, job.batches[0]);
-                verdicts.push((older.id, Outcome::Cancelled.because(why)));
-            }
-        }
+        let is_accepted = result.is_ok() && job.prepare.is_none();
+        let mut verdicts = if is_accepted { self.interrupted_by(&job, None) } else { Vec::new() };
         verdicts.extend(verdict.map(|verdict| (id, verdict)));
         self.ending().end_jobs(verdicts);
         Some(job)
+    }
+
+    /// The older jobs whose wait `job` has ended. If that is known only from a reading of `node`, the
+    /// wait may have ended by itself.
+    fn interrupted_by(&self, job: &Job, node: Option<&Node>) -> Vec<(u64, Verdict)> {
+        let has_ended_well = |older: &Job| node.is_some_and(|node| older.verb.has_reached(node));
+        let older = self
+            .jobs
+            .of_node(&job.node)
+            .filter(|other| other.id < job.id && !has_ended_well(other));
+        let why = || format!("interrupted by {} in batch {}", job.verb, job.batches[0]);
+        older.map(|older| (older.id, Outcome::Cancelled.because(why()))).collect()
     }
 
     fn view(&self) -> View<'_> {
@@ -137,18 +143,18 @@ impl Dispatch<'_> {
     fn step(&mut self, id: u64) -> Option<Next> {
         let (job, now) = (self.jobs.get(id)?, self.context.now);
         // What a reading shows now may be the work of the job that breaks off this one's wait.
-        let is_being_broken_off = |newer: &Job| {
+        let is_being_interrupted = |newer: &Job| {
             newer.id > id && matches!(newer.phase, Phase::Sending | Phase::Unsure { .. })
         };
-        if self.jobs.of_node(&job.node).any(is_being_broken_off) {
+        if self.jobs.of_node(&job.node).any(is_being_interrupted) {
             return None;
         }
         let is_held = !self.holds(QueueKind::of(job.verb)).is_empty();
         let lookup = self.cache.lookup(&job.node, now);
         let next = self.jobs.update(id, self.context, |job| {
             let next = match lookup {
-                Lookup::Unreadable { error, since } => {
-                    job.step_unread(&error.to_string(), now - since, self.settings, now)
+                Lookup::Unreadable { error, failing_for } => {
+                    job.step_unread(&error.to_string(), failing_for, self.settings, now)
                 }
                 lookup => job.step(lookup.seen(), self.settings, now),
             };
@@ -158,6 +164,10 @@ impl Dispatch<'_> {
             }
             next
         })?;
+        if let Some(job @ Job { phase: Phase::Running { .. }, .. }) = self.jobs.get(id) {
+            let verdicts = self.interrupted_by(job, lookup.seen().and_then(|seen| seen.node));
+            self.ending().end_jobs(verdicts);
+        }
         if let Some(&Job { phase: Phase::Ready { at }, expires, .. }) = self.jobs.get(id) {
             self.context.is_due(at);
             self.context.is_due(expires);
@@ -181,7 +191,7 @@ impl Dispatch<'_> {
         if load.may_send(&applicant).is_err() {
             return;
         }
-        if *next == Next::Read || !self.knows_load && job.verb != Verb::Abort {
+        if *next == Next::Read || !self.knows_load && !job.verb.is_urgent() {
             self.wants_reading = true;
             return;
         }
@@ -217,7 +227,7 @@ impl Dispatch<'_> {
         sending.loses_secret = former.loses_secret(&changes);
         self.jobs.update(job.id, self.context, |job| *job = sending);
 
-        let pool = if job.verb == Verb::Abort { PoolKind::NodeWatch } else { PoolKind::Nodes };
+        let pool = if job.verb.is_urgent() { PoolKind::NodeWatch } else { PoolKind::Nodes };
         let (ironic, id) = (Arc::clone(self.ironic), job.id);
         let call = move || match job.prepare {
             Some(Prepare::InstanceInfo) => ironic.write_instance_info(&job.node, &changes),
@@ -266,7 +276,7 @@ impl Dispatch<'_> {
         self.gate.grant(|caller: &Caller, gate_slots_of_node: usize| {
             // Nova cancels a deploy with an undeploy, which must not wait for the slot that it frees.
             let breaks_off_a_wait = |uuid: &str| {
-                let has_slot = |job: &&Job| job.is_sent() && job.verb != Verb::Abort;
+                let has_slot = |job: &&Job| job.is_sent() && !job.verb.is_urgent();
                 gate_slots_of_node + jobs.of_node(uuid).filter(has_slot).count() == 1
                     && cache
                         .find(uuid)
@@ -292,19 +302,26 @@ impl Dispatch<'_> {
 
     /// Starts power changes, and undeploys that end a wait, ahead of older jobs.
     fn start_passing_jobs(&mut self, load: &mut Load) -> Vec<u64> {
+        if self.jobs.is_stalled(load) {
+            return Vec::new();
+        }
         let mut chosen = BTreeSet::new();
-        for job in self.jobs.passing() {
-            if !load.has_thread_for_jobs() {
-                break;
-            }
-            let applicant = self.view().applicant(job);
-            if load.may_pass(&applicant) {
-                if !self.knows_load {
-                    self.wants_reading = true;
+        for priority in [None, Some(Priority::Power)] {
+            for job in self.jobs.passing(priority) {
+                if !load.has_thread_for_jobs()
+                    || priority.is_some_and(|priority| !load.has_open_share(priority))
+                {
                     break;
                 }
-                load.admit(&applicant);
-                chosen.insert(job.id);
+                let applicant = self.view().applicant(job);
+                if load.may_pass(&applicant) {
+                    if !self.knows_load {
+                        self.wants_reading = true;
+                        return Vec::new();
+                    }
+                    load.admit(&applicant);
+                    chosen.insert(job.id);
+                }
             }
         }
         let Some(last) = chosen.last().copied() else { return Vec::new() };

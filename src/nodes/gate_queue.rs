@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use crossbeam_channel::Sender;
 
-use super::cache::NodeCache;
+use super::cache::{Lookup, NodeCache};
 use crate::api::{Finding, FindingKind, GateStatus};
 use crate::call::{CallResult, Fault};
 use crate::engine::{Context, Notice};
-use crate::limits;
 use crate::nodes::rules::capacity::{self, Priority};
 use crate::nodes::rules::refusal::Refusal;
 use crate::pool::{Full, Queue};
 use crate::time::Time;
+use crate::{config, limits};
 
 /// A kind of request that takes one of the conductor's workers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -225,7 +225,7 @@ impl GateQueue {
     }
 
     /// Frees the slots whose work a reading shows to have ended, and empties the lines at a stop.
-    pub fn tidy(&mut self, cache: &NodeCache, poll_interval: Duration, context: &mut Context) {
+    pub fn tidy(&mut self, cache: &NodeCache, settings: &config::Nodes, context: &mut Context) {
         if context.stopping {
             for caller in self.lines.iter_mut().flatten().flat_map(|line| line.pick(|_| true)) {
                 caller.refuse("the agent is stopping", context);
@@ -233,8 +233,14 @@ impl GateQueue {
         }
         self.slots.retain(|_, Slot { caller, sent }| {
             let Some(sent) = *sent else { return true };
-            let Some(uuid) = caller.uuid() else { return context.now < sent + poll_interval };
-            match cache.lookup(uuid, context.now).seen() {
+            let Some(uuid) = caller.uuid() else {
+                return context.now < sent + settings.poll_interval;
+            };
+            let lookup = cache.lookup(uuid, context.now);
+            if let Lookup::Unreadable { failing_for, .. } = lookup {
+                return failing_for < settings.retry_deadline;
+            }
+            match lookup.seen() {
                 Some(seen) if seen.asked > sent => {
                     capacity::keeps_gate_slot(seen, caller.kind == RequestKind::Provision)
                 }

@@ -58,6 +58,12 @@ impl JamDetector {
         self.silences.iter().filter(|(_, silence)| silence.is_confirmed)
     }
 
+    /// Whether a refusal or a silence has been seen once, and not yet again.
+    pub fn is_undecided(&self) -> bool {
+        self.refused.as_ref().is_some_and(|refused| !refused.is_confirmed)
+            || self.silences.values().any(|silence| !silence.is_confirmed)
+    }
+
     pub fn seems_jammed(&self) -> bool {
         self.jammed_since().is_some() || self.silences().next().is_some()
     }
@@ -160,8 +166,7 @@ impl JamDetector {
         restarted: Option<Time>,
         context: &mut Context,
     ) -> Option<Time> {
-        let has_new_silence =
-            self.review_silences(view, asked, restarted.unwrap_or_default(), context);
+        self.review_silences(view, asked, restarted.unwrap_or_default(), context);
         let confirm_after = view.settings.watchdog.confirm_after;
         if let Some(refused) = self.refused.as_mut().filter(|refused| !refused.is_confirmed) {
             let refuser = view.conductors.health().owners.get(refused.uuid.as_str());
@@ -170,18 +175,17 @@ impl JamDetector {
                 record_jam("it is idle, and refuses work until it is restarted".into(), context);
             }
         }
-        let is_undecided = self.refused.as_ref().is_some_and(|refused| !refused.is_confirmed);
-        (has_new_silence || is_undecided).then_some(context.now + confirm_after)
+        self.is_undecided().then_some(context.now + confirm_after)
     }
 
-    /// Finds the conductors that run, and accept no heartbeat. Returns whether one is new.
+    /// Finds the conductors that run, and accept no heartbeat.
     fn review_silences(
         &mut self,
         view: View<'_>,
         asked: Time,
         restarted: Time,
         context: &mut Context,
-    ) -> bool {
+    ) {
         let mut last_heard: BTreeMap<Placement, Vec<Time>> = BTreeMap::new();
         for CachedNode { node, .. } in view.cache.in_scope() {
             if let Some(since) =
@@ -208,7 +212,6 @@ impl JamDetector {
             let is_confirmed = earlier.contains_key(&placement);
             self.silences.insert(placement, Silence { nodes: times.len(), since, is_confirmed });
         }
-        self.silences.values().any(|silence| !silence.is_confirmed)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::api::NodeResult;
 use crate::engine::{Context, Notice};
 use crate::limits;
 use crate::nodes::rules::Verb;
-use crate::nodes::rules::capacity::Load;
+use crate::nodes::rules::capacity::{Load, Priority, priority_of};
 use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::outcome::{Outcome, Verdict};
@@ -16,16 +16,17 @@ use crate::pool::{Choice, Full, Queue};
 use crate::store::{self, Kind, numbered};
 use crate::time::Time;
 
-/// Aborts have a queue and a cap of their own, since they free what the other jobs are short of.
+/// Aborts free what the other jobs are short of, so they have a queue and a cap of their own. Changes
+/// of maintenance go with them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum QueueKind {
     Ordinary,
-    Aborts,
+    Urgent,
 }
 
 impl QueueKind {
     pub fn of(verb: Verb) -> Self {
-        if verb == Verb::Abort { Self::Aborts } else { Self::Ordinary }
+        if verb.is_urgent() { Self::Urgent } else { Self::Ordinary }
     }
 }
 
@@ -41,11 +42,11 @@ pub struct JobTable {
     /// breaks off lives until Ironic has accepted the later one.
     marks: BTreeMap<String, Vec<u64>>,
     queue: Queue<u64>,
-    aborts: Queue<u64>,
+    urgent: Queue<u64>,
     /// The jobs that have left their queue.
     started: BTreeSet<u64>,
     /// The queued jobs that may go ahead of older ones.
-    passing: BTreeSet<u64>,
+    passing: BTreeSet<(Option<Priority>, u64)>,
     /// The queued jobs, by when they expire.
     expiries: BTreeSet<(Time, u64)>,
     by_batch: BTreeMap<u64, BTreeSet<u64>>,
@@ -70,7 +71,7 @@ impl JobTable {
             jobs: BTreeMap::new(),
             marks: BTreeMap::new(),
             queue: Queue::holding(size, queued(QueueKind::Ordinary)),
-            aborts: Queue::holding(limits::ABORTS_QUEUED, queued(QueueKind::Aborts)),
+            urgent: Queue::holding(limits::ABORTS_QUEUED, queued(QueueKind::Urgent)),
             started: BTreeSet::new(),
             passing: BTreeSet::new(),
             expiries: BTreeSet::new(),
@@ -107,8 +108,10 @@ impl JobTable {
         self.started.iter().map(|id| &self.jobs[id])
     }
 
-    pub fn passing(&self) -> impl Iterator<Item = &Job> {
-        self.passing.iter().map(|id| &self.jobs[id])
+    /// The queued jobs with this priority that may go ahead of older ones. Those with none are the
+    /// undeploys that end a wait.
+    pub fn passing(&self, priority: Option<Priority>) -> impl Iterator<Item = &Job> {
+        self.passing.range((priority, 0)..=(priority, u64::MAX)).map(|(_, id)| &self.jobs[id])
     }
 
     /// Oldest first.
@@ -132,14 +135,14 @@ impl JobTable {
     pub fn queue(&self, kind: QueueKind) -> &Queue<u64> {
         match kind {
             QueueKind::Ordinary => &self.queue,
-            QueueKind::Aborts => &self.aborts,
+            QueueKind::Urgent => &self.urgent,
         }
     }
 
     fn queue_mut(&mut self, kind: QueueKind) -> &mut Queue<u64> {
         match kind {
             QueueKind::Ordinary => &mut self.queue,
-            QueueKind::Aborts => &mut self.aborts,
+            QueueKind::Urgent => &mut self.urgent,
         }
     }
 
@@ -192,7 +195,7 @@ impl JobTable {
 
     /// Takes out of the channels the ids that have no job any more, which frees their room.
     pub fn free_room(&mut self) {
-        for queue in [&mut self.queue, &mut self.aborts] {
+        for queue in [&mut self.queue, &mut self.urgent] {
             queue.retain(|id| self.jobs.contains_key(id));
         }
     }
@@ -207,8 +210,9 @@ impl JobTable {
         let mut job = self.jobs.get(&id)?.clone();
         let returned = change(&mut job);
         if job != self.jobs[&id] {
-            let is_accepted = matches!(job.phase, Phase::Running { .. });
-            if let Some(key) = self.release_payload(job.payload.take_if(|_| is_accepted)) {
+            if let Phase::Running { .. } = job.phase
+                && let Some(key) = self.release_payload(job.payload.take())
+            {
                 context.store.remove(Kind::Payload, &key);
             }
             context.store.put(Kind::Job, &numbered(id), &job);
@@ -229,7 +233,7 @@ impl JobTable {
     ) -> Vec<u64> {
         let queue = match kind {
             QueueKind::Ordinary => &mut self.queue,
-            QueueKind::Aborts => &mut self.aborts,
+            QueueKind::Urgent => &mut self.urgent,
         };
         let ids = queue.turn(|id| choose(&self.jobs[id]));
         let now = context.now;
@@ -313,7 +317,7 @@ impl JobTable {
         }
         self.expiries.insert((job.expires, job.id));
         if job.verb.is_power() || job.tears_down_a_wait() {
-            self.passing.insert(job.id);
+            self.passing.insert((priority_of(job.verb), job.id));
         }
     }
 
@@ -326,7 +330,7 @@ impl JobTable {
             }
         }
         self.started.remove(&job.id);
-        self.passing.remove(&job.id);
+        self.passing.remove(&(priority_of(job.verb), job.id));
         self.expiries.remove(&(job.expires, job.id));
     }
 
@@ -338,7 +342,7 @@ impl JobTable {
             marks.entry(job.node.clone()).or_default().push(job.id);
         }
         assert_eq!(self.marks, marks, "refused means unchanged: no mark without its job");
-        for kind in [QueueKind::Ordinary, QueueKind::Aborts] {
+        for kind in [QueueKind::Ordinary, QueueKind::Urgent] {
             let is_in_it =
                 |job: &&Job| job.phase == Phase::Queued && QueueKind::of(job.verb) == kind;
             let queued: Vec<u64> = self.jobs.values().filter(is_in_it).map(|job| job.id).collect();

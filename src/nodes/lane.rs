@@ -6,15 +6,18 @@ use std::sync::Arc;
 use super::Done;
 use super::admit::{Admission, is_queue_full};
 use super::batches::Batches;
-use super::cache::{Lookup, NodeCache};
+use super::cache::{CachedNode, Lookup, NodeCache};
 use super::conductors::Conductors;
+use super::diagnosis::Diagnosis;
 use super::dispatch::Dispatch;
 use super::ending::Ending;
+use super::examiner::Examiner;
 use super::gate_queue::{GateEvent, GateQueue};
-use super::ironic::{Ironic, ReadError, Reading};
+use super::ironic::{Depth, Ironic, ReadError, Reading};
 use super::jam::JamDetector;
 use super::jobs::JobTable;
-use super::reader::{NodeReader, Read};
+use super::read::Read;
+use super::reader::NodeReader;
 use super::records;
 use super::report::Report;
 use super::restart::Restarter;
@@ -25,10 +28,11 @@ use crate::api::{Failure, NodeRequest, NodeResult, Reply, Results, Status, Submi
 use crate::call::CallResult;
 use crate::config::{self, Scope};
 use crate::engine::{Context, Notice, Outbox, Requester};
+use crate::nodes::rules::case::Symptom;
 use crate::nodes::rules::job::Phase;
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::{NoRestart, Repair};
-use crate::nodes::rules::{Node, Verb};
+use crate::nodes::rules::{Node, Verb, triage};
 use crate::outcome::Outcome;
 use crate::store;
 use crate::time::Time;
@@ -45,6 +49,7 @@ pub struct Nodes {
     conductors: Conductors,
     reader: NodeReader,
     waiters: Waiters,
+    examiner: Examiner,
     watchdog: Watchdog,
     jam: JamDetector,
     restarter: Restarter,
@@ -80,6 +85,7 @@ impl Nodes {
             conductors: Conductors::default(),
             reader: NodeReader::new(),
             waiters: Waiters::default(),
+            examiner: Examiner::default(),
             watchdog: Watchdog::load(&settings.watchdog, context)?,
             jam: JamDetector::default(),
             restarter: Restarter::load(&settings.watchdog, context)?,
@@ -128,6 +134,7 @@ impl Nodes {
         if context.stopping {
             return;
         }
+        self.examiner.start(&self.ironic, &mut self.outbox);
         let (view, refused) = (view!(self), self.jam.refused_node());
         self.outbox.extend(self.reader.sweep(view, &self.ironic, &self.waiters, refused, context));
         self.outbox.extend(self.reader.poll(view, &self.ironic, &self.waiters, is_urgent, context));
@@ -140,8 +147,14 @@ impl Nodes {
                 let Some(job) = self.dispatch(context).sent(job, &result) else { return };
                 if job.verb == Verb::Delete && result.is_ok() {
                     self.cache.remove(&job.node);
-                } else if job.prepare.is_none() || result.is_err() {
+                } else if job.prepare.is_none() && !job.verb.is_maintenance() || result.is_err() {
                     self.learn_from_answer(&job.node, &result, context.now);
+                }
+            }
+            Done::Examined(node, depth, details) => {
+                self.examiner.finish(node, depth, details);
+                for waiter in self.waiters.take_examined(&self.cache, &self.examiner) {
+                    self.serve(waiter, context);
                 }
             }
             Done::Restarted(result) => {
@@ -150,7 +163,7 @@ impl Nodes {
                     self.resume(context);
                 }
                 self.conductors.restore_caps();
-                self.cache.doubt_orphans();
+                self.cache.recheck_orphans();
             }
         }
     }
@@ -185,7 +198,7 @@ impl Nodes {
 
     /// Answers now if the last reading is fresh enough, and otherwise after the next.
     pub fn request(&mut self, request: NodeRequest, requester: Requester, context: &mut Context) {
-        let waiter = Waiter { request, requester, since: context.now };
+        let waiter = Waiter { request, requester, since: context.now, has_reading: false };
         let is_known = |name: &str| {
             matches!(self.cache.lookup(name, context.now), Lookup::Found(_))
                 && !self.conductors.is_unplaced(&self.cache, name)
@@ -205,8 +218,18 @@ impl Nodes {
         if needs_reading && !context.stopping {
             self.waiters.push(waiter);
         } else {
-            self.serve(waiter, context);
+            self.examine_or_serve(waiter, context);
         }
+    }
+
+    /// Whether something has been seen that only a later reading can confirm.
+    pub fn has_suspicion(&self) -> bool {
+        self.cache.in_scope().any(|cached| cached.is_suspect()) || self.jam.is_undecided()
+    }
+
+    /// The nodes whose details have yet to be read.
+    pub fn unexamined(&self) -> usize {
+        self.examiner.pending()
     }
 
     pub fn report(&self, status: &mut Status) {
@@ -217,6 +240,40 @@ impl Nodes {
     #[cfg(test)]
     pub fn audit(&mut self) -> &std::collections::BTreeMap<u64, super::rules::job::Job> {
         self.jobs.audit()
+    }
+
+    /// Some answers need more than the reading of a node.
+    fn examine_or_serve(&mut self, mut waiter: Waiter, context: &mut Context) {
+        let mut wanted = Vec::new();
+        for cached in waiter.names().into_iter().filter_map(|name| self.cache.find(name)) {
+            let (diagnosis, node) = (self.diagnosis(), &cached.node);
+            match &waiter.request {
+                NodeRequest::Show { .. } => wanted.push((Arc::clone(node), Depth::Record)),
+                NodeRequest::Explain { .. } => {
+                    wanted.push((Arc::clone(node), diagnosis.full_depth(node)))
+                }
+                NodeRequest::Submit(submission)
+                    if self.batches.verb_of(&submission.work) == Some(Verb::Recover) =>
+                {
+                    if diagnosis.case(cached).symptom().is_some()
+                        && self.examiner.details(node).is_none_or(|details| details.ports.is_none())
+                    {
+                        wanted.push((Arc::clone(node), diagnosis.full_depth(node)));
+                    }
+                }
+                _ => {}
+            }
+        }
+        let waits_for_all =
+            matches!(waiter.request, NodeRequest::Triage { .. }) && self.examiner.pending() > 0;
+        if context.stopping || wanted.is_empty() && !waits_for_all {
+            return self.serve(waiter, context);
+        }
+        for (node, depth) in wanted {
+            self.examiner.ask(&node, depth);
+        }
+        waiter.has_reading = true;
+        self.waiters.push(waiter);
     }
 
     fn serve(&mut self, Waiter { request, requester, .. }: Waiter, context: &mut Context) {
@@ -234,11 +291,14 @@ impl Nodes {
         };
         let answer = match request {
             NodeRequest::List { filter, .. } => Ok(Reply::Nodes(self.reporting().list(&filter))),
+            NodeRequest::Triage { tool } => {
+                Ok(Reply::Groups(triage::group(self.diagnosis().cases(), &tool)))
+            }
             NodeRequest::Show { name } => {
                 self.reporting().show(&name, context.now).map(|node| Reply::Nodes(vec![node]))
             }
-            NodeRequest::Explain { name } => {
-                self.reporting().explain(&name, context).map(Reply::Explanation)
+            NodeRequest::Explain { name, tool } => {
+                self.reporting().explain(&name, &tool, context).map(Reply::Explanation)
             }
             NodeRequest::Submit(submission) => {
                 self.admit(&submission, None, user, reason, context).map(Reply::Results)
@@ -309,7 +369,7 @@ impl Nodes {
         }
         for waiter in self.waiters.take_covered(read) {
             match &error {
-                None => self.serve(waiter, context),
+                None => self.examine_or_serve(waiter, context),
                 Some(blind @ ReadError::Blind(_)) => {
                     waiter.requester.answer(Err(Failure::Unreachable(blind.to_string())));
                 }
@@ -327,6 +387,19 @@ impl Nodes {
             self.conductors.note_health(reading.health.clone());
         }
         self.cache.note_service(&reading, now);
+        for (node, detail) in self.cache.moves(&reading.nodes, read.asked) {
+            if !self.jobs.of_node(&node.uuid).any(|job| job.phase != Phase::Queued) {
+                let (subject, id) = (node.label(), Some(&*node.uuid));
+                context.record(Notice {
+                    subject,
+                    id,
+                    actor: "others",
+                    event: "moved",
+                    detail,
+                    ..Notice::default()
+                });
+            }
+        }
         let refused =
             self.jam.find_refusals(view!(self), &reading.nodes, self.restarter.last_restart(), now);
         self.reader.sweep_by(self.cache.absorb(read, reading, &self.settings, context));
@@ -355,6 +428,20 @@ impl Nodes {
         self.outbox.extend(self.restarter.review(view!(self), &self.jam, context));
         if let Some(NoRestart::Working(_)) = self.restarter.obstacle() {
             self.reader.sweep_by(context.now + self.settings.watchdog.confirm_after);
+        }
+        let diagnosis = self.diagnosis();
+        // A whole group may lack its driver, and a person's maintenance says all that there is to say.
+        let needs_details = |cached: &&CachedNode| {
+            let case = diagnosis.case(cached);
+            !case.lacks_driver
+                && !matches!(case.symptom(), None | Some(Symptom::Maintenance | Symptom::Hold))
+        };
+        let unwell = self.cache.in_scope().filter(needs_details);
+        let unwell = unwell
+            .map(|cached| (Arc::clone(&cached.node), diagnosis.full_depth(&cached.node)))
+            .collect();
+        if !self.settings.examines_on_request {
+            self.examiner.review(unwell);
         }
         for (node, repair) in self.watchdog.review(view!(self), context) {
             self.repair(&node, repair, context);
@@ -426,9 +513,20 @@ impl Nodes {
         reason: Option<&str>,
         context: &mut Context,
     ) -> Result<Results, Failure> {
-        let Self { settings, salt, cache, conductors, jobs, batches, .. } = self;
-        Admission { settings, salt, cache, conductors, jobs, batches, context, submission, repair }
-            .admit(user, reason)
+        let Self { settings, salt, cache, conductors, examiner, jobs, batches, .. } = self;
+        Admission {
+            settings,
+            salt,
+            cache,
+            conductors,
+            examiner,
+            jobs,
+            batches,
+            context,
+            submission,
+            repair,
+        }
+        .admit(user, reason)
     }
 
     fn dispatch<'a>(&'a mut self, context: &'a mut Context) -> Dispatch<'a> {
@@ -453,9 +551,14 @@ impl Nodes {
         Ending { jobs: &mut self.jobs, batches: &mut self.batches, context }
     }
 
+    fn diagnosis(&self) -> Diagnosis<'_> {
+        let Self { settings, cache, conductors, examiner, .. } = self;
+        Diagnosis { settings, cache, conductors, examiner }
+    }
+
     fn reporting(&self) -> Report<'_> {
         let Self { reader, watchdog, jam, restarter, .. } = self;
-        Report { view: view!(self), reader, watchdog, jam, restarter }
+        Report { view: view!(self), diagnosis: self.diagnosis(), reader, watchdog, jam, restarter }
     }
 }
 

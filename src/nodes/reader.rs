@@ -1,11 +1,11 @@
 //! When Ironic is read, and what each reading asks for.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Done;
 use super::ironic::{Ironic, Memory, ReadError, Wanted};
+use super::read::{Poll, Read};
 use super::view::View;
 use super::waiters::Waiters;
 use crate::engine::{Context, Outage, PoolKind, Step};
@@ -13,35 +13,6 @@ use crate::limits;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::schedule::PollSchedule;
 use crate::time::Time;
-
-/// A reading that has been asked for.
-pub struct Read {
-    pub asked: Time,
-    /// `None` for a sweep.
-    poll: Option<Poll>,
-}
-
-struct Poll {
-    names: BTreeSet<String>,
-    /// Whether it shows other clients' work.
-    sees_load: bool,
-}
-
-impl Read {
-    pub fn is_sweep(&self) -> bool {
-        self.poll.is_none()
-    }
-
-    /// The names and UUIDs that it was asked for.
-    pub fn names(&self) -> impl Iterator<Item = &String> {
-        self.poll.iter().flat_map(|poll| &poll.names)
-    }
-
-    #[cfg(test)]
-    pub fn poll_for_test(asked: Time) -> Self {
-        Self { asked, poll: Some(Poll { names: BTreeSet::new(), sees_load: false }) }
-    }
-}
 
 pub struct NodeReader {
     is_polling: bool,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::cache::{CachedNode, Lookup};
+use super::diagnosis::Diagnosis;
 use super::ironic::ReadError;
 use super::jam::JamDetector;
 use super::jobs::QueueKind;
@@ -18,15 +19,19 @@ use crate::api::{
 use crate::config::Scope;
 use crate::engine::Context;
 use crate::hold::Hold;
-use crate::limits;
+use crate::nodes::rules::advice::Tool;
 use crate::nodes::rules::capacity::{Client, Stage};
+use crate::nodes::rules::case::Case;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::watchdog::NoRestart;
-use crate::nodes::rules::{Node, State, advice, scope};
+use crate::nodes::rules::{Node, State, cause, scope, triage};
+use crate::outcome::Advice;
 use crate::time::Time;
+use crate::{limits, text};
 
 pub struct Report<'a> {
     pub view: View<'a>,
+    pub diagnosis: Diagnosis<'a>,
     pub reader: &'a NodeReader,
     pub watchdog: &'a Watchdog,
     pub jam: &'a JamDetector,
@@ -57,7 +62,20 @@ impl Report<'_> {
             detail: job.last_problem.clone(),
         });
         let trouble = cached.trouble.as_ref().map(ToString::to_string);
-        NodeReport { node, job, trouble, read_at: cached.age.asked }
+        let case = self.diagnosis.case(cached);
+        let details = case.details;
+        let step = case
+            .step()
+            .or(details.and_then(|details| Some(&*details.steps.current.as_ref()?.name)));
+        NodeReport {
+            node,
+            job,
+            trouble,
+            cause: cause::diagnose(case).map(|cause| cause.id.into()),
+            image: details.and_then(|details| details.image.as_deref()).map(String::from),
+            step: step.map(String::from),
+            read_at: cached.age.asked,
+        }
     }
 
     pub fn list(&self, filter: &Filter) -> Vec<NodeReport> {
@@ -85,32 +103,50 @@ impl Report<'_> {
         self.find(name, now).map(|cached| self.describe(cached))
     }
 
-    pub fn explain(&self, name: &str, context: &Context) -> Result<Explanation, Failure> {
-        let cached @ CachedNode { node, trouble, .. } = self.find(name, context.now)?;
-        let problems = self.problems(cached, context.now);
+    pub fn explain(
+        &self,
+        name: &str,
+        tool: &Tool,
+        context: &Context,
+    ) -> Result<Explanation, Failure> {
+        let cached = self.find(name, context.now)?;
+        let (node, case) = (&cached.node, self.diagnosis.case(cached));
+        let cause = cause::diagnose(case);
+        let mut problems: Vec<String> = cause.iter().map(|cause| cause.summary.into()).collect();
+        problems.extend(self.other_problems(cached, case, context.now));
+        let mut advice = Vec::new();
+        if self.jam.seems_jammed() {
+            advice.push(Advice::say("The conductor is jammed, and only a restart of the conductor helps: it refuses all work until then."));
+        }
+        advice.extend(cause.into_iter().flat_map(|cause| triage::advise(cause, &[case], tool)));
         Ok(Explanation {
             kind: "node".into(),
             name: node.label().into(),
             state: self.describe(cached).node.provision_state.into(),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
+            cause: cause.map(|cause| cause.id.into()),
+            evidence: triage::facts(case),
             since: node.provision_updated_at,
             budget: self.budgets(&node.uuid, context.now).join("; "),
             tried: context.store.history(Some(&node.uuid), 10)?,
-            advice: advice::advise(node, trouble.as_deref(), self.jam.seems_jammed()),
+            advice,
         })
     }
 
-    fn problems(&self, cached: &CachedNode, now: Time) -> Vec<String> {
-        let (node, state) = (&cached.node, &cached.node.provision_state);
-        let mut problems: Vec<String> = cached.trouble.iter().map(ToString::to_string).collect();
+    /// What is wrong around the node, or not known about it.
+    fn other_problems(&self, cached: &CachedNode, case: Case<'_>, now: Time) -> Vec<String> {
+        let (node, state) = (case.node, &case.node.provision_state);
+        let mut problems: Vec<String> = Vec::new();
         if cached.is_suspect() {
             problems.push("no conductor holds it; if that lasts, it is stuck".into());
         }
-        if state.is_failed() {
-            problems.extend(node.last_error.as_deref().map(String::from));
-        }
-        if node.is_redacted && (state.is_failed() || state.is_working() || state.is_waiting()) {
+        if node.is_redacted && (state.is_working() || state.is_waiting()) {
             problems.push("not known: its lock and its error are hidden from this login".into());
+        }
+        if case.symptom().is_none()
+            && case.details.is_some_and(|details| !details.invalid.is_empty())
+        {
+            problems.push("Ironic's validation rejects it, so the next operation may fail".into());
         }
         if let Some(job) = self.view.jobs.newest_of(&node.uuid) {
             let detail =
@@ -128,7 +164,8 @@ impl Report<'_> {
         if self.view.conductors.health().is_unserved(node) {
             problems.push("no running conductor serves it".into());
         }
-        if cached.age.fresh_until + limits::FRESH_ANSWER_WAIT < now || self.reader.error().is_some()
+        if cached.age.fresh_until + 2 * limits::FRESH_ANSWER_WAIT < now
+            || self.reader.error().is_some()
         {
             problems
                 .push(format!("not known for now: Ironic last showed it at {}", cached.age.asked));
@@ -181,23 +218,22 @@ impl Report<'_> {
             status.would_change.extend(self.planned_changes(status.now));
         }
 
-        let (mut states, mut stuck) = (BTreeMap::new(), Vec::new());
-        for cached @ CachedNode { node, trouble, .. } in cache.in_scope() {
+        let (mut states, mut unwell, mut stuck) = (BTreeMap::new(), Vec::new(), 0);
+        for cached in cache.in_scope() {
             let state = self
                 .mark(cached)
-                .map_or(node.provision_state.to_string(), |(state, _)| state.into());
+                .map_or(cached.node.provision_state.to_string(), |(state, _)| state.into());
             *states.entry(state).or_default() += 1;
-            if let Some(trouble) = trouble {
-                let message = format!("{}: {trouble}", node.provision_state);
-                stuck.push(Finding::new(
-                    FindingKind::OfNode(trouble.cause()),
-                    node.label(),
-                    message,
-                    node.provision_updated_at,
-                ));
+            stuck += usize::from(cached.trouble.is_some());
+            let case = self.diagnosis.case(cached);
+            match node_finding(case) {
+                Some(finding) if case.is_acknowledged() => status.acknowledged.push(finding),
+                finding => unwell.extend(finding),
             }
         }
-        stuck.sort_by(|a, b| a.subject.cmp(&b.subject));
+        for findings in [&mut unwell, &mut status.acknowledged] {
+            findings.sort_by(|a, b| a.subject.cmp(&b.subject));
+        }
 
         let mut notes: Vec<String> = cache.access().caveat().into_iter().collect();
         let reached_limits = self.view.reached_limits();
@@ -232,13 +268,13 @@ impl Report<'_> {
             others_in_flight: self.view.others().count(),
             scope: (settings.scope != Scope::All).then(|| settings.scope.to_string()),
             conductors: ours.collect(),
-            stuck: stuck.len(),
+            stuck,
             jammed: self.jam.seems_jammed(),
             notes,
             gate: gate.status(),
             states,
         });
-        status.attention.append(&mut stuck);
+        status.attention.append(&mut unwell);
     }
 
     fn lane(&self) -> Lane {
@@ -351,6 +387,20 @@ impl Report<'_> {
         });
         findings.collect()
     }
+}
+
+fn node_finding(case: Case<'_>) -> Option<Finding> {
+    let (symptom, cause) = (case.symptom()?, cause::diagnose(case)?);
+    let words = match case.error() {
+        Some(error) if cause.remedy == cause::Remedy::Unknown => text::keep_ends(error, 160),
+        _ => cause.summary.into(),
+    };
+    let reason = case.persons_reason().map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let message = format!("{}: {words}{reason}", case.node.provision_state);
+    let mut finding =
+        Finding::new(FindingKind::OfNode(symptom), case.node.label(), message, case.since());
+    finding.cause = Some(cause.id.into());
+    Some(finding)
 }
 
 fn phase(job: &Job) -> &'static str {

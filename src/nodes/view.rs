@@ -7,10 +7,10 @@ use super::conductors::Conductors;
 use super::gate_queue::GateQueue;
 use super::jobs::{JobTable, QueueKind};
 use crate::hold::Hold;
+use crate::nodes::rules::Node;
 use crate::nodes::rules::capacity::{self, Applicant, Client, Cost, Load, Priority, Stage};
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::ring::Placement;
-use crate::nodes::rules::{Node, Verb};
 use crate::time::Time;
 use crate::{config, limits};
 
@@ -40,7 +40,7 @@ impl<'a> View<'a> {
     pub fn load(self, queue: QueueKind, holds: Vec<Hold>, now: Time) -> Load {
         let ring = self.conductors.ring();
         let mut load = match queue {
-            QueueKind::Aborts => Load::new(ring, holds, 1, |_| limits::ABORTS_IN_FLIGHT),
+            QueueKind::Urgent => Load::new(ring, holds, 1, |_| limits::ABORTS_IN_FLIGHT),
             QueueKind::Ordinary => Load::new(ring, holds, self.settings.workers, |placement| {
                 self.conductors.cap(placement, self.settings, now)
             }),
@@ -108,7 +108,7 @@ impl<'a> View<'a> {
 
     /// Whether anything is under way or could start, so that polls are needed.
     pub fn has_work(self, hold: Option<Hold>) -> bool {
-        self.jobs.started().any(|job| !job.can_end_at_once() || job.verb == Verb::Abort)
+        self.jobs.started().any(|job| !job.can_end_at_once() || job.verb.is_urgent())
             || !self.jobs.is_empty() && hold.is_none()
             || self.gate.slots().next().is_some()
             || self.gate.waiting() > 0 && hold != Some(Hold::Paused)

@@ -1,6 +1,8 @@
 //! The requests that wait for a reading: one at most for each client of the control socket.
 
-use super::reader::Read;
+use super::cache::NodeCache;
+use super::examiner::Examiner;
+use super::read::Read;
 use crate::api::NodeRequest;
 use crate::engine::{Context, Requester};
 use crate::limits;
@@ -10,21 +12,28 @@ pub struct Waiter {
     pub request: NodeRequest,
     pub requester: Requester,
     pub since: Time,
+    /// It has had its reading, and waits for its nodes to be examined.
+    pub has_reading: bool,
 }
 
 impl Waiter {
     pub fn wants_fleet(&self) -> bool {
-        matches!(self.request, NodeRequest::List { .. })
+        matches!(self.request, NodeRequest::List { .. } | NodeRequest::Triage { .. })
     }
 
     /// Whether an old answer is better than none.
     pub fn takes_old_answer(&self) -> bool {
-        !matches!(self.request, NodeRequest::Submit(_) | NodeRequest::List { fresh: true, .. })
+        !matches!(
+            self.request,
+            NodeRequest::Submit(_)
+                | NodeRequest::Triage { .. }
+                | NodeRequest::List { fresh: true, .. }
+        )
     }
 
     pub fn names(&self) -> Vec<&str> {
         match &self.request {
-            NodeRequest::Show { name } | NodeRequest::Explain { name } => vec![name],
+            NodeRequest::Show { name } | NodeRequest::Explain { name, .. } => vec![name],
             NodeRequest::Submit(submission) => {
                 submission.targets.iter().map(|target| &*target.node).collect()
             }
@@ -48,31 +57,50 @@ impl Waiters {
         self.0.push(waiter);
     }
 
+    fn unread(&self) -> impl Iterator<Item = &Waiter> {
+        self.0.iter().filter(|waiter| !waiter.has_reading)
+    }
+
+    /// Those whose nodes have all been examined.
+    pub fn take_examined(&mut self, cache: &NodeCache, examiner: &Examiner) -> Vec<Waiter> {
+        let is_pending = |name: &str| {
+            cache.find(name).is_some_and(|cached| examiner.is_pending(&cached.node.uuid))
+        };
+        let is_done = |waiter: &mut Waiter| match waiter.request {
+            _ if !waiter.has_reading => false,
+            NodeRequest::Triage { .. } => examiner.pending() == 0,
+            _ => !waiter.names().into_iter().any(is_pending),
+        };
+        self.0.extract_if(.., is_done).collect()
+    }
+
     pub fn want_fleet(&self) -> bool {
-        self.0.iter().any(Waiter::wants_fleet)
+        self.unread().any(Waiter::wants_fleet)
     }
 
     pub fn want_nodes(&self) -> bool {
-        !self.0.iter().all(Waiter::wants_fleet)
+        !self.unread().all(Waiter::wants_fleet)
     }
 
     pub fn want_image(&self) -> bool {
-        self.0.iter().any(Waiter::wants_image)
+        self.unread().any(Waiter::wants_image)
     }
 
     /// Work that is about to be accepted can start at once if the load is read with it.
     pub fn want_load(&self) -> bool {
-        self.0.iter().any(|waiter| matches!(waiter.request, NodeRequest::Submit(_)))
+        self.unread().any(|waiter| matches!(waiter.request, NodeRequest::Submit(_)))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().flat_map(Waiter::names)
+        self.unread().flat_map(Waiter::names)
     }
 
     /// Those who were waiting for such a reading when it was asked for.
     pub fn take_covered(&mut self, read: &Read) -> Vec<Waiter> {
         let is_covered = |waiter: &mut Waiter| {
-            waiter.wants_fleet() == read.is_sweep() && waiter.since <= read.asked
+            !waiter.has_reading
+                && waiter.wants_fleet() == read.is_sweep()
+                && waiter.since <= read.asked
         };
         self.0.extract_if(.., is_covered).collect()
     }

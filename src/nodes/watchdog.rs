@@ -85,7 +85,7 @@ impl Watchdog {
                 repairs.healthy_since = None;
                 return true;
             }
-            // A node that has only left the share may come back as sick as it was.
+            // A node that has only left the share may come back with the same fault.
             let is_away = state.is_none() && *cache.scope() != Scope::All;
             let needed =
                 if is_away { settings.repairs().max_cooldown } else { settings.healthy_after };

@@ -2,7 +2,7 @@
 
 use super::rules::{Change, Event, Group, News};
 use crate::limits::{MESSAGE_CHANGES, MESSAGE_NAMES};
-use crate::text::{cut, printable, some_of};
+use crate::text::{keep_ends, printable, some_of};
 
 #[derive(Clone, Copy)]
 pub enum Style {
@@ -30,7 +30,7 @@ pub fn text(host: &str, news: &News, style: Style) -> String {
     for Change { event, at, group } in news.changes.iter().take(MESSAGE_CHANGES) {
         let Group { kind, cause, count, subjects, message } = group;
         let cause = quote(cause, style);
-        let names: Vec<String> = subjects.iter().map(|name| cut(name, 64)).collect();
+        let names: Vec<String> = subjects.iter().map(|name| keep_ends(name, 64)).collect();
         let mut names = quote(&some_of(&names, *count, MESSAGE_NAMES), style);
         if *count > 1 {
             names = format!("{count} {kind}, {names}");

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::api::{Finding, FindingKind, Lane, Status};
 use crate::config::{Notify, Topic, Watchdog};
 use crate::limits;
-use crate::nodes::rules::cause::Cause;
+use crate::nodes::rules::case::Symptom;
 use crate::text::one_line;
 use crate::time::Time;
 
@@ -156,7 +156,7 @@ fn group_by_cause(status: &Status) -> BTreeMap<String, Open> {
             let message = one_line(message);
             let group = Group { kind: topic, cause, count: 0, subjects: Vec::new(), message };
             let is_slow_to_show =
-                matches!(kind, FindingKind::Jammed | FindingKind::OfNode(Cause::NoProgress));
+                matches!(kind, FindingKind::Jammed | FindingKind::OfNode(Symptom::NoProgress));
             Open { group, source, expires, is_slow_to_show, was_seen: true }
         });
         group.count += 1;
@@ -360,7 +360,7 @@ mod tests {
                 let status = json!({
                     "version": "", "pid": 1, "now": now, "started": at(0), "dry_run": false,
                     "paused": false, "stopping": false, "attention": findings,
-                    "failed_batches": [], "held_back": [], "would_change": [],
+                    "failed_batches": [], "acknowledged": [], "held_back": [], "would_change": [],
                     "nodes": {
                         "workers": 1, "busy_workers": 0, "queue": 1, "queued": 0, "in_flight": 0,
                         "breaker_open": false, "last_sweep": now, "error": error,
@@ -423,7 +423,7 @@ mod tests {
     #[test]
     fn good_news_is_true_a_hung_step_clears_after_a_restart_only_once_it_could_have_shown() {
         let mut scene = Scene::default();
-        let hung = Finding::new(FindingKind::OfNode(Cause::NoProgress), "a", String::new(), None);
+        let hung = Finding::new(FindingKind::OfNode(Symptom::NoProgress), "a", String::new(), None);
         scene.pass(6, &[hung], None);
         scene.restart();
         scene.pass(600, &[], None);

@@ -121,6 +121,8 @@ pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanat
     with_router(lane, name, context, |router| {
         let diagnosis = router.diagnose(lane.rules.max_nics);
         Explanation {
+            cause: None,
+            evidence: Vec::new(),
             kind: "router".into(),
             name: name.into(),
             state: router.state().to_string(),

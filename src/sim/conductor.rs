@@ -436,7 +436,10 @@ impl Conductor {
         }
         let target = node.target.unwrap_or("error");
         match (text(&node.fields["driver_info"][fault]), waiting) {
-            ("fail", _) => self.fail(number, format!("{fault} is set to fail"), now),
+            ("fail", _) => {
+                let error = node.fields["driver_info"]["lab_error"].as_str().map(String::from);
+                self.fail(number, error.unwrap_or(format!("{fault} is set to fail")), now);
+            }
             ("wait", Some(waiting)) => self.enter(number, waiting, now),
             // The same worker goes on to clean.
             _ if tearing_down => return self.enter(number, "cleaning", now),

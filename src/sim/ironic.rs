@@ -127,6 +127,8 @@ impl Api<'_> {
                 match (method, rest) {
                     ("GET", []) => Reply::ok(self.show(number, self.call.param("fields"))?),
                     ("GET", ["history"]) => self.history(number),
+                    ("GET", ["ports"]) => Reply::ok(json!({"ports": []})),
+                    ("GET", ["validate"]) => self.validate(number),
                     ("PATCH", []) => self.patch(number),
                     ("DELETE", []) => self.delete(number),
                     ("PUT" | "DELETE", ["maintenance"]) => self.maintain(number, method == "PUT"),
@@ -180,6 +182,15 @@ impl Api<'_> {
         Reply::ok(json!({"history": history}))
     }
 
+    /// Fake hardware needs no setting, so a test names what is to be rejected in `lab_invalid`.
+    fn validate(&self, number: u64) -> Outcome {
+        self.reach_conductor()?;
+        let reason = &self.ironic.nodes[&number].fields["driver_info"]["lab_invalid"];
+        Reply::ok(
+            json!({"power": {"result": reason.is_null(), "reason": reason}, "deploy": {"result": true}}),
+        )
+    }
+
     fn limit(&self) -> Result<usize, Reply> {
         match self.call.param("limit").map(str::parse) {
             None => Ok(self.max_limit),
@@ -194,7 +205,7 @@ impl Api<'_> {
             "provision_state" if node.state == "available" && self.minor < 2 => Value::Null,
             "provision_state" => json!(node.state),
             "target_provision_state" => json!(node.target),
-            "provision_updated_at" => json!(node.moved.map(stamp)),
+            "provision_updated_at" | "updated_at" => json!(node.moved.map(stamp)),
             "reservation" => json!(node.locked.then_some(HOST)),
             "last_error" => json!(node.last_error),
             "power_state" => json!(node.power),

@@ -216,3 +216,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "A receiver does not take its notifications."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_nodes_unwell{cause="bmc_login"}', values: 0x4 2x30}
+    alert_rule_test:
+      - {alertname: PointsmanNodesUnwell, eval_time: 19m}
+      - alertname: PointsmanNodesUnwell
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: bmc_login}
+            exp_annotations: {summary: "Nodes need attention: 2 with the cause bmc_login."}

@@ -2,35 +2,34 @@
 
 mod input;
 mod parse;
+pub mod read;
 pub mod select;
 pub mod submit;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 
+use super::direct::Backend;
 use super::output::Output;
-use super::{agent, ask, report};
+use super::{ask, report};
 use crate::api::{Failure, NodeRequest, Request, Target, Work};
 use crate::control::Client;
-use crate::nodes::rules::Verb;
-use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::order::{Order, Payload, Recovery};
+use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
-use crate::time::{Time, format_duration, parse_duration};
-use select::{Selection, Selector};
+use crate::time::parse_duration;
+use select::Selection;
 
 /// How often a command that waits asks the agent.
 pub const TICK: Duration = Duration::from_millis(100);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List nodes, with their queued and running jobs
-    List(Selector),
-    /// Show one node
-    Show { node: String },
-    /// Say what is wrong with a node, what was tried, and what to do next
-    Explain { node: String },
+    #[command(flatten)]
+    Read(read::Command),
     /// Deploy available nodes; overwrites their root disks
     Deploy(Deploy),
     /// Tear nodes down; wipes their disks where automated cleaning is on
@@ -97,6 +96,22 @@ pub enum Command {
     Power(Power),
     /// Reboot nodes
     Reboot(SoftPower),
+    /// Take failed nodes along the safe path back; without --to, it destroys nothing
+    Recover {
+        /// Go on to this state, even by steps that destroy data
+        #[arg(long, value_name = "STATE", value_parser = goal_parser())]
+        to: Option<State>,
+        /// The cause has been mended, so repeat what failed
+        #[arg(long)]
+        mended: bool,
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        options: BatchOptions,
+    },
+    /// Say that a person is looking after nodes, or no longer is
+    #[command(subcommand)]
+    Maintenance(Maintenance),
     /// Cancel jobs that are queued and not yet sent
     Cancel {
         #[arg(value_name = "NODE", required = true)]
@@ -113,6 +128,28 @@ pub enum Command {
         /// Clear the count of the conductor's restarts, and the finding that it is jammed
         #[arg(long)]
         conductor: bool,
+    },
+}
+
+fn goal_parser() -> impl TypedValueParser<Value = State> {
+    PossibleValuesParser::new(["active", "available", "manageable"]).map(State::from)
+}
+
+#[derive(Subcommand)]
+pub enum Maintenance {
+    /// Put nodes in maintenance, with --reason. They then fail no check
+    Set {
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        options: BatchOptions,
+    },
+    /// End the maintenance of nodes
+    Unset {
+        #[command(flatten)]
+        selection: Selection,
+        #[command(flatten)]
+        options: BatchOptions,
     },
 }
 
@@ -260,16 +297,21 @@ impl Secrets {
 
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
-        let submit = |mut order: Order, common: &Common, (mut payload, manifest): Payloads| {
+        let run_batch = |mut order: Order,
+                         selection: &Selection,
+                         options: &BatchOptions,
+                         (mut payload, manifest): Payloads| {
             let has_arguments = |step: &serde_json::Value| {
                 step["args"].as_object().is_some_and(|args| !args.is_empty())
             };
             payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
-            let (targets, is_indirect) = common.selection.targets(manifest, client, out)?;
-            let (verb, work) =
-                (order.verb, Work::New(Order { override_owner: common.override_owner, ..order }));
-            submit::Run { client, out, options: &common.options, verb, work, payload }
-                .start(targets, is_indirect)
+            let (targets, is_indirect) = selection.targets(manifest, client, out)?;
+            let (verb, work) = (order.verb, Work::New(order));
+            submit::Run { client, out, options, verb, work, payload }.start(targets, is_indirect)
+        };
+        let submit = |order: Order, common: &Common, payloads| {
+            let order = Order { override_owner: common.override_owner, ..order };
+            run_batch(order, &common.selection, &common.options, payloads)
         };
         let plain = |verb, common| submit(Order::plain(verb), common, Payloads::default());
         let with_steps = |verb, steps: &Option<String>| {
@@ -303,30 +345,20 @@ impl Command {
             report::verdict("node", results.results.iter().map(|result| result.outcome))
         };
         match self {
-            Self::List(selector) => {
-                let nodes = ask!(
-                    client,
-                    Request::Node(NodeRequest::List { filter: selector.filter(), fresh: false }),
-                    Nodes
-                )?;
-                warn_if_stale(nodes.iter().map(|node| node.read_at).max(), out);
-                out.report(nodes.as_slice(), |nodes| report::nodes(out, nodes));
-                Ok(())
+            Self::Read(command) => command.run(&Backend::Agent(client.clone()), out),
+            Self::Recover { to, mended, selection, options } => {
+                let recovery = Some(Recovery { to: to.clone(), is_mended: *mended });
+                run_batch(Order { recovery, ..Order::plain(Verb::Recover) }, selection, options, Payloads::default())
             }
-            Self::Show { node } => {
-                for node in
-                    ask!(client, Request::Node(NodeRequest::Show { name: node.clone() }), Nodes)?
-                {
-                    warn_if_stale(Some(node.read_at), out);
-                    out.report(&node, |node| report::node(out, node));
-                }
-                Ok(())
+            Self::Maintenance(Maintenance::Set { selection, options }) => {
+                let reason = client.origin.reason.clone();
+                let reason = reason.ok_or(Failure::Usage("say why, with --reason TEXT".into()))?;
+                let order = Order { maintenance_reason: Some(reason), ..Order::plain(Verb::SetMaintenance) };
+                run_batch(order, selection, options, Payloads::default())
             }
-            Self::Explain { node } => agent::explain(
-                client,
-                Request::Node(NodeRequest::Explain { name: node.clone() }),
-                out,
-            ),
+            Self::Maintenance(Maintenance::Unset { selection, options }) => {
+                run_batch(Order::plain(Verb::EndMaintenance), selection, options, Payloads::default())
+            }
             Self::Deploy(args) => deploy(Verb::Deploy, args),
             Self::Rebuild(args) => deploy(Verb::Rebuild, args),
             Self::Undeploy(common) => plain(Verb::Undeploy, common),
@@ -360,18 +392,5 @@ impl Command {
             Self::Cancel { nodes } => ask_and_report(NodeRequest::Cancel { names: nodes.clone() }),
             Self::Reset { nodes, .. } => ask_and_report(NodeRequest::Reset { names: nodes.clone() }),
         }
-    }
-}
-
-/// The agent answers from memory when Ironic does not.
-fn warn_if_stale(read_at: Option<Time>, out: &Output) {
-    if let Some(age) = read_at
-        .map(|time| Time::now() - time)
-        .filter(|age| *age > 2 * crate::limits::FRESH_ANSWER_WAIT)
-    {
-        out.aside(format_args!(
-            "pointsman: this was read from Ironic {} ago; see `pointsman status`",
-            format_duration(age)
-        ));
     }
 }

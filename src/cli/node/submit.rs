@@ -7,10 +7,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
+use signal_hook::consts::SIGINT;
 
 use super::{BatchOptions, TICK};
 use crate::api::{Failure, NodeRequest, NodeResult, Request, Results, Submission, Target, Work};
+use crate::cli::direct::progress_bar;
 use crate::cli::output::{Output, or_blank, tally};
 use crate::cli::{ask, report};
 use crate::control::Client;
@@ -93,33 +95,36 @@ impl Run<'_> {
             return Ok(());
         }
         if let Some(harm) = self.verb.harm()
-            && is_indirect
+            && (is_indirect || self.verb == Verb::Recover)
             && !self.options.yes
             && !self.options.dry_run
         {
             self.confirm(&mut targets, harm)?;
         }
         let interrupted = Arc::new(AtomicBool::new(false));
-        let patience = self.options.wait.filter(|_| !self.options.dry_run);
-        if patience.is_some() {
-            let _ = signal_hook::flag::register_conditional_shutdown(
-                signal_hook::consts::SIGINT,
-                130,
-                Arc::clone(&interrupted),
-            );
-            let _ =
-                signal_hook::flag::register(signal_hook::consts::SIGINT, Arc::clone(&interrupted));
+        let time_limit = match self.options.wait {
+            _ if self.options.dry_run => None,
+            // It takes a moment, and whoever has said "I know" expects the next check to pass.
+            None if self.verb.is_maintenance() => Some(Duration::from_mins(1)),
+            wait => wait,
+        };
+        if time_limit.is_some() {
+            // The first Ctrl-C ends the wait with a summary, and a second ends the command at once.
+            signal_hook::flag::register_conditional_shutdown(SIGINT, 130, Arc::clone(&interrupted))
+                .and_then(|_| signal_hook::flag::register(SIGINT, Arc::clone(&interrupted)))
+                .map_err(|error| Failure::Failed(format!("cannot listen for Ctrl-C: {error}")))?;
         }
         let mut progress = Progress::default();
         progress.update(self.submit(&targets, self.options.dry_run)?);
-        let followed = patience
-            .map_or(Ok(()), |patience| self.follow(targets, &mut progress, patience, &interrupted));
+        let followed = time_limit.map_or(Ok(()), |time_limit| {
+            self.follow(targets, &mut progress, time_limit, &interrupted)
+        });
 
         let mut results = Results { batch: self.batch(), results: progress.results };
         for result in &mut results.results {
             result.snapshot = None;
         }
-        self.out.report(&results, |results| self.summarise(results, patience.is_some()));
+        self.out.report(&results, |results| self.summarise(results, time_limit.is_some()));
         followed.and_then(|()| {
             report::verdict("node", results.results.iter().map(|result| result.outcome))
         })
@@ -241,7 +246,7 @@ impl Run<'_> {
             _ => harm,
         };
         self.out.aside(format_args!(
-            "{} {harm}. It would hit {} of the {} nodes selected:",
+            "{} {harm}. It would run on {} of the {} nodes selected:",
             self.verb,
             hit.len(),
             plan.len()
@@ -249,8 +254,14 @@ impl Run<'_> {
         for result in &hit {
             self.out.aside(format_args!("  {} ({})", result.node, result.reason));
         }
+        if self.verb == Verb::Recover {
+            for result in plan.iter().filter(|result| result.outcome == Outcome::Refused) {
+                self.out.aside(format_args!("  not {}: {}", result.node, result.reason));
+            }
+        }
         // Standard input may be the list of nodes.
-        let terminal = std::fs::File::open("/dev/tty").ok().filter(|_| stderr().is_terminal());
+        let terminal =
+            if stderr().is_terminal() { std::fs::File::open("/dev/tty").ok() } else { None };
         let terminal =
             terminal.ok_or(Failure::Usage("nothing was done; add --yes to go ahead".into()))?;
         self.out.aside("Go ahead? [y/N]");
@@ -266,7 +277,7 @@ impl Run<'_> {
         &mut self,
         mut refused: Vec<Target>,
         progress: &mut Progress,
-        patience: Duration,
+        time_limit: Duration,
         interrupted: &AtomicBool,
     ) -> Result<(), Failure> {
         if let Ok(status) = ask!(self.client, Request::Status, Status)
@@ -284,13 +295,11 @@ impl Run<'_> {
         self.plan(&mut refused)?;
         let total = progress.results.len();
         let is_live = self.out.is_terminal && !self.out.json;
-        let bar = if is_live { ProgressBar::new(total as u64) } else { ProgressBar::hidden() };
-        bar.set_style(
-            ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} {elapsed}")
-                .unwrap_or(bar.style())
-                .progress_chars("=> "),
-        );
-        bar.set_message(self.verb.to_string());
+        let bar = if is_live {
+            progress_bar(self.verb.to_string(), total as u64)
+        } else {
+            ProgressBar::hidden()
+        };
         let (began, mut last_heard, mut was_away) = (Instant::now(), Instant::now(), false);
         let mut news = progress.results.clone();
         let result = loop {
@@ -319,10 +328,10 @@ impl Run<'_> {
                 break Ok(());
             } else if interrupted.load(Ordering::Relaxed) {
                 break Err(Failure::Interrupted(leave("interrupted".into())));
-            } else if !patience.is_zero() && began.elapsed() >= patience {
+            } else if !time_limit.is_zero() && began.elapsed() >= time_limit {
                 break Err(Failure::Failed(leave(format!(
                     "not ended after {}",
-                    format_duration(patience)
+                    format_duration(time_limit)
                 ))));
             }
             // The longer it has taken, the less a moment matters.

@@ -48,7 +48,7 @@ pub fn list(api: &Api) -> Result<Ring, Fault> {
         api.decode(reply)
             .map(|List { conductors, next }| Page { items: conductors, has_more: next.is_some() })
     };
-    api.list("/v1/conductors?", |member: &Member| &member.hostname, page).map(Ring)
+    api.list("/v1/conductors?detail=true", |member: &Member| &member.hostname, page).map(Ring)
 }
 
 /// Finds the conductor of each of `nodes` that has none, which are the page that `filter` selects.
@@ -149,9 +149,9 @@ pub fn examine(
             };
         }
     }
-    let ailing =
+    let unwell =
         nodes.iter().filter(|node| watchdog::looks_orphaned(node) || Some(&*node.uuid) == refused);
-    for (index, node) in ailing.enumerate() {
+    for (index, node) in unwell.enumerate() {
         if let [only] = members {
             found.owners.insert(node.uuid.clone(), Arc::clone(&only.hostname));
         } else if index < limits::POLL_NODES

@@ -1,9 +1,11 @@
 //! Reading and changing bare-metal nodes.
 
 mod conductors;
+mod details;
 mod reader;
 mod steps;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
@@ -14,13 +16,15 @@ use crate::call::{CallResult, Fault};
 use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::Method;
-use crate::nodes::rules::Verb;
+use crate::nodes::rules::case::Details;
 use crate::nodes::rules::image::Changes;
 use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::{Node, Verb};
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Session;
 pub use conductors::Health;
+pub use details::Depth;
 use reader::Reader;
 pub use reader::{Memory, ReadError, Reading, Wanted};
 
@@ -122,6 +126,15 @@ impl Ironic {
         .unless_blind()
     }
 
+    pub fn examine(&self, node: &Node, depth: Depth) -> Result<Details, Fault> {
+        self.with_api(|api, version| details::read(api, version, node, depth))
+    }
+
+    /// How many of the nodes in service run each image.
+    pub fn count_images(&self) -> Result<BTreeMap<Box<str>, usize>, Fault> {
+        self.with_api(|api, _| details::count_images(api))
+    }
+
     /// What these credentials, or this `conductor` setting, would keep the agent from doing.
     pub fn missing_rights(&self, conductor: Option<&str>, restarts: bool) -> Vec<String> {
         let roles = self.session().identity().map(|identity| identity.roles).unwrap_or_default();
@@ -172,6 +185,12 @@ impl Ironic {
         let soft = if order.soft { "soft " } else { "" };
         let (target, steps) = match verb {
             Verb::Delete => return self.with_api(|api, _| api.change(Method::DELETE, &path, None)),
+            Verb::EndMaintenance => return self.end_maintenance(uuid),
+            Verb::SetMaintenance => {
+                let (path, body) =
+                    (format!("{path}/maintenance"), json!({"reason": order.maintenance_reason}));
+                return self.with_api(|api, _| api.change(Method::PUT, &path, Some(body)));
+            }
             Verb::Deploy => ("active".into(), "deploy_steps"),
             Verb::Undeploy => ("deleted".into(), ""),
             Verb::Reboot => (format!("{soft}rebooting"), ""),

@@ -14,17 +14,17 @@ use crate::limits;
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::ring::Ring;
 use crate::nodes::rules::steps::Steps;
-use crate::nodes::rules::{Node, is_possible_name, scope};
-use crate::openstack::rest::{Api, Page, escape, query, without_secrets};
+use crate::nodes::rules::{Node, State, is_possible_name, scope};
+use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
-use crate::text::{self, is_uuid};
+use crate::text::is_uuid;
 use crate::time::Time;
 
 /// The fields of [`Node`], each group with the microversion that brought it.
 const FIELDS: [(u32, &str); 10] = [
     (
         1,
-        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,instance_uuid",
+        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,maintenance_reason,instance_uuid,driver,updated_at",
     ),
     (21, "resource_class"),
     (42, "fault"),
@@ -150,8 +150,8 @@ impl<'a> Reader<'a> {
         self.all(None)?;
         // An empty list is believed only if a node that was there before is gone too.
         let mut known = self.memory.nodes.iter().filter(|_| self.reading.nodes.is_empty());
-        if let Some(witness) = known.find(|node| scope::contains(self.scope, node)) {
-            self.one(witness.uuid.to_string())?;
+        if let Some(earlier) = known.find(|node| scope::contains(self.scope, node)) {
+            self.one(earlier.uuid.to_string())?;
             if let Some((_, fault)) = self.reading.unreadable.pop() {
                 return Err(fault);
             }
@@ -369,14 +369,21 @@ impl<'a> Reader<'a> {
     fn keep(&mut self, mut node: Node) -> Arc<Node> {
         node.is_redacted = node.reservation.take_if(|text| is_redacted(text)).is_some()
             | node.last_error.take_if(|text| is_redacted(text)).is_some();
-        node.last_error =
-            node.last_error.map(|error| text::one_line(&without_secrets(&error)).into());
+        for text in [&mut node.last_error, &mut node.maintenance_reason].into_iter().flatten() {
+            *text = super::details::readable(text);
+        }
+        let is_claimed_and_unused =
+            node.instance_uuid.is_some() && node.provision_state == State::Available;
+        if node.reservation.is_none() && !is_claimed_and_unused {
+            node.updated_at = None;
+        }
         if let Some(same) = self.memory.find(&node.uuid).filter(|old| ***old == node) {
             return Arc::clone(same);
         }
-        let Node { power_state, resource_class, conductor_group, shard, owner, lessee, .. } =
-            &mut node;
-        let words = [power_state, resource_class, conductor_group, shard, owner, lessee];
+        let Node {
+            driver, power_state, resource_class, conductor_group, shard, owner, lessee, ..
+        } = &mut node;
+        let words = [driver, power_state, resource_class, conductor_group, shard, owner, lessee];
         for word in words.into_iter().flatten() {
             match self.words.get(word) {
                 Some(shared) => word.clone_from(shared),

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::call::Fault;
+use crate::nodes::rules::image::InstanceInfo;
 use crate::nodes::rules::steps::{Cleaning, Ramdisk, Step, Steps};
 use crate::nodes::rules::{Node, State};
 use crate::openstack::rest::{Api, Page, query};
@@ -20,7 +21,7 @@ use crate::time::Time;
 const MARKS_CHOSEN_STEPS: u32 = 101;
 
 /// Each field with the microversion that brought it. Ironic needs `owner` to tell who may see the rest.
-const FIELDS: [(u32, &str); 4] = [
+pub const FIELDS: [(u32, &str); 4] = [
     (1, "uuid,driver_internal_info,clean_step"),
     (44, "deploy_step"),
     (50, "owner"),
@@ -30,12 +31,13 @@ const FIELDS: [(u32, &str); 4] = [
 /// Drivers write what they like to these, so the values have no type.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Record {
+pub struct Record {
     uuid: String,
     driver_internal_info: Value,
     deploy_step: Value,
     clean_step: Value,
     service_step: Value,
+    pub instance_info: Option<InstanceInfo>,
 }
 
 /// By UUID, with one listing for each such state that some of `nodes` are in.
@@ -78,11 +80,15 @@ pub fn read(
 }
 
 impl Record {
-    fn steps(&self, node: &Node, version: u32) -> Steps {
+    pub fn steps(&self, node: &Node, version: u32) -> Steps {
         let info = &self.driver_internal_info;
         let (step, index) = match node.provision_state {
-            State::DeployWait => (&self.deploy_step, "deploy_step_index"),
-            State::ServiceWait => (&self.service_step, "service_step_index"),
+            State::Deploying | State::DeployWait | State::DeployHold | State::DeployFailed => {
+                (&self.deploy_step, "deploy_step_index")
+            }
+            State::Servicing | State::ServiceWait | State::ServiceHold | State::ServiceFailed => {
+                (&self.service_step, "service_step_index")
+            }
             _ => (&self.clean_step, "clean_step_index"),
         };
         let current = step["step"]
@@ -95,7 +101,8 @@ impl Record {
         } else {
             Cleaning::Unknown
         };
-        Steps { current, ramdisk: self.ramdisk(), cleaning }
+        let booted = info["last_power_state_change"].as_str().and_then(|time| time.parse().ok());
+        Steps { current, ramdisk: self.ramdisk(), cleaning, booted }
     }
 
     fn ramdisk(&self) -> Ramdisk {
@@ -110,7 +117,7 @@ impl Record {
         // Anaconda calls only at its start and its end.
         let is_installing = info["agent_status"] == "start";
         match time("agent_last_heartbeat") {
-            _ if is_rebooting || is_installing => Ramdisk::NotUp,
+            _ if is_rebooting || is_installing => Ramdisk::Busy,
             // Ironic keeps the last heartbeat of an earlier boot.
             Some(at) if Some(at) >= time("last_power_state_change") => Ramdisk::Heartbeat(at),
             _ if has_looked_up => Ramdisk::LookedUp,
@@ -137,8 +144,8 @@ mod tests {
                 json!({"agent_last_heartbeat": early, "last_power_state_change": late}),
                 Ramdisk::NotUp,
             ),
-            (json!({"agent_last_heartbeat": late, "cleaning_reboot": true}), Ramdisk::NotUp),
-            (json!({"agent_last_heartbeat": late, "agent_status": "start"}), Ramdisk::NotUp),
+            (json!({"agent_last_heartbeat": late, "cleaning_reboot": true}), Ramdisk::Busy),
+            (json!({"agent_last_heartbeat": late, "agent_status": "start"}), Ramdisk::Busy),
             (json!({"agent_secret_token": "******"}), Ramdisk::LookedUp),
             (
                 json!({"agent_secret_token": "******", "agent_secret_token_pregenerated": "******"}),

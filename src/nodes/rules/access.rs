@@ -46,6 +46,10 @@ impl Access {
         ))
     }
 
+    pub fn is_only_lessee_of(&self, node: &Node) -> bool {
+        matches!(self, Self::Project(id) if node.owner.as_ref() != Some(id))
+    }
+
     /// Why Ironic's default policy forbids this login to change `node`, where the node shows why.
     pub fn why_forbidden(&self, node: &Node) -> Option<&'static str> {
         let Self::Project(id) = self else { return None };

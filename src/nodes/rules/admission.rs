@@ -22,6 +22,14 @@ pub fn check(
     let Given { order, payload, .. } = request.given;
     let (verb, state) = (order.verb, &node.provision_state);
     let refuse = |reason: String| Err(Outcome::Refused.because(reason));
+    if verb.is_maintenance() {
+        let is_needless = verb == Verb::EndMaintenance && !node.maintenance;
+        return if is_needless {
+            Err(Outcome::Already.because("not in maintenance"))
+        } else {
+            Ok(())
+        };
+    }
     if let State::Unknown(state) = state {
         return refuse(format!("its state, {state:?}, is not one that this release knows"));
     }
@@ -40,7 +48,9 @@ pub fn check(
     if let Some(reason) = off_limits(verb, node, request.is_named) {
         return refuse(reason);
     }
-    if let Some(owner) = node.claim().filter(|_| !order.override_owner) {
+    if let Some(owner) = node.claim()
+        && !order.override_owner
+    {
         return refuse(format!(
             "it belongs to {owner}; go through its owner, or add --override-owner"
         ));
@@ -70,10 +80,12 @@ pub fn check(
 /// The flags with which an operator says "not this node". Whoever works on a node in maintenance may
 /// still switch its power, by its name.
 pub fn off_limits(verb: Verb, node: &Node, is_named: bool) -> Option<String> {
-    if node.maintenance && !(verb.is_power() && is_named) {
+    if verb.is_maintenance() {
+        None
+    } else if node.maintenance && !(verb.is_power() && is_named) {
         let fault =
             node.fault.as_ref().map(|fault| format!(" after a {fault}")).unwrap_or_default();
-        Some(format!("it is in maintenance{fault}; `baremetal node maintenance unset` ends that"))
+        Some(format!("it is in maintenance{fault}; `pointsman node maintenance unset` ends that"))
     } else if node.protected && verb != Verb::PowerOn {
         Some("it is protected; `baremetal node unset --protected` ends that".into())
     } else {

@@ -1,63 +1,165 @@
-//! The next safe step for a node that is not where it should be.
+//! The next safe commands for a node that is unwell.
 
+use super::case::{Case, Symptom};
+use super::erasure::Erasure;
 use super::watchdog::Trouble;
-use super::{Node, State, Verb};
+use super::{Node, State, Verb, is_possible_name};
 use crate::outcome::Advice;
 
-const RESTART: &str = "Restart the conductor that owns the node while it is idle: no API call can move this node. \
-    Each restart releases up to periodic_max_workers (8) nodes in each state. Disks are kept.";
+/// The program for which commands are written.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub enum Tool {
+    Pointsman,
+    /// For an operator who has no agent, with the name of the cloud if one was given.
+    Baremetal(Option<String>),
+}
 
-pub fn advise(node: &Node, trouble: Option<&Trouble>, jammed: bool) -> Vec<Advice> {
-    let run = |verb: Verb, why: &str| {
-        let owned = if node.claim().is_some() { " --override-owner" } else { "" };
-        let command = format!("pointsman node {verb} {}{owned}", node.label());
-        let destroys = verb
-            .destroys()
-            .filter(|_| verb != Verb::Abort || node.provision_state == State::DeployHold);
-        Advice {
-            text: why.into(),
-            command: Some(command),
-            warning: destroys.map(|what| format!("this {what}")),
-        }
-    };
-    let rewipe = || run(Verb::Provide, "Its disks are not wiped until cleaning has run again.");
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Verb(Verb),
+    /// On a node that an instance or an allocation has claimed.
+    OverrideOwner(Verb),
+    GiveReason,
+    RemoveClaim,
+}
+
+/// One step, which is the same for many nodes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NextStep {
+    text: &'static str,
+    action: Option<Action>,
+    warning: Option<String>,
+}
+
+pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
+    let (node, state) = (case.node, &case.node.provision_state);
+    let say = |text, action| NextStep { text, action, warning: None };
     let mut steps = Vec::new();
-    if jammed {
-        steps.push(Advice::say("The conductor is jammed, and only a restart of the conductor helps: it refuses all work until then."));
+    if case.persons_reason().is_some() {
+        return steps;
     }
-    if let Some(owner) =
-        node.claim().filter(|_| trouble.is_some() || node.provision_state.is_failed())
-    {
-        steps.push(Advice::say(format!(
-            "It belongs to {owner}. Act through that owner if you can."
-        )));
+    if case.has_stale_claim() {
+        steps.push(say("Then remove the claim.", Some(Action::RemoveClaim)));
     }
-    if node.maintenance {
-        let command = Some(format!("baremetal node maintenance unset {}", node.label()));
-        steps.push(Advice {
-            command,
-            ..Advice::say("It is left alone while it is in maintenance.")
+    let verbs = way_back(case);
+    if node.claim().is_some() && !verbs.is_empty() {
+        steps.push(say(
+            "An instance or an allocation has claimed it. Act through that owner if you can.",
+            None,
+        ));
+    }
+    if case.symptom() == Some(Symptom::Maintenance) {
+        steps.push(say(
+            "Give the reason, and it no longer asks for attention.",
+            Some(Action::GiveReason),
+        ));
+    } else if node.maintenance && node.fault.as_deref() != Some("power failure") {
+        steps.push(say("End the maintenance.", Some(Action::Verb(Verb::EndMaintenance))));
+    }
+    for (verb, text) in verbs {
+        let action =
+            if node.claim().is_some() { Action::OverrideOwner(verb) } else { Action::Verb(verb) };
+        steps.push(NextStep {
+            text,
+            action: Some(action),
+            warning: warning(verb, state, case.erasure),
         });
     }
-    steps.extend(match (trouble, &node.provision_state) {
-        (Some(Trouble::Orphan), State::Cleaning) => vec![run(Verb::Manage, "Take it out of cleaning."), rewipe()],
-        (Some(Trouble::Orphan), _) => vec![Advice::say(RESTART)],
-        (Some(Trouble::DeadLock(holder)), _) => {
-            vec![Advice::say(format!("Start conductor {holder} again: its restart clears its locks. Disks are kept."))]
-        }
-        (Some(Trouble::NoProgress(_)), state) if state.is_working() => {
-            vec![Advice::say("Read the conductor's log. If the step hangs, only a restart of the conductor ends it.")]
-        }
-        (Some(Trouble::HungStep(..)), _) => vec![run(Verb::Abort, "Read the ramdisk's log. If the step hangs, end it.")],
-        (Some(Trouble::NoProgress(_)), _) => vec![run(Verb::Abort, "Look at its console and its network boot, then end the wait.")],
-        (_, State::Error) => vec![run(Verb::Undeploy, "Mend the cause, then repeat the tear-down.")],
-        (_, State::CleanFailed) => vec![run(Verb::Manage, "Mend the cause, then take it back."), rewipe()],
-        (_, State::DeployFailed) => vec![run(Verb::Deploy, "Mend the cause, then deploy again.")],
-        (_, State::InspectFailed | State::AdoptFailed) => vec![run(Verb::Manage, "Mend the cause, then take it back.")],
-        (_, State::RescueFailed | State::UnrescueFailed) => vec![run(Verb::Unrescue, "Boot its own system again.")],
-        (_, State::ServiceFailed) => vec![run(Verb::Abort, "Give up the servicing, which makes it active again.")],
-        (_, state) if state.is_held() => vec![run(Verb::Unhold, "It waits at a hold step.")],
-        _ => Vec::new(),
-    });
+    let was_cleaning = matches!(state, State::CleanFailed | State::Cleaning) && !steps.is_empty();
+    if was_cleaning && case.erasure == Erasure::Off {
+        let text = "Automated cleaning is off, so `provide` would offer it unwiped. Repeat the manual cleaning first.";
+        steps.push(say(text, None));
+    }
     steps
+}
+
+fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
+    let node = case.node;
+    let is_orphan = case.trouble == Some(&Trouble::Orphan);
+    let after_cleaning = || {
+        let mut verbs = vec![(Verb::Manage, "Take it back.")];
+        if case.erasure != Erasure::Off && node.target_provision_state == Some(State::Available) {
+            verbs.push((Verb::Provide, "Its disks are not wiped until cleaning has run again."));
+        }
+        verbs
+    };
+    match &node.provision_state {
+        State::Cleaning if is_orphan => after_cleaning(),
+        State::CleanFailed => after_cleaning(),
+        State::Error => vec![(Verb::Undeploy, "Repeat the tear-down.")],
+        State::DeployFailed => {
+            vec![(
+                Verb::Deploy,
+                "Deploy again. If it failed before the image was written, the disk is still whole.",
+            )]
+        }
+        State::Enroll if case.symptom() == Some(Symptom::Failed) => {
+            vec![(Verb::Manage, "Verify it again.")]
+        }
+        State::InspectFailed | State::AdoptFailed => vec![(Verb::Manage, "Take it back.")],
+        State::RescueFailed | State::UnrescueFailed => {
+            vec![(Verb::Unrescue, "Boot its own system again.")]
+        }
+        State::ServiceFailed => {
+            vec![(Verb::Abort, "Give up the servicing, which makes it active again.")]
+        }
+        state if state.is_waiting() => vec![(Verb::Abort, "End the wait.")],
+        state if state.is_held() => vec![(Verb::Unhold, "Let it go on.")],
+        _ => Vec::new(),
+    }
+}
+
+fn warning(verb: Verb, state: &State, erasure: Erasure) -> Option<String> {
+    match (verb, erasure) {
+        (Verb::Abort, _) if *state != State::DeployHold => None,
+        (Verb::Undeploy | Verb::Provide, Erasure::On) => Some("this wipes the disks".into()),
+        (Verb::Undeploy, Erasure::Off) => {
+            Some(format!("this offers the node again, and {erasure}"))
+        }
+        (Verb::Undeploy | Verb::Provide, _) => Some(
+            "this erases the disks if automated cleaning is on, and otherwise offers them unwiped"
+                .into(),
+        ),
+        _ => verb.destroys().map(|harm| format!("this {harm}")),
+    }
+}
+
+impl NextStep {
+    /// With the command for `nodes`, which are safe in a shell.
+    pub fn for_nodes(&self, nodes: &[&str], tool: &Tool) -> Advice {
+        let command = self.action.map(|action| command(action, nodes, tool));
+        Advice { text: self.text.into(), command, warning: self.warning.clone() }
+    }
+}
+
+/// A word for the node that a shell and an option parser both take as it is.
+pub fn shell_name(node: &Node) -> &str {
+    let is_plain = |name: &&str| is_possible_name(name) && !name.starts_with(['-', '~']);
+    [node.label(), &node.uuid].into_iter().find(is_plain).unwrap_or("NODE")
+}
+
+fn command(action: Action, nodes: &[&str], tool: &Tool) -> String {
+    let baremetal = match tool {
+        Tool::Baremetal(Some(cloud)) => {
+            format!("baremetal --os-cloud '{}' node", cloud.replace('\'', r"'\''"))
+        }
+        _ => "baremetal node".into(),
+    };
+    let (words, flags) = match action {
+        Action::Verb(verb) => (verb.to_string(), ""),
+        Action::OverrideOwner(verb) if *tool == Tool::Pointsman => {
+            (verb.to_string(), " --override-owner")
+        }
+        Action::OverrideOwner(verb) => (verb.to_string(), ""),
+        Action::GiveReason => (Verb::SetMaintenance.to_string(), " --reason 'WHY'"),
+        Action::RemoveClaim => ("unset".into(), " --instance-uuid"),
+    };
+    match nodes {
+        _ if *tool == Tool::Pointsman && action != Action::RemoveClaim => {
+            format!("pointsman node {words} {}{flags}", nodes.join(" "))
+        }
+        [node] => format!("{baremetal} {words} {node}{flags}"),
+        // Older releases of that command take one node at a time.
+        _ => format!("for node in {}; do {baremetal} {words} $node{flags}; done", nodes.join(" ")),
+    }
 }

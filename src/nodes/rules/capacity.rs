@@ -65,7 +65,9 @@ pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
     let is_locked = last.and_then(|seen| seen.node).is_some_and(|node| node.reservation.is_some());
     match job.phase {
         Phase::Queued => None,
-        Phase::Ready { .. } if is_locked || job.waits_for_limit() => Some(Stage::Blocked),
+        Phase::Ready { .. } if is_locked || job.is_unreadable || job.waits_for_limit() => {
+            Some(Stage::Blocked)
+        }
         Phase::Ready { .. } => Some(Stage::Ready),
         Phase::Sending => Some(Stage::Calling),
         // Ironic only notes an abort of a step that cannot be broken off.
@@ -208,6 +210,18 @@ impl Load {
         self.conductors.keys().cloned().any(|placement| {
             let applicant = Applicant { client, placement, priority: None, shares_slot: false };
             self.may_start(&applicant).is_ok()
+        })
+    }
+
+    /// Whether a job with `priority` could pass at some conductor.
+    pub fn has_open_share(&self, priority: Priority) -> bool {
+        self.conductors.keys().cloned().any(|placement| {
+            self.may_pass(&Applicant {
+                client: Client::Job,
+                placement,
+                priority: Some(priority),
+                shares_slot: false,
+            })
         })
     }
 

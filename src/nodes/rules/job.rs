@@ -48,6 +48,8 @@ pub struct Job {
     #[serde(default)]
     pub digests: Digests,
     pub erasure: Option<Erasure>,
+    #[serde(default)]
+    pub wipe: Wipe,
     /// The operator typed the node's name.
     #[serde(default)]
     pub is_named: bool,
@@ -70,6 +72,9 @@ pub struct Job {
     pub refused_since: Option<Time>,
     #[serde(skip)]
     pub last_refusal: Option<Refusal>,
+    /// Ironic failed to show its node in the last poll.
+    #[serde(skip)]
+    pub is_unreadable: bool,
     /// When the last call ended. An older reading may not show its effect.
     pub last_call: Time,
     #[serde(rename = "doubts")]
@@ -100,6 +105,17 @@ pub enum Phase {
     Running {
         at: Time,
     },
+}
+
+/// Whether the node may be left on offer with no sign that it was cleaned.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wipe {
+    #[default]
+    Optional,
+    Required,
+    /// No cleaning was seen, so the node is being taken back.
+    Missing,
 }
 
 /// A reading of one node.
@@ -146,6 +162,7 @@ impl Job {
             ending: None,
             digests: Digests::default(),
             erasure: None,
+            wipe: Wipe::Optional,
             is_named: false,
             is_half_done: false,
             cancelled: None,
@@ -158,6 +175,7 @@ impl Job {
             refusals: 0,
             refused_since: None,
             last_refusal: None,
+            is_unreadable: false,
             last_call: Time::default(),
             unclear_calls: 0,
             unclear_preparations: 0,
@@ -249,6 +267,7 @@ impl Job {
 
     /// Moves the job on by what has been `seen`, if there is a reading that is recent enough.
     pub fn step(&mut self, seen: Option<Seen<'_>>, settings: &config::Nodes, now: Time) -> Next {
+        self.is_unreadable &= seen.is_none();
         match self.next(seen, settings, now) {
             Next::End(verdict) => self.end(verdict, now).map_or(Next::Read, Next::End),
             next => next,
@@ -324,6 +343,7 @@ impl Job {
             return Next::End(self.ending.clone().unwrap_or(outcome.because(problem)));
         }
         self.last_problem = Some(problem);
+        self.is_unreadable = true;
         match self.step(None, settings, now) {
             Next::Read => Next::Wait,
             next => next,
@@ -489,7 +509,9 @@ impl Job {
         }
         let unsent =
             |outcome: Outcome, why: &str| Next::End(outcome.because(format!("not sent: {why}")));
-        if let Some(change) = self.before.change(node) {
+        if let Some(change) = self.before.change(node)
+            && self.verb != Verb::SetMaintenance
+        {
             return unsent(Outcome::Skipped, &change);
         }
         let is_exempt = match self.prepare {
@@ -562,6 +584,19 @@ impl Job {
         }
         if verdict.outcome != Outcome::Succeeded {
             return Next::End(verdict);
+        }
+        let is_unwiped_offer =
+            node.provision_state == State::Available && self.erasure != Some(Erasure::On);
+        match self.wipe {
+            Wipe::Required if is_unwiped_offer && self.then.is_none() => {
+                self.wipe = Wipe::Missing;
+                self.then = Some(Verb::Manage);
+            }
+            Wipe::Missing => {
+                let reason = "no cleaning was seen, so it is not offered and is manageable; if automated cleaning is on, set ironic_conf";
+                return Next::End(Outcome::Failed.because(reason));
+            }
+            Wipe::Optional | Wipe::Required => {}
         }
         let Some(next_verb) = self.then.take() else { return Next::End(verdict) };
         self.verb = next_verb;

@@ -21,6 +21,10 @@ pub struct Node {
     pub provision_state: State,
     pub target_provision_state: Option<State>,
     pub provision_updated_at: Option<Time>,
+    /// When the record was last written. It is kept only where it dates a lock or a claim.
+    #[serde(skip_serializing)]
+    pub updated_at: Option<Time>,
+    pub driver: Option<Arc<str>>,
     pub power_state: Option<Arc<str>>,
     pub target_power_state: Option<Arc<str>>,
     /// The conductor that holds the node's lock.
@@ -30,6 +34,7 @@ pub struct Node {
     #[serde(skip)]
     pub is_redacted: bool,
     pub maintenance: bool,
+    pub maintenance_reason: Option<Box<str>>,
     /// Set when Ironic, and not a person, put the node in maintenance.
     pub fault: Option<Arc<str>>,
     #[serde(default)]

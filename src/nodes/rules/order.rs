@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::Verb;
 use super::image::InstanceInfo;
+use super::{State, Verb};
 use crate::secret::Secret;
 
 /// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
@@ -20,6 +20,18 @@ pub struct Order {
     pub power_timeout: Option<u32>,
     /// Act even on a node that an instance or an allocation has claimed.
     pub override_owner: bool,
+    // An order's JSON is its fingerprint, so a field that is not used is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance_reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovery>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub to: Option<State>,
+    /// The operator has mended the cause.
+    pub is_mended: bool,
 }
 
 impl Order {
@@ -32,7 +44,23 @@ impl Order {
             soft: false,
             power_timeout: None,
             override_owner: false,
+            maintenance_reason: None,
+            recovery: None,
         }
+    }
+
+    /// The image, the steps by name and the runbook, for the history. No step's arguments are among them.
+    pub fn describe_arguments(&self, payload: &Payload) -> String {
+        let steps = payload.steps.as_ref().or(self.steps.as_ref()).map(|steps| {
+            let names: Vec<&str> =
+                steps.expose().iter().filter_map(|step| step["step"].as_str()).collect();
+            format!(" with steps {}", names.join(", "))
+        });
+        let image = payload
+            .instance_info()
+            .and_then(|info| Some(format!(" with image {}", info.source()?)));
+        let runbook = self.runbook.as_ref().map(|name| format!(" with runbook {name}"));
+        [image, steps, runbook].into_iter().flatten().collect()
     }
 
     /// Each argument in use that needs a certain microversion, with that version.

@@ -21,6 +21,9 @@ pub fn verdict(
     }
     Some(if verb.is_power() {
         power_verdict(verb, node)
+    } else if verb.is_maintenance() {
+        let outcome = if verb.has_reached(node) { Outcome::Succeeded } else { Outcome::Failed };
+        outcome.because(if node.maintenance { "in maintenance" } else { "not in maintenance" })
     } else if state.is_held() {
         Outcome::Succeeded.because(format!("{state}; `pointsman node unhold` continues"))
     } else if verb.has_reached(node) {
@@ -35,6 +38,7 @@ pub fn verdict(
 fn is_under_way(verb: Verb, before: &Snapshot, node: &Node) -> bool {
     match verb {
         Verb::PowerOn | Verb::PowerOff | Verb::Reboot => node.target_power_state.is_some(),
+        Verb::SetMaintenance | Verb::EndMaintenance => false,
         // Ironic answers first and changes the state later.
         Verb::Abort | Verb::Unhold if !before.has_moved(node) => true,
         _ => node.provision_state.is_working() || node.provision_state.is_waiting(),
@@ -55,7 +59,9 @@ fn power_verdict(verb: Verb, node: &Node) -> Verdict {
 /// Whether a call with an unclear result has left its trace on the node.
 pub fn took_effect(verb: Verb, before: &Snapshot, node: &Node) -> bool {
     match verb {
-        Verb::Delete => false,
+        // Setting a maintenance twice does no harm, and the first may have had another reason.
+        Verb::Delete | Verb::SetMaintenance => false,
+        Verb::EndMaintenance => verb.has_reached(node),
         Verb::Reboot => node.target_power_state.is_some(),
         Verb::PowerOn | Verb::PowerOff => {
             node.target_power_state.is_some() || verb.has_reached(node)

@@ -1,5 +1,6 @@
 //! Which conductor does a node's work.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -17,6 +18,8 @@ pub struct Member {
     #[serde(default)]
     pub conductor_group: String,
     pub alive: bool,
+    #[serde(default)]
+    pub drivers: BTreeSet<String>,
 }
 
 /// The conductors as Ironic lists them. None, if it will not.
@@ -30,7 +33,11 @@ impl Ring {
 
     /// The one that the settings name, or else the only one.
     pub fn local(&self, host: Option<&str>) -> Option<&Member> {
-        host.map_or(self.0.first().filter(|_| !self.is_shared()), |host| self.named(host))
+        match (host, &self.0[..]) {
+            (Some(host), _) => self.named(host),
+            (None, [only]) => Some(only),
+            (None, _) => None,
+        }
     }
 
     pub fn is_shared(&self) -> bool {
@@ -67,6 +74,16 @@ impl Ring {
         group().filter(|member| member.alive || !has_live).collect()
     }
 
+    /// Whether the conductors of the node's group name their drivers, and none has the node's.
+    pub fn lacks_driver_of(&self, node: &Node) -> bool {
+        let Some(driver) = node.driver.as_deref() else { return false };
+        let candidates = self.candidates(node);
+        !candidates.is_empty()
+            && candidates
+                .iter()
+                .all(|member| !member.drivers.is_empty() && !member.drivers.contains(driver))
+    }
+
     /// The holder of the node's lock, which differs from the ring's choice after a take-over, or
     /// else that choice.
     pub fn placement(&self, node: &Node) -> Placement {
@@ -82,7 +99,11 @@ impl Ring {
                 .filter(|member| is_named(&member.hostname, holder))
                 .or_else(|| self.named(holder))
         });
-        holder.or(chosen).filter(|_| self.has_live()).map(|member| Arc::clone(&member.hostname))
+        if self.has_live() {
+            holder.or(chosen).map(|member| Arc::clone(&member.hostname))
+        } else {
+            None
+        }
     }
 }
 
@@ -107,7 +128,12 @@ pub(super) mod tests {
         let member = |text: &&str| {
             let (name, group) = text.trim_start_matches('-').split_once('/').unwrap();
             let alive = !text.starts_with('-');
-            Member { hostname: name.into(), conductor_group: group.into(), alive }
+            Member {
+                hostname: name.into(),
+                conductor_group: group.into(),
+                alive,
+                drivers: BTreeSet::new(),
+            }
         };
         Ring(members.iter().map(member).collect())
     }

@@ -15,6 +15,8 @@ pub struct Steps {
     pub current: Option<Step>,
     pub ramdisk: Ramdisk,
     pub cleaning: Cleaning,
+    /// When its power last changed.
+    pub booted: Option<Time>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,7 +28,7 @@ pub struct Step {
 
 impl Step {
     /// How long the step may run. Overwriting whole disks, and burning in, take many hours.
-    pub fn patience(&self, wait_timeout: Duration) -> Duration {
+    pub fn time_limit(&self, wait_timeout: Duration) -> Duration {
         let is_long = &*self.name == "erase_devices" || self.name.starts_with("burnin_");
         if is_long { wait_timeout * 32 } else { wait_timeout }
     }
@@ -34,9 +36,11 @@ impl Step {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Ramdisk {
-    /// It is booting, it never came up, or a step is rebooting the node.
+    /// It is booting, or it never came up.
     #[default]
     NotUp,
+    /// The step sends no heartbeats: it reboots the node, runs in the BMC, or is an installer.
+    Busy,
     /// It has fetched its token, which takes no worker, and no heartbeat has been accepted.
     LookedUp,
     /// When the last heartbeat since the node's boot was accepted.
@@ -59,7 +63,7 @@ impl Steps {
     pub fn silent_since(&self, node: &Node) -> Option<Time> {
         match self.ramdisk {
             _ if node.maintenance || !node.provision_state.is_waiting() => None,
-            Ramdisk::NotUp => None,
+            Ramdisk::NotUp | Ramdisk::Busy => None,
             Ramdisk::LookedUp => node.provision_updated_at,
             Ramdisk::Heartbeat(at) => node.provision_updated_at.max(Some(at)),
         }

@@ -1,5 +1,6 @@
 //! The decisions that the end-to-end suite cannot stage.
 
+mod causes;
 mod endings;
 
 use std::time::Duration;

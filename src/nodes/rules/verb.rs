@@ -26,6 +26,10 @@ pub enum Verb {
     PowerOn,
     PowerOff,
     Reboot,
+    SetMaintenance,
+    EndMaintenance,
+    /// Only a batch has this. Each of its jobs gets the verbs that its node needs.
+    Recover,
 }
 
 use Verb::*;
@@ -33,6 +37,15 @@ use Verb::*;
 impl Verb {
     pub fn is_power(self) -> bool {
         matches!(self, PowerOn | PowerOff | Reboot)
+    }
+
+    pub fn is_maintenance(self) -> bool {
+        matches!(self, SetMaintenance | EndMaintenance)
+    }
+
+    /// Whether it goes round the queue, the cap and a pause. These are how an operator takes over.
+    pub fn is_urgent(self) -> bool {
+        self == Abort || self.is_maintenance()
     }
 
     /// The option of Ironic's that limits how many nodes may run the verb at once.
@@ -73,6 +86,7 @@ impl Verb {
             Unrescue => (State::Unrescuing, State::Active),
             Service => (State::Servicing, State::Active),
             Manage | Unhold | Abort | Delete | PowerOn | PowerOff | Reboot => return None,
+            SetMaintenance | EndMaintenance | Recover => return None,
         })
     }
 
@@ -97,13 +111,16 @@ impl Verb {
                 node.power_state.as_deref() == Some("power off")
                     && node.target_power_state.is_none()
             }
-            Delete => false,
+            EndMaintenance => !node.maintenance,
+            SetMaintenance => node.maintenance,
+            Delete | Recover => false,
         }
     }
 
     /// What the verb does that an operator has to agree to, for nodes that were not typed by name.
     pub fn harm(self) -> Option<&'static str> {
         match self {
+            Recover => Some("takes the steps that are shown for each node"),
             PowerOff => Some("cuts the power"),
             Reboot | Rescue => Some("restarts the machines"),
             _ => self.destroys(),
@@ -152,6 +169,9 @@ impl fmt::Display for Verb {
             PowerOn => "power on",
             PowerOff => "power off",
             Reboot => "reboot",
+            SetMaintenance => "maintenance set",
+            EndMaintenance => "maintenance unset",
+            Recover => "recover",
         })
     }
 }

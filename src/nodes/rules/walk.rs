@@ -126,7 +126,7 @@ fn no_endless_loop_whatever_a_job_sees_and_hears() {
     for (verb, from, prepare, then, expected) in [
         (Deploy, Available, Some(InstanceInfo), None, [2 * most, most]),
         (Rebuild, Active, None, None, [0, most]),
-        (Manage, CleanFailed, Some(EndMaintenance), Some(Provide), [most, 2 * most]),
+        (Manage, CleanFailed, Some(Prepare::EndMaintenance), Some(Provide), [most, 2 * most]),
         (Abort, DeployWait, None, None, [0, most]),
         (Delete, Available, None, None, [0, most]),
         (PowerOff, Active, None, None, [0, most]),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::cause::Cause;
+use super::case::Symptom;
 use super::steps::Step;
 use super::{Node, State, Verb};
 use crate::budget::{Budget, Cooling};
@@ -30,13 +30,13 @@ pub enum Trouble {
 }
 
 impl Trouble {
-    pub fn cause(&self) -> Cause {
+    pub fn symptom(&self) -> Symptom {
         match self {
-            Self::Orphan => Cause::Orphan,
-            Self::DeadLock(_) => Cause::DeadLock,
-            Self::NoProgress(_) | Self::HungStep(..) => Cause::NoProgress,
-            Self::FailedTeardown => Cause::FailedTeardown,
-            Self::FailedClean => Cause::FailedClean,
+            Self::Orphan => Symptom::Orphan,
+            Self::DeadLock(_) => Symptom::DeadLock,
+            Self::NoProgress(_) | Self::HungStep(..) => Symptom::NoProgress,
+            Self::FailedTeardown => Symptom::FailedTeardown,
+            Self::FailedClean => Symptom::FailedClean,
         }
     }
 
@@ -75,19 +75,19 @@ pub fn diagnose(
     let state = &node.provision_state;
     let still = node.provision_updated_at.map(|moved| ironic_now - moved).unwrap_or_default();
     // A conductor that holds the lock may be in one long step, such as a firmware update.
-    let patience = rules.wait_timeout * if state.is_working() { 4 } else { 1 };
+    let time_limit = rules.wait_timeout * if state.is_working() { 4 } else { 1 };
     match &node.reservation {
         Some(holder) if holder_is_dead => Some(Trouble::DeadLock(holder.clone())),
         _ if looks_orphaned(node) => {
             (orphaned_for >= rules.confirm_after).then_some(Trouble::Orphan)
         }
-        _ if (state.is_waiting() || state.is_working()) && still > patience => {
-            Some(Trouble::NoProgress(patience))
+        _ if (state.is_waiting() || state.is_working()) && still > time_limit => {
+            Some(Trouble::NoProgress(time_limit))
         }
         _ if state.is_waiting() => {
             let (step, running_for) = step?;
-            let patience = step.patience(rules.wait_timeout);
-            (running_for > patience).then(|| Trouble::HungStep(step.name.clone(), patience))
+            let time_limit = step.time_limit(rules.wait_timeout);
+            (running_for > time_limit).then(|| Trouble::HungStep(step.name.clone(), time_limit))
         }
         _ if *state == State::Error => Some(Trouble::FailedTeardown),
         _ if *state == State::CleanFailed => Some(Trouble::FailedClean),

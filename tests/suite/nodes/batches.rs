@@ -32,7 +32,7 @@ fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
     agent
         .run("node deploy --resource-class big")
         .exits(2)
-        .says("hit 8 of")
+        .says("run on 8 of")
         .says("node-0022")
         .says("--yes");
     assert_eq!(outcomes(&agent.json("node deploy --resource-class big --dry-run")), ["planned"; 8]);

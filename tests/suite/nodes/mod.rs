@@ -5,6 +5,7 @@ mod batches;
 mod conductors;
 mod once;
 mod safety;
+mod triage;
 mod truth;
 mod verbs;
 mod watchdog;

@@ -41,7 +41,7 @@ fn good_news_is_true_a_jam_shows_in_the_silence_of_the_waiting_nodes() {
     agent.await_sweeps("nodes", 2);
     assert_eq!(agent.json("status")["attention"], json!([]));
     metal.jam();
-    agent.until("status", |status| kinds(status) == ["jammed"]);
+    agent.until("status", |status| kinds(status).contains(&&json!("jammed")));
     agent.run("metrics").says("pointsman_conductor_jammed 1");
 
     metal.kill();

@@ -40,14 +40,16 @@ fn twenty_stranded_nodes_are_reported_explained_and_released() {
     ironic.start_again();
     let status = agent.until("status", |status| findings(status, "orphan") == 20);
     assert_eq!((&status["nodes"]["others_in_flight"], restarts(&site)), (&json!(0), 0));
-    for finding in status["attention"].as_array().unwrap() {
+    for finding in
+        status["attention"].as_array().unwrap().iter().filter(|finding| finding["kind"] == "orphan")
+    {
         agent
             .run(&format!("explain {}", finding["subject"].as_str().unwrap()))
             .exits(0)
             .says("no conductor holds it")
             .says("Restart the conductor");
     }
-    assert!(agent.run("status").says("20 things need attention").out.lines().count() <= 24);
+    assert!(agent.run("status").says("28 things need attention").out.lines().count() <= 24);
 
     agent.reload(&restarting(&site));
     agent.until("status", |status| status["nodes"]["states"] == json!({"deploy failed": 28}));

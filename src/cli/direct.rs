@@ -1,0 +1,174 @@
+//! Answering a question with no agent: a dry-run agent runs in this process, and stores nothing.
+
+use std::cell::RefCell;
+use std::path::Path;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::agent::{Agent, Clients, Event, Step};
+use crate::api::{Answer, Failure, Request};
+use crate::config::{self, Config};
+use crate::control::Client;
+use crate::credentials::Env;
+use crate::engine::Requester;
+use crate::nodes::Nodes;
+use crate::nodes::ironic::Ironic;
+use crate::nodes::rules::advice::Tool;
+use crate::store::Store;
+use crate::time::{Clock, Time};
+
+/// The pause between the two readings that prove an orphan or a jam.
+const CONFIRM_AFTER: Duration = Duration::from_secs(2);
+
+/// Who answers a command that only reads.
+pub enum Backend {
+    Agent(Client),
+    Direct(Box<Direct>),
+}
+
+impl Backend {
+    pub fn ask(&self, request: &Request) -> Answer {
+        match self {
+            Self::Agent(client) => client.ask(request),
+            Self::Direct(direct) => direct.ask(request),
+        }
+    }
+
+    pub fn tool(&self) -> Tool {
+        match self {
+            Self::Agent(_) => Tool::Pointsman,
+            Self::Direct(direct) => direct.tool.clone(),
+        }
+    }
+}
+
+/// Which nodes have their details read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Examine {
+    AllUnwell,
+    OnRequest,
+}
+
+pub struct Direct {
+    agent: RefCell<Agent>,
+    clock: Clock,
+    pub ironic: Option<Arc<Ironic>>,
+    /// An operator who has no configuration has no agent to run `pointsman node` commands.
+    pub tool: Tool,
+}
+
+impl Direct {
+    /// Takes the login from `cloud`, or else from the first that is there of: the configuration that is
+    /// named, `OS_*` variables, and the default configuration.
+    pub fn find(
+        cloud: Option<&str>,
+        named: Option<&Path>,
+        env: &Env,
+        examine: Examine,
+    ) -> Result<Self, Failure> {
+        let has_login =
+            ["OS_CLOUD", "OS_AUTH_URL", "OS_ENDPOINT"].iter().any(|name| env.contains_key(*name));
+        let default = Path::new(config::DEFAULT_PATH);
+        let file = match named {
+            _ if cloud.is_some() => None,
+            Some(path) if path.exists() || !has_login => Some(path),
+            _ => (!has_login && default.exists()).then_some(default),
+        };
+        if let Some(path) = file {
+            return Self::new(Config::load(path, env)?, Tool::Pointsman, examine);
+        }
+        if cloud.is_none() && !has_login {
+            return Err(Failure::Config(
+                "no cloud is named; give --os-cloud NAME, or set OS_* variables".into(),
+            ));
+        }
+        let config =
+            Config::of_cloud(cloud, env).map_err(|error| Failure::Config(error.to_string()))?;
+        Self::new(config, Tool::Baremetal(cloud.map(String::from)), examine)
+    }
+
+    pub fn new(mut config: Config, tool: Tool, examine: Examine) -> Result<Self, Failure> {
+        config.routers = None;
+        if let Some((settings, _)) = &mut config.nodes {
+            let settings = Arc::make_mut(settings);
+            settings.examines_on_request = examine == Examine::OnRequest;
+            settings.watchdog.confirm_after = CONFIRM_AFTER.min(settings.watchdog.confirm_after);
+            // Nobody looks again later, so a claim is reported however new it is.
+            settings.watchdog.claim_timeout = Duration::ZERO;
+        }
+        let clients = Clients::connect(&config, Arc::default())
+            .map_err(|error| Failure::Config(error.to_string()))?;
+        let (ironic, clock) = (clients.ironic.clone(), Clock::start());
+        let agent = Agent::new(&config, clients, Store::in_memory()?, true, 0, clock.now())?;
+        Ok(Self { agent: RefCell::new(agent), clock, ironic, tool })
+    }
+
+    pub fn ask(&self, request: &Request) -> Answer {
+        let answer = self.ask_once(request)?;
+        if !self.agent.borrow().nodes().is_some_and(Nodes::has_suspicion) {
+            return Ok(answer);
+        }
+        thread::sleep(CONFIRM_AFTER);
+        self.ask_once(request)
+    }
+
+    pub fn status(&self) -> crate::api::Status {
+        self.agent.borrow().status()
+    }
+
+    fn ask_once(&self, request: &Request) -> Answer {
+        let (agent, now) = (&mut *self.agent.borrow_mut(), self.clock.now());
+        let (requester, answer) = Requester::new("direct");
+        agent.handle(Event::Request(request.clone(), requester), now);
+        run_until_idle(agent, now);
+        answer
+            .try_recv()
+            .unwrap_or(Err(Failure::Unreachable("the cloud gave no answer; try again".into())))
+    }
+}
+
+/// Runs the agent's steps until nothing follows from them. Time stands still, so that no timer fires.
+pub fn run_until_idle(agent: &mut Agent, now: Time) {
+    let mut bar: Option<ProgressBar> = None;
+    loop {
+        let steps = agent.advance(now);
+        let left = agent.nodes().map_or(0, Nodes::unexamined) as u64;
+        if left > 1 {
+            // It draws only on a terminal.
+            let bar = bar
+                .get_or_insert_with(|| progress_bar("reading the nodes that are not well", left));
+            bar.set_position(bar.length().unwrap_or(left).saturating_sub(left));
+        }
+        if steps.is_empty() {
+            break;
+        }
+        for event in run_side_by_side(steps) {
+            agent.handle(event, now);
+        }
+    }
+    if let Some(bar) = bar {
+        bar.finish_and_clear();
+    }
+}
+
+/// The agent hands out no more steps than its pools have threads.
+fn run_side_by_side(mut steps: Vec<Step>) -> Vec<Event> {
+    let first = steps.remove(0);
+    thread::scope(|scope| {
+        let others: Vec<_> = steps.into_iter().map(|step| scope.spawn(|| step.run())).collect();
+        // A step turns its own panic into its event.
+        [first.run()]
+            .into_iter()
+            .chain(others.into_iter().filter_map(|thread| thread.join().ok()))
+            .collect()
+    })
+}
+
+pub fn progress_bar(message: impl Into<String>, length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} {elapsed}")
+        .expect("the template is valid");
+    ProgressBar::new(length).with_style(style.progress_chars("=> ")).with_message(message.into())
+}

@@ -1,0 +1,125 @@
+//! The safe path back for a node that has failed.
+
+use super::case::{Case, Symptom};
+use super::cause::{self, Remedy};
+use super::erasure::Erasure;
+use super::order::Recovery;
+use super::steps::Cleaning;
+use super::watchdog::{Prepare, Repair};
+use super::{State, Verb};
+use crate::outcome::{Outcome, Verdict};
+
+/// The calls that take the node where `wanted` says. With no goal, they destroy nothing.
+pub fn plan(case: Case<'_>, wanted: &Recovery, version: u32) -> Result<Repair, Verdict> {
+    let (node, state) = (case.node, &case.node.provision_state);
+    let refuse = |reason: String| Err(Outcome::Refused.because(reason));
+    let Some(cause) = cause::diagnose(case) else {
+        if wanted.to.as_ref().is_none_or(|goal| goal == state)
+            && !state.is_working()
+            && !state.is_waiting()
+        {
+            return Err(Outcome::Already.because(format!("{state}, and nothing is wrong with it")));
+        }
+        return refuse(format!("it is {state} and has not failed; use the verb that you mean"));
+    };
+    if node.maintenance && (node.fault.is_none() || case.persons_reason().is_some()) {
+        return refuse(
+            "a person has put it in maintenance; `pointsman node maintenance unset` ends that"
+                .into(),
+        );
+    }
+    if let Some(owner) = node.claim() {
+        return refuse(format!("it belongs to {owner}; go through its owner"));
+    }
+    if node.protected {
+        return refuse("it is protected; `baremetal node unset --protected` ends that".into());
+    }
+    let has_failed =
+        state.is_failed() || *state == State::Enroll && case.symptom() == Some(Symptom::Failed);
+    if !has_failed || node.fault.as_deref() == Some("power failure") && node.maintenance {
+        return refuse(format!("{}. {} See `pointsman explain`", cause.summary, cause.advice));
+    }
+    let (verb, then) =
+        path(state, wanted.to.as_ref()).map_err(|why| Outcome::Refused.because(why))?;
+    // A step that repeats what failed meets the same cause. Taking a node back, or tearing it down, does not.
+    let repeats_failure = match state {
+        State::DeployFailed => verb == Verb::Deploy,
+        State::CleanFailed | State::InspectFailed => then.is_some(),
+        State::AdoptFailed => verb == Verb::Adopt,
+        _ => true,
+    };
+    if cause.remedy == Remedy::Mend && repeats_failure && !wanted.is_mended {
+        return refuse(format!(
+            "mend this first: {}. {} Then add --mended",
+            cause.summary, cause.advice
+        ));
+    }
+    if (verb == Verb::Undeploy || then == Some(Verb::Provide))
+        && let Some(why) = why_unwiped(case)
+    {
+        return refuse(format!("it would be offered unwiped: {why}"));
+    }
+    if verb.since(state) > version {
+        return refuse(format!("{verb} needs API version 1.{} here", verb.since(state)));
+    }
+    Ok(Repair { prepare: node.maintenance.then_some(Prepare::EndMaintenance), verb, then })
+}
+
+fn path(from: &State, to: Option<&State>) -> Result<(Verb, Option<Verb>), &'static str> {
+    use State::*;
+    Ok(match (from, to) {
+        (Enroll | InspectFailed | AdoptFailed | CleanFailed, None | Some(Manageable)) => {
+            (Verb::Manage, None)
+        }
+        (AdoptFailed, Some(Active)) => (Verb::Adopt, None),
+        (AdoptFailed, _) => return Err("it holds a live system, which cleaning would wipe"),
+        (Enroll | InspectFailed | CleanFailed, Some(Available)) => {
+            (Verb::Manage, Some(Verb::Provide))
+        }
+        (Enroll | InspectFailed | CleanFailed, _) => {
+            return Err("it runs no system; recover it --to available, then deploy it");
+        }
+        (ServiceFailed, None | Some(Active)) => (Verb::Abort, None),
+        (RescueFailed | UnrescueFailed, None | Some(Active)) => (Verb::Unrescue, None),
+        (DeployFailed, Some(Active)) => (Verb::Deploy, None),
+        (Error, Some(Active)) => (Verb::Rebuild, None),
+        (_, Some(Available)) => (Verb::Undeploy, None),
+        (_, Some(_)) => (Verb::Undeploy, Some(Verb::Manage)),
+        (_, None) => {
+            return Err(
+                "its disk may still hold data, and every way on destroys that; choose --to active or --to available",
+            );
+        }
+    })
+}
+
+fn why_unwiped(case: Case<'_>) -> Option<&'static str> {
+    let was_manual = case.node.provision_state == State::CleanFailed
+        && (case.node.target_provision_state != Some(State::Available)
+            || case.steps.is_some_and(|steps| steps.cleaning == Cleaning::Chosen));
+    match case.erasure {
+        Erasure::Off => Some("automated cleaning is off. Erase it with `pointsman node clean`"),
+        Erasure::Unknown if was_manual => {
+            Some("a manual cleaning failed. Recover it without --to, and repeat that")
+        }
+        Erasure::On | Erasure::Unknown => None,
+    }
+}
+
+/// The plan in words, with what each step destroys.
+pub fn describe(repair: Repair, erasure: Erasure) -> String {
+    let step = |verb: Verb| match (verb, erasure) {
+        (Verb::Undeploy | Verb::Provide, Erasure::On) => format!("{verb} (wipes the disks)"),
+        (Verb::Undeploy | Verb::Provide, _) => {
+            format!("{verb} (wipes the disks, or else the node is taken back to manageable)")
+        }
+        (Verb::Deploy | Verb::Rebuild, _) => format!("{verb} (overwrites the root disk)"),
+        _ => verb.to_string(),
+    };
+    let first = repair.prepare.map(|_| "end Ironic's maintenance".to_owned());
+    first
+        .into_iter()
+        .chain([repair.verb].into_iter().chain(repair.then).map(step))
+        .collect::<Vec<_>>()
+        .join(", then ")
+}

@@ -1,0 +1,456 @@
+//! Each row of the table of causes, the groups, and the way back.
+
+use std::collections::BTreeSet;
+
+use State::*;
+
+use super::*;
+use crate::nodes::rules::advice::Tool;
+use crate::nodes::rules::case::{Case, Details};
+use crate::nodes::rules::erasure::Erasure;
+use crate::nodes::rules::order::Recovery;
+
+const NOW: u64 = 100_000;
+
+/// A node and all that is known of it.
+#[derive(Default)]
+struct Scene {
+    node: Node,
+    trouble: Option<Trouble>,
+    steps: Option<Steps>,
+    details: Option<Details>,
+    lacks_driver: bool,
+    erasure: Option<Erasure>,
+    settings: config::Nodes,
+}
+
+impl Scene {
+    fn of(state: State) -> Self {
+        Self { node: Node { uuid: "0a1b".into(), ..node(state) }, ..Self::default() }
+    }
+
+    /// Power sync has erased the error of a failed state, and the history has it.
+    fn failed(state: State, error: &str) -> Self {
+        let mut scene = Self::of(state);
+        scene.details = Some(Details { error: Some(error.into()), ..Details::default() });
+        if !scene.node.provision_state.is_failed() {
+            scene.node.last_error = Some(error.into());
+        }
+        scene
+    }
+
+    fn waiting(ramdisk: Ramdisk, booted: u64) -> Self {
+        let current = Some(Step { name: "write_image".into(), index: None });
+        let mut scene = Self::of(DeployWait);
+        scene.node.provision_updated_at = Some(second(booted));
+        scene.steps =
+            Some(Steps { ramdisk, current, booted: Some(second(booted)), ..Steps::default() });
+        scene
+    }
+
+    fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
+        change(&mut self);
+        self
+    }
+
+    fn case(&self) -> Case<'_> {
+        Case {
+            node: &self.node,
+            trouble: self.trouble.as_ref(),
+            steps: self.steps.as_ref(),
+            details: self.details.as_ref(),
+            lacks_driver: self.lacks_driver,
+            erasure: self.erasure.unwrap_or(Erasure::On),
+            settings: &self.settings,
+            ironic_now: second(NOW),
+        }
+    }
+
+    fn cause(&self) -> Option<&'static str> {
+        cause::diagnose(self.case()).map(|cause| cause.id)
+    }
+
+    fn recovery(&self, to: Option<State>) -> String {
+        match recovery::plan(self.case(), &Recovery { to, is_mended: false }, 110) {
+            Ok(repair) => recovery::describe(repair, self.case().erasure),
+            Err(verdict) => format!("{}: {}", verdict.outcome, verdict.reason),
+        }
+    }
+}
+
+fn in_maintenance(reason: Option<&str>, fault: Option<&str>) -> impl FnOnce(&mut Scene) {
+    move |scene| {
+        scene.node.maintenance = true;
+        scene.node.maintenance_reason = reason.map(Into::into);
+        scene.node.fault = fault.map(Into::into);
+    }
+}
+
+#[test]
+fn good_news_is_true_each_cause_is_told_from_its_evidence() {
+    let stuck = |state, trouble| Scene::of(state).with(|scene| scene.trouble = Some(trouble));
+    let heard = |ago| Ramdisk::Heartbeat(second(NOW - ago));
+    let scenes = [
+        ("dead_conductor_lock", stuck(Deploying, Trouble::DeadLock("c1".into()))),
+        ("lost_worker", stuck(Deploying, Trouble::Orphan)),
+        ("worker_blocked", stuck(Deploying, Trouble::NoProgress(Duration::ZERO))),
+        ("overdue", stuck(DeployWait, Trouble::NoProgress(Duration::ZERO))),
+        ("bmc_hung", Scene::of(Verifying).with(|scene| scene.node.reservation = Some("c1".into()))),
+        ("no_driver", Scene::of(Active).with(|scene| scene.lacks_driver = true)),
+        ("wait_in_maintenance", Scene::of(CleanWait).with(in_maintenance(None, None))),
+        ("hung_step", Scene::waiting(heard(10), 1)),
+        ("silent_ramdisk", Scene::waiting(heard(301), NOW - 400)),
+        ("no_boot", Scene::waiting(Ramdisk::NotUp, NOW - 901)),
+        (
+            "power_failure",
+            Scene::of(Active)
+                .with(in_maintenance(Some("During sync_power_state"), Some("power failure"))),
+        ),
+        (
+            "stale_claim",
+            Scene::of(Available).with(|scene| scene.node.instance_uuid = Some("gone".into())),
+        ),
+        ("hidden_error", Scene::of(DeployFailed).with(|scene| scene.node.is_redacted = true)),
+        ("unknown_state", Scene::of(Unknown("levitating".into()))),
+        ("maintenance", Scene::of(Active).with(in_maintenance(None, None))),
+        ("hold", Scene::of(DeployHold)),
+        ("unexplained", Scene::of(DeployFailed)),
+        (
+            "no_driver",
+            Scene::failed(
+                DeployFailed,
+                "No conductor service registered which supports driver idrac",
+            ),
+        ),
+        (
+            "no_port",
+            Scene::failed(DeployFailed, "Node x does not have any port associated with it."),
+        ),
+        (
+            "no_boot",
+            Scene::failed(
+                CleanFailed,
+                "Timeout reached while cleaning the node. Please check if the ramdisk responsible for the cleaning is running on the node. Failed on step {}.",
+            ),
+        ),
+        (
+            "no_boot",
+            Scene::failed(DeployFailed, "Timeout reached while waiting for callback for node x"),
+        ),
+        ("no_boot", Scene::failed(InspectFailed, "Timeout reached while inspecting the node.")),
+        (
+            "ramdisk_timeout",
+            Scene::failed(
+                CleanFailed,
+                "Timeout reached while cleaning the node. Failed on step {'step': 'erase_devices'}.",
+            ),
+        ),
+        (
+            "bmc_certificate",
+            Scene::failed(
+                Enroll,
+                "Failed to get power state for node x. Error: Unable to connect to https://bmc: [SSL: CERTIFICATE_VERIFY_FAILED]",
+            ),
+        ),
+        (
+            "bmc_login",
+            Scene::failed(
+                Enroll,
+                "Failed to get power state for node x. Error: HTTP GET https://bmc/redfish/v1 returned code 401.",
+            ),
+        ),
+        (
+            "bmc_unreachable",
+            Scene::failed(
+                Enroll,
+                "Failed to get power state for node x. Error: IPMI call failed: power status.",
+            ),
+        ),
+        (
+            "bmc_unreachable",
+            Scene::failed(
+                Enroll,
+                "Failed to get power state for node x. Error: Unable to connect to https://bmc: ETIMEDOUT",
+            ),
+        ),
+        (
+            "boot_mode",
+            Scene::failed(
+                InspectFailed,
+                "Failed to inspect hardware. Setting boot mode to bios failed for node x.",
+            ),
+        ),
+        (
+            "teardown_outage",
+            Scene::failed(Error, "Failed to tear down. Error: Redfish connection failed"),
+        ),
+        (
+            "power_change",
+            Scene::failed(
+                Active,
+                "Failed to change power state to 'soft power off' by 'soft power off'.",
+            ),
+        ),
+        (
+            "image_address",
+            Scene::failed(
+                DeployFailed,
+                "Validation of image href http://a/b failed, reason: Got HTTP code 404",
+            ),
+        ),
+        (
+            "image_checksum",
+            Scene::failed(DeployFailed, "Image with image id x failed to verify against checksum."),
+        ),
+        (
+            "config_drive_expired",
+            Scene::failed(
+                DeployFailed,
+                "Can't download the configdrive content for node x. Got status code 401",
+            ),
+        ),
+        (
+            "root_device",
+            Scene::failed(
+                DeployFailed,
+                "No suitable device was found for deployment using these hints",
+            ),
+        ),
+        ("wrong_disk", Scene::failed(DeployFailed, "Could not open /dev/sda: No medium found")),
+        ("image_type", Scene::failed(DeployFailed, "/dev/sda2 is not a block device")),
+        (
+            "image_damaged",
+            Scene::failed(
+                DeployFailed,
+                "Disk /dev/sda does not contain a valid MBR partition table",
+            ),
+        ),
+        (
+            "ramdisk_memory",
+            Scene::failed(
+                DeployFailed,
+                "Unable to write image to /tmp/x. Error: [Errno 28] No space left on device",
+            ),
+        ),
+        (
+            "disk_error",
+            Scene::failed(DeployFailed, "cannot write the image to /dev/sda: Input/output error"),
+        ),
+        (
+            "adoption_details",
+            Scene::failed(
+                AdoptFailed,
+                "Cannot validate image information. Missing are: ['instance_info.kernel']",
+            ),
+        ),
+        (
+            "fast_track",
+            Scene::failed(DeployFailed, "Agent driver requires agent_url in driver_internal_info"),
+        ),
+        ("duplicate_mac", Scene::failed(InspectFailed, "DuplicateNodeOnLookup")),
+        (
+            "raid_step",
+            Scene::failed(
+                CleanFailed,
+                "Node x failed step {'interface': 'raid', 'step': 'delete_configuration'}",
+            ),
+        ),
+        ("firmware_update", Scene::failed(ServiceFailed, "Firmware update failed for node x")),
+        (
+            "aborted_by_maintenance",
+            Scene::failed(CleanFailed, "Cleaning aborted as node is in maintenance mode"),
+        ),
+        ("aborted", Scene::failed(CleanFailed, "By request, the clean operation was aborted")),
+        (
+            "conductor_restart",
+            Scene::failed(DeployFailed, "Operation was aborted due to conductor take over"),
+        ),
+        ("neutron_ports", Scene::failed(CleanFailed, "Failed to create neutron ports for node x")),
+        (
+            "orphaned_port",
+            Scene::failed(DeployFailed, "Failed to update MAC address on Neutron port y"),
+        ),
+        (
+            "tenant_network",
+            Scene::failed(DeployFailed, "Could not add public network VIF y to node x"),
+        ),
+        (
+            "interface_disabled",
+            Scene::failed(DeployFailed, "Could not find the following interface in the entrypoint"),
+        ),
+        (
+            "concurrency_limit",
+            Scene::failed(
+                DeployFailed,
+                "The concurrent action limit for provisioning has been exceeded",
+            ),
+        ),
+        ("other_error", Scene::failed(DeployFailed, "The flux capacitor is cold")),
+    ];
+    for (expected, scene) in &scenes {
+        assert_eq!(scene.cause(), Some(*expected), "{:?}", scene.details);
+    }
+    let tested: BTreeSet<_> = scenes.iter().map(|(id, _)| *id).collect();
+    assert_eq!(tested, cause::all().map(|cause| cause.id).collect());
+}
+
+#[test]
+fn a_healthy_wait_a_new_claim_and_a_rolled_back_refusal_are_well() {
+    let claimed = Scene::of(Available).with(|scene| {
+        scene.node.instance_uuid = Some("new".into());
+        scene.node.updated_at = Some(second(NOW - 599));
+    });
+    let locked = Scene::of(Active).with(|scene| {
+        scene.node.reservation = Some("c1".into());
+        scene.node.updated_at = Some(second(NOW - 300));
+    });
+    let working = Scene::waiting(Ramdisk::Heartbeat(second(NOW - 300)), NOW - 3600);
+    assert!(
+        working
+            .case()
+            .describe_wait()
+            .unwrap()
+            .starts_with("the ramdisk is at work in step write_image")
+    );
+    let others = [
+        Scene::waiting(Ramdisk::NotUp, NOW - 900),
+        Scene::failed(Available, NO_WORKERS),
+        Scene::of(Enroll),
+    ];
+    for scene in [claimed, locked, working].iter().chain(&others) {
+        assert_eq!(scene.cause(), None, "{:?}", scene.node);
+    }
+}
+
+#[test]
+fn good_news_is_true_only_a_persons_reason_acknowledges() {
+    let is_acknowledged = |reason, fault| {
+        let scene = Scene::of(CleanFailed).with(in_maintenance(reason, fault));
+        scene.with(|scene| scene.node.last_error = Some("it broke".into())).case().is_acknowledged()
+    };
+    let fault = Some("clean failure");
+    assert!(is_acknowledged(Some("ticket 7"), None) && is_acknowledged(Some("ticket 7"), fault));
+    for (reason, fault) in [
+        (None, None),
+        (Some(" "), None),
+        (Some("it broke"), fault),
+        (Some("Timeout reached"), fault),
+        (Some("on 0a1b"), fault),
+    ] {
+        assert!(!is_acknowledged(reason, fault), "{reason:?}");
+    }
+}
+
+#[test]
+fn errors_that_differ_only_in_ids_addresses_and_times_are_one_group_with_what_it_shares() {
+    let scene = |name: &str, class: &str, scene: Scene| {
+        scene.with(|scene| {
+            scene.node.name = Some(name.into());
+            scene.node.resource_class = Some(class.into());
+            scene.node.driver = Some("ipmi".into());
+        })
+    };
+    let failed = |name, error| scene(name, "gpu", Scene::failed(DeployFailed, error));
+    let scenes = [
+        failed("c", "c got 500 from 10.0.0.9 after 3 seconds"),
+        failed("a", "a got 502 from 10.0.0.1:80 after 7 seconds"),
+        failed("$(b)", "x9 got 502 from fe80::a after 12 seconds"),
+        scene("well", "cpu", Scene::of(Active)),
+    ];
+    let groups =
+        triage::group(scenes.iter().map(Scene::case), &Tool::Baremetal(Some("it's".into())));
+    assert_eq!(
+        groups.iter().map(|group| group.nodes.join(" ")).collect::<Vec<_>>(),
+        ["$(b) a", "c"]
+    );
+    let shared =
+        triage::Shared { field: "resource class".into(), value: "gpu".into(), healthy: Some(0) };
+    assert_eq!(groups[0].shared, [shared]);
+    let command = r"for node in 0a1b a; do baremetal --os-cloud 'it'\''s' node deploy $node; done";
+    let advice = &groups[0].advice[1];
+    assert_eq!(
+        (advice.command.as_deref(), advice.warning.as_deref()),
+        (Some(command), Some("this overwrites the root disk"))
+    );
+}
+
+#[test]
+fn no_harm_unasked_recovery_destroys_nothing_without_a_goal_and_offers_no_unwiped_node() {
+    for state in State::KNOWN {
+        let plan = recovery::plan(Scene::of(state.clone()).case(), &Recovery::default(), 110);
+        let verbs = plan.iter().flat_map(|repair| [Some(repair.verb), repair.then]).flatten();
+        assert!(
+            verbs
+                .into_iter()
+                .all(|verb| matches!(verb, Verb::Manage | Verb::Unrescue | Verb::Abort)),
+            "{state}"
+        );
+    }
+    let cleaning = |target, erasure| {
+        Scene::of(CleanFailed).with(|scene| {
+            scene.node.target_provision_state = Some(target);
+            scene.erasure = Some(erasure);
+        })
+    };
+    let bad_image = || Scene::failed(DeployFailed, "failed to verify against checksum");
+    for (scene, to, expected) in [
+        (
+            cleaning(Available, Erasure::On),
+            Some(Available),
+            "manage, then provide (wipes the disks)",
+        ),
+        (cleaning(Available, Erasure::Unknown), Some(Available), "or else the node is taken back"),
+        (
+            cleaning(Available, Erasure::Off),
+            Some(Available),
+            "refused: it would be offered unwiped",
+        ),
+        (
+            cleaning(Manageable, Erasure::Unknown),
+            Some(Available),
+            "refused: it would be offered unwiped",
+        ),
+        (
+            Scene::of(CleanFailed).with(in_maintenance(None, Some("clean failure"))),
+            None,
+            "end Ironic's maintenance, then manage",
+        ),
+        (Scene::of(CleanFailed).with(in_maintenance(None, None)), None, "refused: a person"),
+        (
+            Scene::of(CleanFailed).with(|scene| scene.node.instance_uuid = Some("a".into())),
+            None,
+            "refused: it belongs to",
+        ),
+        (
+            Scene::of(CleanFailed).with(|scene| scene.node.protected = true),
+            None,
+            "refused: it is protected",
+        ),
+        (bad_image(), Some(Active), "refused: mend this first"),
+        (bad_image(), Some(Manageable), "undeploy (wipes the disks), then manage"),
+        (Scene::failed(Enroll, "power state: returned code 401"), None, "refused: mend this first"),
+        (Scene::of(DeployFailed), Some(Active), "deploy (overwrites the root disk)"),
+        (Scene::of(AdoptFailed), Some(Available), "refused: it holds a live system"),
+        (Scene::of(Active), Some(Available), "refused: it is active and has not failed"),
+        (Scene::of(Active), None, "already"),
+    ] {
+        let plan = scene.recovery(to);
+        assert!(plan.contains(expected), "{plan}");
+    }
+}
+
+#[test]
+fn no_harm_unasked_a_recovered_node_that_showed_no_cleaning_is_taken_back() {
+    let at = |state, time| Node { provision_updated_at: Some(second(time)), ..node(state) };
+    let (mut job, _) = sent(Verb::Undeploy, &node(DeployFailed), Ok(Receipt::default()));
+    job.wipe = job::Wipe::Required;
+    job.erasure = Some(Erasure::Unknown);
+    let mut cleaned = job.clone();
+    sees(&mut cleaned, &at(CleanWait, 11), 11);
+    assert_eq!(outcome(sees(&mut cleaned, &at(Available, 12), 12)), Some(Outcome::Succeeded));
+
+    assert_eq!((sees(&mut job, &at(Available, 12), 12), job.verb), (Next::Read, Verb::Manage));
+    job.send(&at(Available, 12));
+    job.sent(&Ok(Receipt::default()), &Default::default(), second(13), 0.5);
+    assert_eq!(outcome(sees(&mut job, &at(Manageable, 14), 14)), Some(Outcome::Failed));
+}
