@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::config::Hook;
 use crate::limits;
 use crate::nodes::rules::advice::Tool;
 use crate::nodes::rules::case::Symptom;
 use crate::nodes::rules::erasure::Erasure;
+use crate::nodes::rules::hooks::HookRun;
+use crate::nodes::rules::image::ImageChange;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::rollout;
 use crate::nodes::rules::triage::{Fact, Group};
 use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
 use crate::outcome::{Advice, Outcome, Verdict};
@@ -75,6 +79,22 @@ pub enum NodeRequest {
         from: u64,
         pending: bool,
     },
+    /// The newest batch with this name.
+    FindBatch {
+        name: String,
+    },
+    /// All of a batch's results, with those of its retries in place of the earlier ones.
+    BatchWithRetries {
+        id: u64,
+    },
+    PauseBatch {
+        id: u64,
+    },
+    TryHook {
+        hooks: String,
+        hook: Hook,
+        name: String,
+    },
     CancelBatch {
         id: u64,
     },
@@ -128,10 +148,23 @@ pub struct Filter {
     pub resource_class: Option<String>,
     pub conductor_group: Option<String>,
     pub shard: Option<String>,
+    /// Fields such as `extra.rack`, each with its value.
+    #[serde(default)]
+    pub conditions: Vec<(String, String)>,
 }
 
 impl Filter {
-    pub fn matches(&self, node: &Node) -> bool {
+    /// `values` are the node's values for the fields of `conditions`.
+    pub fn matches(&self, node: &Node, values: &[Option<String>]) -> bool {
+        let meets = |(index, (_, wanted)): (usize, &(String, String))| {
+            let Some(Some(value)) = values.get(index) else { return false };
+            let is_flag =
+                ["true", "false"].contains(&value.as_str()) && value.eq_ignore_ascii_case(wanted);
+            value == wanted
+                || is_flag
+                || serde_json::from_str::<Vec<String>>(value)
+                    .is_ok_and(|items| items.contains(wanted))
+        };
         let allows = |wanted: &Option<String>, value: &Option<Arc<str>>| {
             wanted.is_none() || wanted.as_deref() == value.as_deref()
         };
@@ -140,6 +173,7 @@ impl Filter {
             && allows(&self.resource_class, &node.resource_class)
             && allows(&group, &node.conductor_group)
             && allows(&self.shard, &node.shard)
+            && self.conditions.iter().enumerate().all(meets)
     }
 }
 
@@ -151,15 +185,33 @@ pub struct Submission {
     pub payload: Payload,
     pub max_failures: Option<u32>,
     pub expire_after: Option<Duration>,
+    #[serde(default)]
+    pub rollout: rollout::Options,
+    /// The nodes of the command that later requests will bring.
+    #[serde(default)]
+    pub more_to_come: usize,
+    #[serde(default)]
+    pub skips_preflight: bool,
     pub dry_run: bool,
 }
 
 impl Submission {
-    /// A verb with no arguments, for one node.
-    pub fn of_one(verb: Verb, node: &str) -> Self {
+    /// Whether its nodes' images are compared with another, shown in a plan, or checked.
+    pub fn wants_image(&self, verb: Option<Verb>) -> bool {
+        let own = self.targets.iter().filter_map(|target| target.payload.as_ref());
+        own.chain([&self.payload]).any(|payload| payload.instance_info.is_some())
+            || verb == Some(Verb::Rebuild)
+            || verb == Some(Verb::Deploy) && (self.dry_run || self.rollout.is_set())
+    }
+
+    /// With no arguments and no limits.
+    pub fn new(work: Work, targets: Vec<Target>) -> Self {
         Self {
-            work: Work::New(Order::plain(verb)),
-            targets: vec![Target { node: node.into(), ..Target::default() }],
+            work,
+            targets,
+            rollout: rollout::Options::default(),
+            more_to_come: 0,
+            skips_preflight: false,
             payload: Payload::default(),
             max_failures: None,
             expire_after: None,
@@ -176,6 +228,10 @@ pub enum Work {
     More(u64),
     /// A new batch with this batch's order.
     Retry(u64),
+    /// Ends the pause of this batch, and takes up its failed nodes. The agent fills in the targets.
+    Resume(u64),
+    /// A new batch that gives the nodes of this one their former images. The agent fills in the targets.
+    Undo(u64),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -218,6 +274,7 @@ pub enum Reply {
     History(Excerpt),
     Explanation(Explanation),
     Groups(Vec<Group>),
+    HookRun(HookRun),
     Nodes(Vec<NodeReport>),
     Results(Results),
     Batches(Vec<BatchReport>),
@@ -348,6 +405,7 @@ pub enum FindingKind {
     Notify,
     BatchFailed,
     BatchStopped,
+    BatchPaused,
     Unreachable,
     Stale,
     Blind,
@@ -503,6 +561,9 @@ pub struct JobReport {
 pub struct Results {
     /// `None` if nothing was accepted.
     pub batch: Option<u64>,
+    /// The limits of a rollout, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<String>,
     pub results: Vec<NodeResult>,
 }
 
@@ -512,6 +573,16 @@ pub struct NodeResult {
     pub uuid: Option<String>,
     pub outcome: Outcome,
     pub reason: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ended: Option<Time>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub image: Option<ImageChange>,
+    /// In the plan of a `resume`: its operation has succeeded, and does not run again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_check_only: bool,
+    /// The last lines of its hooks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub output: Vec<String>,
     /// For `undeploy` and `provide`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub erasure: Option<Erasure>,
@@ -521,8 +592,24 @@ pub struct NodeResult {
 }
 
 impl NodeResult {
+    /// Leaves out what only the agent needs.
+    pub fn make_public(&mut self) {
+        self.snapshot = None;
+    }
+
     pub fn of_name(name: &str, Verdict { outcome, reason }: Verdict) -> Self {
-        Self { node: name.into(), uuid: None, outcome, reason, erasure: None, snapshot: None }
+        Self {
+            node: name.into(),
+            uuid: None,
+            outcome,
+            reason,
+            ended: None,
+            is_check_only: false,
+            image: None,
+            output: Vec::new(),
+            erasure: None,
+            snapshot: None,
+        }
     }
 
     pub fn of_node(node: &Node, verdict: Verdict) -> Self {
@@ -536,6 +623,8 @@ impl NodeResult {
     pub fn of_job(job: &Job, verdict: Verdict) -> Self {
         Self {
             uuid: Some(job.node.clone()),
+            image: job.image.clone(),
+            output: job.member.as_ref().map(|member| member.output.clone()).unwrap_or_default(),
             erasure: job.erasure,
             snapshot: Some(job.before.clone()),
             ..Self::of_name(&job.name, verdict)
@@ -556,7 +645,16 @@ pub struct BatchReport {
     /// The flags that a retry needs again.
     pub secrets: BTreeSet<String>,
     pub retried_as: Option<u64>,
+    pub name: Option<String>,
+    /// The limits of a rollout, in words.
+    pub limits: Option<String>,
+    /// Why it starts no node until `batch resume`.
+    pub paused: Option<String>,
     pub pending: usize,
+    /// Those of them that go on even in a pause.
+    pub under_way: usize,
+    /// Given with the pending results, once a node has succeeded.
+    pub seconds_left: Option<u64>,
     pub counts: BTreeMap<Outcome, usize>,
     pub results: Vec<NodeResult>,
     /// The number of the next result.

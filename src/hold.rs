@@ -23,4 +23,18 @@ pub enum Hold {
     NoThread,
     #[error("Ironic's {0} is reached")]
     ConcurrencyLimit(&'static str),
+    #[error("its conductor is down")]
+    ConductorDown,
+    #[error("its batch is paused")]
+    BatchPaused,
+    #[error("the canary has not passed")]
+    Canary,
+    #[error("--max-failures allows no more nodes under way until some succeed")]
+    MaxFailures,
+    #[error("as many nodes are down as --parallel allows")]
+    Parallel,
+    #[error("as many nodes of its group are down as --per allows")]
+    GroupLimit,
+    #[error("an earlier group of --by is not done")]
+    EarlierGroup,
 }

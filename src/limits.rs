@@ -81,6 +81,21 @@ pub const NODE_ERROR_CHARS: usize = 1200;
 pub const EXAMINATIONS_AT_ONCE: usize = 3;
 pub const EXAMINED_NODES: usize = 2000;
 
+/// Requests whose images, runbook and nodes are checked at one time, and how long each may take.
+/// What is not reached in that time is left to Ironic.
+pub const PREFLIGHTS_AT_ONCE: usize = 2;
+pub const PREFLIGHT_TIME: Duration = Duration::from_secs(300);
+
+/// Nodes in one page of a listing with fields of any size.
+pub const DETAILED_PAGE_ITEMS: usize = 200;
+
+/// Hooks that run at one time, and the last lines that are kept of one.
+pub const HOOKS_AT_ONCE: usize = 16;
+pub const HOOK_LINES: usize = 5;
+
+/// The rounds of a rollout that its plan works out.
+pub const PLANNED_ROUNDS: usize = 200;
+
 /// The newest events of a node's history that are searched for its error.
 pub const HISTORY_EVENTS: usize = 20;
 

@@ -46,6 +46,10 @@ impl Outcome {
         matches!(self, Self::Succeeded | Self::Already)
     }
 
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::Unknown)
+    }
+
     pub fn is_pending(self) -> bool {
         matches!(self, Self::Queued | Self::Joined | Self::Running)
     }

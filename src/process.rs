@@ -19,8 +19,45 @@ use crate::time::format_duration;
 /// All of the agent's environment that a command sees.
 const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "SSH_AUTH_SOCK"];
 
+/// What becomes of a command that writes more than [`COMMAND_OUTPUT_BYTES`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Overflow {
+    Fail,
+    KeepEnd,
+}
+
 /// The command's standard output, if it exits with 0.
 pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, Fault> {
+    let mut outputs = Default::default();
+    let ended = execute(words, input, timeout, Overflow::Fail, &mut outputs);
+    let [output, errors] =
+        outputs.map(|bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned());
+    match (ended, errors.lines().rfind(|line| !line.trim().is_empty())) {
+        (Err(Fault::Lost(why)), Some(last)) => {
+            Err(Fault::Lost(format!("{why}: {}", text::one_line(last))))
+        }
+        (ended, _) => ended.map(|()| output),
+    }
+}
+
+/// Whether the command exits with 0, and the end of what it wrote, with standard error last.
+pub fn run_keeping_end(
+    words: &[String],
+    input: &[u8],
+    timeout: Duration,
+) -> (Result<(), Fault>, String) {
+    let mut outputs = Default::default();
+    let ended = execute(words, input, timeout, Overflow::KeepEnd, &mut outputs);
+    (ended, String::from_utf8_lossy(&outputs.join(&b'\n')).into())
+}
+
+fn execute(
+    words: &[String],
+    input: &[u8],
+    timeout: Duration,
+    overflow: Overflow,
+    outputs: &mut [Vec<u8>; 2],
+) -> Result<(), Fault> {
     let (program, arguments) =
         words.split_first().ok_or(Fault::NotSent("the command is empty".into()))?;
     let mut command = Command::new(program);
@@ -32,37 +69,33 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     let mut child = command
         .spawn()
         .map_err(|error| Fault::NotSent(format!("cannot run {program}: {error}")))?;
-    let result = communicate(&mut child, input, timeout);
+    let result = communicate(&mut child, input, timeout, overflow, outputs);
     // The whole process group is killed, so that an `ssh` behind a wrapper does not outlive it.
     if let (Err(_), Ok(group)) = (&result, child.id().try_into()) {
         let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
     }
     match (result, child.wait()) {
-        (Ok([output, _]), Ok(status)) if status.success() => {
-            Ok(String::from_utf8_lossy(&output).into())
-        }
-        (Ok([_, errors]), Ok(status)) => {
-            let errors = String::from_utf8_lossy(&errors);
-            let last = errors
-                .lines()
-                .rfind(|line| !line.trim().is_empty())
-                .map(|line| format!(": {}", text::one_line(line)));
-            Err(Fault::Lost(format!("{program} ended with {status}{}", last.unwrap_or_default())))
-        }
+        (Ok(()), Ok(status)) if status.success() => Ok(()),
+        (Ok(()), Ok(status)) => Err(Fault::Lost(format!("{program} ended with {status}"))),
         (Err(error), _) | (_, Err(error)) => Err(Fault::Lost(format!("{program} {error}"))),
     }
 }
 
 /// Writes the input and reads the output until the child exits. It does not wait for the pipes to
 /// close, since a daemon that the child started may hold them for good.
-fn communicate(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Result<[Vec<u8>; 2]> {
+fn communicate(
+    child: &mut Child,
+    mut input: &[u8],
+    timeout: Duration,
+    overflow: Overflow,
+    outputs: &mut [Vec<u8>; 2],
+) -> io::Result<()> {
     let started = Instant::now();
     let mut stdin = child.stdin.take().map(nonblocking).transpose()?;
     let mut pipes = [
         child.stdout.take().map(nonblocking).transpose()?,
         child.stderr.take().map(nonblocking).transpose()?,
     ];
-    let mut outputs = [Vec::new(), Vec::new()];
     loop {
         let exited = child.try_wait()?.is_some();
         match stdin.as_mut().map(|pipe| pipe.write(input)) {
@@ -70,10 +103,15 @@ fn communicate(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Re
             Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
             _ => stdin = None,
         }
-        for (pipe, output) in pipes.iter_mut().zip(&mut outputs) {
+        for (pipe, output) in pipes.iter_mut().zip(outputs.iter_mut()) {
+            if overflow == Overflow::KeepEnd {
+                output.drain(..output.len().saturating_sub(COMMAND_OUTPUT_BYTES / 2));
+            }
             let room = (COMMAND_OUTPUT_BYTES + 1 - output.len()) as u64;
-            pipe.take_if(|pipe| pipe.take(room).read_to_end(output).is_ok());
-            if output.len() > COMMAND_OUTPUT_BYTES {
+            pipe.take_if(|pipe| {
+                pipe.take(room).read_to_end(output).is_ok_and(|read| (read as u64) < room)
+            });
+            if output.len() > COMMAND_OUTPUT_BYTES && overflow == Overflow::Fail {
                 return Err(io::Error::other(format!(
                     "wrote more than {} KiB",
                     COMMAND_OUTPUT_BYTES >> 10
@@ -81,7 +119,7 @@ fn communicate(child: &mut Child, mut input: &[u8], timeout: Duration) -> io::Re
             }
         }
         if exited {
-            return Ok(outputs);
+            return Ok(());
         } else if started.elapsed() >= timeout {
             return Err(io::Error::other(format!(
                 "did not end within {}",
@@ -117,6 +155,17 @@ mod tests {
     fn passes_input_and_output_larger_than_a_pipe() {
         let text = "x".repeat(200_000);
         assert_eq!(shell("cat", text.as_bytes(), 20_000), Ok(text));
+    }
+
+    #[test]
+    fn a_hook_may_write_any_amount_and_its_end_is_kept() {
+        let words = ["sh", "-c", "seq 300000"].map(String::from);
+        let (ended, output) = run_keeping_end(&words, b"", Duration::from_secs(20));
+        assert!(
+            ended.is_ok()
+                && output.len() <= COMMAND_OUTPUT_BYTES + 2
+                && output.trim_end().ends_with("300000")
+        );
     }
 
     #[test]

@@ -67,6 +67,11 @@ pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()
 }
 
+/// A node's name as it is, or its UUID in lower case.
+pub fn node_key(name_or_uuid: &str) -> String {
+    if is_uuid(name_or_uuid) { name_or_uuid.to_lowercase() } else { name_or_uuid.into() }
+}
+
 /// The known word that `word` is most likely a typo of, if any is close. Case is ignored.
 pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = word.to_lowercase();

@@ -37,8 +37,12 @@ impl Clients {
         let mut ironic = None;
         if let Some((rules, cloud)) = &config.nodes {
             let session = open(cloud.clone())?;
-            ironic =
-                Some(Arc::new(Ironic::new(session, rules.request_timeout, Arc::clone(&meter))));
+            ironic = Some(Arc::new(Ironic::new(
+                session,
+                Arc::clone(&guests),
+                rules.request_timeout,
+                Arc::clone(&meter),
+            )));
         }
         let mut routers = RouterClients { clouds: BTreeMap::new(), guests, lease: None };
         if let Some(rules) = &config.routers {

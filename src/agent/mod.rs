@@ -234,9 +234,7 @@ impl Agent {
 
     /// The threads that each pool needs.
     pub fn pools(&self) -> impl Iterator<Item = (PoolKind, usize)> + use<> {
-        let nodes = self.nodes.as_ref().map(|nodes| {
-            [(PoolKind::Nodes, nodes.workers()), (PoolKind::NodeWatch, nodes::WATCH_THREADS)]
-        });
+        let nodes = self.nodes.as_ref().map(Nodes::pools);
         let routers = self.routers.as_ref().map(Routers::pools);
         nodes.into_iter().flatten().chain(routers.into_iter().flatten()).chain(self.notifier.pool())
     }

@@ -1,10 +1,19 @@
 //! `pointsman batch`.
 
-use super::node::{BatchOptions, Secrets, submit};
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::node::follow::{self, Progress, Watch};
+use super::node::options::{BatchOptions, Limits, RunOptions};
+use super::node::{Secrets, submit};
 use super::output::{Output, or_blank, tally};
 use super::{ask, report};
-use crate::api::{BatchReport, Failure, NodeRequest, Request, Target, Work};
+use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request, Target, Work};
 use crate::control::Client;
+use crate::nodes::rules::order::Payload;
+use crate::outcome::Outcome;
+use crate::text::node_key;
+use crate::time::parse_duration;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -14,15 +23,42 @@ pub enum Command {
         #[arg(long, default_value_t = 20)]
         limit: usize,
     },
-    /// Show the result for each node of a batch
-    Show { id: u64 },
+    /// Show the result for each node of a batch, or what it waits for
+    Show(Batch),
+    /// Follow a batch until it has ended or is paused
+    Wait {
+        #[command(flatten)]
+        batch: Batch,
+        /// Stop waiting after this long; the work goes on
+        #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+        timeout: Option<Duration>,
+    },
+    /// Start no further node of a batch until it is resumed
+    Pause(Batch),
+    /// Go on with a paused batch, its failed nodes first
+    Resume {
+        #[command(flatten)]
+        batch: Batch,
+        #[command(flatten)]
+        options: RunOptions,
+    },
+    /// Rebuild the nodes of a batch with their former images; overwrites their root disks again
+    Undo {
+        #[command(flatten)]
+        batch: Batch,
+        #[command(flatten)]
+        options: BatchOptions,
+    },
+    /// Print who asked, what changed on each node and when, for a change ticket
+    Report(Batch),
     /// Cancel the jobs of a batch that have not been sent; running ones continue
-    Cancel { id: u64 },
+    Cancel(Batch),
     /// Run a batch again for the nodes that did not succeed
     ///
     /// Secrets are not kept once they are sent, so a batch that had any needs them again.
     Retry {
-        id: u64,
+        #[command(flatten)]
+        batch: Batch,
         #[command(flatten)]
         secrets: Secrets,
         /// Also repeat the nodes whose outcome is unknown, although they may then run twice
@@ -33,38 +69,97 @@ pub enum Command {
     },
 }
 
+#[derive(clap::Args)]
+pub struct Batch {
+    /// Its number or its name
+    #[arg(value_name = "BATCH")]
+    number_or_name: String,
+}
+
+impl Batch {
+    fn ask(
+        &self,
+        client: &Client,
+        request: impl FnOnce(u64) -> NodeRequest,
+    ) -> Result<BatchReport, Failure> {
+        let id = match self.number_or_name.parse() {
+            Ok(id) => id,
+            Err(_) => {
+                ask!(
+                    client,
+                    Request::Node(NodeRequest::FindBatch { name: self.number_or_name.clone() }),
+                    Batch
+                )?
+                .id
+            }
+        };
+        ask!(client, Request::Node(request(id)), Batch).map(|batch| *batch)
+    }
+
+    fn fetch(&self, client: &Client) -> Result<BatchReport, Failure> {
+        self.ask(client, |id| NodeRequest::Batch { id, from: 0, pending: true })
+    }
+}
+
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
-        let fetch = |id| {
-            ask!(client, Request::Node(NodeRequest::Batch { id, from: 0, pending: true }), Batch)
+        let start = |batch: &BatchReport, work, options, limits, payload, targets| {
+            submit::Run { client, out, options, limits, verb: batch.verb, work, payload }
+                .start(targets, true)
         };
+        let no_limits = Limits::default();
         match self {
-            Self::List { limit } => {
-                let row = |batch: &BatchReport| {
-                    [
-                        batch.id.to_string(),
-                        batch.created.to_string(),
-                        batch.user.clone(),
-                        batch.verb.to_string(),
-                        tally(&batch.counts),
-                    ]
-                };
-                let batches =
-                    ask!(client, Request::Node(NodeRequest::Batches { limit: *limit }), Batches)?;
-                out.report(&batches, |all| {
-                    out.table(
-                        Some(["BATCH", "CREATED", "WHO", "VERB", "NODES"]),
-                        all.iter().map(row),
-                    )
-                });
-            }
-            Self::Show { id } => show(*fetch(*id)?, out),
-            Self::Cancel { id } => show(
-                *ask!(client, Request::Node(NodeRequest::CancelBatch { id: *id }), Batch)?,
+            Self::List { limit } => list(
+                &ask!(client, Request::Node(NodeRequest::Batches { limit: *limit }), Batches)?,
                 out,
             ),
-            Self::Retry { id, secrets, include_unknown, options } => {
-                let batch = fetch(*id)?;
+            Self::Show(batch) => print(batch.fetch(client)?, show, out),
+            Self::Pause(batch) => {
+                print(batch.ask(client, |id| NodeRequest::PauseBatch { id })?, show, out)
+            }
+            Self::Cancel(batch) => {
+                print(batch.ask(client, |id| NodeRequest::CancelBatch { id })?, show, out)
+            }
+            Self::Report(batch) => {
+                print(batch.ask(client, |id| NodeRequest::BatchWithRetries { id })?, ticket, out)
+            }
+            Self::Wait { batch, timeout } => {
+                let (batch, mut progress) = (batch.fetch(client)?, Progress::default());
+                let watch = Watch { client, out, verb: batch.verb };
+                progress.take_in(batch);
+                let interrupted = follow::catch_interrupt()?;
+                let followed = progress.follow(
+                    watch,
+                    timeout.unwrap_or_default(),
+                    &interrupted,
+                    &mut Progress::give_up_busy,
+                );
+                return progress.finish(watch, Some(followed));
+            }
+            Self::Resume { batch, options } => {
+                let batch = batch.fetch(client)?;
+                return start(
+                    &batch,
+                    Work::Resume(batch.id),
+                    options,
+                    &no_limits,
+                    Payload::default(),
+                    Vec::new(),
+                );
+            }
+            Self::Undo { batch, options } => {
+                let batch = batch.fetch(client)?;
+                return start(
+                    &batch,
+                    Work::Undo(batch.id),
+                    &options.run,
+                    &options.limits,
+                    Payload::default(),
+                    Vec::new(),
+                );
+            }
+            Self::Retry { batch, secrets, include_unknown, options } => {
+                let batch = batch.fetch(client)?;
                 let (payload, manifest) = secrets.load(batch.verb)?;
                 let given: Vec<_> =
                     payload.flags().chain(manifest.as_ref().map(|_| "--manifest")).collect();
@@ -72,84 +167,117 @@ impl Command {
                     batch.secrets.iter().find(|flag| !given.contains(&flag.as_str()))
                 {
                     return Err(Failure::Usage(format!(
-                        "batch {id} had secrets, which are not kept; give its {flag} again"
+                        "batch {} had secrets, which are not kept; give its {flag} again",
+                        batch.id
                     )));
                 }
-                let mut targets = Vec::new();
-                for result in batch
-                    .results
-                    .iter()
-                    .filter(|result| !result.outcome.is_success() && !result.outcome.is_pending())
-                {
-                    let names = [Some(&result.node), result.uuid.as_ref()];
-                    let entry = manifest
-                        .as_ref()
-                        .map(|all| all.iter().find(|target| names.contains(&Some(&target.node))));
-                    match entry {
-                        _ if result.outcome == crate::outcome::Outcome::Unknown
-                            && !include_unknown =>
-                        {
-                            out.aside(format_args!(
-                                "{} is left out, because it may have run; use --include-unknown to repeat it",
-                                result.node
-                            ));
-                        }
-                        _ if result.outcome == crate::outcome::Outcome::Skipped
-                            && result.snapshot.is_none() =>
-                        {
-                            out.aside(format_args!(
-                                "{} is left out, because it was skipped: {}",
-                                result.node, result.reason
-                            ));
-                        }
-                        Some(None) => {
-                            return Err(Failure::Usage(format!(
-                                "the manifest has no entry for {}; add one",
-                                result.node
-                            )));
-                        }
-                        entry => {
-                            let node = result.uuid.clone().unwrap_or(result.node.clone());
-                            targets.push(Target {
-                                node,
-                                shown: result.snapshot.clone(),
-                                ..entry.flatten().cloned().unwrap_or_default()
-                            });
-                        }
-                    }
-                }
-                return submit::Run {
-                    client,
-                    out,
-                    options,
-                    verb: batch.verb,
-                    work: Work::Retry(*id),
+                let targets = retry_targets(&batch, manifest, *include_unknown, out)?;
+                return start(
+                    &batch,
+                    Work::Retry(batch.id),
+                    &options.run,
+                    &options.limits,
                     payload,
-                }
-                .start(targets, true);
+                    targets,
+                );
             }
         }
         Ok(())
     }
 }
 
-fn show(mut batch: BatchReport, out: &Output) {
-    for result in &mut batch.results {
-        result.snapshot = None;
+fn retry_targets(
+    batch: &BatchReport,
+    manifest: Option<Vec<Target>>,
+    include_unknown: bool,
+    out: &Output,
+) -> Result<Vec<Target>, Failure> {
+    let entries: Option<BTreeMap<String, Target>> = manifest
+        .map(|entries| entries.into_iter().map(|entry| (node_key(&entry.node), entry)).collect());
+    let mut targets = Vec::new();
+    for NodeResult { node, uuid, outcome, reason, snapshot, .. } in &batch.results {
+        match outcome {
+            _ if outcome.is_success() || outcome.is_pending() => {}
+            Outcome::Unknown if !include_unknown => {
+                out.aside(format_args!("{node} is left out, because it may have run; use --include-unknown to repeat it"));
+            }
+            Outcome::Skipped if snapshot.is_none() => {
+                out.aside(format_args!("{node} is left out, because it was skipped: {reason}"))
+            }
+            _ => {
+                let entry = entries.as_ref().map(|entries| {
+                    let entry = uuid.iter().chain([node]).find_map(|name| entries.get(name));
+                    entry.ok_or_else(|| {
+                        Failure::Usage(format!("the manifest has no entry for {node}; add one"))
+                    })
+                });
+                let payload = entry.transpose()?.and_then(|entry| entry.payload.clone());
+                targets.push(Target {
+                    node: uuid.as_ref().unwrap_or(node).clone(),
+                    shown: snapshot.clone(),
+                    payload,
+                    ..Target::default()
+                });
+            }
+        }
     }
+    Ok(targets)
+}
+
+fn list(batches: &[BatchReport], out: &Output) {
+    let row = |batch: &BatchReport| {
+        let paused = if batch.paused.is_some() { "; paused" } else { "" };
+        let nodes = format!("{}{paused}", tally(&batch.counts));
+        [label(batch), batch.created.to_string(), batch.user.clone(), batch.verb.to_string(), nodes]
+    };
+    out.report(batches, |all| {
+        out.table(Some(["BATCH", "CREATED", "WHO", "VERB", "NODES"]), all.iter().map(row))
+    });
+}
+
+fn label(batch: &BatchReport) -> String {
+    format!("{}{}", batch.id, or_blank(batch.name.as_ref().map(|name| format!(" ({name})"))))
+}
+
+/// Prints the batch, with `nodes` between its heading and its sum.
+fn print(mut batch: BatchReport, nodes: fn(&BatchReport, &Output), out: &Output) {
+    batch.results.iter_mut().for_each(NodeResult::make_public);
     out.report(&batch, |batch| {
         out.line(format_args!(
             "batch {}: {} for {} at {}",
-            batch.id, batch.verb, batch.user, batch.created
+            label(batch),
+            batch.verb,
+            batch.user,
+            batch.created
         ));
-        if let Some(reason) = &batch.reason {
-            out.line(format_args!("reason: {reason}"));
+        for (name, text) in [("reason", &batch.reason), ("limits", &batch.limits)] {
+            out.lines(text.iter().map(|text| format!("{name}: {text}")).collect());
         }
-        out.lines(report::results(&batch.results));
-        out.line(format_args!(
-            "{}{}",
-            tally(&batch.counts),
-            or_blank(batch.stopped.as_ref().map(|why| format!("; {why}")))
-        ));
+        nodes(batch, out);
+        let paused = batch.paused.as_ref().map(|why| format!("paused, as {why}"));
+        let end = or_blank(batch.stopped.clone().or(paused).map(|why| format!("; {why}")));
+        out.line(format_args!("{}{end}", tally(&batch.counts)));
     });
+}
+
+fn show(batch: &BatchReport, out: &Output) {
+    out.lines(report::results(&batch.results));
+}
+
+fn ticket(batch: &BatchReport, out: &Output) {
+    let mut results: Vec<&NodeResult> = batch.results.iter().collect();
+    results.sort_by_key(|result| (result.ended.is_none(), result.ended));
+    let row = |result: &&NodeResult| {
+        let image = or_blank(result.image.as_ref().map(|image| format!("{image}; ")));
+        [
+            result.node.clone(),
+            result.outcome.to_string(),
+            or_blank(result.ended),
+            format!("{image}{}", result.reason),
+        ]
+    };
+    out.table(Some(["NODE", "OUTCOME", "ENDED", "CHANGE"]), results.iter().map(row));
+    for result in results.iter().filter(|result| result.outcome.is_failure()) {
+        out.lines(result.output.iter().map(|line| format!("{} | {line}", result.node)).collect());
+    }
 }

@@ -9,12 +9,13 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use clap::Parser;
+use crossbeam_channel::Sender;
 use serde_json::{Value, json};
 
 use super::direct::{Direct, Examine};
 use super::output::{Colour, Output};
 use super::{Cli, Command, ask};
-use crate::agent::Event;
+use crate::agent::{Clients, Event};
 use crate::api::{Failure, Request, RouterRequest};
 use crate::config::Config;
 use crate::control::Client;
@@ -79,7 +80,8 @@ pub fn run(out: &Output) -> Result {
     let agent = thread::spawn(move || daemon.run(false));
     let shown = demo.stranded_nodes().and_then(|nodes| {
         let routers = demo.hot_plug_loop(failing_server)?;
-        Ok(json!({"nodes": nodes, "routers": routers, "triage": demo.triage(&config)?}))
+        let rollout = demo.bad_image(&inbox, &config)?;
+ Ok(json!({"nodes": nodes, "routers": routers, "rollout": rollout, "triage": demo.triage(&config)?}))
     });
     let _ = inbox.send(Event::Stop);
     agent.join().map_err(|_| failed("the agent panicked"))??;
@@ -158,13 +160,19 @@ impl Demo<'_> {
         Ok(json!({"attaches_before_cooldown": before, "attaches_in_cooldown": later}))
     }
 
-    fn triage(&self, config: &Config) -> Result<Value> {
+    fn bad_image(&self, inbox: &Sender<Event>, config: &Config) -> Result<Value> {
         self.out.line("");
-        self.out.coloured(Colour::Yellow, "Triage: what is wrong, by cause");
+        self.out.coloured(Colour::Yellow, "A rollout: a bad image costs one node");
+        let mut roomy = config.clone();
+        if let Some((settings, _)) = &mut roomy.nodes {
+            Arc::make_mut(settings).queue = 16;
+        }
+        let clients = Clients::connect(&roomy, Arc::default()).map_err(failed)?;
+        inbox.send(Event::Reload(Ok(Box::new((roomy, clients))))).map_err(failed)?;
         let error =
             "Deploy step deploy.write_image failed: image failed to verify against checksum";
         let fault = json!([{"op": "add", "path": "/driver_info", "value": {"lab_deploy": "fail", "lab_error": error}}]);
-        for node in ["node-0000", "node-0001"] {
+        for node in ["node-0000", "node-0001", "node-0002"] {
             self.call(
                 Service::Baremetal,
                 Method::PATCH,
@@ -172,14 +180,28 @@ impl Demo<'_> {
                 Some(fault.clone()),
             )?;
         }
-        self.say("Two rebuilds are about to fail. Triage needs no agent, and only reads.");
-        self.run_command("node rebuild node-0000 node-0001 --max-failures 2 --wait", 1)?;
+        self.say("The new image will fail on every node, and the operator gives no limits.");
+        self.run_command("node rebuild node-* --image file:///new.img --yes --wait", 1)?;
+        let listed = self.call(Service::Baremetal, Method::GET, "/v1/nodes", None)?;
+        let nodes = listed["nodes"].as_array().into_iter().flatten();
+        let in_service = nodes.filter(|node| node["provision_state"] == "active").count();
+        self.say(&format!("Ironic shows {in_service} of the 3 nodes still in service."));
+        self.require(in_service == 2, "the rollout did not stop at its canary")?;
+        Ok(json!({"nodes_still_in_service": in_service}))
+    }
+
+    fn triage(&self, config: &Config) -> Result<Value> {
+        self.out.line("");
+        self.out.coloured(
+            Colour::Yellow,
+            "Triage: what is wrong, by cause. It needs no agent, and only reads",
+        );
         self.say("$ pointsman triage");
         let direct = Direct::new(config.clone(), Tool::Pointsman, Examine::AllUnwell)?;
         let found = super::triage::run(&direct, &self.out.muted_if_json());
         let causes: Vec<_> =
             direct.status().attention.into_iter().filter_map(|finding| finding.cause).collect();
-        self.require(found.is_err() && causes == ["image_checksum"; 2], "triage missed the cause")?;
+        self.require(found.is_err() && causes == ["image_checksum"], "triage missed the cause")?;
         Ok(json!({"causes": causes}))
     }
 

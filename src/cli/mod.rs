@@ -5,6 +5,7 @@ mod batch;
 mod check;
 mod demo;
 mod direct;
+mod hook;
 #[cfg(feature = "manual")]
 mod manual;
 pub mod node;
@@ -84,7 +85,9 @@ enum Command {
     /// Show bare-metal nodes, and change their state
     #[command(subcommand)]
     Node(node::Command),
-    /// Follow, cancel and retry the work of earlier node commands
+    /// Run one hook for one node, as the agent would in a rollout. It really runs
+    Hook(hook::Args),
+    /// Follow, pause, resume, undo and retry the work of earlier node commands
     #[command(subcommand)]
     Batch(batch::Command),
     /// Show router VMs, and control their repair
@@ -166,6 +169,7 @@ impl Cli {
             }
             Command::Agent(command) => command.run(&self.client()?, || self.paths(), out),
             Command::Node(command) => command.run(&self.client()?, out),
+            Command::Hook(args) => hook::run(args, &self.client()?, out),
             Command::Batch(command) => command.run(&self.client()?, out),
             Command::Router(command) => command.run(&self.client()?, out),
             Command::Simulate(args) => {

@@ -319,13 +319,47 @@ pub fn node(
     ]);
 }
 
+/// One line for each node, and for an error that several nodes have, one for all of them.
 pub fn results<'a>(results: impl IntoIterator<Item = &'a NodeResult>) -> Vec<String> {
-    table(
+    let mut rows: Vec<(&NodeResult, Vec<&str>)> = Vec::new();
+    let mut row_of_error = BTreeMap::new();
+    for result in results {
+        let is_error = !result.outcome.is_success()
+            && !result.outcome.is_pending()
+            && result.outcome != Outcome::Planned;
+        let error = result.reason.replace(result.uuid.as_deref().unwrap_or(&result.node), "");
+        let row = if is_error {
+            *row_of_error.entry((result.outcome, error)).or_insert(rows.len())
+        } else {
+            rows.len()
+        };
+        match rows.get_mut(row) {
+            Some((_, nodes)) => nodes.push(&result.node),
+            None => rows.push((result, vec![&result.node])),
+        }
+    }
+    let label = |nodes: &[&str]| {
+        if let [node] = nodes { node.to_string() } else { format!("{} nodes", nodes.len()) }
+    };
+    let lines = table(
         None,
-        results
+        rows.iter()
+            .map(|(first, nodes)| [label(nodes), first.outcome.to_string(), first.reason.clone()]),
+    );
+    let with_details = |(line, (first, nodes)): (String, &(&NodeResult, Vec<&str>))| {
+        let names = (nodes.len() > 1).then(|| format!("    {}", nodes.join(" ")));
+        let output = if first.outcome.is_failure() && first.output.len() > 1 {
+            &first.output[..]
+        } else {
+            &[]
+        };
+        [line]
             .into_iter()
-            .map(|result| [result.node.clone(), result.outcome.to_string(), result.reason.clone()]),
-    )
+            .chain(names)
+            .chain(output.iter().map(|line| format!("    | {line}")))
+            .collect::<Vec<_>>()
+    };
+    lines.into_iter().zip(&rows).flat_map(with_details).collect()
 }
 
 pub fn routers(out: &Output, routers: &[RouterReport]) {

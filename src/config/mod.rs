@@ -1,6 +1,7 @@
 //! The configuration file, and the credentials that it points to.
 
 mod gate;
+mod hooks;
 mod nodes;
 mod notify;
 mod pool;
@@ -20,6 +21,7 @@ use toml::Spanned;
 use crate::credentials::{Cloud, Env};
 use crate::limits;
 pub use gate::Gate;
+pub use hooks::{Hook, Hooks};
 pub use nodes::{Nodes, Watchdog};
 pub use notify::{Destination, Notify, Topic};
 #[cfg(test)]
@@ -98,6 +100,8 @@ struct Document {
     gate: Option<Spanned<Gate>>,
     nodes: Option<Spanned<Nodes>>,
     routers: Option<Spanned<Routers>>,
+    #[serde(default)]
+    hooks: BTreeMap<String, Hooks>,
     #[serde(default)]
     router: Vec<Spanned<routers::Declared>>,
     #[serde(default)]
@@ -178,8 +182,12 @@ impl Config {
             notify: notify::resolve(document.notify, file, env)?,
             warnings: Vec::new(),
         };
+        if document.nodes.is_none() && !document.hooks.is_empty() {
+            return Err(file.error(0..0, "[hooks] does nothing by itself; add a [nodes] section"));
+        }
         if let Some(section) = document.nodes {
             let (span, mut nodes) = (section.span(), section.into_inner());
+            nodes.hooks = document.hooks;
             let cloud = nodes.resolve(file, &logins, &mut config.warnings);
             config.nodes = Some((
                 Arc::new(nodes),

@@ -1,5 +1,6 @@
 //! The `[nodes]` section.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use serde::Deserialize;
 
 use super::pool::WorkerPool;
 use super::values::{command, conf_paths, count, duration, some_count};
-use super::{File, Logins, Scope};
+use super::{File, Hooks, Logins, Scope};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
 
@@ -52,6 +53,8 @@ pub struct Nodes {
     /// What `ironic_conf` says, if it is set.
     #[serde(skip)]
     pub conductor: Option<ConductorSettings>,
+    #[serde(skip)]
+    pub hooks: BTreeMap<String, Hooks>,
     pub scope: Scope,
     /// Read the details only of the nodes that are asked about, and not of all that are unwell.
     #[serde(skip)]
@@ -84,6 +87,7 @@ impl Default for Nodes {
             endpoint: None,
             ironic_conf: None,
             conductor: None,
+            hooks: BTreeMap::new(),
             scope: Scope::All,
             examines_on_request: false,
             workers: 4,
@@ -181,6 +185,12 @@ impl Nodes {
     /// The same for a conductor that `ironic_conf` does not belong to.
     pub fn cap_elsewhere(&self) -> usize {
         self.max_in_flight.unwrap_or(DEFAULT_CAP)
+    }
+
+    pub fn hooks_named(&self, name: &str) -> Result<&Hooks, String> {
+        self.hooks.get(name).ok_or_else(|| {
+            format!("the agent's configuration has no [hooks.{name}]; add it, and reload")
+        })
     }
 
     /// Where the cap comes from, in words.

@@ -65,6 +65,11 @@ impl Context {
         time <= self.now
     }
 
+    /// Has the agent take another turn at once.
+    pub fn wake_soon(&mut self) {
+        self.wake_by(self.now);
+    }
+
     fn wake_by(&mut self, time: Time) {
         self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
     }

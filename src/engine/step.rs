@@ -9,6 +9,7 @@ use crate::call::{CallResult, Fault};
 pub enum PoolKind {
     Nodes,
     NodeWatch,
+    Hooks,
     Routers,
     RouterWatch,
     Lease,
@@ -20,6 +21,7 @@ impl PoolKind {
         match self {
             Self::Nodes => "nodes",
             Self::NodeWatch => "node-watch",
+            Self::Hooks => "hooks",
             Self::Routers => "routers",
             Self::RouterWatch => "router-watch",
             Self::Lease => "lease",
@@ -57,7 +59,11 @@ impl<E: 'static> Step<E> {
         work: impl FnOnce() -> CallResult + Send + 'static,
         done: impl FnOnce(CallResult) -> E + Send + 'static,
     ) -> Self {
-        Self { changes: true, ..Self::read(pool, work, done) }
+        Self::read(pool, work, done).after_commit()
+    }
+
+    pub fn after_commit(self) -> Self {
+        Self { changes: true, ..self }
     }
 
     pub fn map<T: 'static>(self, wrap: fn(E) -> T) -> Step<T> {

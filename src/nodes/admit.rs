@@ -3,41 +3,38 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::batches::{Batch, Batches};
-use super::cache::{CachedNode, Lookup, NodeCache};
-use super::conductors::Conductors;
 use super::diagnosis::Diagnosis;
-use super::examiner::Examiner;
+use super::ending::Ending;
+use super::intent::{self, Intent};
+use super::ironic::Answers;
 use super::jobs::{JobTable, QueueKind};
-use super::records;
+use super::rollouts::Rollouts;
+use super::screening::{Decision, Screening};
 use crate::api::{Failure, NodeResult, Results, Submission, Target, Work};
-use crate::call::fingerprint;
 use crate::engine::{Context, Notice};
-use crate::nodes::rules::erasure::Erasure;
-use crate::nodes::rules::evidence::Given;
-use crate::nodes::rules::job::{Job, Phase, Wipe};
-use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::watchdog::{Prepare, Repair};
-use crate::nodes::rules::{Node, Verb, admission, is_possible_name, recovery, scope};
+use crate::limits;
+use crate::nodes::rules::job::Job;
+use crate::nodes::rules::order::Order;
+use crate::nodes::rules::watchdog::Repair;
 use crate::openstack::rest::without_secrets;
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Full;
 use crate::store::{Kind, numbered};
-use crate::{config, limits};
+use crate::time::Time;
 
 /// The last numbers given to a job and to a batch.
 type Serial = (u64, u64);
 
 /// One submission on its way in.
 pub struct Admission<'a> {
-    pub settings: &'a config::Nodes,
+    pub diagnosis: Diagnosis<'a>,
     pub salt: &'a str,
-    pub cache: &'a NodeCache,
-    pub conductors: &'a Conductors,
-    pub examiner: &'a Examiner,
     pub jobs: &'a mut JobTable,
     pub batches: &'a mut Batches,
     pub context: &'a mut Context,
     pub submission: &'a Submission,
+    /// What its preflight has found.
+    pub answers: &'a Answers,
     /// Set if the watchdog asks.
     pub repair: Option<Repair>,
 }
@@ -50,16 +47,6 @@ struct Draft {
     jobs: Vec<u64>,
     /// The older jobs that do the same as was asked.
     joins: Vec<u64>,
-    /// The key under which the submission's common payload is stored.
-    common_payload: Option<String>,
-}
-
-/// One node's part of a submission.
-struct Item<'a> {
-    target: &'a Target,
-    payload: &'a Payload,
-    /// The fingerprint of order and payload.
-    request: u64,
 }
 
 /// Whether the queue would refuse all of `submission`. That spares it a reading and a disk write.
@@ -68,97 +55,157 @@ pub fn is_queue_full(submission: &Submission, jobs: &JobTable, batches: &Batches
     !submission.dry_run && verb.is_some_and(|verb| jobs.queue(QueueKind::of(verb)).room() == 0)
 }
 
-impl<'a> Admission<'a> {
+impl Admission<'_> {
     pub fn admit(mut self, user: &str, reason: Option<&str>) -> Result<Results, Failure> {
         if self.context.stopping {
             return Err(Failure::Unreachable(
                 "the agent is stopping, and nothing was accepted".into(),
             ));
         }
-        // With nothing else pending, a failed commit below can discard all that is.
+        // With nothing else pending, a roll-back can discard all that is.
         let is_full = is_queue_full(self.submission, self.jobs, self.batches);
         if !self.is_dry_run() && !is_full {
             self.flush()?;
         }
         let mut draft = self.draft(user, reason)?;
-        let results = self.admit_all(&mut draft);
+        let mut results = self.admit_all(&mut draft)?;
+        let (id, order, limits) =
+            (draft.batch.id, draft.batch.order.clone(), draft.batch.describe_limits());
         if self.is_dry_run() {
-            return Ok(Results { batch: None, results });
+            if limits.is_some() && !matches!(self.submission.work, Work::Resume(_)) {
+                let Diagnosis { settings, cache, conductors, .. } = self.diagnosis;
+                Rollouts { settings, cache, conductors, jobs: self.jobs, batches: self.batches }
+                    .order_plan(&draft.batch, &mut results);
+            }
+            return Ok(Results { batch: None, limits, results });
         }
-        let (id, order) = (draft.batch.id, draft.batch.order.clone());
-        let has_work = !draft.jobs.is_empty() || !draft.joins.is_empty();
-        let is_kept = has_work || self.batches.get(id).is_ok();
-        if is_full && has_work {
-            self.flush()?;
+        if self.must_fit_whole() && results.iter().any(|result| result.outcome == Outcome::Busy) {
+            self.roll_back(&draft);
+            return Err(Failure::Busy(format!(
+                "the queue has no room for all {} nodes of the rollout, so nothing was accepted; try again, or raise `queue`",
+                results.len()
+            )));
         }
+        let is_kept =
+            !draft.jobs.is_empty() || !draft.joins.is_empty() || self.batches.get(id).is_ok();
         if is_kept {
-            draft.batch.secrets.extend(secret_flags(self.submission));
-            for ended in results.iter().filter(|result| !result.outcome.is_pending()) {
-                draft.batch.add_result(ended, self.context);
-            }
-            draft.batch.save(self.context);
-            if has_work {
-                self.commit(&draft)?;
-            }
-            self.batches.insert(draft.batch);
-            self.batches.prune(self.jobs, self.context);
+            self.keep(draft, &results, is_full)?;
         }
-        let results = Results { batch: is_kept.then_some(id), results };
+        let results = Results { batch: is_kept.then_some(id), limits, results };
         record_request(&order, self.submission, &results, user, reason, self.context);
         Ok(results)
     }
 
     /// Marks the node and asks the queue. If that is full, the mark is rolled back.
-    fn enqueue(&mut self, job: Job, item: &Item<'_>, draft: &mut Draft) -> Verdict {
-        let (id, queue, payload) = (job.id, QueueKind::of(job.verb), job.payload.clone());
+    fn enqueue(&mut self, job: Job, target: &Target, draft: &mut Draft) -> Verdict {
+        let (id, queue) = (job.id, QueueKind::of(job.verb));
         self.jobs.mark(job);
         if let Err(full) = self.jobs.try_send(queue, id) {
             self.jobs.unmark(id);
             return self.busy(full, queue);
         }
+        if let Some(own) = &target.payload {
+            self.context.store.put(Kind::Payload, &numbered(id), own);
+        }
         draft.serial.0 = id;
         draft.jobs.push(id);
-        if payload == Some(numbered(id)) {
-            self.context.store.put(Kind::Payload, &numbered(id), item.payload);
-        }
-        if item.target.payload.is_none() {
-            draft.common_payload = payload;
-        }
-        let reason = if self.context.paused { "accepted; the agent is paused" } else { "accepted" };
-        Outcome::Queued.because(reason)
+        Outcome::Queued.because(if self.context.paused {
+            "accepted; the agent is paused"
+        } else {
+            "accepted"
+        })
     }
 
     /// Stores the draft in one transaction, or rolls all of it back.
-    fn commit(&mut self, draft: &Draft) -> Result<(), Failure> {
-        let (batch, store) = (draft.batch.id, &mut self.context.store);
+    fn commit(&mut self, draft: &Draft, retried: Option<&Batch>) -> Result<(), Failure> {
+        let store = &mut self.context.store;
         for mut job in draft.joins.iter().filter_map(|id| self.jobs.get(*id)).cloned() {
-            job.batches.push(batch);
+            join(&mut job, &draft.batch, self.context.now);
             store.put(Kind::Job, &numbered(job.id), &job);
         }
-        for job in draft.jobs.iter().filter_map(|id| self.jobs.get(*id)) {
+        let new_jobs = || draft.jobs.iter().filter_map(|id| self.jobs.get(*id));
+        for job in new_jobs() {
             store.put(Kind::Job, &numbered(job.id), job);
         }
+        if let Some(key) = new_jobs().find_map(|job| job.shared_payload.as_ref()) {
+            store.put(Kind::Payload, key, &self.submission.payload);
+        }
         store.put(Kind::Agent, "serial", &draft.serial);
-        let retried = self.retried_batch(batch);
-        if let Some(earlier) = &retried {
+        if let Some(earlier) = retried {
             earlier.save(self.context);
         }
         if let Err(error) = self.context.store.commit() {
             self.context.store.discard();
-            for id in &draft.jobs {
-                self.jobs.unmark(*id);
-            }
-            self.jobs.free_room();
-            self.context.note_failed_admission(format!("batch {batch} was not accepted: {error}"));
+            self.roll_back(draft);
+            self.context.note_failed_admission(format!(
+                "batch {} was not accepted: {error}",
+                draft.batch.id
+            ));
             return Err(Failure::Failed(format!("nothing was accepted: {error}")));
         }
         self.context.admission_error = None;
+        Ok(())
+    }
+
+    fn roll_back(&mut self, draft: &Draft) {
+        if !draft.jobs.is_empty() {
+            self.context.store.discard();
+        }
+        for id in &draft.jobs {
+            self.jobs.unmark(*id);
+        }
+        self.jobs.free_room();
+    }
+
+    /// Stores the batch with its work. `is_unflushed`: other writes may still be pending.
+    fn keep(
+        &mut self,
+        mut draft: Draft,
+        results: &[NodeResult],
+        is_unflushed: bool,
+    ) -> Result<(), Failure> {
+        let (work, now) = (&self.submission.work, self.context.now);
+        let must_commit =
+            !draft.jobs.is_empty() || !draft.joins.is_empty() || matches!(work, Work::Resume(_));
+        if is_unflushed && must_commit {
+            self.flush()?;
+        }
+        match work {
+            Work::Resume(_) => draft.batch.resume(self.context),
+            Work::Undo(_) => {}
+            _ => draft.batch.secrets.extend(secret_flags(self.submission)),
+        }
+        if !draft.batch.groups.is_empty() {
+            draft.batch.save_groups(self.context);
+        }
+        for ended in results.iter().filter(|result| !result.outcome.is_pending()) {
+            draft.batch.add_result(ended, self.context);
+        }
+        draft.batch.save(self.context);
+        let mut retried = match work {
+            Work::Retry(id) => self.batches.get(*id).ok().cloned(),
+            _ => None,
+        };
+        if let Some(earlier) = &mut retried {
+            earlier.retried_as = Some(draft.batch.id);
+        }
+        if must_commit {
+            self.commit(&draft, retried.as_ref())?;
+        }
         for id in &draft.joins {
-            self.jobs.update(*id, self.context, |job| job.batches.push(batch));
+            self.jobs.update(*id, self.context, |job| join(job, &draft.batch, now));
         }
-        if let Some(earlier) = retried {
-            self.batches.insert(earlier);
+        let id = draft.batch.id;
+        for batch in retried.into_iter().chain([draft.batch]) {
+            self.batches.insert(batch);
         }
+        if let Work::Undo(undone) = work {
+            let mut ending =
+                Ending { jobs: self.jobs, batches: self.batches, context: self.context };
+            ending.stop_batch(*undone, &format!("undone by batch {id}"));
+        }
+        self.jobs.reconsider();
+        self.batches.prune(self.jobs, self.context);
         Ok(())
     }
 
@@ -173,134 +220,131 @@ impl<'a> Admission<'a> {
         self.submission.dry_run || self.context.dry_run
     }
 
+    /// A rollout has to outlive the command, so no node of it is left for `--wait` to offer again.
+    fn must_fit_whole(&self) -> bool {
+        self.submission.rollout.is_set()
+            || matches!(self.submission.work, Work::Resume(_) | Work::Undo(_))
+    }
+
     fn flush(&mut self) -> Result<(), Failure> {
         if self.context.store.is_dirty() { self.context.commit() } else { Ok(()) }
     }
 
     fn draft(&self, user: &str, reason: Option<&str>) -> Result<Draft, Failure> {
-        let Submission { work, max_failures, expire_after, .. } = self.submission;
         let mut serial: Serial = self.context.store.get(Kind::Agent, "serial")?.unwrap_or_default();
-        let mut new_batch = |order, max_failures| {
-            serial.1 += 1;
-            let lifetime = expire_after.unwrap_or(self.settings.expire_after);
-            let mut batch = Batch::new(serial.1, order, user, lifetime, self.context.now);
-            batch.max_failures = max_failures;
-            batch.reason = reason.map(Into::into);
-            batch
-        };
-        let batch = match work {
-            Work::New(order) => new_batch(order.clone(), *max_failures),
-            Work::More(id) => self.batches.get(*id)?.clone(),
-            Work::Retry(id) => {
-                let earlier = self.batches.get(*id)?;
-                // Its results are out of date, and would have a rebuild run again.
-                if let Some(later) = earlier.retried_as {
-                    let advice =
-                        format!("batch {id} has been retried as batch {later}; retry that one");
-                    return Err(Failure::Failed(advice));
-                }
-                new_batch(earlier.order.clone(), max_failures.or(earlier.max_failures))
+        // Its results are out of date, and would have a rebuild run again.
+        if let Work::Retry(id) = self.submission.work
+            && let Some(later) = self.batches.get(id)?.retried_as
+        {
+            return Err(Failure::Failed(format!(
+                "batch {id} has been retried as batch {later}; retry that one"
+            )));
+        }
+        let batch = match self.submission.work {
+            Work::More(id) | Work::Resume(id) => self.batches.get(id)?.clone(),
+            Work::New(_) | Work::Retry(_) | Work::Undo(_) => {
+                serial.1 += 1;
+                let mut batch = self.new_batch(serial.1, user)?;
+                batch.reason = reason.map(Into::into);
+                batch
             }
         };
-        Ok(Draft { batch, serial, jobs: Vec::new(), joins: Vec::new(), common_payload: None })
+        Ok(Draft { batch, serial, jobs: Vec::new(), joins: Vec::new() })
     }
 
-    fn retried_batch(&self, retry: u64) -> Option<Batch> {
-        let Work::Retry(id) = self.submission.work else { return None };
-        let mut earlier = self.batches.get(id).ok()?.clone();
-        earlier.retried_as = Some(retry);
-        Some(earlier)
+    fn new_batch(&self, id: u64, user: &str) -> Result<Batch, Failure> {
+        let Diagnosis { settings, cache, .. } = self.diagnosis;
+        let Intent { order, max_failures, limits } =
+            intent::of(self.submission, self.batches, cache)?;
+        if let Some(name) = limits.as_ref().and_then(|limits| limits.hooks.as_ref()) {
+            settings.hooks_named(name).map_err(Failure::Usage)?;
+        }
+        if let Some(name) = &self.submission.rollout.name
+            && let Some(other) =
+                self.batches.named(name).filter(|other| self.jobs.count_in_batch(other.id) > 0)
+        {
+            return Err(Failure::Failed(format!(
+                "batch {} is named {name}, and has not ended; wait for it, or choose another name",
+                other.id
+            )));
+        }
+        // A rollout may rightly take days, or wait for a person.
+        let usual = if limits.is_some() { limits::LONGEST_DURATION } else { settings.expire_after };
+        let mut batch = Batch::new(
+            id,
+            order,
+            user,
+            self.submission.expire_after.unwrap_or(usual),
+            self.context.now,
+        );
+        batch.max_failures = max_failures;
+        batch.limits = limits;
+        Ok(batch)
     }
 
     /// One result for each node, however many of the targets name it.
-    fn admit_all(&mut self, draft: &mut Draft) -> Vec<NodeResult> {
-        let Self { submission, cache, repair, .. } = *self;
-        let order = draft.batch.order.clone();
-        // A repair may go on to a second verb, so no operator's request is the same as one.
-        let identify = |payload: &Payload| fingerprint(&(&order, payload, repair.is_some()));
-        let common = identify(&submission.payload);
+    fn admit_all(&mut self, draft: &mut Draft) -> Result<Vec<NodeResult>, Failure> {
+        let Self { diagnosis, salt, submission, answers, repair, .. } = *self;
+        let batch = draft.batch.clone();
+        let screening = Screening::new(
+            diagnosis,
+            salt,
+            submission,
+            answers,
+            repair,
+            &batch,
+            draft.serial.0 + 1,
+        );
+        draft.batch.add_groups(screening.groups()?);
         let (mut seen, mut results) = (BTreeSet::new(), Vec::new());
         for target in &submission.targets {
-            let node = cache.find(&target.node).map(|cached| &*cached.node);
+            let node = diagnosis.cache.find(&target.node).map(|cached| &*cached.node);
             if !seen.insert(node.map_or(target.node.as_str(), |node| &node.uuid)) {
                 continue;
             }
-            let item = match &target.payload {
-                Some(own) => Item { target, payload: own, request: identify(own) },
-                None => Item { target, payload: &submission.payload, request: common },
+            let (mut image, mut erasure, mut is_check_only) = (None, None, false);
+            let verdict = match screening.decide(
+                target,
+                draft.serial.0 + 1,
+                self.jobs,
+                self.batches,
+                self.context,
+            ) {
+                Decision::End(verdict) => verdict,
+                Decision::Join(job) => {
+                    let first = job.batches[0];
+                    draft.joins.extend((!job.batches.contains(&batch.id)).then_some(job.id));
+                    Outcome::Joined
+                        .because(format!("the same request is under way in batch {first}"))
+                }
+                Decision::Unread => self.refuse_unread(QueueKind::of(batch.order.verb), draft),
+                Decision::Queue(job, plan) => {
+                    image.clone_from(&job.image);
+                    erasure = job.erasure;
+                    is_check_only = !job.is_operating();
+                    if self.is_dry_run() {
+                        Outcome::Planned.because(plan)
+                    } else {
+                        self.enqueue(*job, target, draft)
+                    }
+                }
             };
-            let verdict = self.admit_one(&item, node, draft);
             let mut result = match node {
-                Some(node) => NodeResult::of_node(node, verdict),
+                Some(node) => NodeResult {
+                    image,
+                    erasure,
+                    is_check_only,
+                    ..NodeResult::of_node(node, verdict)
+                },
                 None => NodeResult::of_name(&target.node, verdict),
             };
-            result.erasure = node.and_then(|node| self.erasure(order.verb, node));
             // A retry has to compare the node with what the operator was shown.
             if target.shown.is_some() || result.outcome == Outcome::Skipped {
                 result.snapshot.clone_from(&target.shown);
             }
             results.push(result);
         }
-        results
-    }
-
-    fn admit_one(&mut self, item: &Item<'_>, cached: Option<&Node>, draft: &mut Draft) -> Verdict {
-        let (name, verb) = (&item.target.node, draft.batch.order.verb);
-        if let Some(why) = &draft.batch.stopped {
-            return Outcome::Cancelled.because(why);
-        }
-        if cached.is_none() && !is_possible_name(name) {
-            return Outcome::Refused.because("no node can have this name; check the spelling");
-        }
-        if let Some(verdict) = cached.and_then(|node| self.meet_earlier_job(item, node, draft)) {
-            return verdict;
-        }
-        let cached = match self.lookup(item, verb) {
-            Lookup::Found(cached) => cached,
-            Lookup::Missing(_) => return self.cache.access().verdict_on_absence(verb),
-            Lookup::Unreadable { error, .. } => {
-                return Outcome::Refused.because(format!("Ironic cannot show the node: {error}"));
-            }
-            Lookup::Stale => return self.refuse_unread(QueueKind::of(verb), draft),
-        };
-        let repair = match self.check(item, cached, &draft.batch) {
-            Ok(repair) => repair,
-            Err(verdict) => return verdict,
-        };
-        let job = self.new_job(item, &cached.node, repair, draft);
-        if !self.is_dry_run() {
-            return self.enqueue(job, item, draft);
-        }
-        let state = &cached.node.provision_state;
-        Outcome::Planned.because(match (repair, job.erasure) {
-            (Some(repair), erasure) => format!(
-                "{state}: {}",
-                recovery::describe(repair, erasure.unwrap_or(Erasure::Unknown))
-            ),
-            (None, Some(erasure)) => format!("{state}; {erasure}"),
-            (None, None) => state.to_string(),
-        })
-    }
-
-    /// The reading on which the request can be judged.
-    fn lookup(&self, item: &Item<'_>, verb: Verb) -> Lookup<'a> {
-        let name = &item.target.node;
-        let is_full = self.jobs.queue(QueueKind::of(verb)).room() == 0 && !self.is_dry_run();
-        // A repair comes straight from a sweep, and a recovery from an examination, however long that took.
-        if let Some(cached) = self.cache.find(name)
-            && (self.repair.is_some() || verb == Verb::Recover && !is_full)
-        {
-            return Lookup::Found(cached);
-        }
-        match self.cache.lookup(name, self.context.now) {
-            Lookup::Found(cached)
-                if item.payload.instance_info.is_some() && cached.node.instance_info.is_none()
-                    || is_full && self.conductors.is_unplaced(self.cache, name) =>
-            {
-                Lookup::Stale
-            }
-            lookup => lookup,
-        }
+        Ok(results)
     }
 
     /// Only "busy" may be said without a fresh reading, so the queue is asked and nothing is marked.
@@ -314,97 +358,12 @@ impl<'a> Admission<'a> {
         Outcome::Refused
             .because("it changed while it was being read, so nothing was done; try again")
     }
+}
 
-    /// Joins the node's job or is refused because of it. `None` if the request may go on.
-    fn meet_earlier_job(&self, item: &Item<'_>, node: &Node, draft: &mut Draft) -> Option<Verdict> {
-        let job = self.jobs.newest_of(&node.uuid)?;
-        let batch = job.batches[0];
-        if job.request == item.request
-            && job.cancelled.is_none()
-            && job.batches.len() < limits::JOINS
-        {
-            if !job.batches.contains(&draft.batch.id) {
-                draft.joins.push(job.id);
-            }
-            return Some(
-                Outcome::Joined.because(format!("the same request is under way in batch {batch}")),
-            );
-        }
-        let breaks_off_its_wait = matches!(draft.batch.order.verb, Verb::Abort | Verb::Undeploy)
-            && node.provision_state.is_waiting()
-            && matches!(job.phase, Phase::Running { .. })
-            && job.verb != Verb::Abort;
-        let refusal = format!("another request, {} in batch {batch}, has not ended", job.verb);
-        (!breaks_off_its_wait).then(|| Outcome::Refused.because(refusal))
-    }
-
-    /// Returns the steps of a repair or a recovery. Any other request is its own one step.
-    fn check(
-        &self,
-        item: &Item<'_>,
-        cached: &'a CachedNode,
-        batch: &Batch,
-    ) -> Result<Option<Repair>, Verdict> {
-        let Self { settings, cache, conductors, examiner, mut repair, .. } = *self;
-        let node = &cached.node;
-        if let Some(why) = scope::exclusion(cache.scope(), node) {
-            return Err(Outcome::Refused.because(why));
-        }
-        if let Some(wanted) = &batch.order.recovery {
-            if cache.access().is_only_lessee_of(node) {
-                return Err(Outcome::Refused.because("another project owns it; ask its owner"));
-            }
-            let case = Diagnosis { settings, cache, conductors, examiner }.case(cached);
-            repair = Some(recovery::plan(case, wanted, cache.version())?);
-        } else if repair.is_none() {
-            let given = Given { order: &batch.order, payload: item.payload, salt: self.salt };
-            let request = admission::Request { given, is_named: item.target.is_named };
-            admission::check(
-                &request,
-                node,
-                &records::digests(node, self.context),
-                cache.version(),
-            )?;
-        }
-        item.target.lapse(node).map_or(Ok(repair), |why| Err(Outcome::Skipped.because(why)))
-    }
-
-    fn erasure(&self, verb: Verb, node: &Node) -> Option<Erasure> {
-        Erasure::by_verb(
-            verb,
-            node,
-            self.conductors.automated_clean(self.cache, &node.uuid, self.settings),
-        )
-    }
-
-    fn new_job(&self, item: &Item<'_>, node: &Node, repair: Option<Repair>, draft: &Draft) -> Job {
-        let (id, batch) = (draft.serial.0 + 1, &draft.batch);
-        let mut job =
-            Job::new(id, batch.id, batch.order.verb, node, self.context.now, batch.lifetime);
-        job.request = item.request;
-        job.is_named = item.target.is_named;
-        job.erasure = self.erasure(job.verb, node);
-        if let Some(repair) = repair {
-            job.verb = repair.verb;
-            job.erasure = self
-                .erasure(repair.verb, node)
-                .or(repair.then.and_then(|verb| self.erasure(verb, node)));
-            if batch.order.recovery.is_some() && job.erasure.is_some() {
-                job.wipe = Wipe::Required;
-            }
-            job.prepare = repair.prepare;
-            job.then = repair.then;
-        }
-        if item.payload.instance_info.is_some() {
-            job.prepare = Some(Prepare::InstanceInfo);
-        }
-        if !item.payload.is_empty() {
-            let shared =
-                if item.target.payload.is_none() { draft.common_payload.clone() } else { None };
-            job.payload = Some(shared.unwrap_or_else(|| numbered(id)));
-        }
-        job
-    }
+/// The job lives for as long as any of its batches still wants it.
+fn join(job: &mut Job, batch: &Batch, now: Time) {
+    job.batches.push(batch.id);
+    job.expires = job.expires.max(now + batch.lifetime);
 }
 
 fn secret_flags(submission: &Submission) -> impl Iterator<Item = String> {

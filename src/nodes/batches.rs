@@ -1,16 +1,21 @@
 //! Batches: the nodes of one command, and how each of them ended.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::jobs::{JobTable, QueueKind};
 use crate::api::{BatchReport, Failure, Finding, FindingKind, NodeResult, Work};
-use crate::engine::Context;
+use crate::engine::{Context, Notice};
 use crate::limits;
 use crate::nodes::rules::Verb;
-use crate::nodes::rules::order::Order;
+use crate::nodes::rules::image::InstanceInfo;
+use crate::nodes::rules::job::{Job, Phase};
+use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::rollout::{self, Groups};
 use crate::outcome::Outcome;
 use crate::store::{self, Kind, numbered};
 use crate::time::Time;
@@ -27,7 +32,8 @@ pub struct Batch {
     /// How long each of its jobs may wait to be sent.
     pub lifetime: Duration,
     pub max_failures: Option<u32>,
-    failures: u32,
+    /// Since it began, or was last resumed.
+    pub failures: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     last_failure: Option<Time>,
     /// Why it takes no more nodes.
@@ -37,6 +43,40 @@ pub struct Batch {
     pub retried_as: Option<u64>,
     /// Results are numbered as they come. A later one for a node replaces an earlier one.
     results: u64,
+    #[serde(default)]
+    pub succeeded: usize,
+    /// Set if it is a rollout.
+    pub limits: Option<rollout::Options>,
+    /// Why it starts no node until it is resumed, and since when.
+    pub paused: Option<(String, Time)>,
+    /// The UUIDs of a rollout's failed nodes, which `resume` takes up again.
+    #[serde(default)]
+    pub failed: BTreeSet<String>,
+    /// How long its last node took, from leaving the queue to its success.
+    pub node_time: Option<Duration>,
+    /// Stored apart, since it is large and does not change.
+    #[serde(skip)]
+    pub groups: Arc<Groups>,
+}
+
+/// A rollout's job that has failed, with those of its arguments that Ironic does not have.
+#[derive(Serialize, Deserialize)]
+pub struct FailedJob {
+    pub job: Job,
+    pub payload: Payload,
+}
+
+fn rollout_key(batch: u64, kind: &str, uuid: &str) -> String {
+    format!("{}/{kind}/{uuid}", numbered(batch))
+}
+
+/// Removes the batch's records of one `kind`, or with an empty one all of them.
+fn remove_records(batch: u64, kind: &str, context: &mut Context) {
+    let prefix = format!("{}/{kind}", numbered(batch));
+    match context.store.range::<IgnoredAny>(Kind::Rollout, &prefix, &format!("{prefix}~")) {
+        Ok(records) => records.keys().for_each(|key| context.store.remove(Kind::Rollout, key)),
+        Err(error) => log::error!("{error}"),
+    }
 }
 
 fn result_key(batch: u64, number: u64) -> String {
@@ -59,6 +99,12 @@ impl Batch {
             secrets: BTreeSet::new(),
             retried_as: None,
             results: 0,
+            succeeded: 0,
+            limits: None,
+            paused: None,
+            failed: BTreeSet::new(),
+            node_time: None,
+            groups: Arc::default(),
         }
     }
 
@@ -66,13 +112,72 @@ impl Batch {
     pub fn add_result(&mut self, result: &NodeResult, context: &mut Context) {
         context.store.put(Kind::Result, &result_key(self.id, self.results), result);
         self.results += 1;
-        if matches!(result.outcome, Outcome::Failed | Outcome::Unknown) {
+        self.succeeded += usize::from(result.outcome == Outcome::Succeeded);
+        if result.outcome.is_failure() {
             if self.failures == 0 {
                 context.count("batches_failed_total", String::new());
             }
             self.failures += 1;
             self.last_failure = Some(context.now);
         }
+    }
+
+    /// Whether something other than the conductor's cap decides how many of its nodes may start.
+    pub fn is_limited(&self) -> bool {
+        self.limits.is_some() || self.max_failures.is_some() || self.paused.is_some()
+    }
+
+    /// Whether it has to stop, with `more` failures than it has counted.
+    pub fn has_failed(&self, more: usize) -> bool {
+        let most = match &self.limits {
+            Some(limits) if self.succeeded < limits.canary.unwrap_or(0) => Some(1),
+            Some(_) => self.max_failures.or(Some(1)),
+            None => self.max_failures,
+        };
+        most.is_some_and(|most| self.failures as usize + more >= most as usize)
+    }
+
+    pub fn add_groups(&mut self, groups: Groups) {
+        if !groups.is_empty() {
+            Arc::make_mut(&mut self.groups).extend(groups);
+        }
+    }
+
+    pub fn save_groups(&self, context: &mut Context) {
+        context.store.put(Kind::Rollout, &rollout_key(self.id, "groups", ""), &self.groups);
+    }
+
+    /// Ends its pause and forgets its failures. The batch has to be stored after it.
+    pub fn resume(&mut self, context: &mut Context) {
+        remove_records(self.id, "failed", context);
+        self.paused = None;
+        self.failed.clear();
+        self.failures = 0;
+        self.last_failure = None;
+    }
+
+    pub fn failed_job(
+        &self,
+        uuid: &str,
+        context: &Context,
+    ) -> Result<Option<FailedJob>, store::Error> {
+        context.store.get(Kind::Rollout, &rollout_key(self.id, "failed", uuid))
+    }
+
+    pub fn describe_limits(&self) -> Option<String> {
+        self.limits.as_ref().map(|limits| limits.describe(self.max_failures))
+    }
+
+    fn pause(&mut self, why: String, context: &mut Context) {
+        let subject = &format!("batch {}", self.id);
+        context.record(Notice {
+            subject,
+            event: "paused",
+            detail: why.clone(),
+            log: Some(log::Level::Warn),
+            ..Notice::default()
+        });
+        self.paused = Some((why, context.now));
     }
 
     pub fn save(&self, context: &mut Context) {
@@ -84,8 +189,22 @@ pub struct Batches(BTreeMap<u64, Batch>);
 
 impl Batches {
     pub fn load(context: &Context) -> Result<Self, store::Error> {
-        let stored = context.store.all::<Batch>(Kind::Batch)?;
-        Ok(Self(stored.into_values().map(|batch| (batch.id, batch)).collect()))
+        let mut batches = BTreeMap::new();
+        for mut batch in context.store.all::<Batch>(Kind::Batch)?.into_values() {
+            batch.groups = context
+                .store
+                .get(Kind::Rollout, &rollout_key(batch.id, "groups", ""))?
+                .unwrap_or_default();
+            batches.insert(batch.id, batch);
+        }
+        Ok(Self(batches))
+    }
+
+    /// The newest batch with this name.
+    pub fn named(&self, name: &str) -> Option<&Batch> {
+        self.all().rfind(|batch| {
+            batch.limits.as_ref().and_then(|limits| limits.name.as_deref()) == Some(name)
+        })
     }
 
     pub fn get(&self, id: u64) -> Result<&Batch, Failure> {
@@ -97,7 +216,9 @@ impl Batches {
     pub fn verb_of(&self, work: &Work) -> Option<Verb> {
         match work {
             Work::New(order) => Some(order.verb),
-            Work::More(id) | Work::Retry(id) => self.0.get(id).map(|batch| batch.order.verb),
+            Work::More(id) | Work::Retry(id) | Work::Resume(id) | Work::Undo(id) => {
+                self.0.get(id).map(|batch| batch.order.verb)
+            }
         }
     }
 
@@ -110,18 +231,134 @@ impl Batches {
         self.0.insert(batch.id, batch);
     }
 
-    /// Stores how one node ended. Returns why the batch has to stop, if it does.
+    /// Keeps what `undo` and `resume` need of a job that has ended. `payload` is that of a failed one.
+    pub fn keep(
+        &mut self,
+        job: &Job,
+        outcome: Outcome,
+        payload: Option<Payload>,
+        context: &mut Context,
+    ) {
+        let Some(batch) = self.0.get_mut(&job.batches[0]) else { return };
+        let has_rebuilt = job.verb == Verb::Rebuild && matches!(job.phase, Phase::Running { .. });
+        if let Some(former) =
+            job.former.as_ref().filter(|former| has_rebuilt && former.source().is_some())
+        {
+            context.store.put(
+                Kind::Rollout,
+                &rollout_key(batch.id, "former", &job.node),
+                &former.restorable(),
+            );
+        }
+        if let (Some(member), Outcome::Succeeded) = (&job.member, outcome) {
+            let took = member.started.map(|started| {
+                (context.now - started).saturating_sub(member.soak.unwrap_or_default())
+            });
+            batch.node_time = took.or(batch.node_time);
+        }
+        if let (Some(payload), None) = (payload, &batch.stopped) {
+            batch.failed.insert(job.node.clone());
+            context.store.put(
+                Kind::Rollout,
+                &rollout_key(batch.id, "failed", &job.node),
+                &FailedJob { job: job.clone(), payload },
+            );
+        }
+    }
+
+    /// Stores how one node ended, and pauses a rollout if that is due. Returns why any other batch has
+    /// to stop, if it does. `left` is the number of its jobs.
     pub fn settle(
         &mut self,
         id: u64,
         result: &NodeResult,
+        left: usize,
         context: &mut Context,
     ) -> Option<String> {
         let batch = self.0.get_mut(&id)?;
         batch.add_result(result, context);
+        if let (Some(limits), None, None) = (&batch.limits, &batch.paused, &batch.stopped) {
+            let has_passed_canary =
+                result.outcome == Outcome::Succeeded && Some(batch.succeeded) == limits.canary;
+            if result.outcome.is_failure() && batch.has_failed(0) {
+                batch.pause(format!("{} has failed", result.node), context);
+            } else if has_passed_canary && limits.pause_after_canary && left > 0 {
+                batch.pause(
+                    "the canary has passed, and the rest waits for a person".into(),
+                    context,
+                );
+            }
+        }
         batch.save(context);
         let most = batch.max_failures?;
-        (batch.failures >= most).then(|| format!("the batch has reached --max-failures {most}"))
+        (batch.limits.is_none() && batch.has_failed(0))
+            .then(|| format!("the batch has reached --max-failures {most}"))
+    }
+
+    pub fn pause(&mut self, id: u64, why: String, context: &mut Context) {
+        if let Some(batch) =
+            self.0.get_mut(&id).filter(|batch| batch.paused.is_none() && batch.stopped.is_none())
+        {
+            batch.pause(why, context);
+            batch.save(context);
+        }
+    }
+
+    /// The batch and its retries, oldest first.
+    fn with_retries(&self, id: u64) -> impl Iterator<Item = &Batch> {
+        std::iter::successors(self.0.get(&id), |earlier| self.0.get(&earlier.retried_as?))
+    }
+
+    /// What the node ran before the batch, or one of its retries, first rebuilt it.
+    pub fn former_image(
+        &self,
+        id: u64,
+        uuid: &str,
+        context: &Context,
+    ) -> Result<Option<InstanceInfo>, store::Error> {
+        let stored = |batch: &Batch| {
+            context.store.get(Kind::Rollout, &rollout_key(batch.id, "former", uuid)).transpose()
+        };
+        self.with_retries(id).find_map(stored).transpose()
+    }
+
+    /// The batch's report, with each node's result from the last retry that had the node.
+    pub fn report_with_retries(
+        &self,
+        id: u64,
+        jobs: &JobTable,
+        context: &Context,
+    ) -> Result<BatchReport, Failure> {
+        let mut report = self.report(id, 0, true, jobs, context)?;
+        for retry in self.with_retries(id).skip(1) {
+            let before: BTreeMap<String, NodeResult> =
+                report.results.iter().map(|result| (result.node.clone(), result.clone())).collect();
+            for mut result in self.report(retry.id, 0, true, jobs, context)?.results {
+                if let Some(earlier) = before.get(&result.node) {
+                    result.reason = format!(
+                        "{} (in batch {}, after {}: {})",
+                        result.reason, retry.id, earlier.outcome, earlier.reason
+                    );
+                    if let (Some(image), Some(first)) = (&mut result.image, &earlier.image) {
+                        image.from.clone_from(&first.from);
+                    }
+                }
+                report.results.push(result);
+            }
+            keep_latest(&mut report.results);
+        }
+        report.counts = Outcome::count(report.results.iter().map(|result| result.outcome));
+        Ok(report)
+    }
+
+    /// The paused batches that have nodes left.
+    pub fn pauses(&self, jobs: &JobTable) -> impl Iterator<Item = Finding> {
+        jobs.batches().filter_map(|id| {
+            let (batch, left) = (self.0.get(&id)?, jobs.count_in_batch(id));
+            let (why, since) = batch.paused.as_ref()?;
+            let message = format!("its {} is paused with {left} nodes left, as {why}; see `pointsman batch show {id}`", batch.order.verb);
+            Some(Finding::new(FindingKind::BatchPaused, &format!("batch {id}"), message, Some(*since)))
+        })
     }
 
     /// Returns whether the batch was running until now.
@@ -131,6 +368,9 @@ impl Batches {
         };
         log::warn!("batch {id}: {why}");
         batch.stopped = Some(why.into());
+        batch.paused = None;
+        batch.failed.clear();
+        remove_records(id, "failed", context);
         batch.save(context);
         true
     }
@@ -145,21 +385,30 @@ impl Batches {
         context: &Context,
     ) -> Result<BatchReport, Failure> {
         let batch = self.get(id)?.clone();
-        let (first, end) = (result_key(id, from), result_key(id, batch.results));
+        let (first, end) = (result_key(id, from.min(batch.results)), result_key(id, batch.results));
         let mut results: Vec<NodeResult> =
             context.store.range(Kind::Result, &first, &end)?.into_values().collect();
         if with_pending {
             results.extend(jobs.of_batch(id).map(|job| {
-                let outcome = if job.is_sent() { Outcome::Running } else { Outcome::Queued };
+                let outcome = if is_under_way(job) { Outcome::Running } else { Outcome::Queued };
+                let stage = job.member.as_ref().and_then(|member| member.describe());
                 NodeResult::of_job(
                     job,
-                    outcome.because(job.last_problem.clone().unwrap_or_default()),
+                    outcome.because(stage.or(job.last_problem.clone()).unwrap_or_default()),
                 )
             }));
         }
         keep_latest(&mut results);
         Ok(BatchReport {
             id,
+            name: batch.limits.as_ref().and_then(|limits| limits.name.clone()),
+            limits: batch.describe_limits(),
+            paused: batch.paused.map(|(why, _)| why),
+            under_way: jobs
+                .started()
+                .filter(|job| job.batches.contains(&id) && is_under_way(job))
+                .count(),
+            seconds_left: None,
             verb: batch.order.verb,
             user: batch.user,
             reason: batch.reason,
@@ -206,6 +455,7 @@ impl Batches {
             add(FindingKind::BatchFailed, format!("has failed on {failures} of its nodes"));
             if let Some(most) = batch.max_failures
                 && *failures >= most
+                && batch.limits.is_none()
             {
                 add(FindingKind::BatchStopped, format!("has stopped at --max-failures {most}"));
             }
@@ -214,8 +464,7 @@ impl Batches {
     }
 
     fn has_successful_retry(&self, batch: &Batch, jobs: &JobTable) -> bool {
-        let retry_of = |earlier: &Batch| self.0.get(&earlier.retried_as?);
-        let last = std::iter::successors(retry_of(batch), |retry| retry_of(retry)).last();
+        let last = self.with_retries(batch.id).skip(1).last();
         last.is_some_and(|retry| {
             retry.failures == 0 && retry.stopped.is_none() && jobs.count_in_batch(retry.id) == 0
         })
@@ -231,6 +480,7 @@ impl Batches {
             for number in 0..batch.results {
                 context.store.remove(Kind::Result, &result_key(batch.id, number));
             }
+            remove_records(batch.id, "", context);
             context.store.remove(Kind::Batch, &numbered(batch.id));
             results -= batch.results;
         }
@@ -248,4 +498,9 @@ fn keep_latest(results: &mut Vec<NodeResult>) {
         is_latest
     });
     results.reverse();
+}
+
+/// Whether the job goes on whatever its batch does.
+pub fn is_under_way(job: &Job) -> bool {
+    job.phase != Phase::Queued && (job.is_sent() || !job.is_operating() || job.ending.is_some())
 }

@@ -103,6 +103,7 @@ pub struct NodeCache {
     /// `None` before the first reading.
     access: Option<Access>,
     version: u32,
+    has_been_swept: bool,
     /// Ironic's clock and ours, at one moment.
     clocks: Option<(Time, Time)>,
 }
@@ -119,6 +120,10 @@ impl NodeCache {
     /// Ironic's microversion is 1.this. Zero before the first reading.
     pub fn version(&self) -> u32 {
         self.version
+    }
+
+    pub fn has_been_swept(&self) -> bool {
+        self.has_been_swept
     }
 
     pub fn known_access(&self) -> Option<&Access> {
@@ -254,6 +259,7 @@ impl NodeCache {
         self.dead_locks =
             locked.map(|node| (node.uuid.clone(), node.provision_updated_at)).collect();
 
+        self.has_been_swept = true;
         let earlier = std::mem::take(&mut self.steps);
         for (uuid, steps) in std::mem::take(&mut reading.steps) {
             let same = earlier.get(&uuid).filter(|old| old.steps.current == steps.current);

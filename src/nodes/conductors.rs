@@ -9,8 +9,8 @@ use super::read::Read;
 use crate::config::{self, Scope};
 use crate::engine::{Context, Notice};
 use crate::nodes::rules::ring::{Member, Placement, Ring};
-use crate::nodes::rules::scope;
 use crate::nodes::rules::throttle::Throttle;
+use crate::nodes::rules::{Node, scope};
 use crate::time::Time;
 
 /// Ironic rebuilds its ring up to `hash_ring_reset_interval`, 15 s by default, after a conductor
@@ -78,6 +78,14 @@ impl Conductors {
             return None;
         }
         self.ring.placement(node)
+    }
+
+    /// Whether no running conductor would take work for the node.
+    pub fn is_down_for(&self, cache: &NodeCache, node: &Node) -> bool {
+        self.health.is_unserved(node)
+            || self
+                .placement(cache, &node.uuid)
+                .is_some_and(|name| self.health.dead.contains(&name))
     }
 
     /// For a call through the gate, which may be about no node, or one that was never read.

@@ -47,11 +47,10 @@ impl<'a> Diagnosis<'a> {
 
     /// A validation would hang, or fail, without a running conductor.
     pub fn full_depth(self, node: &Node) -> Depth {
-        let health = self.conductors.health();
-        let is_at_dead = self
-            .conductors
-            .placement(self.cache, &node.uuid)
-            .is_some_and(|name| health.dead.contains(&name));
-        if is_at_dead || health.is_unserved(node) { Depth::History } else { Depth::Validation }
+        if self.conductors.is_down_for(self.cache, node) {
+            Depth::History
+        } else {
+            Depth::Validation
+        }
     }
 }

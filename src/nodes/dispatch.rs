@@ -12,6 +12,8 @@ use super::gate_queue::{Caller, GateQueue};
 use super::ironic::Ironic;
 use super::jobs::{JobTable, QueueKind};
 use super::records;
+use super::rollouts::{Permits, Rollouts};
+use super::stages::Stages;
 use super::view::View;
 use crate::call::CallResult;
 use crate::config;
@@ -20,13 +22,13 @@ use crate::hold::Hold;
 use crate::nodes::rules::Node;
 use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
 use crate::nodes::rules::evidence::Given;
+use crate::nodes::rules::hooks;
 use crate::nodes::rules::job::{Job, Next, Phase};
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::Prepare;
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Choice;
-use crate::store::Kind;
 
 pub struct Dispatch<'a> {
     pub settings: &'a config::Nodes,
@@ -50,9 +52,7 @@ impl Dispatch<'_> {
     /// Moves all that can move. Returns whether a fresh reading would let more go ahead.
     pub fn run(mut self) -> bool {
         let now = self.context.now;
-        let expired = self.jobs.expired(self.context);
-        let verdicts = expired.iter().filter_map(|job| Some((job.id, job.stop(now)?))).collect();
-        self.ending().end_jobs(verdicts);
+        self.expire();
         self.gate.tidy(self.cache, self.settings, self.context);
         if self.jobs.is_empty() && self.gate.waiting() == 0 {
             return false;
@@ -70,11 +70,14 @@ impl Dispatch<'_> {
                     self.send_if_room(id, &next, &mut load);
                 }
                 ids = match queue {
-                    QueueKind::Urgent => self.start_jobs(queue, &mut load),
+                    QueueKind::Urgent => self.start_jobs(queue, &mut load, &Permits::default()),
                     QueueKind::Ordinary => self.fill(&mut load),
                 };
                 if ids.is_empty() {
                     break;
+                }
+                for id in &ids {
+                    self.make_canary_if_due(*id);
                 }
             }
         }
@@ -123,6 +126,61 @@ impl Dispatch<'_> {
         older.map(|older| (older.id, Outcome::Cancelled.because(why()))).collect()
     }
 
+    /// Ends the queued jobs whose time is up. Unless the operator has set that time, a job that waits
+    /// for one of Ironic's limits, or in a paused batch, gets as long again.
+    fn expire(&mut self) {
+        let (now, limits) = (self.context.now, self.view().reached_limits());
+        let started = self.jobs.started().filter(|job| job.expires <= now && job.waits_for_limit());
+        let (mut verdicts, mut renewed) = (Vec::new(), Vec::new());
+        for job in self.jobs.expired(self.context).into_iter().chain(started) {
+            let Ok(batch) = self.batches.get(job.batches[0]) else { continue };
+            let is_held = batch.paused.is_some()
+                || job.verb.concurrency_limit().is_some_and(|limit| limits.contains(limit));
+            if is_held && batch.lifetime == self.settings.expire_after {
+                renewed.push(job.id);
+            } else if job.phase == Phase::Queued {
+                verdicts.extend(job.stop(now).map(|verdict| (job.id, verdict)));
+            }
+        }
+        for id in renewed {
+            self.jobs
+                .update(id, self.context, |job| job.expires = now + self.settings.expire_after);
+        }
+        self.ending().end_jobs(verdicts);
+    }
+
+    pub fn stages(&mut self) -> Stages<'_> {
+        Stages {
+            settings: self.settings,
+            cache: self.cache,
+            jobs: self.jobs,
+            outbox: self.outbox,
+            context: self.context,
+        }
+    }
+
+    fn rollouts(&self) -> Rollouts<'_> {
+        let Self { settings, cache, conductors, .. } = *self;
+        Rollouts { settings, cache, conductors, jobs: self.jobs, batches: self.batches }
+    }
+
+    /// Whether the job's batch keeps it from sending. Putting a record back is not held up.
+    fn is_halted(&self, job: &Job) -> bool {
+        job.ending.is_none()
+            && self
+                .batches
+                .get(job.batches[0])
+                .is_ok_and(|batch| batch.is_limited() && self.rollouts().halt(batch).is_some())
+    }
+
+    /// Runs the job's hooks. Returns whether it is at its operation.
+    fn pass_stages(&mut self, id: u64) -> bool {
+        if let Some(verdict) = self.stages().advance(id) {
+            self.ending().end_jobs(vec![(id, verdict)]);
+        }
+        self.jobs.get(id).is_some_and(Job::is_operating)
+    }
+
     fn view(&self) -> View<'_> {
         let Self { settings, cache, conductors, .. } = *self;
         View { settings, cache, conductors, jobs: self.jobs, gate: self.gate }
@@ -141,6 +199,9 @@ impl Dispatch<'_> {
 
     /// Returns what a started job needs next, if that is a call or a reading.
     fn step(&mut self, id: u64) -> Option<Next> {
+        if !self.jobs.get(id)?.is_operating() && !self.pass_stages(id) {
+            return None;
+        }
         let (job, now) = (self.jobs.get(id)?, self.context.now);
         // What a reading shows now may be the work of the job that breaks off this one's wait.
         let is_being_interrupted = |newer: &Job| {
@@ -149,7 +210,8 @@ impl Dispatch<'_> {
         if self.jobs.of_node(&job.node).any(is_being_interrupted) {
             return None;
         }
-        let is_held = !self.holds(QueueKind::of(job.verb)).is_empty();
+        let is_halted = !job.is_sent() && self.is_halted(job);
+        let is_held = is_halted || !self.holds(QueueKind::of(job.verb)).is_empty();
         let lookup = self.cache.lookup(&job.node, now);
         let next = self.jobs.update(id, self.context, |job| {
             let next = match lookup {
@@ -162,6 +224,15 @@ impl Dispatch<'_> {
                 // A hold restarts the `retry_deadline` clock.
                 job.refused_since = None;
             }
+            job.is_blocked |= is_halted;
+            if let Some(member) = &mut job.member
+                && member.stage == hooks::Stage::Untouched
+                && next == Next::Send
+                && !is_held
+            {
+                member.stage = hooks::Stage::Before;
+                member.started = Some(now);
+            }
             next
         })?;
         if let Some(job @ Job { phase: Phase::Running { .. }, .. }) = self.jobs.get(id) {
@@ -173,7 +244,7 @@ impl Dispatch<'_> {
             self.context.is_due(expires);
         }
         match next {
-            Next::Send | Next::Read => return Some(next),
+            Next::Send | Next::Read => return self.pass_stages(id).then_some(next),
             Next::Wait => {}
             Next::End(verdict) => self.ending().end_jobs(vec![(id, verdict)]),
         }
@@ -188,7 +259,12 @@ impl Dispatch<'_> {
             return;
         };
         let applicant = self.view().applicant(job);
-        if load.may_send(&applicant).is_err() {
+        let is_undrained =
+            job.member.as_ref().is_some_and(|member| member.stage != hooks::Stage::Operation);
+        if load.may_send(&applicant).is_err()
+            || self.is_halted(job)
+            || is_undrained && *next == Next::Send
+        {
             return;
         }
         if *next == Next::Read || !self.knows_load && !job.verb.is_urgent() {
@@ -207,16 +283,14 @@ impl Dispatch<'_> {
 
     /// Stores the job as sending, and hands its call to a worker.
     fn send(&mut self, job: Job) -> Option<()> {
-        let payload: Payload = match &job.payload {
-            Some(key) => {
-                let stored = self.context.store.get(Kind::Payload, key);
-                stored.inspect_err(|error| log::error!("{error}")).ok()??
-            }
-            None => Payload::default(),
-        };
-        let order =
-            Order { verb: job.verb, ..self.batches.get(job.batches[0]).ok()?.order.clone() };
         let node = &self.cache.find(&job.node)?.node;
+        // A verb that only prepares for the batch's own takes none of its arguments.
+        let (order, payload) = match self.batches.get(job.batches[0]).ok()? {
+            batch if batch.order.verb == job.verb => {
+                (batch.order.clone(), records::payload(&job, node, self.context)?)
+            }
+            _ => (Order::plain(job.verb), Payload::default()),
+        };
         let given = Given { order: &order, payload: &payload, salt: self.salt };
         let digests = given.after_success(records::digests(node, self.context));
         let mut sending = job.clone();
@@ -245,7 +319,11 @@ impl Dispatch<'_> {
     /// what is left to the gate. Returns the jobs that have started.
     fn fill(&mut self, load: &mut Load) -> Vec<u64> {
         self.grant(load, |load, caller| load.may_pass(caller));
-        let mut started = self.start_passing_jobs(load);
+        let permits = self.permits(load);
+        let mut started = permits
+            .as_ref()
+            .map(|permits| self.start_passing_jobs(load, permits))
+            .unwrap_or_default();
 
         let gets_odd_slot = self.gate.gets_odd_slot();
         let mut is_owed_everywhere = false;
@@ -260,13 +338,41 @@ impl Dispatch<'_> {
             load.add(&None, Cost { client: Client::Gate, stage: Stage::Ready, ..Cost::OF_OTHER });
         }
 
-        started.extend(self.start_jobs(QueueKind::Ordinary, load));
+        if let Some(permits) = &permits {
+            started.extend(self.start_jobs(QueueKind::Ordinary, load, permits));
+            if started.is_empty() && !self.wants_reading {
+                self.jobs.note_stall(load.clone());
+            }
+        }
         if started.is_empty() {
             self.grant(load, |load, caller| load.may_start(caller).is_ok());
         } else {
             self.gate.note_job_started();
         }
         started
+    }
+
+    /// `None` if no queued job can start, so that the queue need not be looked through.
+    fn permits(&mut self, load: &Load) -> Option<Permits> {
+        if self.jobs.queue(QueueKind::Ordinary).is_empty()
+            || !load.has_thread_for_jobs()
+            || self.jobs.is_stalled(load)
+        {
+            return None;
+        }
+        let permits = self.rollouts().permits();
+        for id in &permits.stuck {
+            self.batches.pause(
+                *id,
+                "its failed nodes are down, and keep the rest from starting".into(),
+                self.context,
+            );
+        }
+        if permits.is_empty {
+            self.jobs.note_stall(load.clone());
+            return None;
+        }
+        Some(permits)
     }
 
     /// Gives a slot to each waiting caller that `may_go`.
@@ -301,10 +407,7 @@ impl Dispatch<'_> {
     }
 
     /// Starts power changes, and undeploys that end a wait, ahead of older jobs.
-    fn start_passing_jobs(&mut self, load: &mut Load) -> Vec<u64> {
-        if self.jobs.is_stalled(load) {
-            return Vec::new();
-        }
+    fn start_passing_jobs(&mut self, load: &mut Load, permits: &Permits) -> Vec<u64> {
         let mut chosen = BTreeSet::new();
         for priority in [None, Some(Priority::Power)] {
             for job in self.jobs.passing(priority) {
@@ -314,7 +417,7 @@ impl Dispatch<'_> {
                     break;
                 }
                 let applicant = self.view().applicant(job);
-                if load.may_pass(&applicant) {
+                if permits.allows(job) && load.may_pass(&applicant) {
                     if !self.knows_load {
                         self.wants_reading = true;
                         return Vec::new();
@@ -332,8 +435,26 @@ impl Dispatch<'_> {
         })
     }
 
+    /// The nodes that start before enough have succeeded are the canaries, and soak.
+    fn make_canary_if_due(&mut self, id: u64) {
+        let Some(batch) = self.jobs.get(id).and_then(|job| self.batches.get(job.batches[0]).ok())
+        else {
+            return;
+        };
+        let soak = batch
+            .limits
+            .as_ref()
+            .filter(|limits| batch.succeeded < limits.canary.unwrap_or(0))
+            .and_then(|limits| limits.soak);
+        self.jobs.update(id, self.context, |job| {
+            if let Some(member) = &mut job.member {
+                member.soak = soak;
+            }
+        });
+    }
+
     /// Starts the oldest jobs for which there is room.
-    fn start_jobs(&mut self, queue: QueueKind, load: &mut Load) -> Vec<u64> {
+    fn start_jobs(&mut self, queue: QueueKind, load: &mut Load, permits: &Permits) -> Vec<u64> {
         if self.jobs.queue(queue).is_empty() || !load.has_room(Client::Job) {
             return Vec::new();
         }
@@ -341,11 +462,11 @@ impl Dispatch<'_> {
             self.wants_reading = true;
             return Vec::new();
         }
-        if queue == QueueKind::Ordinary && self.jobs.is_stalled(load) {
-            return Vec::new();
-        }
         let reached_limits = self.view().reached_limits();
-        let started = self.jobs.start(queue, self.context, |job| {
+        self.jobs.start(queue, self.context, |job| {
+            if !permits.allows(job) {
+                return Choice::Leave;
+            }
             let applicant =
                 Applicant::of_job(job, self.conductors.placement(self.cache, &job.node));
             let is_limited =
@@ -355,10 +476,6 @@ impl Dispatch<'_> {
             }
             load.admit(&applicant);
             if load.has_room(Client::Job) { Choice::Take } else { Choice::TakeLast }
-        });
-        if queue == QueueKind::Ordinary && started.is_empty() {
-            self.jobs.note_stall(load.clone());
-        }
-        started
+        })
     }
 }

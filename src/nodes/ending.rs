@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use super::batches::Batches;
 use super::cache::NodeCache;
 use super::jobs::{Ended, JobTable};
+use super::records;
 use crate::api::{NodeResult, Results};
 use crate::engine::Context;
+use crate::nodes::rules::Node;
 use crate::nodes::rules::job::Job;
 use crate::outcome::{Outcome, Verdict};
 
@@ -17,10 +19,34 @@ pub struct Ending<'a> {
 }
 
 impl Ending<'_> {
+    /// A job of a rollout runs its hooks first, and is ended again after them.
     pub fn end_jobs(&mut self, verdicts: Vec<(u64, Verdict)>) {
-        for Ended { batches, result } in self.jobs.finish(verdicts, self.context) {
-            for id in batches {
-                if let Some(why) = self.batches.settle(id, &result, self.context) {
+        let (mut ends, mut payloads) = (Vec::new(), BTreeMap::new());
+        for (id, verdict) in verdicts {
+            let Some(verdict) =
+                self.jobs.update(id, self.context, |job| job.conclude(verdict)).flatten()
+            else {
+                self.context.wake_soon();
+                continue;
+            };
+            if let Some(job) =
+                self.jobs.get(id).filter(|job| job.member.is_some() && verdict.outcome.is_failure())
+            {
+                let node = Node {
+                    uuid: job.node.as_str().into(),
+                    name: Some(job.name.as_str().into()),
+                    ..Node::default()
+                };
+                payloads.insert(id, records::payload(job, &node, self.context).unwrap_or_default());
+            }
+            ends.push((id, verdict));
+        }
+        for Ended { job, result } in self.jobs.finish(ends, self.context) {
+            self.batches.keep(&job, result.outcome, payloads.remove(&job.id), self.context);
+            for id in job.batches {
+                if let Some(why) =
+                    self.batches.settle(id, &result, self.jobs.count_in_batch(id), self.context)
+                {
                     self.stop_batch(id, &why);
                 }
             }
@@ -73,7 +99,7 @@ impl Ending<'_> {
             Some(NodeResult::of_job(job, Outcome::Cancelled.because(reason)))
         };
         if let Some(result) = self.jobs.update(id, self.context, leave).flatten() {
-            self.batches.settle(batch, &result, self.context);
+            self.batches.settle(batch, &result, self.jobs.count_in_batch(batch), self.context);
         }
     }
 
@@ -104,7 +130,7 @@ impl Ending<'_> {
             verdicts.extend(verdict.map(|verdict| (job.id, verdict)));
         }
         self.end_jobs(verdicts);
-        Results { batch: None, results }
+        Results { results, ..Results::default() }
     }
 }
 

@@ -32,7 +32,7 @@ impl QueueKind {
 
 /// A job that has ended, for the batches that wait for it.
 pub struct Ended {
-    pub batches: Vec<u64>,
+    pub job: Job,
     pub result: NodeResult,
 }
 
@@ -124,8 +124,13 @@ impl JobTable {
         self.of_node(uuid).next_back()
     }
 
-    pub fn of_batch(&self, batch: u64) -> impl Iterator<Item = &Job> {
+    pub fn of_batch(&self, batch: u64) -> impl DoubleEndedIterator<Item = &Job> {
         self.by_batch.get(&batch).into_iter().flatten().map(|id| &self.jobs[id])
+    }
+
+    /// The batches that have jobs.
+    pub fn batches(&self) -> impl Iterator<Item = u64> {
+        self.by_batch.keys().copied()
     }
 
     pub fn count_in_batch(&self, batch: u64) -> usize {
@@ -165,7 +170,7 @@ impl JobTable {
     /// The first step of admission. It changes memory only.
     pub fn mark(&mut self, job: Job) {
         self.marks.entry(job.node.clone()).or_default().push(job.id);
-        if let Some(key) = &job.payload {
+        for key in job.payload_keys() {
             *self.payloads.entry(key.clone()).or_default() += 1;
         }
         self.index(&job);
@@ -179,8 +184,8 @@ impl JobTable {
         Ok(())
     }
 
-    /// Rolls back [`Self::mark`]. Returns the job, and its payload's key if no other job needs that.
-    pub fn unmark(&mut self, id: u64) -> Option<(Job, Option<String>)> {
+    /// Rolls back [`Self::mark`]. Returns the job, and the keys of the payloads that no other job needs.
+    pub fn unmark(&mut self, id: u64) -> Option<(Job, Vec<String>)> {
         let job = self.jobs.remove(&id)?;
         self.unindex(&job);
         if let Some(ids) = self.marks.get_mut(&job.node) {
@@ -189,7 +194,7 @@ impl JobTable {
                 self.marks.remove(&job.node);
             }
         }
-        let unused = self.release_payload(job.payload.clone());
+        let unused = self.release_payloads(&job);
         Some((job, unused))
     }
 
@@ -210,11 +215,14 @@ impl JobTable {
         let mut job = self.jobs.get(&id)?.clone();
         let returned = change(&mut job);
         if job != self.jobs[&id] {
-            if let Phase::Running { .. } = job.phase
-                && let Some(key) = self.release_payload(job.payload.take())
-            {
-                context.store.remove(Kind::Payload, &key);
+            if matches!(job.phase, Phase::Running { .. }) && !job.keeps_payload {
+                for key in self.release_payloads(&job) {
+                    context.store.remove(Kind::Payload, &key);
+                }
+                job.payload = None;
+                job.shared_payload = None;
             }
+            self.reconsider();
             context.store.put(Kind::Job, &numbered(id), &job);
             let old = self.jobs.remove(&id)?;
             self.unindex(&old);
@@ -262,16 +270,24 @@ impl JobTable {
         let mut ended = Vec::new();
         let mut was_any_queued = false;
         for (id, verdict) in verdicts {
-            let Some((job, unused_payload)) = self.unmark(id) else { continue };
+            let Some((job, unused_payloads)) = self.unmark(id) else { continue };
             was_any_queued |= job.phase == Phase::Queued;
             context.store.remove(Kind::Job, &numbered(id));
-            if let Some(key) = unused_payload {
+            self.reconsider();
+            for key in unused_payloads {
                 context.store.remove(Kind::Payload, &key);
             }
-            if let (Phase::Running { at }, Outcome::Succeeded) = (job.phase, verdict.outcome) {
+            let has_waited = job
+                .member
+                .as_ref()
+                .is_some_and(|member| member.hooks.is_some() || member.soak.is_some());
+            if let (Phase::Running { at }, Outcome::Succeeded, false) =
+                (job.phase, verdict.outcome, has_waited)
+            {
                 self.note_duration(job.verb, context.now - at);
             }
             let mut result = NodeResult::of_job(&job, verdict);
+            result.ended = Some(context.now);
             if let Some(effect) = job.side_effect() {
                 result.reason = format!("{}; {effect}", result.reason);
             }
@@ -282,7 +298,7 @@ impl JobTable {
             }
             records::keep(&job, result.outcome, context);
             record_end(job.verb, &result, context);
-            ended.push(Ended { batches: job.batches, result });
+            ended.push(Ended { job, result });
         }
         if was_any_queued {
             self.free_room();
@@ -296,15 +312,16 @@ impl JobTable {
         *known = took.min(*known + (took.saturating_sub(*known)) / 16);
     }
 
-    fn release_payload(&mut self, key: Option<String>) -> Option<String> {
-        let key = key?;
-        let users = self.payloads.get_mut(&key)?;
-        *users -= 1;
-        if *users > 0 {
-            return None;
+    /// Returns the keys that no other job needs.
+    fn release_payloads(&mut self, job: &Job) -> Vec<String> {
+        let mut unused = Vec::new();
+        for key in job.payload_keys() {
+            match self.payloads.get_mut(key) {
+                Some(users @ 2..) => *users -= 1,
+                _ => unused.extend(self.payloads.remove_entry(key).map(|(key, _)| key)),
+            }
         }
-        self.payloads.remove(&key);
-        Some(key)
+        unused
     }
 
     fn index(&mut self, job: &Job) {

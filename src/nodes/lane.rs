@@ -13,29 +13,35 @@ use super::dispatch::Dispatch;
 use super::ending::Ending;
 use super::examiner::Examiner;
 use super::gate_queue::{GateEvent, GateQueue};
-use super::ironic::{Depth, Ironic, ReadError, Reading};
+use super::ironic::{Answers, Depth, Inquiry, Ironic, ReadError, Reading};
 use super::jam::JamDetector;
 use super::jobs::JobTable;
+use super::preflight::Preflight;
 use super::read::Read;
 use super::reader::NodeReader;
-use super::records;
 use super::report::Report;
 use super::restart::Restarter;
+use super::rollouts::Rollouts;
 use super::view::View;
-use super::waiters::{Waiter, Waiters};
+use super::waiters::{Need, Waiter, Waiters};
 use super::watchdog::Watchdog;
-use crate::api::{Failure, NodeRequest, NodeResult, Reply, Results, Status, Submission};
+use super::{hook_runner, intent, records};
+use crate::api::{
+    Failure, NodeRequest, NodeResult, Reply, Results, Status, Submission, Target, Work,
+};
 use crate::call::CallResult;
-use crate::config::{self, Scope};
-use crate::engine::{Context, Notice, Outbox, Requester};
+use crate::config::{self, Hook, Scope};
+use crate::engine::{Context, Notice, Outbox, PoolKind, Requester, Step};
+use crate::hold::Hold;
 use crate::nodes::rules::case::Symptom;
 use crate::nodes::rules::job::Phase;
+use crate::nodes::rules::order::Order;
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::{NoRestart, Repair};
 use crate::nodes::rules::{Node, Verb, triage};
 use crate::outcome::Outcome;
-use crate::store;
 use crate::time::Time;
+use crate::{limits, store};
 
 pub struct Nodes {
     pub outbox: Outbox<Done>,
@@ -53,6 +59,7 @@ pub struct Nodes {
     watchdog: Watchdog,
     jam: JamDetector,
     restarter: Restarter,
+    is_trying_hook: bool,
 }
 
 /// A [`View`] of the lane. A method would borrow all of the lane, and leave no owner free to change.
@@ -88,6 +95,7 @@ impl Nodes {
             examiner: Examiner::default(),
             watchdog: Watchdog::load(&settings.watchdog, context)?,
             jam: JamDetector::default(),
+            is_trying_hook: false,
             restarter: Restarter::load(&settings.watchdog, context)?,
             settings,
         };
@@ -111,8 +119,16 @@ impl Nodes {
         self.gate.open(line);
     }
 
-    pub fn workers(&self) -> usize {
-        self.settings.workers
+    /// The threads that each of its pools needs. One more hook may run, for an operator who tries it.
+    pub fn pools(&self) -> Vec<(PoolKind, usize)> {
+        let mut pools = vec![
+            (PoolKind::Nodes, self.settings.workers),
+            (PoolKind::NodeWatch, super::WATCH_THREADS),
+        ];
+        if !self.settings.hooks.is_empty() {
+            pools.push((PoolKind::Hooks, limits::HOOKS_AT_ONCE + 1));
+        }
+        pools
     }
 
     pub fn is_needed(&self) -> bool {
@@ -135,9 +151,28 @@ impl Nodes {
             return;
         }
         self.examiner.start(&self.ironic, &mut self.outbox);
+        while let Some((waiter, inquiry)) = self.waiters.start_inquiry() {
+            let ironic = Arc::clone(&self.ironic);
+            let done = |answers| Done::Inquired(Box::new(waiter), answers);
+            self.outbox.push(Step::read(
+                PoolKind::NodeWatch,
+                move || ironic.inquire(inquiry),
+                done,
+            ));
+        }
+        let has_work = view!(self).has_work(
+            context.held().or(self.rollouts().are_all_paused().then_some(Hold::BatchPaused)),
+        );
         let (view, refused) = (view!(self), self.jam.refused_node());
         self.outbox.extend(self.reader.sweep(view, &self.ironic, &self.waiters, refused, context));
-        self.outbox.extend(self.reader.poll(view, &self.ironic, &self.waiters, is_urgent, context));
+        self.outbox.extend(self.reader.poll(
+            view,
+            &self.ironic,
+            &self.waiters,
+            has_work,
+            is_urgent,
+            context,
+        ));
     }
 
     pub fn done(&mut self, done: Done, context: &mut Context) {
@@ -156,6 +191,28 @@ impl Nodes {
                 for waiter in self.waiters.take_examined(&self.cache, &self.examiner) {
                     self.serve(waiter, context);
                 }
+            }
+            Done::Inquired(mut waiter, answers) => {
+                self.waiters.end_inquiry();
+                match answers {
+                    Ok(answers) => {
+                        waiter.answers = Some(answers);
+                        // A request is judged by a fresh reading, and the inquiry may have taken minutes.
+                        if waiter.wants_fleet() {
+                            self.serve(*waiter, context)
+                        } else {
+                            self.read_for(*waiter, context)
+                        }
+                    }
+                    Err(fault) => self.serve_from_memory(*waiter, &fault.to_string(), context),
+                }
+            }
+            Done::Hooked { job, run } => self.dispatch(context).stages().hook_ended(job, run),
+            Done::HookTried(requester, run) => {
+                self.is_trying_hook = false;
+                requester.answer(
+                    run.map(Reply::HookRun).map_err(|fault| Failure::Failed(fault.to_string())),
+                );
             }
             Done::Restarted(result) => {
                 self.restarter.finish(&result, context);
@@ -196,9 +253,33 @@ impl Nodes {
         self.reader.sweep_by(context.now);
     }
 
-    /// Answers now if the last reading is fresh enough, and otherwise after the next.
-    pub fn request(&mut self, request: NodeRequest, requester: Requester, context: &mut Context) {
-        let waiter = Waiter { request, requester, since: context.now, has_reading: false };
+    pub fn request(
+        &mut self,
+        mut request: NodeRequest,
+        requester: Requester,
+        context: &mut Context,
+    ) {
+        let mut wants_image = false;
+        if let NodeRequest::Submit(submission) = &mut request {
+            if let Err(failure) = intent::complete(submission, &self.batches, &self.jobs, context) {
+                return requester.answer(Err(failure));
+            }
+            wants_image = submission.wants_image(self.batches.verb_of(&submission.work));
+        }
+        let waiter = Waiter {
+            request,
+            requester,
+            since: context.now,
+            waits_for: Need::Reading,
+            wants_image,
+            answers: None,
+        };
+        self.read_for(waiter, context);
+    }
+
+    /// Goes on now if the last reading is fresh enough, and otherwise after the next.
+    fn read_for(&mut self, mut waiter: Waiter, context: &mut Context) {
+        waiter.since = context.now;
         let is_known = |name: &str| {
             matches!(self.cache.lookup(name, context.now), Lookup::Found(_))
                 && !self.conductors.is_unplaced(&self.cache, name)
@@ -211,7 +292,7 @@ impl Nodes {
             }
             _ => {
                 waiter.wants_fleet()
-                    || waiter.wants_image()
+                    || waiter.wants_image
                     || !waiter.names().into_iter().all(is_known)
             }
         };
@@ -234,7 +315,13 @@ impl Nodes {
 
     pub fn report(&self, status: &mut Status) {
         self.reporting().add_to(status);
+        status.attention.extend(self.batches.pauses(&self.jobs));
         status.failed_batches = self.batches.failures(&self.jobs, status.now);
+    }
+
+    #[cfg(test)]
+    pub fn batches(&self) -> &Batches {
+        &self.batches
     }
 
     #[cfg(test)]
@@ -242,8 +329,33 @@ impl Nodes {
         self.jobs.audit()
     }
 
+    /// What has to be asked for a request, beyond the reading of its nodes.
+    fn inquiry(&self, request: &NodeRequest) -> Option<Inquiry> {
+        let inquiry = match request {
+            NodeRequest::List { filter, .. } => Inquiry {
+                fields: filter.conditions.iter().map(|(field, _)| field.clone()).collect(),
+                ..Inquiry::default()
+            },
+            NodeRequest::Submit(submission)
+                if !is_queue_full(submission, &self.jobs, &self.batches) =>
+            {
+                let intent = intent::of(submission, &self.batches, &self.cache).ok()?;
+                Preflight { submission, order: &intent.order, limits: intent.limits.as_ref() }
+                    .inquiry(&self.cache)
+            }
+            _ => return None,
+        };
+        (!inquiry.is_empty()).then_some(inquiry)
+    }
+
     /// Some answers need more than the reading of a node.
     fn examine_or_serve(&mut self, mut waiter: Waiter, context: &mut Context) {
+        if waiter.answers.is_none()
+            && let Some(inquiry) = self.inquiry(&waiter.request)
+        {
+            waiter.waits_for = Need::Inquiry(inquiry);
+            return self.waiters.push(waiter);
+        }
         let mut wanted = Vec::new();
         for cached in waiter.names().into_iter().filter_map(|name| self.cache.find(name)) {
             let (diagnosis, node) = (self.diagnosis(), &cached.node);
@@ -272,25 +384,32 @@ impl Nodes {
         for (node, depth) in wanted {
             self.examiner.ask(&node, depth);
         }
-        waiter.has_reading = true;
+        waiter.waits_for = Need::Examination;
         self.waiters.push(waiter);
     }
 
-    fn serve(&mut self, Waiter { request, requester, .. }: Waiter, context: &mut Context) {
+    fn serve(&mut self, Waiter { request, requester, answers, .. }: Waiter, context: &mut Context) {
+        let answers = answers.unwrap_or_default();
         let user = requester.user.as_str();
         let reason = requester.reason.as_deref();
         let is_change = matches!(
             request,
             NodeRequest::Cancel { .. }
                 | NodeRequest::CancelBatch { .. }
+                | NodeRequest::PauseBatch { .. }
                 | NodeRequest::Reset { .. }
         );
         let batch_report = |lane: &Self, id, from, pending, context: &Context| {
-            let report = lane.batches.report(id, from, pending, &lane.jobs, context)?;
+            let mut report = lane.batches.report(id, from, pending, &lane.jobs, context)?;
+            if pending {
+                lane.rollouts().explain_waits(&mut report, context.held());
+            }
             Ok(Reply::Batch(Box::new(report)))
         };
         let answer = match request {
-            NodeRequest::List { filter, .. } => Ok(Reply::Nodes(self.reporting().list(&filter))),
+            NodeRequest::List { filter, .. } => {
+                Ok(Reply::Nodes(self.reporting().list(&filter, &answers.fields)))
+            }
             NodeRequest::Triage { tool } => {
                 Ok(Reply::Groups(triage::group(self.diagnosis().cases(), &tool)))
             }
@@ -301,13 +420,31 @@ impl Nodes {
                 self.reporting().explain(&name, &tool, context).map(Reply::Explanation)
             }
             NodeRequest::Submit(submission) => {
-                self.admit(&submission, None, user, reason, context).map(Reply::Results)
+                self.admit(&submission, &answers, None, user, reason, context).map(Reply::Results)
             }
             NodeRequest::Batches { limit } => {
                 self.batches.list(limit, &self.jobs, context).map(Reply::Batches)
             }
             NodeRequest::Batch { id, from, pending } => {
                 batch_report(self, id, from, pending, context)
+            }
+            NodeRequest::FindBatch { name } => match self.batches.named(&name) {
+                Some(batch) => batch_report(self, batch.id, u64::MAX, false, context),
+                None => Err(Failure::Failed(format!(
+                    "no batch is named {name}; see `pointsman batch list`"
+                ))),
+            },
+            NodeRequest::BatchWithRetries { id } => self
+                .batches
+                .report_with_retries(id, &self.jobs, context)
+                .map(|report| Reply::Batch(Box::new(report))),
+            NodeRequest::PauseBatch { id } => {
+                let because = reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+                self.batches.pause(id, format!("{user} has paused it{because}"), context);
+                batch_report(self, id, 0, true, context)
+            }
+            NodeRequest::TryHook { hooks, hook, name } => {
+                return self.try_hook(&hooks, hook, &name, requester, context);
             }
             NodeRequest::Reset { names } => {
                 let results = self.reset(&names, context);
@@ -335,6 +472,49 @@ impl Nodes {
             Ok(reply) if is_change => context.answer_once_stored(requester, reply),
             answer => requester.answer(answer),
         }
+    }
+
+    /// Runs one hook for one node, as a rollout would.
+    fn try_hook(
+        &mut self,
+        hooks: &str,
+        hook: Hook,
+        name: &str,
+        requester: Requester,
+        context: &mut Context,
+    ) {
+        let found = self.settings.hooks_named(hooks).and_then(|section| {
+            let command =
+                section.command(hook).ok_or(format!("[hooks.{hooks}] has no {hook} hook"))?;
+            let cached = self
+                .cache
+                .find(name)
+                .ok_or_else(|| format!("{name}: {}", self.cache.access().absence()))?;
+            match context.holds().find(|hold| *hold != Hold::Paused) {
+                Some(hold) => Err(format!("no hook runs, as {hold}")),
+                None if self.is_trying_hook => {
+                    Err("another hook is being tried; wait for it".into())
+                }
+                None => Ok((command.to_vec(), section.timeout, Arc::clone(&cached.node))),
+            }
+        });
+        let (command, timeout, node) = match found {
+            Ok(found) => found,
+            Err(why) => return requester.answer(Err(Failure::Failed(why))),
+        };
+        let detail = format!("try the {hook} hook of {hooks}");
+        context.record(Notice {
+            subject: node.label(),
+            id: Some(&node.uuid),
+            detail,
+            ..requester.notice("asked")
+        });
+        self.is_trying_hook = true;
+        let input = hook_runner::input(&node, serde_json::json!({"hook": hook}));
+        let run = move || {
+            Ok(hook_runner::run(&command, &node, &input, timeout.min(limits::LISTING_TIME)))
+        };
+        self.outbox.push(Step::read(PoolKind::Hooks, run, |run| Done::HookTried(requester, run)));
     }
 
     /// Answers from an old reading if that will do. `why` is what keeps a new one from being made.
@@ -449,7 +629,10 @@ impl Nodes {
     }
 
     fn repair(&mut self, node: &Node, repair: Repair, context: &mut Context) {
-        let submission = Submission::of_one(repair.verb, &node.uuid);
+        let submission = Submission::new(
+            Work::New(Order::plain(repair.verb)),
+            vec![Target { node: node.uuid.to_string(), ..Target::default() }],
+        );
         let has_to_wait = context.held().is_some()
             || self.jam.affects(view!(self), &node.uuid)
             || self.jobs.newest_of(&node.uuid).is_some()
@@ -458,7 +641,8 @@ impl Nodes {
         if has_to_wait || !self.watchdog.charge(&node.uuid, &self.settings.watchdog, context) {
             return;
         }
-        match self.admit(&submission, Some(repair), "watchdog", None, context) {
+        match self.admit(&submission, &Answers::default(), Some(repair), "watchdog", None, context)
+        {
             Ok(_) => context.count("node_repairs_total", format!("verb=\"{}\"", repair.verb)),
             Err(failure) => log::warn!("{} is not repaired: {failure}", node.label()),
         }
@@ -502,31 +686,22 @@ impl Nodes {
             results.push(NodeResult::of_node(&cached.node, cleared()));
         }
         self.reader.sweep_by(context.now);
-        Results { batch: None, results }
+        Results { results, ..Results::default() }
     }
 
     fn admit(
         &mut self,
         submission: &Submission,
+        answers: &Answers,
         repair: Option<Repair>,
         user: &str,
         reason: Option<&str>,
         context: &mut Context,
     ) -> Result<Results, Failure> {
         let Self { settings, salt, cache, conductors, examiner, jobs, batches, .. } = self;
-        Admission {
-            settings,
-            salt,
-            cache,
-            conductors,
-            examiner,
-            jobs,
-            batches,
-            context,
-            submission,
-            repair,
-        }
-        .admit(user, reason)
+        let diagnosis = Diagnosis { settings, cache, conductors, examiner };
+        Admission { diagnosis, salt, jobs, batches, context, submission, answers, repair }
+            .admit(user, reason)
     }
 
     fn dispatch<'a>(&'a mut self, context: &'a mut Context) -> Dispatch<'a> {
@@ -549,6 +724,11 @@ impl Nodes {
 
     fn ending<'a>(&'a mut self, context: &'a mut Context) -> Ending<'a> {
         Ending { jobs: &mut self.jobs, batches: &mut self.batches, context }
+    }
+
+    fn rollouts(&self) -> Rollouts<'_> {
+        let Self { settings, jobs, batches, cache, conductors, .. } = self;
+        Rollouts { settings, jobs, batches, cache, conductors }
     }
 
     fn diagnosis(&self) -> Diagnosis<'_> {

@@ -90,13 +90,14 @@ impl NodeReader {
         view: View<'_>,
         ironic: &Arc<Ironic>,
         waiters: &Waiters,
+        has_work: bool,
         is_urgent: bool,
         context: &mut Context,
     ) -> Option<Step<Done>> {
         if self.is_polling {
             return None;
         }
-        let (interval, has_work) = (view.settings.poll_interval, view.has_work(context.held()));
+        let interval = view.settings.poll_interval;
         let retry_at = self.schedule.last + self.polls.backoff(interval);
         let is_due = waiters.want_nodes()
             || is_urgent && self.polls.error().is_none()

@@ -1,9 +1,10 @@
-//! The stored evidence of what each node has been sent. It is read when it is needed, and not kept.
+//! What a job is to send, and the evidence of what each node has been sent. It is read when it is needed, and not kept.
 
 use super::cache::NodeCache;
 use crate::engine::Context;
 use crate::nodes::rules::evidence::{Digests, Evidence};
 use crate::nodes::rules::job::{Job, Phase};
+use crate::nodes::rules::order::Payload;
 use crate::nodes::rules::{Node, Verb};
 use crate::outcome::Outcome;
 use crate::store::{self, Kind};
@@ -53,4 +54,17 @@ pub fn prune(cache: &NodeCache, context: &mut Context) -> Result<(), store::Erro
         }
     }
     Ok(())
+}
+
+/// What the job's node is sent. `None` if the state file has lost it.
+pub fn payload(job: &Job, node: &Node, context: &Context) -> Option<Payload> {
+    let load = |key: &Option<String>| match key {
+        Some(key) => context
+            .store
+            .get(Kind::Payload, key)
+            .inspect_err(|error| log::error!("{error}"))
+            .ok()?,
+        None => Some(Payload::default()),
+    };
+    Some(load(&job.payload)?.for_node(&load(&job.shared_payload)?, node))
 }

@@ -23,6 +23,7 @@ use crate::nodes::rules::advice::Tool;
 use crate::nodes::rules::capacity::{Client, Stage};
 use crate::nodes::rules::case::Case;
 use crate::nodes::rules::job::{Job, Phase};
+use crate::nodes::rules::rollout::Groups;
 use crate::nodes::rules::watchdog::NoRestart;
 use crate::nodes::rules::{Node, State, cause, scope, triage};
 use crate::outcome::Advice;
@@ -44,6 +45,7 @@ impl Report<'_> {
         let job = self.view.jobs.newest_of(&cached.node.uuid)?;
         match job.phase {
             Phase::Running { at } if cached.age.asked > at => None,
+            _ if job.member.as_ref().is_some_and(|member| member.verdict.is_some()) => None,
             _ => job.verb.mark(&job.before.state),
         }
     }
@@ -59,7 +61,11 @@ impl Report<'_> {
             batch: job.batches[0],
             phase: phase(job).into(),
             accepted: job.accepted,
-            detail: job.last_problem.clone(),
+            detail: job
+                .member
+                .as_ref()
+                .and_then(|member| member.describe())
+                .or(job.last_problem.clone()),
         });
         let trouble = cached.trouble.as_ref().map(ToString::to_string);
         let case = self.diagnosis.case(cached);
@@ -78,9 +84,16 @@ impl Report<'_> {
         }
     }
 
-    pub fn list(&self, filter: &Filter) -> Vec<NodeReport> {
+    pub fn list(&self, filter: &Filter, values: &Groups) -> Vec<NodeReport> {
         let all = self.view.cache.in_scope().map(|cached| self.describe(cached));
-        let mut nodes: Vec<_> = all.filter(|report| filter.matches(&report.node)).collect();
+        let mut nodes: Vec<_> = all
+            .filter(|report| {
+                filter.matches(
+                    &report.node,
+                    values.get(&*report.node.uuid).map_or(&[], Vec::as_slice),
+                )
+            })
+            .collect();
         nodes.sort_by(|a, b| a.node.label().cmp(b.node.label()));
         nodes
     }

@@ -2,6 +2,7 @@
 
 use super::cache::NodeCache;
 use super::examiner::Examiner;
+use super::ironic::{Answers, Inquiry};
 use super::read::Read;
 use crate::api::NodeRequest;
 use crate::engine::{Context, Requester};
@@ -12,8 +13,17 @@ pub struct Waiter {
     pub request: NodeRequest,
     pub requester: Requester,
     pub since: Time,
-    /// It has had its reading, and waits for its nodes to be examined.
-    pub has_reading: bool,
+    pub waits_for: Need,
+    /// Its reading has to show `instance_info`.
+    pub wants_image: bool,
+    /// What its inquiry has found, once that has been made.
+    pub answers: Option<Answers>,
+}
+
+pub enum Need {
+    Reading,
+    Examination,
+    Inquiry(Inquiry),
 }
 
 impl Waiter {
@@ -23,42 +33,63 @@ impl Waiter {
 
     /// Whether an old answer is better than none.
     pub fn takes_old_answer(&self) -> bool {
-        !matches!(
-            self.request,
-            NodeRequest::Submit(_)
-                | NodeRequest::Triage { .. }
-                | NodeRequest::List { fresh: true, .. }
-        )
+        let has_conditions = matches!(&self.request, NodeRequest::List { filter, .. } if !filter.conditions.is_empty());
+        !has_conditions
+            && !matches!(
+                self.request,
+                NodeRequest::TryHook { .. }
+                    | NodeRequest::Submit(_)
+                    | NodeRequest::Triage { .. }
+                    | NodeRequest::List { fresh: true, .. }
+            )
     }
 
     pub fn names(&self) -> Vec<&str> {
         match &self.request {
-            NodeRequest::Show { name } | NodeRequest::Explain { name, .. } => vec![name],
+            NodeRequest::Show { name }
+            | NodeRequest::Explain { name, .. }
+            | NodeRequest::TryHook { name, .. } => vec![name],
             NodeRequest::Submit(submission) => {
                 submission.targets.iter().map(|target| &*target.node).collect()
             }
             _ => Vec::new(),
         }
     }
-
-    /// A manifest has to be compared with the image of a node that is already active.
-    pub fn wants_image(&self) -> bool {
-        let NodeRequest::Submit(submission) = &self.request else { return false };
-        let own = submission.targets.iter().filter_map(|target| target.payload.as_ref());
-        own.chain([&submission.payload]).any(|payload| payload.instance_info.is_some())
-    }
 }
 
 #[derive(Default)]
-pub struct Waiters(Vec<Waiter>);
+pub struct Waiters {
+    list: Vec<Waiter>,
+    /// Those that have left the list for their inquiry.
+    inquiring: usize,
+}
 
 impl Waiters {
     pub fn push(&mut self, waiter: Waiter) {
-        self.0.push(waiter);
+        self.list.push(waiter);
     }
 
     fn unread(&self) -> impl Iterator<Item = &Waiter> {
-        self.0.iter().filter(|waiter| !waiter.has_reading)
+        self.list.iter().filter(|waiter| matches!(waiter.waits_for, Need::Reading))
+    }
+
+    /// The next waiter whose inquiry may be made now. [`Self::end_inquiry`] has to follow.
+    pub fn start_inquiry(&mut self) -> Option<(Waiter, Inquiry)> {
+        if self.inquiring >= limits::PREFLIGHTS_AT_ONCE {
+            return None;
+        }
+        let index =
+            self.list.iter().position(|waiter| matches!(waiter.waits_for, Need::Inquiry(_)))?;
+        let mut waiter = self.list.remove(index);
+        let Need::Inquiry(inquiry) = std::mem::replace(&mut waiter.waits_for, Need::Reading) else {
+            return None;
+        };
+        self.inquiring += 1;
+        Some((waiter, inquiry))
+    }
+
+    pub fn end_inquiry(&mut self) {
+        self.inquiring -= 1;
     }
 
     /// Those whose nodes have all been examined.
@@ -67,11 +98,11 @@ impl Waiters {
             cache.find(name).is_some_and(|cached| examiner.is_pending(&cached.node.uuid))
         };
         let is_done = |waiter: &mut Waiter| match waiter.request {
-            _ if !waiter.has_reading => false,
+            _ if !matches!(waiter.waits_for, Need::Examination) => false,
             NodeRequest::Triage { .. } => examiner.pending() == 0,
             _ => !waiter.names().into_iter().any(is_pending),
         };
-        self.0.extract_if(.., is_done).collect()
+        self.list.extract_if(.., is_done).collect()
     }
 
     pub fn want_fleet(&self) -> bool {
@@ -83,7 +114,7 @@ impl Waiters {
     }
 
     pub fn want_image(&self) -> bool {
-        self.unread().any(Waiter::wants_image)
+        self.unread().any(|waiter| waiter.wants_image)
     }
 
     /// Work that is about to be accepted can start at once if the load is read with it.
@@ -98,11 +129,11 @@ impl Waiters {
     /// Those who were waiting for such a reading when it was asked for.
     pub fn take_covered(&mut self, read: &Read) -> Vec<Waiter> {
         let is_covered = |waiter: &mut Waiter| {
-            !waiter.has_reading
+            matches!(waiter.waits_for, Need::Reading)
                 && waiter.wants_fleet() == read.is_sweep()
                 && waiter.since <= read.asked
         };
-        self.0.extract_if(.., is_covered).collect()
+        self.list.extract_if(.., is_covered).collect()
     }
 
     /// Those who would rather have an old answer by now, and at a stop everyone.
@@ -112,6 +143,6 @@ impl Waiters {
                 || waiter.takes_old_answer()
                     && context.is_due(waiter.since + limits::FRESH_ANSWER_WAIT)
         };
-        self.0.extract_if(.., is_overdue).collect()
+        self.list.extract_if(.., is_overdue).collect()
     }
 }

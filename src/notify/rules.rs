@@ -41,7 +41,7 @@ fn classify(finding: &Finding) -> (Topic, Source) {
         (Unreachable | Stale | Blind, "etcd") => (Topic::Agent, Source::Lease),
         (Unreachable | Stale | Blind, "Ironic" | "conductors") => (Topic::Agent, Source::Ironic),
         (Unreachable | Stale | Blind, _) => (Topic::Agent, Source::NovaAndNeutron),
-        (BatchFailed | BatchStopped, _) => (Topic::Batches, Source::Batches),
+        (BatchFailed | BatchStopped | BatchPaused, _) => (Topic::Batches, Source::Batches),
         (Breaker, "routers") | (Rebuild | Router | OfRouter(_), _) => {
             (Topic::Routers, Source::Routers)
         }

@@ -114,6 +114,9 @@ impl Api<'_> {
                     "updated_at": stamp(self.ironic.killed.unwrap_or(self.call.now)),
                 }]}))
             }
+            ("GET", ["v1", "runbooks", name]) => {
+                Err(error(404, format!("Runbook {name} could not be found.")))
+            }
             ("GET", ["v1", "drivers"]) => {
                 let driver = json!({"name": "fake-hardware", "hosts": [HOST]});
                 let offered = self.ironic.alive(self.call.now).then_some(driver);

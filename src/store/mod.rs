@@ -57,6 +57,8 @@ pub enum Kind {
     Payload,
     /// Digests of what a node has been sent.
     Evidence,
+    /// A batch's groups, its failed jobs and its nodes' former images.
+    Rollout,
     Repair,
     /// What one receiver of notifications has been told, and has yet to be told.
     Notified,
@@ -72,6 +74,7 @@ impl Kind {
             Self::Result => "result",
             Self::Payload => "payload",
             Self::Evidence => "evidence",
+            Self::Rollout => "rollout",
             Self::Repair => "repair",
             Self::Notified => "notified",
             Self::Router => "router",

@@ -167,11 +167,41 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
     }
 }
 
+/// The `instance_info` for `--image` and `--checksum`.
+pub fn image(source: &str, checksum: Option<&str>) -> Result<Secret<Map<String, Value>>, Failure> {
+    let is_http = |text: &str| text.starts_with("http://") || text.starts_with("https://");
+    if source.is_empty() || source.contains(char::is_whitespace) {
+        return Err(invalid("--image", "give a URL or an image's id, with no spaces"));
+    }
+    let mut fields = Map::from_iter([("image_source".into(), source.into())]);
+    match checksum.map(str::trim) {
+        None if is_http(source) => {
+            return Err(invalid(
+                "--image",
+                "Ironic needs the checksum of an HTTP image; add --checksum",
+            ));
+        }
+        None => {}
+        Some(url) if is_http(url) => drop(fields.insert("image_checksum".into(), url.into())),
+        Some(sum) => {
+            // As registries and download pages write it: sha256:HEX.
+            let digits = sum.rsplit(':').next().unwrap_or(sum).to_lowercase();
+            if ![32, 64, 128].contains(&digits.len())
+                || !digits.chars().all(|digit| digit.is_ascii_hexdigit())
+            {
+                return Err(invalid(
+                    "--checksum",
+                    "give a SHA-256, SHA-512 or MD5 in hex, or the URL of a file that has it",
+                ));
+            }
+            fields.insert("image_checksum".into(), digits.into());
+        }
+    }
+    Ok(Secret::new(fields))
+}
+
 /// A mapping from each node to its `instance_info` and `config_drive`.
-pub fn manifest(
-    path: &Path,
-    default_drive: Option<&Secret<Value>>,
-) -> Result<Vec<Target>, Failure> {
+pub fn manifest(path: &Path) -> Result<Vec<Target>, Failure> {
     let source = name(path);
     let entries = match parse_file(&read(path)?, path)? {
         Value::Object(entries) => entries,
@@ -185,14 +215,7 @@ pub fn manifest(
     };
     let folder = path.parent().unwrap_or(Path::new(""));
     let target = |(node, entry): (String, Value)| match manifest_entry(entry, folder) {
-        Ok(own) => Ok(Target {
-            node,
-            payload: Some(Payload {
-                config_drive: own.config_drive.or(default_drive.cloned()),
-                ..own
-            }),
-            ..Target::default()
-        }),
+        Ok(own) => Ok(Target { node, payload: Some(own), ..Target::default() }),
         Err(why) => Err(invalid(&source, format!("{node}: {why}"))),
     };
     entries.into_iter().map(target).collect()
@@ -244,8 +267,7 @@ mod tests {
         std::fs::write(folder.path().join("drive/openstack/latest/user_data"), "#!/bin/sh")
             .unwrap();
         std::fs::write(folder.path().join("m.yaml"), text).unwrap();
-        manifest(&folder.path().join("m.yaml"), Some(&Secret::new("usual".into())))
-            .map_err(|failure| failure.to_string())
+        manifest(&folder.path().join("m.yaml")).map_err(|failure| failure.to_string())
     }
 
     #[test]
@@ -257,7 +279,7 @@ mod tests {
         let payload = |drive| json!({"instance_info": info, "config_drive": drive, "rescue_password": null, "steps": null});
         assert_eq!(
             given,
-            [("a", payload(json!("usual"))), ("b", payload(json!({"user_data": "#!/bin/sh"})))]
+            [("a", payload(Value::Null)), ("b", payload(json!({"user_data": "#!/bin/sh"})))]
         );
     }
 

@@ -1,6 +1,8 @@
 //! `pointsman node`. Verbs and flags have the names that the `baremetal` command gives them.
 
+pub mod follow;
 mod input;
+pub mod options;
 mod parse;
 pub mod read;
 pub mod select;
@@ -15,12 +17,12 @@ use clap::{Args, Subcommand};
 use super::direct::Backend;
 use super::output::Output;
 use super::{ask, report};
-use crate::api::{Failure, NodeRequest, Request, Target, Work};
+use crate::api::{Failure, NodeRequest, NodeResult, Request, Target, Work};
 use crate::control::Client;
 use crate::nodes::rules::order::{Order, Payload, Recovery};
 use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
-use crate::time::parse_duration;
+use options::BatchOptions;
 use select::Selection;
 
 /// How often a command that waits asks the agent.
@@ -113,20 +115,13 @@ pub enum Command {
     #[command(subcommand)]
     Maintenance(Maintenance),
     /// Cancel jobs that are queued and not yet sent
-    Cancel {
-        #[arg(value_name = "NODE", required = true)]
-        nodes: Vec<String>,
-    },
+    Cancel(Selection),
     /// Clear the watchdog's counters
     Reset {
-        #[arg(
-            value_name = "NODE",
-            required_unless_present = "conductor",
-            conflicts_with = "conductor"
-        )]
-        nodes: Vec<String>,
+        #[command(flatten)]
+        selection: Selection,
         /// Clear the count of the conductor's restarts, and the finding that it is jammed
-        #[arg(long)]
+        #[arg(long, conflicts_with = "Selection")]
         conductor: bool,
     },
 }
@@ -172,26 +167,6 @@ pub struct Common {
     options: BatchOptions,
 }
 
-/// How a batch is run.
-#[derive(Args)]
-pub struct BatchOptions {
-    /// Wait until the work ends, or for this long, and resubmit refused nodes when the queue has room
-    #[arg(long, value_name = "TIME", num_args = 0..=1, require_equals = true, default_missing_value = "0", value_parser = parse_duration)]
-    wait: Option<Duration>,
-    /// Print what would happen, and change nothing
-    #[arg(long)]
-    dry_run: bool,
-    /// Do not ask before destroying data or cutting power
-    #[arg(long, short)]
-    yes: bool,
-    /// Cancel the rest of the batch once this many nodes have failed
-    #[arg(long, value_name = "COUNT", value_parser = clap::value_parser!(u32).range(1..))]
-    max_failures: Option<u32>,
-    /// Drop what has not been sent after this long [default: the agent's expire_after]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
-    expire_after: Option<Duration>,
-}
-
 #[derive(Args)]
 pub struct Deploy {
     #[command(flatten)]
@@ -205,7 +180,13 @@ pub struct Deploy {
 
 #[derive(Args)]
 struct Images {
-    /// JSON, a URL, a folder, or a file of JSON, YAML or a gzipped image in base64
+    /// The image for all nodes: a URL, or the id of a Glance image
+    #[arg(long, value_name = "URL", conflicts_with = "manifest")]
+    image: Option<String>,
+    /// Its SHA-256, SHA-512 or MD5 in hex, or the URL of a file that has it
+    #[arg(long, value_name = "SUM", requires = "image")]
+    checksum: Option<String>,
+    /// JSON, a URL, a folder, or a file of JSON, YAML or a gzipped image in base64. In its parts, {name} and {uuid} are filled in
     #[arg(long, value_name = "DRIVE")]
     config_drive: Option<String>,
     /// A JSON or YAML file that gives each node its instance_info and config_drive
@@ -267,12 +248,13 @@ type Payloads = (Payload, Option<Vec<Target>>);
 impl Images {
     fn load(&self) -> Result<Payloads, Failure> {
         let config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
-        let manifest = self
-            .manifest
+        let manifest = self.manifest.as_deref().map(input::manifest).transpose()?;
+        let instance_info = self
+            .image
             .as_deref()
-            .map(|path| input::manifest(path, config_drive.as_ref()))
+            .map(|image| input::image(image, self.checksum.as_deref()))
             .transpose()?;
-        Ok((Payload { config_drive, ..Payload::default() }, manifest))
+        Ok((Payload { instance_info, config_drive, ..Payload::default() }, manifest))
     }
 }
 
@@ -283,7 +265,7 @@ impl Secrets {
             && (manifest.is_some() || !payload.is_empty())
         {
             return Err(Failure::Usage(format!(
-                "{verb} takes neither a config drive nor a manifest; leave them out"
+                "{verb} takes no image, config drive or manifest; leave them out"
             )));
         }
         let rescue_password = match verb {
@@ -307,7 +289,16 @@ impl Command {
             payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
             let (targets, is_indirect) = selection.targets(manifest, client, out)?;
             let (verb, work) = (order.verb, Work::New(order));
-            submit::Run { client, out, options, verb, work, payload }.start(targets, is_indirect)
+            submit::Run {
+                client,
+                out,
+                options: &options.run,
+                limits: &options.limits,
+                verb,
+                work,
+                payload,
+            }
+            .start(targets, is_indirect)
         };
         let submit = |order: Order, common: &Common, payloads| {
             let order = Order { override_owner: common.override_owner, ..order };
@@ -340,7 +331,8 @@ impl Command {
             )
         };
         let ask_and_report = |request| {
-            let results = ask!(client, Request::Node(request), Results)?;
+            let mut results = ask!(client, Request::Node(request), Results)?;
+            results.results.iter_mut().for_each(NodeResult::make_public);
             out.report(&results, |results| out.lines(report::results(&results.results)));
             report::verdict("node", results.results.iter().map(|result| result.outcome))
         };
@@ -389,8 +381,12 @@ impl Command {
             Self::Power(Power::On(args)) => power(Verb::PowerOn, false, args),
             Self::Power(Power::Off(args)) => power(Verb::PowerOff, args.soft, &args.power),
             Self::Reboot(args) => power(Verb::Reboot, args.soft, &args.power),
-            Self::Cancel { nodes } => ask_and_report(NodeRequest::Cancel { names: nodes.clone() }),
-            Self::Reset { nodes, .. } => ask_and_report(NodeRequest::Reset { names: nodes.clone() }),
+            Self::Cancel(selection) => ask_and_report(NodeRequest::Cancel { names: selection.names(client, out)? }),
+            Self::Reset { conductor: true, .. } => ask_and_report(NodeRequest::Reset { names: Vec::new() }),
+            Self::Reset { selection, .. } => match selection.names(client, out)? {
+                names if names.is_empty() => Ok(()),
+                names => ask_and_report(NodeRequest::Reset { names }),
+            },
         }
     }
 }

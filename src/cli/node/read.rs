@@ -1,6 +1,8 @@
 //! The node commands that only read, and so also work with no agent.
 
-use super::select::Selector;
+use std::collections::BTreeSet;
+
+use super::select::{Selector, matching};
 use crate::api::{Failure, NodeRequest, Request};
 use crate::cli::direct::Backend;
 use crate::cli::output::Output;
@@ -10,7 +12,16 @@ use crate::time::{Time, format_duration};
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List nodes, with their queued and running jobs
-    List(Selector),
+    List {
+        /// Names, UUIDs or globs such as 'r4-*'
+        #[arg(value_name = "NODE")]
+        nodes: Vec<String>,
+        /// Print only the names, for the next command to read
+        #[arg(long, short = 'q')]
+        names: bool,
+        #[command(flatten)]
+        selector: Selector,
+    },
     /// Show one node
     Show { node: String },
     /// Say what is wrong with a node, what was tried, and what to do next
@@ -20,11 +31,29 @@ pub enum Command {
 impl Command {
     pub fn run(&self, backend: &Backend, out: &Output) -> Result<(), Failure> {
         match self {
-            Self::List(selector) => {
+            Self::List { nodes: words, names, selector } => {
                 let request = NodeRequest::List { filter: selector.filter(), fresh: false };
-                let nodes = ask!(backend, Request::Node(request), Nodes)?;
+                let mut nodes = ask!(backend, Request::Node(request), Nodes)?;
+                selector.require_match(&nodes)?;
+                if !words.is_empty() {
+                    let mut wanted = BTreeSet::new();
+                    for word in words {
+                        wanted.extend(
+                            matching(word, &nodes)?
+                                .into_iter()
+                                .map(|report| report.node.uuid.clone()),
+                        );
+                    }
+                    nodes.retain(|report| wanted.contains(&report.node.uuid));
+                }
                 warn_if_stale(nodes.iter().map(|node| node.read_at).max(), backend, out);
-                out.report(nodes.as_slice(), |nodes| report::nodes(out, nodes));
+                out.report(nodes.as_slice(), |nodes| {
+                    if *names {
+                        out.lines(nodes.iter().map(|report| report.node.label().into()).collect());
+                    } else {
+                        report::nodes(out, nodes);
+                    }
+                });
             }
             Self::Show { node } => {
                 for node in

@@ -1,11 +1,12 @@
 //! Which nodes a command is about.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use clap::Args;
 
 use super::input;
-use crate::api::{Failure, Filter, NodeRequest, Request, Target};
+use crate::api::{Failure, Filter, NodeReport, NodeRequest, Request, Target};
 use crate::cli::ask;
 use crate::cli::output::Output;
 use crate::control::Client;
@@ -28,11 +29,14 @@ pub struct Selector {
     /// Only nodes of this shard
     #[arg(long, help_heading = HEADING)]
     shard: Option<String>,
+    /// Only nodes whose field has this value, such as extra.rack=r4
+    #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition, help_heading = HEADING)]
+    conditions: Vec<(String, String)>,
 }
 
 #[derive(Args)]
 pub struct Selection {
-    /// Names or UUIDs; - reads them from standard input
+    /// Names, UUIDs or globs such as 'r4-*'; - reads them from standard input
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
     /// A file with one node on each line; - is standard input
@@ -64,19 +68,65 @@ fn group(text: &str) -> Result<String, String> {
     }
 }
 
+fn condition(text: &str) -> Result<(String, String), String> {
+    match text.split_once('=') {
+        Some((name, value)) if !value.is_empty() => {
+            Ok((super::options::field(name)?, value.into()))
+        }
+        _ => Err("write a field and its value, such as extra.rack=r4".into()),
+    }
+}
+
+/// No node's name can have these characters.
+fn is_glob(word: &str) -> bool {
+    word.contains(['*', '?', '['])
+}
+
+/// The nodes of `found` that a glob, a name or a UUID stands for. None at all is an error.
+pub fn matching<'a>(word: &str, found: &'a [NodeReport]) -> Result<Vec<&'a NodeReport>, Failure> {
+    let pattern = glob::Pattern::new(word)
+        .map_err(|error| Failure::Usage(format!("{word} is no valid glob: {}", error.msg)))?;
+    let matches = |report: &&NodeReport| {
+        pattern.matches(report.node.label()) || report.node.uuid.eq_ignore_ascii_case(word)
+    };
+    let nodes: Vec<_> = found.iter().filter(matches).collect();
+    if nodes.is_empty() {
+        return Err(Failure::Failed(format!("{word} matches no node; see `pointsman node list`")));
+    }
+    Ok(nodes)
+}
+
 impl Selector {
+    /// A `--where` that matches nothing is more likely a slip than an answer.
+    pub fn require_match(&self, found: &[NodeReport]) -> Result<(), Failure> {
+        let conditions: Vec<String> =
+            self.conditions.iter().map(|(field, value)| format!("{field}={value}")).collect();
+        if found.is_empty() && !conditions.is_empty() {
+            return Err(Failure::Failed(format!(
+                "--where {} matches no node; check the field and its value",
+                conditions.join(" and ")
+            )));
+        }
+        Ok(())
+    }
+
     pub fn filter(&self) -> Filter {
-        let Self { provision_state, resource_class, conductor_group, shard } = self;
+        let Self { provision_state, resource_class, conductor_group, shard, conditions } = self;
         Filter {
             provision_state: provision_state.clone(),
             resource_class: resource_class.clone(),
             conductor_group: conductor_group.clone(),
             shard: shard.clone(),
+            conditions: conditions.clone(),
         }
     }
 }
 
 impl Selection {
+    pub fn names(&self, client: &Client, out: &Output) -> Result<Vec<String>, Failure> {
+        Ok(self.targets(None, client, out)?.0.into_iter().map(|target| target.node).collect())
+    }
+
     /// The targets, and whether any was chosen by other means than its name on the command line.
     /// Each further means of selection narrows the others.
     pub fn targets(
@@ -98,41 +148,52 @@ impl Selection {
                     .map_err(|why| Failure::Usage(format!("{}:{why}", input::name(path))))?,
             );
         }
-        let named = names.into_iter().map(|node| Target { node, ..Target::default() });
-        let mut targets: Option<Vec<Target>> = match manifest {
-            Some(entries) if is_named => {
-                let entry = |target: Target| {
-                    entries
-                        .iter()
-                        .find(|entry| entry.node == target.node)
-                        .cloned()
-                        .ok_or(target.node)
-                };
-                Some(named.map(entry).collect::<Result<_, _>>().map_err(|node| {
-                    Failure::Usage(format!("the manifest has no entry for {node}; add one"))
-                })?)
-            }
-            manifest => manifest.or(is_named.then(|| named.collect())),
-        };
-        if is_filtered {
-            let found = ask!(
+        let has_glob = names.iter().any(|name| is_glob(name));
+        let mut found = Vec::new();
+        if is_filtered || has_glob {
+            found = ask!(
                 client,
                 Request::Node(NodeRequest::List { filter: filter.clone(), fresh: true }),
                 Nodes
             )?;
-            let known: std::collections::BTreeSet<&str> =
+            self.selector.require_match(&found)?;
+        }
+        let mut named = Vec::new();
+        for name in names {
+            if is_glob(&name) {
+                named.extend(
+                    matching(&name, &found)?
+                        .into_iter()
+                        .map(|report| report.node.label().to_owned()),
+                );
+            } else {
+                named.push(name);
+            }
+        }
+        let plain = |node: String| Target { node, ..Target::default() };
+        let mut targets: Option<Vec<Target>> = match manifest {
+            Some(entries) if is_named => {
+                let entries: BTreeMap<String, Target> =
+                    entries.into_iter().map(|entry| (text::node_key(&entry.node), entry)).collect();
+                let lacks = |node: &str| {
+                    Failure::Usage(format!("the manifest has no entry for {node}; add one"))
+                };
+                let entry = |node: &String| {
+                    entries.get(&text::node_key(node)).cloned().ok_or_else(|| lacks(node))
+                };
+                Some(named.iter().map(entry).collect::<Result<_, _>>()?)
+            }
+            manifest => manifest.or(is_named.then(|| named.into_iter().map(plain).collect())),
+        };
+        if is_filtered {
+            let known: BTreeSet<&str> =
                 found.iter().flat_map(|report| [&*report.node.uuid, report.node.label()]).collect();
-            let all = || {
-                found
-                    .iter()
-                    .map(|report| Target {
-                        node: report.node.uuid.to_string(),
-                        ..Target::default()
-                    })
-                    .collect()
-            };
-            let targets = targets.get_or_insert_with(all);
-            for target in targets.extract_if(.., |target| !known.contains(target.node.as_str())) {
+            let targets = targets.get_or_insert_with(|| {
+                found.iter().map(|report| plain(report.node.uuid.to_string())).collect()
+            });
+            for target in targets
+                .extract_if(.., |target| !known.contains(text::node_key(&target.node).as_str()))
+            {
                 out.aside(format_args!(
                     "{} is left out: it is not among the nodes that match",
                     target.node
@@ -142,8 +203,11 @@ impl Selection {
                 target.selected_in.clone_from(&filter.provision_state);
             }
         }
-        let nothing = "name the nodes, or select them with --file, --provision-state, --resource-class, --conductor-group or --shard";
-        Ok((targets.ok_or(Failure::Usage(nothing.into()))?, !is_named || !lists.is_empty()))
+        let nothing = "name the nodes, or select them with --file, --where, --provision-state, --resource-class, --conductor-group or --shard";
+        Ok((
+            targets.ok_or(Failure::Usage(nothing.into()))?,
+            !is_named || has_glob || !lists.is_empty(),
+        ))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod conductors;
 mod details;
+mod inquiry;
 mod reader;
 mod steps;
 
@@ -15,7 +16,7 @@ use serde_json::{Value, json};
 use crate::call::{CallResult, Fault};
 use crate::config::Scope;
 use crate::credentials::Service;
-use crate::http::Method;
+use crate::http::{Method, Transport};
 use crate::nodes::rules::case::Details;
 use crate::nodes::rules::image::Changes;
 use crate::nodes::rules::order::{Order, Payload};
@@ -25,6 +26,7 @@ use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Session;
 pub use conductors::Health;
 pub use details::Depth;
+pub use inquiry::{Answers, ImageFrom, Inquiry, Validation};
 use reader::Reader;
 pub use reader::{Memory, ReadError, Reading, Wanted};
 
@@ -40,12 +42,19 @@ fn fields(known: &[(u32, &str)], version: u32) -> String {
 
 pub struct Ironic {
     api: Api,
+    /// For the servers of images, which get none of the cloud's credentials.
+    web: Arc<dyn Transport>,
     /// Zero until it is negotiated.
     version: AtomicU32,
 }
 
 impl Ironic {
-    pub fn new(session: Session, timeout: Duration, meter: Arc<Meter>) -> Self {
+    pub fn new(
+        session: Session,
+        web: Arc<dyn Transport>,
+        timeout: Duration,
+        meter: Arc<Meter>,
+    ) -> Self {
         let api = Api {
             session: Arc::new(session),
             service: Service::Baremetal,
@@ -53,7 +62,7 @@ impl Ironic {
             timeout,
             meter,
         };
-        Self { api, version: 0.into() }
+        Self { api, web, version: 0.into() }
     }
 
     pub fn session(&self) -> &Session {
@@ -124,6 +133,10 @@ impl Ironic {
             Reader::new(api, version, scope, memory, wanted.with_image).poll(wanted)
         })?
         .unless_blind()
+    }
+
+    pub fn inquire(&self, inquiry: Inquiry) -> Result<Answers, Fault> {
+        self.with_api(|api, version| inquiry.answer(api, version, &*self.web))
     }
 
     pub fn examine(&self, node: &Node, depth: Depth) -> Result<Details, Fault> {

@@ -252,9 +252,7 @@ impl<'a> Reader<'a> {
             Scope::Shard(name) if !is_poll => query([("shard", name.as_str())]),
             _ => String::new(),
         };
-        let children =
-            if self.reading.version >= CHILD_NODES { "&include_children=true" } else { "" };
-        share + children
+        share + children(self.reading.version)
     }
 
     fn page(&mut self, reply: &Reply) -> Result<Page<Node>, Fault> {
@@ -392,6 +390,10 @@ impl<'a> Reader<'a> {
         }
         Arc::new(node)
     }
+}
+
+pub fn children(version: u32) -> &'static str {
+    if version >= CHILD_NODES { "&include_children=true" } else { "" }
 }
 
 /// Ironic puts such a text in the place of a field that the login may not see, be it set or not.

@@ -64,8 +64,9 @@ pub fn priority_of(verb: Verb) -> Option<Priority> {
 pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
     let is_locked = last.and_then(|seen| seen.node).is_some_and(|node| node.reservation.is_some());
     match job.phase {
+        _ if !job.is_operating() => None,
         Phase::Queued => None,
-        Phase::Ready { .. } if is_locked || job.is_unreadable || job.waits_for_limit() => {
+        Phase::Ready { .. } if is_locked || job.is_blocked || job.waits_for_limit() => {
             Some(Stage::Blocked)
         }
         Phase::Ready { .. } => Some(Stage::Ready),

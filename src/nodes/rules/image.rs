@@ -32,6 +32,22 @@ pub type Changes = BTreeMap<String, Option<Value>>;
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct InstanceInfo(pub Map<String, Value>);
 
+/// The addresses of a node's old and new image, without any login or signature.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ImageChange {
+    pub from: Option<String>,
+    pub to: String,
+}
+
+impl fmt::Display for ImageChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.from {
+            Some(from) => write!(f, "{from} -> {}", self.to),
+            None => f.write_str(&self.to),
+        }
+    }
+}
+
 impl fmt::Debug for InstanceInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_set().entries(self.0.keys()).finish()
@@ -48,6 +64,27 @@ impl InstanceInfo {
     /// The address or id of what the node boots.
     pub fn source(&self) -> Option<&str> {
         SOURCES.iter().find_map(|key| self.0.get(*key)?.as_str())
+    }
+
+    /// The HTTP addresses that a deploy fetches.
+    pub fn urls(&self) -> impl Iterator<Item = &str> {
+        let keys = ["image_source", "image_checksum", "boot_iso", "kernel", "ramdisk"];
+        let values = keys.into_iter().filter_map(|key| self.visible(key)?.as_str());
+        values.filter(|value| value.starts_with("http://") || value.starts_with("https://"))
+    }
+
+    /// What a request has to give to get this image back.
+    pub fn restorable(&self) -> Self {
+        let is_kept = |(key, value): &(&String, &Value)| {
+            self.visible(key).is_some() && !value.is_null() && *key != "configdrive"
+        };
+        Self(
+            self.0
+                .iter()
+                .filter(is_kept)
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect(),
+        )
     }
 
     /// The value of `key`, unless Ironic hides it or a part of it.

@@ -14,11 +14,12 @@ use serde::{Deserialize, Serialize};
 
 use super::erasure::Erasure;
 use super::evidence::Digests;
-use super::image::InstanceInfo;
+use super::hooks::{Member, Stage};
+use super::image::{ImageChange, InstanceInfo};
 use super::refusal::Refusal;
 use super::watchdog::{Prepare, Trouble};
 use super::{Node, Snapshot, State, Verb, admission, progress};
-use crate::call::CallResult;
+use crate::call::{CallResult, Fault};
 use crate::outcome::{Outcome, Verdict};
 use crate::time::{Time, format_duration};
 use crate::{config, limits};
@@ -60,6 +61,17 @@ pub struct Job {
     pub cancelled: Option<String>,
     /// The key of the job's secrets in the store.
     pub payload: Option<String>,
+    /// The same for those that it shares with the other nodes of its request.
+    pub shared_payload: Option<String>,
+    /// Steps are not kept by Ironic, so they stay for a later verb, and for `batch resume`.
+    #[serde(default)]
+    pub keeps_payload: bool,
+    pub image: Option<ImageChange>,
+    /// Its part in a rollout.
+    pub member: Option<Box<Member>>,
+    /// A failure would stop its batch, so it waits for as long as its conductor is down.
+    #[serde(default)]
+    pub waits_out_outages: bool,
     /// The fingerprint of order and payload, by which a repeat is recognised.
     pub request: u64,
     pub accepted: Time,
@@ -72,9 +84,9 @@ pub struct Job {
     pub refused_since: Option<Time>,
     #[serde(skip)]
     pub last_refusal: Option<Refusal>,
-    /// Ironic failed to show its node in the last poll.
+    /// Ironic fails to show its node, or its batch is paused, so it leaves its slot to others.
     #[serde(skip)]
-    pub is_unreadable: bool,
+    pub is_blocked: bool,
     /// When the last call ended. An older reading may not show its effect.
     pub last_call: Time,
     #[serde(rename = "doubts")]
@@ -167,6 +179,11 @@ impl Job {
             is_half_done: false,
             cancelled: None,
             payload: None,
+            shared_payload: None,
+            keeps_payload: false,
+            image: None,
+            member: None,
+            waits_out_outages: false,
             request: 0,
             accepted: now,
             expires: now + lifetime,
@@ -175,7 +192,7 @@ impl Job {
             refusals: 0,
             refused_since: None,
             last_refusal: None,
-            is_unreadable: false,
+            is_blocked: false,
             last_call: Time::default(),
             unclear_calls: 0,
             unclear_preparations: 0,
@@ -226,7 +243,27 @@ impl Job {
 
     /// Whether its next reading has to show `instance_info`.
     pub fn wants_image(&self) -> bool {
-        self.prepare == Some(Prepare::InstanceInfo) && self.former.is_none()
+        self.prepare == Some(Prepare::InstanceInfo) && self.former.is_none() && self.is_operating()
+    }
+
+    /// Whether it is at Ironic or on its way there, and not in a hook or a soak.
+    pub fn is_operating(&self) -> bool {
+        self.member.as_ref().is_none_or(|member| member.is_operating())
+    }
+
+    pub fn payload_keys(&self) -> impl Iterator<Item = &String> {
+        self.payload.iter().chain(&self.shared_payload)
+    }
+
+    /// Takes in how its operation has ended. Returns how the job ends, unless hooks have yet to run.
+    pub fn conclude(&mut self, verdict: Verdict) -> Option<Verdict> {
+        match &mut self.member {
+            Some(member) if self.phase != Phase::Queued => {
+                member.end_operation(verdict);
+                if member.stage == Stage::Done { member.verdict.clone() } else { None }
+            }
+            _ => Some(verdict),
+        }
     }
 
     pub fn waits_for_limit(&self) -> bool {
@@ -267,7 +304,7 @@ impl Job {
 
     /// Moves the job on by what has been `seen`, if there is a reading that is recent enough.
     pub fn step(&mut self, seen: Option<Seen<'_>>, settings: &config::Nodes, now: Time) -> Next {
-        self.is_unreadable &= seen.is_none();
+        self.is_blocked &= seen.is_none();
         match self.next(seen, settings, now) {
             Next::End(verdict) => self.end(verdict, now).map_or(Next::Read, Next::End),
             next => next,
@@ -343,7 +380,7 @@ impl Job {
             return Next::End(self.ending.clone().unwrap_or(outcome.because(problem)));
         }
         self.last_problem = Some(problem);
-        self.is_unreadable = true;
+        self.is_blocked = true;
         match self.step(None, settings, now) {
             Next::Read => Next::Wait,
             next => next,
@@ -384,11 +421,14 @@ impl Job {
             return self.accepted_by_ironic(now);
         };
         self.last_problem = Some(fault.to_string());
+        let is_outage = matches!(refusal, Refusal::NoConductor | Refusal::ConductorUnreachable)
+            || matches!(fault, Fault::NotSent(_));
+        let waits_it_out = is_outage && self.waits_out_outages;
         match refusal {
             // Preparing twice does no harm, so that is repeated without being read back.
             _ if refusal.may_have_acted() && self.prepare.is_some() => {
                 self.note_preparation();
-                self.unclear_preparations += 1;
+                self.unclear_preparations += u32::from(!waits_it_out);
             }
             _ if refusal.may_have_acted() => {
                 self.become_unsure(now, refusal != Refusal::ServerError);
@@ -408,8 +448,8 @@ impl Job {
         let delay = doubled.min(limits::RETRY_DELAY).mul_f64(0.5 + jitter / 2.0);
         self.refusals += 1;
         self.phase = Phase::Ready { at: now + delay };
-        if refusal == Refusal::ConcurrencyLimit {
-            // Other nodes' cleaning may take hours, so this restarts the `retry_deadline` clock.
+        if refusal == Refusal::ConcurrencyLimit || waits_it_out {
+            // Either may last for hours, so this restarts the `retry_deadline` clock.
             self.refused_since = None;
             return None;
         }
@@ -558,12 +598,14 @@ impl Job {
         if waited < settle_time || node.reservation.is_some() && waited < settings.retry_deadline {
             return Next::Wait;
         }
+        let is_outage =
+            self.waits_out_outages && self.last_refusal == Some(Refusal::ConductorUnreachable);
         let (verb, problem) = (self.verb, self.problem());
         if progress::is_untraceable(verb, &self.before, node) {
             Next::End(Outcome::Unknown.because(format!(
                 "{problem}; Ironic does not show whether the {verb} ran, so it was not sent again"
             )))
-        } else if again && self.unclear_calls < limits::UNCLEAR_CALLS {
+        } else if again && (self.unclear_calls < limits::UNCLEAR_CALLS || is_outage) {
             self.phase = Phase::Ready { at: now };
             self.check_before_sending(seen, settings, now)
         } else {

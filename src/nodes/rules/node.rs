@@ -66,6 +66,25 @@ pub fn is_possible_name(name: &str) -> bool {
         && !matches!(name, "." | ".." | "detail" | "validate")
 }
 
+/// Puts the node's name and UUID in place of `{name}` and `{uuid}`. A shell's `${name}` and a
+/// template's `{{name}}` stay as they are.
+pub fn fill_in(text: &str, node: &Node) -> String {
+    let (mut filled, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find('{') {
+        let (before, from) = rest.split_at(at);
+        filled += before;
+        let placeholders = [("{name}", node.label()), ("{uuid}", &node.uuid)];
+        let (taken, value) = match placeholders.into_iter().find(|(word, _)| from.starts_with(word))
+        {
+            Some(placeholder) if !filled.ends_with(['$', '{']) => placeholder,
+            _ => ("{", "{"),
+        };
+        filled += value;
+        rest = &from[taken.len()..];
+    }
+    filled + rest
+}
+
 impl Node {
     pub fn label(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.uuid)

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::image::InstanceInfo;
-use super::{State, Verb};
+use super::{Node, State, Verb, fill_in};
 use crate::secret::Secret;
 
 /// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
@@ -107,6 +107,34 @@ impl Payload {
         *self == Self::default()
     }
 
+    /// What one node is sent: its own arguments, and for the rest those that all nodes share. In the
+    /// parts of a shared config drive, `{name}` and `{uuid}` are filled in.
+    pub fn for_node(self, shared: &Self, node: &Node) -> Self {
+        fn fill(value: &Value, node: &Node) -> Value {
+            match value {
+                Value::String(text) => fill_in(text, node).into(),
+                Value::Array(items) => items.iter().map(|item| fill(item, node)).collect(),
+                Value::Object(fields) => {
+                    fields.iter().map(|(key, value)| (key.clone(), fill(value, node))).collect()
+                }
+                other => other.clone(),
+            }
+        }
+        let drive = |drive: &Secret<Value>| {
+            if drive.expose().is_object() {
+                Secret::new(fill(drive.expose(), node))
+            } else {
+                drive.clone()
+            }
+        };
+        Self {
+            instance_info: self.instance_info.or_else(|| shared.instance_info.clone()),
+            config_drive: self.config_drive.or_else(|| shared.config_drive.as_ref().map(drive)),
+            rescue_password: self.rescue_password.or_else(|| shared.rescue_password.clone()),
+            steps: self.steps.or_else(|| shared.steps.clone()),
+        }
+    }
+
     pub fn instance_info(&self) -> Option<InstanceInfo> {
         self.instance_info.as_ref().map(|fields| InstanceInfo(fields.expose().clone()))
     }
@@ -114,6 +142,7 @@ impl Payload {
     /// The flags of the command that give what this holds.
     pub fn flags(&self) -> impl Iterator<Item = &'static str> + use<> {
         let flags = [
+            (self.instance_info.is_some(), "--image"),
             (self.config_drive.is_some(), "--config-drive"),
             (self.rescue_password.is_some(), "--rescue-password"),
             (self.steps.is_some(), "--steps"),

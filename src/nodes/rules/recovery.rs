@@ -65,6 +65,23 @@ pub fn plan(case: Case<'_>, wanted: &Recovery, version: u32) -> Result<Repair, V
     Ok(Repair { prepare: node.maintenance.then_some(Prepare::EndMaintenance), verb, then })
 }
 
+/// The steps that repeat a `verb` which has failed, where the verb alone will not do.
+pub fn repeat(case: Case<'_>, verb: Verb) -> Option<Repair> {
+    let node = case.node;
+    let is_ironics = node.maintenance && node.fault.is_some() && case.persons_reason().is_none();
+    if node.maintenance && !is_ironics {
+        return None;
+    }
+    let prepare = is_ironics.then_some(Prepare::EndMaintenance);
+    match (&node.provision_state, verb) {
+        (State::CleanFailed, Verb::Clean | Verb::Provide) => {
+            Some(Repair { prepare, verb: Verb::Manage, then: Some(verb) })
+        }
+        (State::ServiceFailed, Verb::Service) => Some(Repair { prepare, verb, then: None }),
+        _ => None,
+    }
+}
+
 fn path(from: &State, to: Option<&State>) -> Result<(Verb, Option<Verb>), &'static str> {
     use State::*;
     Ok(match (from, to) {

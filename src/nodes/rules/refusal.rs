@@ -19,6 +19,8 @@ pub enum Refusal {
     Final,
     /// A 503 that is not Ironic's own. A proxy may give it after the call has gone through.
     ProxyOverloaded,
+    /// The API has lost its connection to the conductor, perhaps after the call went through.
+    ConductorUnreachable,
     /// The answer was lost on the way. The call may have had its effect.
     NoAnswer,
     /// Ironic failed by itself. The call may have had its effect, and repeating it would not help.
@@ -40,7 +42,9 @@ impl Refusal {
             409 if says(&["is locked by", "state transition"]) => Self::NotNow,
             429 => Self::RateLimited,
             ..500 => Self::Final,
-            500 if says(&["Unable to establish connection", "MessagingTimeout"]) => Self::NoAnswer,
+            500 if says(&["Unable to establish connection", "MessagingTimeout"]) => {
+                Self::ConductorUnreachable
+            }
             500 => Self::ServerError,
             503 if says(&["free conductor workers"]) => Self::NoWorker,
             503 if says(&["concurrent action limit"]) => Self::ConcurrencyLimit,
@@ -51,7 +55,10 @@ impl Refusal {
     }
 
     pub fn may_have_acted(self) -> bool {
-        matches!(self, Self::ProxyOverloaded | Self::NoAnswer | Self::ServerError)
+        matches!(
+            self,
+            Self::ProxyOverloaded | Self::ConductorUnreachable | Self::NoAnswer | Self::ServerError
+        )
     }
 
     /// Whether less work should be sent for a while.

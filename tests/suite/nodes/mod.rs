@@ -4,6 +4,7 @@ mod admission;
 mod batches;
 mod conductors;
 mod once;
+mod rollouts;
 mod safety;
 mod triage;
 mod truth;

@@ -1,6 +1,6 @@
 //! The promises about nodes, as Ironic and the operator can see them kept or broken.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
@@ -10,6 +10,7 @@ use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, Rate, World};
 use crate::api::{Answer, NodeRequest, Reply, Request};
 use crate::limits::PRIORITY_SHARE;
+use crate::nodes::batches::Batch;
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::watchdog::Prepare;
@@ -37,6 +38,8 @@ pub struct Checks {
     pub stops: BTreeMap<u64, Time>,
     /// The answers to cancels that have not come yet, each with its job.
     pub cancels: Vec<(Receiver<Answer>, u64)>,
+    /// The batches that have joined another's job.
+    pub joiners: BTreeSet<u64>,
     /// Every job that has been seen, by its id.
     pub jobs: BTreeMap<u64, Life>,
 }
@@ -100,6 +103,12 @@ impl Checks {
                         );
                     }
                 }
+                // A resume may end a node that had failed without running it again.
+                for result in it.results.iter().filter(|result| !result.outcome.is_pending()) {
+                    self.accepted.retain(|(batch, node)| {
+                        Some(*batch) != it.batch || Some(node) != result.uuid.as_ref()
+                    });
+                }
                 let taken = it.results.into_iter().filter(|result| result.outcome.is_pending());
                 self.accepted.extend(taken.map(|result| (it.batch.unwrap(), result.uuid.unwrap())));
                 false
@@ -120,6 +129,7 @@ impl Checks {
                 Life { node: node.clone(), verb: *verb, batches, seen: now, ended, calls }
             });
             life.batches.clone_from(batches);
+            self.joiners.extend(&batches[1..]);
             // A crash takes back an end that had not been committed.
             life.ended = None;
         }
@@ -227,6 +237,53 @@ impl Checks {
         );
     }
 
+    /// No batch has more of its own nodes under way than its limits allow.
+    pub fn check_limits(&self, host: &mut Host) {
+        let lane = host.agent().nodes.as_mut().unwrap();
+        let started: Vec<Job> =
+            lane.audit().values().filter(|job| job.phase != Phase::Queued).cloned().collect();
+        let batches: Vec<Batch> = lane.batches().all().cloned().collect();
+        for batch in batches {
+            let nodes: Vec<&String> = started
+                .iter()
+                .filter(|job| job.batches[0] == batch.id)
+                .map(|job| &job.node)
+                .collect();
+            // A job that a batch has joined follows the limits of the batch that it began in.
+            if nodes.is_empty() || self.joiners.contains(&batch.id) {
+                continue;
+            }
+            let at_risk = nodes.len() + batch.failures as usize;
+            assert!(
+                batch.max_failures.is_none_or(|most| at_risk <= most as usize + batch.succeeded),
+                "--max-failures: {batch:?} {nodes:?}"
+            );
+            let Some(limits) = &batch.limits else { continue };
+            let canary = limits.canary.unwrap_or(0);
+            assert!(
+                batch.succeeded >= canary || at_risk + batch.succeeded <= canary,
+                "--canary: {batch:?} {nodes:?}"
+            );
+            let down: Vec<&String> = nodes.iter().copied().chain(&batch.failed).collect();
+            assert!(
+                limits.parallel.is_none_or(|most| down.len() <= most),
+                "--parallel: {batch:?} {nodes:?}"
+            );
+            let racks = |nodes: &[&String]| -> Vec<String> {
+                nodes
+                    .iter()
+                    .filter_map(|node| truth(host, node, |node| node.fields["extra"].to_string()))
+                    .collect()
+            };
+            let distinct = racks(&nodes).into_iter().collect::<BTreeSet<_>>().len();
+            assert!(
+                limits.per.is_empty() || distinct == racks(&nodes).len(),
+                "--per: {batch:?} {nodes:?}"
+            );
+            assert!(limits.by.is_none() || distinct <= 1, "--by: {batch:?} {nodes:?}");
+        }
+    }
+
     /// Whether Ironic granted a later abort or undeploy of ours before the job ended.
     fn was_broken_off(&self, life: &Life, host: &Host) -> bool {
         let mut later =
@@ -246,7 +303,7 @@ impl Checks {
             let [result] = &batch.results[..] else {
                 panic!("accepted means finished: {batch:#?}")
             };
-            let life = self.jobs.values().find(|it| it.node == node && it.batches.contains(&id));
+            let life = self.jobs.values().rfind(|it| it.node == node && it.batches.contains(&id));
             let ran = life.is_some_and(|life| life.grants(&host.world()).next().is_some());
             let other = self.nodes[&node].other.map(|(at, _)| at);
             let was_disturbed =

@@ -14,8 +14,10 @@ use super::{SECRET, Scene};
 use crate::agent::{Caller, Event, GateEvent};
 use crate::api::{NodeRequest, Request, Submission, Target, Work};
 use crate::call::{Fault, Receipt};
+use crate::nodes::batches::Batch;
 use crate::nodes::rules::capacity::Priority;
 use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::rollout::Options;
 use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
 use checks::{Checks, Track};
@@ -35,6 +37,9 @@ pub struct Nodes {
 impl Nodes {
     pub fn new(world: &mut World, random: &mut Rng) -> Self {
         world.sim.seed_nodes(4);
+        for (number, node) in &mut world.sim.conductor.nodes {
+            node.fields["extra"] = json!({"rack": number % 2});
+        }
         let nodes = world.sim.conductor.nodes.values();
         let nodes = nodes.map(|node| (node.uuid.clone(), Track::default())).collect();
         let (may_repair, sees_all) = (random.bool(), world.fault_rate == 0);
@@ -62,15 +67,24 @@ impl Nodes {
         };
         let chosen =
             self.checks.nodes.keys().filter(|it| *it == node || verb != Delete && random.bool());
+        let targets =
+            chosen.map(|node| Target { node: node.clone(), ..Target::default() }).collect();
+        let rollout = match random.u8(..12) {
+            0 => Options { parallel: Some(1), ..Options::default() },
+            1 => Options { per: vec![("extra.rack".into(), 1)], ..Options::default() },
+            2 => Options {
+                soak: Some(Duration::from_secs(5)),
+                by: Some("extra.rack".into()),
+                ..Options::default()
+            },
+            _ => Options::default(),
+        };
         let submission = Submission {
-            work: Work::New(Order::plain(verb)),
-            targets: chosen
-                .map(|node| Target { node: node.clone(), ..Target::default() })
-                .collect(),
+            rollout: if verb == Abort { Options::default() } else { rollout },
             payload,
-            max_failures: (random.u8(..8) == 0).then_some(1),
+            max_failures: (random.u8(..8) == 0).then(|| random.u32(1..3)),
             expire_after: (random.u8(..8) == 0).then_some(Duration::from_secs(5)),
-            dry_run: false,
+            ..Submission::new(Work::New(Order::plain(verb)), targets)
         };
         self.checks
             .submitted
@@ -110,6 +124,11 @@ impl Nodes {
     }
 }
 
+fn paused_batches(host: &mut Host) -> Vec<u64> {
+    let batches = host.agent().nodes.as_ref().unwrap().batches().all();
+    batches.filter(|batch| batch.paused.is_some()).map(|batch| batch.id).collect()
+}
+
 fn image_source(number: u8) -> String {
     format!("file:///image-{number}")
 }
@@ -139,13 +158,21 @@ impl Scene for Nodes {
         let node = random.choice(self.checks.nodes.keys()).unwrap().clone();
         let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
         let now = host.now();
-        match random.u8(..32) {
+        match random.u8(..34) {
             0..14 => self.submit(host, &node, random),
             14 | 30 => {
                 let jobs = host.agent().nodes.as_mut().unwrap().audit();
                 let job = jobs.values().rfind(|job| job.node == node).map(|job| job.id);
                 let answer = host.ask(Request::Node(NodeRequest::Cancel { names: vec![node] }));
                 self.checks.cancels.extend(job.map(|job| (answer, job)));
+            }
+            32 | 33 => {
+                if let Some(id) = random.choice(paused_batches(host)) {
+                    let resume = Box::new(Submission::new(Work::Resume(id), Vec::new()));
+                    self.checks
+                        .submitted
+                        .push((host.ask(Request::Node(NodeRequest::Submit(resume))), None));
+                }
             }
             31 => {
                 truth(host, &node, |it| it.fields["owner"] = now.to_string().into());
@@ -195,6 +222,7 @@ impl Scene for Nodes {
         self.checks.follow_jobs(host);
         self.serve_callers(host);
         self.checks.check_load(host);
+        self.checks.check_limits(host);
     }
 
     fn heal(&mut self, host: &mut Host) -> Result<(), String> {
@@ -205,6 +233,16 @@ impl Scene for Nodes {
         host.world().sim.start_conductor(now);
         for node in host.world().sim.conductor.nodes.values_mut() {
             node.fields["driver_info"] = Value::Null;
+        }
+        // A rollout may rightly wait for a person, or for a neighbour that stays down.
+        let batches = host.agent().nodes.as_ref().unwrap().batches().all();
+        let waits = |batch: &&Batch| {
+            batch.stopped.is_none()
+                && (batch.paused.is_some()
+                    || batch.limits.as_ref().is_some_and(|limits| !limits.per.is_empty()))
+        };
+        for id in batches.filter(waits).map(|batch| batch.id).collect::<Vec<_>>() {
+            host.ask(Request::Node(NodeRequest::CancelBatch { id }));
         }
         let busy = self.checks.jobs.values().filter(|life| life.ended.is_none()).count();
         if busy + self.checks.submitted.len() + self.callers.len() > 0 {

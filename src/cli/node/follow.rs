@@ -1,0 +1,353 @@
+//! Following a batch to its end, and summing it up.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use indicatif::ProgressBar;
+use serde::Serialize;
+use signal_hook::consts::SIGINT;
+
+use super::TICK;
+use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request};
+use crate::cli::direct::progress_bar;
+use crate::cli::output::{Output, or_blank, tally};
+use crate::cli::{ask, report};
+use crate::control::Client;
+use crate::limits;
+use crate::nodes::rules::Verb;
+use crate::nodes::rules::erasure::Erasure;
+use crate::outcome::Outcome;
+use crate::text::{node_key, some_of};
+use crate::time::format_duration;
+
+/// How often a rollout is asked what its nodes wait for.
+const WAITS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Where a batch stands, as far as the command knows. It is also what `--json` prints.
+#[derive(Default, Serialize)]
+pub struct Progress {
+    pub batch: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limits: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    paused: Option<String>,
+    /// Accepted work goes on after the command has ended.
+    still_running: bool,
+    /// Why the command has stopped waiting, if the batch has not ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    note: Option<String>,
+    /// The latest word on each node, in the order in which they were first heard of.
+    results: Vec<NodeResult>,
+    /// The place in `results` of each name and UUID.
+    #[serde(skip)]
+    places: BTreeMap<String, usize>,
+    /// The number of the next result that the agent has for us.
+    #[serde(skip)]
+    next: u64,
+    /// The places of the results that have ended, and have not been printed.
+    #[serde(skip)]
+    news: Vec<usize>,
+}
+
+/// Offers nodes that were refused as busy again, up to the given number.
+pub type Feed<'a> = &'a mut dyn FnMut(&mut Progress, usize) -> Result<(), Failure>;
+
+fn has_ended(result: &NodeResult) -> bool {
+    !result.outcome.is_pending() && result.outcome != Outcome::Busy
+}
+
+/// The first Ctrl-C ends the wait with a summary, and a second ends the command at once.
+pub fn catch_interrupt() -> Result<Arc<AtomicBool>, Failure> {
+    let interrupted = Arc::new(AtomicBool::new(false));
+    signal_hook::flag::register_conditional_shutdown(SIGINT, 130, Arc::clone(&interrupted))
+        .and_then(|_| signal_hook::flag::register(SIGINT, Arc::clone(&interrupted)))
+        .map_err(|error| Failure::Failed(format!("cannot listen for Ctrl-C: {error}")))?;
+    Ok(interrupted)
+}
+
+impl Progress {
+    pub fn update(&mut self, results: Vec<NodeResult>) {
+        for mut result in results {
+            result.make_public();
+            let keys: Vec<String> =
+                result.uuid.iter().chain([&result.node]).map(|key| node_key(key)).collect();
+            let place = keys
+                .iter()
+                .find_map(|key| self.places.get(key))
+                .copied()
+                .unwrap_or(self.results.len());
+            self.places.extend(keys.into_iter().map(|key| (key, place)));
+            let old = self.results.get(place).map(|old| old.outcome);
+            if result.outcome == Outcome::Busy && old.is_some() {
+                continue;
+            }
+            if has_ended(&result) && old != Some(result.outcome) {
+                self.news.push(place);
+            }
+            match self.results.get_mut(place) {
+                Some(old) => *old = result,
+                None => self.results.push(result),
+            }
+        }
+    }
+
+    pub fn take_in(&mut self, batch: BatchReport) {
+        self.batch = Some(batch.id);
+        self.limits = batch.limits;
+        self.paused = batch.paused;
+        self.next = batch.next;
+        self.update(batch.results);
+    }
+
+    /// A [`Feed`] for a command that cannot offer nodes again, and so need not wait for them.
+    pub fn give_up_busy(&mut self, _room: usize) -> Result<(), Failure> {
+        for result in self.results.iter_mut().filter(|result| result.outcome == Outcome::Busy) {
+            result.outcome = Outcome::Refused;
+        }
+        Ok(())
+    }
+
+    pub fn is_busy(&self, node: &str) -> bool {
+        self.places
+            .get(&node_key(node))
+            .is_some_and(|place| self.results[*place].outcome == Outcome::Busy)
+    }
+
+    /// Waits until the batch has ended or is paused. A `time_limit` of zero is none.
+    pub fn follow(
+        &mut self,
+        watch: Watch<'_>,
+        time_limit: Duration,
+        interrupted: &AtomicBool,
+        feed: Feed<'_>,
+    ) -> Result<(), Failure> {
+        if !self.results.iter().all(has_ended) {
+            watch.print_notes();
+            watch.out.lines(self.limits.iter().map(|limits| format!("limits: {limits}")).collect());
+        }
+        let is_live = watch.out.is_terminal && !watch.out.json;
+        let bar = if is_live {
+            progress_bar(watch.verb.to_string(), self.results.len() as u64)
+        } else {
+            ProgressBar::hidden()
+        };
+        let (began, mut last_heard, mut was_away) = (Instant::now(), Instant::now(), false);
+        let (mut waits_due, mut last_waits, mut is_at_rest) = (began, String::new(), false);
+        let ended = loop {
+            self.print_news(&bar, is_live, watch.out);
+            if self.results.iter().all(has_ended) {
+                break Ok(());
+            } else if let (Some(why), true) = (&self.paused, is_at_rest) {
+                break Err(Failure::Failed(self.describe_pause(why)));
+            } else if interrupted.load(Ordering::Relaxed) {
+                break Err(Failure::Interrupted(self.leave("interrupted")));
+            } else if !time_limit.is_zero() && began.elapsed() >= time_limit {
+                break Err(Failure::Failed(
+                    self.leave(&format!("not ended after {}", format_duration(time_limit))),
+                ));
+            }
+            // The longer it has taken, the less a moment matters.
+            sleep((began.elapsed() / 20).clamp(TICK, 5 * TICK));
+            // After an absence of the agent, an answer may have been lost.
+            let with_pending = self.limits.is_some() && Instant::now() >= waits_due || was_away;
+            match self.catch_up(watch.client, with_pending, feed) {
+                Ok(report) => {
+                    last_heard = Instant::now();
+                    was_away = false;
+                    is_at_rest = report.under_way == 0;
+                    if with_pending && self.limits.is_some() {
+                        waits_due = last_heard + WAITS_INTERVAL;
+                        self.print_waits(
+                            watch,
+                            report.seconds_left,
+                            &bar,
+                            is_live,
+                            &mut last_waits,
+                        );
+                    }
+                }
+                // Without a batch to look in, a request whose answer was lost cannot be repeated.
+                Err(Failure::Unreachable(_) | Failure::Busy(_))
+                    if self.batch.is_some() && last_heard.elapsed() < limits::AGENT_ABSENCE =>
+                {
+                    was_away = true;
+                }
+                Err(failure) => break Err(failure),
+            }
+        };
+        bar.finish_and_clear();
+        self.note = ended.as_ref().err().map(ToString::to_string);
+        ended
+    }
+
+    /// Fetches new results, and feeds in as many refused nodes as there is room for.
+    fn catch_up(
+        &mut self,
+        client: &Client,
+        pending: bool,
+        feed: Feed<'_>,
+    ) -> Result<Activity, Failure> {
+        let Some(id) = self.batch else {
+            let nodes = ask!(client, Request::Status, Status)?.nodes;
+            feed(
+                self,
+                nodes.map_or(1, |nodes| nodes.lane.queue.saturating_sub(nodes.lane.queued)),
+            )?;
+            return Ok(Activity::default());
+        };
+        let batch = ask!(
+            client,
+            Request::Node(NodeRequest::Batch { id, from: self.next, pending }),
+            Batch
+        )?;
+        let activity = Activity { under_way: batch.under_way, seconds_left: batch.seconds_left };
+        let room = if batch.stopped.is_some() { usize::MAX } else { batch.room };
+        self.take_in(*batch);
+        feed(self, room)?;
+        Ok(activity)
+    }
+
+    fn print_news(&mut self, bar: &ProgressBar, is_live: bool, out: &Output) {
+        let ended = self.results.iter().filter(|result| has_ended(result)).count();
+        let before = ended.saturating_sub(self.news.len());
+        for (number, place) in (before + 1..).zip(std::mem::take(&mut self.news)) {
+            let NodeResult { node, outcome, reason, .. } = &self.results[place];
+            // The summary gives each error, once.
+            let reason = if outcome.is_success() { format!(": {reason}") } else { String::new() };
+            if !is_live {
+                out.line(format_args!(
+                    "[{number}/{}] {node} {outcome}{reason}",
+                    self.results.len()
+                ));
+            }
+        }
+        bar.set_position(ended as u64);
+    }
+
+    fn print_waits(
+        &self,
+        watch: Watch<'_>,
+        seconds_left: Option<u64>,
+        bar: &ProgressBar,
+        is_live: bool,
+        last: &mut String,
+    ) {
+        let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+        for result in self.results.iter().filter(|result| result.outcome.is_pending()) {
+            let reason = if result.reason.is_empty() { "under way" } else { &result.reason };
+            by_reason.entry(reason).or_default().push(&result.node);
+        }
+        let lines: Vec<String> = by_reason
+            .iter()
+            .take(8)
+            .map(|(reason, nodes)| format!("  {}: {reason}", some_of(nodes, nodes.len(), 4)))
+            .collect();
+        let left = or_blank(seconds_left.map(|seconds| {
+            format!(", about {} left", format_duration(Duration::from_secs(seconds)))
+        }));
+        let waits = lines.join("\n");
+        if is_live {
+            let lines: String =
+                lines.iter().map(|line| crate::text::printable(line) + "\n").collect();
+            bar.set_message(format!("{lines}{}{left}", watch.verb));
+        } else if waits != *last && !lines.is_empty() {
+            watch.out.line(format_args!("{} goes on{left}:", watch.verb));
+            watch.out.lines(lines);
+        }
+        *last = waits;
+    }
+
+    fn describe_pause(&self, why: &str) -> String {
+        let id = or_blank(self.batch);
+        format!(
+            "batch {id} is paused, as {why}; `pointsman batch resume {id}` goes on, and `cancel` or `undo` ends it"
+        )
+    }
+
+    fn leave(&self, why: &str) -> String {
+        let busy = self.results.iter().filter(|result| result.outcome == Outcome::Busy).count();
+        let unsent = or_blank((busy > 0).then(|| format!(", and {busy} nodes were not accepted")));
+        let batch =
+            or_blank(self.batch.map(|id| format!("; `pointsman batch wait {id}` follows it")));
+        format!("{why}: accepted work keeps running{unsent}{batch}")
+    }
+
+    /// Prints the outcome, and returns the command's own. `followed` is how the wait ended, if there was one.
+    pub fn finish(
+        mut self,
+        watch: Watch<'_>,
+        followed: Option<Result<(), Failure>>,
+    ) -> Result<(), Failure> {
+        self.still_running =
+            self.paused.is_none() && self.results.iter().any(|result| result.outcome.is_pending());
+        watch.out.report(&self, |progress| progress.summarise(watch, followed.is_some()));
+        followed.unwrap_or(Ok(()))?;
+        report::verdict("node", self.results.iter().map(|result| result.outcome))
+    }
+
+    /// After a wait, each node has had its line, so only those that did not succeed are listed again.
+    fn summarise(&self, Watch { out, verb, .. }: Watch<'_>, has_waited: bool) {
+        let results = &self.results;
+        if !has_waited {
+            out.lines(report::results(results));
+            out.lines(self.limits.iter().map(|limits| format!("limits: {limits}")).collect());
+        }
+        let batch = or_blank(self.batch.map(|id| format!(" (batch {id})")));
+        let counts = if results.is_empty() {
+            "no node".into()
+        } else {
+            tally(&Outcome::count(results.iter().map(|result| result.outcome)))
+        };
+        out.line(format_args!("{verb}{batch}: {counts}"));
+        if has_waited {
+            let unsuccessful =
+                results.iter().filter(|result| has_ended(result) && !result.outcome.is_success());
+            out.lines(
+                report::results(unsuccessful).iter().map(|line| format!("  {line}")).collect(),
+            );
+        }
+        for erasure in [Erasure::Off, Erasure::Unknown] {
+            let goes_ahead = |result: &&NodeResult| {
+                result.outcome == Outcome::Succeeded || result.outcome.is_pending()
+            };
+            let count = results
+                .iter()
+                .filter(goes_ahead)
+                .filter(|result| result.erasure == Some(erasure))
+                .count();
+            if count > 0 {
+                out.aside(format_args!("note: on {count} of them, {erasure}"));
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Activity {
+    under_way: usize,
+    seconds_left: Option<u64>,
+}
+
+/// Whom to ask about a batch, and where to print.
+#[derive(Clone, Copy)]
+pub struct Watch<'a> {
+    pub client: &'a Client,
+    pub out: &'a Output,
+    pub verb: Verb,
+}
+
+impl Watch<'_> {
+    /// Why the wait may be long. If the agent cannot say, the wait itself will report that.
+    fn print_notes(self) {
+        let Ok(status) = ask!(self.client, Request::Status, Status) else { return };
+        if status.paused {
+            self.out.aside("the agent is paused; `pointsman resume` lets the work start");
+        }
+        for note in status.nodes.iter().flat_map(|nodes| &nodes.notes) {
+            self.out.aside(format_args!("note: {note}"));
+        }
+    }
+}

@@ -1,0 +1,167 @@
+use super::*;
+
+/// Each node's name begins with its rack, a letter.
+fn racks(nodes: &[&str]) -> Groups {
+    nodes.iter().map(|node| (node.to_string(), vec![Some(node[..1].to_owned()); 2])).collect()
+}
+
+fn waiting<'a>(nodes: &[&'a str]) -> Vec<Waiting<'a>> {
+    nodes
+        .iter()
+        .zip(0..)
+        .map(|(uuid, job)| Waiting { job, uuid, is_resumed: uuid.ends_with('!') })
+        .collect()
+}
+
+fn fresh<'a>(limits: &'a Options, groups: &'a Groups) -> Progress<'a> {
+    let (under_way, failed, others_down) = Default::default();
+    Progress {
+        limits,
+        max_failures: None,
+        groups,
+        succeeded: 0,
+        failures: 0,
+        under_way,
+        failed,
+        others_down,
+    }
+}
+
+fn rounds(progress: Progress<'_>, nodes: &[&'static str]) -> String {
+    let names = |round: Vec<u64>| {
+        round.iter().map(|job| nodes[usize::try_from(*job).unwrap()]).collect::<Vec<_>>().join(" ")
+    };
+    progress.rounds(waiting(nodes), 99).into_iter().map(names).collect::<Vec<_>>().join(" | ")
+}
+
+fn per_rack(most: usize) -> Options {
+    Options { per: vec![("rack".into(), most)], ..Options::default() }
+}
+
+#[test]
+fn no_harm_unasked_several_nodes_in_service_get_a_canary_and_a_quarter() {
+    let resolve = |options: Options, verb, nodes, failures| {
+        options.resolve(verb, nodes, failures).map(|limits| (limits.canary, limits.parallel))
+    };
+    let none = Options::default;
+    assert_eq!(resolve(none(), Verb::Rebuild, 2, None), Some((Some(1), Some(1))));
+    assert_eq!(resolve(none(), Verb::Service, 11, None), Some((Some(1), Some(2))));
+    assert_eq!(resolve(none(), Verb::Rebuild, 8, Some(3)), Some((None, Some(3))));
+    assert_eq!(
+        resolve(Options { canary: Some(3), ..none() }, Verb::Rebuild, 8, None),
+        Some((Some(3), Some(3)))
+    );
+    assert_eq!(
+        resolve(Options { parallel: Some(1), ..none() }, Verb::Rebuild, 8, Some(3)),
+        Some((None, Some(1)))
+    );
+    assert_eq!(
+        resolve(Options { soak: Some(Duration::ZERO), ..none() }, Verb::Reboot, 8, None),
+        Some((Some(1), None))
+    );
+    assert_eq!(
+        resolve(Options { pause_after_canary: true, ..none() }, Verb::Reboot, 8, None),
+        Some((Some(1), None))
+    );
+    assert_eq!(
+        [resolve(none(), Verb::Rebuild, 1, None), resolve(none(), Verb::Deploy, 9, Some(1))],
+        [None, None]
+    );
+}
+
+#[test]
+fn the_order_keeps_each_limit_and_takes_the_largest_rack_first() {
+    let nodes = ["a1", "b1", "b2", "b3", "c1", "c2"];
+    let groups = &racks(&nodes);
+    let order = |limits: Options| rounds(fresh(&limits, groups), &nodes);
+    assert_eq!(
+        order(Options { canary: Some(1), parallel: Some(3), ..Options::default() }),
+        "a1 | b1 b2 b3 | c1 c2"
+    );
+    assert_eq!(order(per_rack(1)), "b1 c1 a1 | b2 c2 | b3");
+    assert_eq!(order(Options { parallel: Some(2), ..per_rack(1) }), "b1 c1 | b2 a1 | b3 c2");
+    assert_eq!(
+        order(Options { by: Some("rack".into()), ..per_rack(2) }),
+        "a1 | b1 b2 | b3 | c1 c2"
+    );
+    let none = Options::default();
+    assert_eq!(
+        rounds(Progress { max_failures: Some(1), ..fresh(&none, groups) }, &nodes),
+        "a1 | b1 b2 | b3 c1 c2"
+    );
+    let by_rack = Options { by: Some("rack".into()), ..per_rack(2) };
+    let left = [per_rack(1), by_rack, none]
+        .map(|limits| fresh(&limits, groups).rounds_left(&waiting(&nodes), 4));
+    assert_eq!(left, [3, 4, 2]);
+    assert!(in_natural_order("r2") < in_natural_order("r10"));
+}
+
+#[test]
+fn a_failed_node_and_one_that_something_else_has_down_go_on_counting() {
+    let (limits, groups) = (&per_rack(1), &racks(&["a1", "a2", "b1", "b2", "c1", "c2!"]));
+    let progress =
+        Progress { failed: vec!["a1"], others_down: vec!["b1"], ..fresh(limits, groups) };
+    assert_eq!(progress.neighbour_down("b2"), Some(("b1", "rack=b".into())));
+    assert_eq!(rounds(progress.clone(), &["a2", "b2", "c1"]), "c1");
+    // A node that is down already goes first, and frees its rack.
+    assert_eq!(rounds(progress, &["b2", "b1", "c1", "c2!"]), "c2! b1 | b2 c1");
+
+    let limits = &Options { parallel: Some(2), canary: Some(2), ..Options::default() };
+    let hold = |succeeded, failures, failed| {
+        Progress { succeeded, failures, failed, under_way: vec!["a1"], ..fresh(limits, groups) }
+            .blanket_hold()
+    };
+    assert_eq!([hold(0, 0, vec![]), hold(2, 0, vec![])], [None, None]);
+    assert_eq!(
+        [hold(1, 0, vec![]), hold(0, 1, vec![]), hold(2, 1, vec!["b1"])],
+        [Some(Hold::Canary), Some(Hold::Canary), Some(Hold::Parallel)]
+    );
+}
+
+#[test]
+fn only_a_node_that_should_serve_can_be_down() {
+    let node = |provision_state, power: &str, maintenance| Node {
+        provision_state,
+        power_state: Some(power.into()),
+        maintenance,
+        ..Node::default()
+    };
+    let down = [
+        node(State::Active, "power off", false),
+        node(State::Active, "power on", true),
+        node(State::DeployFailed, "power on", false),
+    ];
+    let up = [node(State::Active, "power on", false), node(State::Available, "power off", true)];
+    assert!(down.iter().all(is_down) && !up.iter().any(is_down));
+}
+
+/// With nodes that take between one and two units of time.
+#[test]
+fn a_thousand_nodes_in_uneven_racks_take_little_more_than_the_least_time() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let names: Vec<String> = (0..1000)
+        .map(|number| {
+            format!("{}{number}", char::from(b'A' + random.u8(..50).min(random.u8(..50))))
+        })
+        .collect();
+    let names: Vec<&str> = names.iter().map(String::as_str).collect();
+    let takes: Vec<u32> = names.iter().map(|_| random.u32(100..200)).collect();
+    let (limits, groups) = (&Options { parallel: Some(25), ..per_rack(1) }, &racks(&names));
+    let (mut left, mut ends, mut now) = (waiting(&names), BTreeSet::new(), 0);
+    while !left.is_empty() || !ends.is_empty() {
+        let under_way = ends.iter().map(|(_, uuid)| *uuid).collect();
+        let plan = Progress { under_way, ..fresh(limits, groups) }.plan(left);
+        let starts = plan.iter().filter(|(_, hold)| hold.is_none());
+        ends.extend(
+            starts.map(|(node, _)| (now + takes[usize::try_from(node.job).unwrap()], node.uuid)),
+        );
+        left = plan.into_iter().filter(|(_, hold)| hold.is_some()).map(|(node, _)| node).collect();
+        now = ends.pop_first().unwrap().0;
+    }
+    let mut by_rack: BTreeMap<&str, u32> = BTreeMap::new();
+    for (name, time) in names.iter().zip(&takes) {
+        *by_rack.entry(&name[..1]).or_default() += time;
+    }
+    let least = by_rack.into_values().chain([takes.iter().sum::<u32>() / 25]).max().unwrap();
+    assert!(now * 10 <= least * 11, "{now} against {least}");
+}

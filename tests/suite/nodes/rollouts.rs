@@ -1,0 +1,250 @@
+//! Rollouts: a bad change costs one node, and a good one keeps every limit.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::{Site, outcomes};
+use crate::support::{Options, Proxy, Rule, text, wait_for};
+
+const SUM: &str = "0123456789abcdef0123456789abcdef";
+
+/// Each hook notes its run. The check passes unless there is a file `sick`, and a drain lasts while
+/// there is a file named after the node.
+const HOOKS: &str = r#"
+[hooks.app]
+before = ["sh", "-c", "cd $HOME; echo before $0 >> hooks.log; while test -e $0; do sleep 0.05; done", "{name}"]
+check = ["sh", "-c", "cd $HOME; grep -q '\"uuid\"' && ! test -e sick || { echo not ready; exit 1; }"]
+after = ["sh", "-c", "echo after $0 >> $HOME/hooks.log", "{name}"]
+on_failure = ["sh", "-c", "echo failed $0 >> $HOME/hooks.log", "{name}"]
+timeout = "3s"
+"#;
+
+/// Nodes in service, in three racks, each with an image of its own.
+fn fleet(count: usize) -> Site {
+    let site =
+        Site::start(Options::default(), count, &format!("sweep_interval = '500ms'\n{HOOKS}"));
+    for (number, node) in site.nodes.iter().enumerate() {
+        site.ironic.patch(node, "/extra/rack", format!("r{}", number % 3));
+        site.ironic.patch(node, "/instance_info/image_source", format!("file:///old-{number}"));
+    }
+    site.agent.run("node deploy node-* --yes --wait").exits(0);
+    site
+}
+
+fn rebuilds(site: &Site) -> Vec<String> {
+    let requests = site.proxy.requests().into_iter();
+    requests
+        .filter(|call| call.body["target"] == "rebuild" && call.status == Some(202))
+        .map(|call| call.path)
+        .collect()
+}
+
+fn images(site: &Site) -> Vec<Value> {
+    site.nodes
+        .iter()
+        .map(|node| site.ironic.node(node)["instance_info"]["image_source"].clone())
+        .collect()
+}
+
+fn hook_log(site: &Site) -> Vec<(String, String)> {
+    let log = std::fs::read_to_string(site.agent.path("hooks.log")).unwrap_or_default();
+    log.lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(hook, node)| (hook.into(), node.into()))
+        .collect()
+}
+
+/// Returns the most nodes that were down at once.
+fn assert_one_down_in_each_rack(site: &Site) -> usize {
+    let rack = |node: &String| site.nodes.iter().position(|other| other == node).unwrap() % 3;
+    let (mut down, mut most) = (BTreeSet::new(), 0);
+    for (hook, node) in hook_log(site) {
+        match hook.as_str() {
+            "after" => down.remove(&node),
+            _ => down.insert(node),
+        };
+        assert_eq!(down.iter().map(rack).collect::<BTreeSet<_>>().len(), down.len(), "{down:?}");
+        most = most.max(down.len());
+    }
+    most
+}
+
+#[test]
+fn no_harm_unasked_a_slip_costs_no_node() {
+    let site = fleet(3);
+    let (agent, server) = (&site.agent, Proxy::to(site.ironic.url()));
+    server.set_rule(|call| {
+        Rule::Answer(if call.path.contains("slip") { 404 } else { 403 }, Value::Null)
+    });
+    let rebuild = |flags: &str| agent.run(&format!("node rebuild node-* --yes {flags}"));
+    let url = |name| format!("{}/{name}", server.url());
+    for more in ["--dry-run", "--wait"] {
+        let ran = rebuild(&format!("--image {} --checksum {SUM} {more}", url("slip?sig=MARKED")))
+            .exits(1)
+            .says("3 refused");
+        assert_eq!((ran.out.matches("HTTP 404").count(), ran.out.contains("MARKED")), (1, false));
+    }
+    rebuild(&format!("--image {} --checksum {}", url("good"), url("slip.sha256")))
+        .exits(1)
+        .says("slip.sha256");
+    rebuild(&format!("--image {}", url("good"))).exits(2).says("--checksum");
+    // The conductor may have a login that the agent has not.
+    rebuild(&format!("--image {} --checksum {SUM} --dry-run", url("private")))
+        .exits(0)
+        .says("round 3: active; file:///old-2 -> http")
+        .says("1 first as a canary; at most 1 down at once");
+    assert!(server.requests().iter().all(|call| call.method == "HEAD"));
+
+    rebuild("--per extra.row=1").exits(1).says("extra.row is not set on node-0000, node-0001");
+    rebuild("--hooks nosuch").exits(2).says("[hooks.nosuch]");
+    rebuild("--where extra.rack=r9").exits(1).says("matches no node");
+    agent.run("node rebuild rack-* --yes").exits(1).says("matches no node");
+    agent.run("node rebuild node-*").exits(2).says("--yes");
+    assert_eq!(agent.run("node list --where extra.rack=r1 --names").out, "node-0001\n");
+    site.ironic.patch("node-0000", "/instance_info", json!({}));
+    agent.run("node rebuild node-0000 --dry-run").exits(1).says("no image");
+    agent.run("node service node-0001 --runbook CUSTOM_NOSUCH").exits(1).says("no runbook");
+    assert_eq!(rebuilds(&site), [""; 0]);
+}
+
+#[test]
+fn a_failed_check_costs_one_canary_resume_keeps_the_limits_across_a_crash_and_undo_restores() {
+    let mut site = fleet(9);
+    let old = images(&site);
+    site.agent.write("sick", "");
+    site.agent.run("hook app check node-0000").exits(1).says("not ready");
+    let rollout = "node rebuild node-* --image file:///new --hooks app --per extra.rack=1 --parallel 3 --name spring --reason CHG-1 --yes --wait";
+    site.agent
+        .run(rollout)
+        .exits(1)
+        .says("its check hook failed")
+        .says("not ready")
+        .says("is paused");
+    assert_eq!(rebuilds(&site).len(), 1);
+    assert_eq!(
+        hook_log(&site).into_iter().map(|(hook, _)| hook).collect::<Vec<_>>(),
+        ["before", "failed"]
+    );
+    site.agent.run("status --check").exits(1).says("paused with 8 nodes left");
+
+    std::fs::remove_file(site.agent.path("sick")).unwrap();
+    site.agent.write("node-0004", "");
+    site.agent.run("batch resume spring").exits(0);
+    wait_for("a drain", || {
+        hook_log(&site).iter().any(|(_, node)| node == "node-0004").then_some(())
+    });
+    let waited = site.agent.run("batch wait spring --timeout 100ms --json").exits(1).json();
+    assert_eq!(
+        (&waited["still_running"], text(&waited["note"]).contains("keeps running")),
+        (&json!(true), true)
+    );
+    site.agent.until("batch show spring", |batch| {
+        batch.to_string().contains("node-0004 of extra.rack=r1 is down")
+    });
+    site.agent.crash();
+    std::fs::remove_file(site.agent.path("node-0004")).unwrap();
+    site.agent.launch(&[]);
+    site.agent.run("batch wait spring").exits(0).says("9 succeeded");
+    assert_eq!((rebuilds(&site).len(), BTreeSet::from_iter(rebuilds(&site)).len()), (9, 9));
+    assert!(assert_one_down_in_each_rack(&site) > 1);
+    site.agent.run("batch report spring").says("CHG-1").says("file:///old-8 -> file:///new");
+
+    site.agent
+        .run("batch undo spring")
+        .exits(2)
+        .says("second wipe")
+        .says("file:///new -> file:///old-0");
+    site.agent.run("batch undo spring --yes --wait").exits(0).says("9 succeeded");
+    assert_eq!(images(&site), old);
+    assert_one_down_in_each_rack(&site);
+}
+
+#[test]
+fn no_harm_unasked_a_change_that_always_fails_breaks_exactly_as_many_nodes_as_allowed() {
+    let site = fleet(8);
+    let set_fault = |fault: &str| {
+        site.nodes.iter().for_each(|node| site.ironic.patch(node, "/driver_info/lab_deploy", fault))
+    };
+    let broken = || site.nodes.iter().filter(|node| site.state(node) != "active").count();
+    set_fault("fail");
+    site.agent.run("node rebuild node-* --yes --wait --max-failures 3").exits(1).says("is paused");
+    assert_eq!((broken(), rebuilds(&site).len()), (3, 3));
+
+    set_fault("none");
+    site.agent.run("batch resume 2").exits(2).says("overwrites the root disk");
+    site.agent.run("batch resume 2 --yes --wait").exits(0).says("8 succeeded");
+    assert_eq!((broken(), rebuilds(&site).len()), (0, 11));
+
+    set_fault("fail");
+    site.agent.run("node rebuild node-* --yes --wait --image file:///bad").exits(1);
+    assert_eq!(broken(), 1);
+    set_fault("none");
+    site.agent.run("batch undo 3 --yes --wait").exits(0).says("1 succeeded");
+    assert_eq!((broken(), &images(&site)[0]), (0, &json!("file:///old-0")));
+    site.agent.run("batch show 3").says("7 cancelled");
+}
+
+#[test]
+fn a_rollout_waits_for_a_person_a_neighbour_and_its_conductor() {
+    let site = fleet(4);
+    let Site { agent, ironic, proxy, .. } = &site;
+    agent.run("node maintenance set node-0003 --reason disk").exits(0);
+    agent.await_sweeps("nodes", 1);
+    let drive = r#"{"meta_data":{"hostname":"{name}"},"user_data":"${name}"}"#;
+    let words = "node rebuild node-0000 node-0001 node-0002 --per extra.rack=1 --soak 300ms --pause-after-canary --wait --config-drive";
+    agent
+        .feed(&words.split(' ').chain([drive]).collect::<Vec<_>>(), "")
+        .exits(1)
+        .says("the canary has passed");
+    let sent = proxy.requests().into_iter().rfind(|call| call.method == "PUT").unwrap().body;
+    assert_eq!(
+        sent["configdrive"],
+        json!({"meta_data": {"hostname": "node-0001"}, "user_data": "${name}"})
+    );
+
+    let down = json!({"error_message": json!({"faultstring": "Resource temporarily unavailable"}).to_string()});
+    proxy.set_rule(
+        move |call| if call.method == "PUT" { Rule::Answer(503, down.clone()) } else { Rule::Pass },
+    );
+    agent.reload(&super::config(
+        proxy,
+        &format!("retry_deadline = '1ms'\nsweep_interval = '300ms'\n{HOOKS}"),
+    ));
+    agent.run("batch resume 3").exits(0);
+    wait_for("three refusals", || {
+        (proxy.requests().iter().filter(|call| call.status == Some(503)).count() > 2).then_some(())
+    });
+    agent.run("batch pause 3").exits(0).says("has paused it");
+    proxy.set_rule(|_| Rule::Pass);
+    agent.await_sweeps("nodes", 3);
+    assert_eq!(rebuilds(&site).len(), 1);
+    agent.run("batch resume 3").exits(0);
+    let batch = agent.until("batch show 3", |batch| batch["pending"] == 1);
+    assert_eq!(outcomes(&batch), ["queued", "succeeded", "succeeded"]);
+    agent.run("batch show 3").says("node-0003 of extra.rack=r0 is down");
+    ironic.patch("node-0003", "/maintenance", false);
+    agent.run("batch wait 3").exits(0);
+}
+
+#[test]
+fn reboots_go_one_rack_after_another_and_a_cancel_hands_a_drained_node_back() {
+    let site = fleet(6);
+    site.agent
+        .run("node reboot node-* --yes --by extra.rack --parallel 1 --hooks app --wait")
+        .exits(0);
+    let order: Vec<String> = hook_log(&site)
+        .into_iter()
+        .filter(|(hook, _)| hook == "after")
+        .map(|(_, node)| node[8..].into())
+        .collect();
+    assert_eq!(order, ["0", "3", "1", "4", "2", "5"]);
+
+    site.agent.write("node-0000", "");
+    site.agent.run("node rebuild node-0000 --hooks app").exits(0);
+    wait_for("the drain", || (hook_log(&site).len() == 13).then_some(()));
+    site.agent.run("batch cancel 3").exits(0);
+    std::fs::remove_file(site.agent.path("node-0000")).unwrap();
+    site.agent.run("batch wait 3").exits(1).says("1 cancelled");
+    assert_eq!((hook_log(&site)[13].0.as_str(), rebuilds(&site).len()), ("after", 0));
+}
