@@ -101,7 +101,7 @@ fn stored_words_that_are_compared_stay_the_same() {
     assert_eq!(json!(node.claim()), first_record("job")["before"]["owner"]);
     let payload: Payload = parse(first_record("payload"));
     let flags: Vec<_> = payload.flags().collect();
-    assert_eq!(flags, ["--config-drive", "--rescue-password", "--steps"]);
+    assert_eq!(flags, ["--image", "--config-drive", "--rescue-password", "--steps"]);
 }
 
 /// If this changed, a repeated request would no longer join its queued job.

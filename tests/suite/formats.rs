@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::Agent;
 
-/// Whether `now` has all that `then` had. It may have more fields.
+/// Whether `now` has all that `then` had. It may have more fields, and words where there were none.
 pub fn keeps(then: &Value, now: &Value) -> bool {
     match (then, now) {
         (Value::Object(then), Value::Object(now)) => {
@@ -17,6 +17,7 @@ pub fn keeps(then: &Value, now: &Value) -> bool {
             then.len() == now.len() && then.iter().zip(now).all(|(then, now)| keeps(then, now))
         }
         (Value::String(any), _) if any == "*" => true,
+        (Value::String(nothing), Value::String(_)) if nothing.is_empty() => true,
         _ => then == now,
     }
 }

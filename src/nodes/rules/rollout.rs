@@ -163,9 +163,15 @@ impl<'a> Progress<'a> {
         self.groups.get(uuid)?.get(field)?.as_deref()
     }
 
+    /// The node's value of the field `by`.
+    fn group(&self, uuid: &str) -> Option<&'a str> {
+        self.limits.by.as_ref()?;
+        self.value(uuid, self.limits.per.len())
+    }
+
     /// Each waiting node, best first, with what holds it up if all those before it start that may.
     pub fn plan(&self, mut waiting: Vec<Waiting<'a>>) -> Vec<(Waiting<'a>, Option<Hold>)> {
-        let (per, by) = (&self.limits.per, self.limits.per.len());
+        let per = &self.limits.per;
         let keys =
             |uuid: &'a str| (0..per.len()).map(move |field| (field, self.value(uuid, field)));
         let resumed: Vec<&str> =
@@ -181,14 +187,14 @@ impl<'a> Progress<'a> {
         waiting.sort_by_cached_key(|node| {
             (
                 !node.is_resumed,
-                self.value(node.uuid, by).map(in_natural_order),
+                self.group(node.uuid).map(in_natural_order),
                 !down.contains(node.uuid),
                 Reverse(rounds_left(node.uuid)),
                 node.job,
             )
         });
         let current = self.under_way.first().copied().or(waiting.first().map(|node| node.uuid));
-        let current_group = current.and_then(|uuid| self.value(uuid, by));
+        let current_group = current.and_then(|uuid| self.group(uuid));
 
         let (mut under_way, mut own) = (self.under_way.len(), own_down().count());
         let mut judge = |node: Waiting<'a>| {
@@ -198,7 +204,7 @@ impl<'a> Progress<'a> {
             let is_group_full = keys(node.uuid)
                 .any(|key| counts.get(&key).is_some_and(|count| *count >= per[key.0].1));
             let hold = (self.hold(under_way, if is_own { under_way } else { own }))
-                .or((self.value(node.uuid, by) != current_group).then_some(Hold::EarlierGroup))
+                .or((self.group(node.uuid) != current_group).then_some(Hold::EarlierGroup))
                 .or(is_group_full.then_some(Hold::GroupLimit));
             if hold.is_none() {
                 under_way += 1;
@@ -248,7 +254,7 @@ impl<'a> Progress<'a> {
         let width = self.limits.parallel.unwrap_or(cap).min(cap).max(1);
         let mut by_group: BTreeMap<_, Vec<&str>> = BTreeMap::new();
         for uuid in waiting.iter().map(|node| node.uuid).chain(self.under_way.iter().copied()) {
-            by_group.entry(self.value(uuid, self.limits.per.len())).or_default().push(uuid);
+            by_group.entry(self.group(uuid)).or_default().push(uuid);
         }
         let rounds = |nodes: &Vec<&str>| {
             let per_field = self.limits.per.iter().enumerate().flat_map(|(field, (_, most))| {
