@@ -353,8 +353,11 @@ impl Conductor {
             self.occupy_thread();
         } else if run.booted && node.machine_fault == step_fault {
             let step = text(&run.current.step["step"]);
-            let error =
-                format!("Step deploy.{step} failed on node {}. input/output error", node.uuid);
+            let kind = if resumed == "cleaning" { "Clean" } else { "Deploy" };
+            let error = format!(
+                "{kind} step deploy.{step} failed on node {}. input/output error",
+                node.uuid
+            );
             self.fail(number, error, now);
         } else if let Some(part) = run.rest.pop_front() {
             run.current = part;

@@ -215,7 +215,7 @@ impl Api<'_> {
             "target_power_state" => json!(node.target_power),
             "conductor" => json!(self.ironic.alive(self.call.now).then_some(HOST)),
             "fault" => Value::Null,
-            "deploy_step" => current_step(node, &["deploying", "wait call-back", "deploy failed"]),
+            "deploy_step" => current_step(node, &["deploying", "wait call-back"]),
             "clean_step" => current_step(node, &["cleaning", "clean wait"]),
             "service_step" => current_step(node, &["servicing", "service wait"]),
             "driver_internal_info" => match node.last_heartbeat {

@@ -119,11 +119,14 @@ fn choose_error<'a>(history: &'a [Event], node: &Node) -> Option<&'a Event> {
         .iter()
         .take_while(is_recent)
         .filter(|event| event.severity.as_deref() == Some("ERROR"));
-    // The event that closes an operation only names its step, and power sync has errors of its own.
+    // The event that closes an operation only names its step. Power sync and later power changes have
+    // errors of their own, and Ironic gives the latter no type.
+    let is_about_power = |event: &'a Event| {
+        let text = event.event.as_deref().unwrap_or_default();
+        kind(event) == "monitoring" || text.starts_with("Failed to change power state")
+    };
     let has_failed = node.provision_state.is_failed();
-    errors.min_by_key(|event| {
-        (kind(event).ends_with("_end"), has_failed && matches!(kind(event), "monitoring" | "power"))
-    })
+    errors.min_by_key(|event| (kind(event).ends_with("_end"), has_failed && is_about_power(event)))
 }
 
 fn ports(api: &Api, path: &str) -> Result<Vec<Port>, Fault> {
@@ -235,5 +238,14 @@ mod tests {
             "deployment_end"
         );
         assert_eq!(chosen(&[("08:00", "cleaning")]), None);
+
+        let event = |kind: &str, text: &str| Event {
+            created_at: node.provision_updated_at,
+            severity: Some("ERROR".into()),
+            event_type: Some(kind.into()),
+            event: Some(text.into()),
+        };
+        let history = [event("UNKNOWN", "Failed to change power state"), event("deploying", "why")];
+        assert_eq!(choose_error(&history, &node).unwrap().event.as_deref(), Some("why"));
     }
 }

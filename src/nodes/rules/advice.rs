@@ -53,8 +53,17 @@ pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
             "Give the reason, and it no longer asks for attention.",
             Some(Action::GiveReason),
         ));
-    } else if node.maintenance && node.fault.as_deref() != Some("power failure") {
-        steps.push(say("End the maintenance.", Some(Action::Verb(Verb::EndMaintenance))));
+    } else if node.fault.as_deref() == Some("power failure") {
+        if !verbs.is_empty() {
+            steps.push(say("Wait until Ironic has ended the maintenance.", None));
+        }
+    } else if node.maintenance {
+        let text = if node.fault.is_some() {
+            "End the maintenance that Ironic set."
+        } else {
+            "End the maintenance."
+        };
+        steps.push(say(text, Some(Action::Verb(Verb::EndMaintenance))));
     }
     for (verb, text) in verbs {
         let action =
@@ -77,9 +86,9 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
     let node = case.node;
     let is_orphan = case.trouble == Some(&Trouble::Orphan);
     let after_cleaning = || {
-        let mut verbs = vec![(Verb::Manage, "Take it back.")];
+        let mut verbs = vec![(Verb::Manage, "Take it back to manageable.")];
         if case.erasure != Erasure::Off && node.target_provision_state == Some(State::Available) {
-            verbs.push((Verb::Provide, "Its disks are not wiped until cleaning has run again."));
+            verbs.push((Verb::Provide, "Clean it again. Its disks are not wiped until then."));
         }
         verbs
     };
@@ -90,20 +99,26 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
         State::DeployFailed => {
             vec![(
                 Verb::Deploy,
-                "Deploy again. If it failed before the image was written, the disk is still whole.",
+                "Deploy again. If it failed before the write began, the old data is still on the disk.",
             )]
         }
         State::Enroll if case.symptom() == Some(Symptom::Failed) => {
             vec![(Verb::Manage, "Verify it again.")]
         }
-        State::InspectFailed | State::AdoptFailed => vec![(Verb::Manage, "Take it back.")],
+        State::InspectFailed | State::AdoptFailed => {
+            vec![(Verb::Manage, "Take it back to manageable.")]
+        }
         State::RescueFailed | State::UnrescueFailed => {
             vec![(Verb::Unrescue, "Boot its own system again.")]
         }
         State::ServiceFailed => {
             vec![(Verb::Abort, "Give up the servicing, which makes it active again.")]
         }
-        state if state.is_waiting() => vec![(Verb::Abort, "End the wait.")],
+        State::DeployWait => vec![(
+            Verb::Abort,
+            "If it is really stuck, end the wait. Before API version 1.110, only undeploy does that.",
+        )],
+        state if state.is_waiting() => vec![(Verb::Abort, "If it is really stuck, end the wait.")],
         state if state.is_held() => vec![(Verb::Unhold, "Let it go on.")],
         _ => Vec::new(),
     }
@@ -111,6 +126,9 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
 
 fn warning(verb: Verb, state: &State, erasure: Erasure) -> Option<String> {
     match (verb, erasure) {
+        (Verb::Abort, _) if state.is_waiting() => {
+            Some("this can cut a running step short, and leaves the node failed".into())
+        }
         (Verb::Abort, _) if *state != State::DeployHold => None,
         (Verb::Undeploy | Verb::Provide, Erasure::On) => Some("this wipes the disks".into()),
         (Verb::Undeploy, Erasure::Off) => {
@@ -134,12 +152,18 @@ impl NextStep {
 
 /// A word for the node that a shell and an option parser both take as it is.
 pub fn shell_name(node: &Node) -> &str {
-    let is_plain = |name: &&str| is_possible_name(name) && !name.starts_with(['-', '~']);
-    [node.label(), &node.uuid].into_iter().find(is_plain).unwrap_or("NODE")
+    [node.label(), &node.uuid].into_iter().find(|name| is_plain(name)).unwrap_or("NODE")
+}
+
+fn is_plain(name: &str) -> bool {
+    is_possible_name(name) && !name.starts_with(['-', '~'])
 }
 
 fn command(action: Action, nodes: &[&str], tool: &Tool) -> String {
     let baremetal = match tool {
+        Tool::Baremetal(Some(cloud)) if is_plain(cloud) => {
+            format!("baremetal --os-cloud {cloud} node")
+        }
         Tool::Baremetal(Some(cloud)) => {
             format!("baremetal --os-cloud '{}' node", cloud.replace('\'', r"'\''"))
         }

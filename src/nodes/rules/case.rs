@@ -16,17 +16,17 @@ const BOOT_TIME: Duration = Duration::from_mins(15);
 /// How long one call to a BMC may hold a node's lock.
 const BMC_TIME: Duration = Duration::from_mins(5);
 
-/// How Ironic's own reasons for a maintenance begin.
+/// How those of Ironic's own reasons for a maintenance begin that may not name the node.
 const IRONICS_REASONS: [&str; 9] = [
-    "During ",
-    "Failed to ",
-    "Node ",
-    "Agent ",
-    "Timeout ",
-    "Unexpected ",
-    "Error ",
-    "Clean",
-    "Servic",
+    "During sync_power_state",
+    "Timeout reached",
+    "Failed to tear down",
+    "Failed to clean up",
+    "Asynchronous exception",
+    "By request, the ",
+    "Cleaning aborted as",
+    "Service aborted as",
+    "Cleaning a node in",
 ];
 
 /// The kind of thing that is wrong with a node. A node's cause says why.
@@ -128,8 +128,10 @@ impl<'a> Case<'a> {
         let node = self.node;
         let reason =
             node.maintenance_reason.as_deref().filter(|reason| !reason.trim().is_empty())?;
+        let recorded = self.details.and_then(|details| details.error.as_deref());
         let is_ironics = node.fault.is_some()
-            && (node.last_error.as_deref().is_none_or(|error| error == reason)
+            && (node.is_redacted
+                || [node.last_error.as_deref(), recorded].contains(&Some(reason))
                 || reason.contains(&*node.uuid)
                 || IRONICS_REASONS.iter().any(|start| reason.starts_with(start)));
         (node.maintenance && !is_ironics).then_some(reason)
@@ -225,6 +227,8 @@ impl<'a> Case<'a> {
     /// When the trouble began, if the node's record tells.
     pub fn since(self) -> Option<Time> {
         match self.symptom()? {
+            // Each heartbeat moves the time stamp, so the boot is the nearest that is on record.
+            _ if self.wait() == Some(Wait::Hung) => self.steps?.booted,
             Symptom::Fault | Symptom::Maintenance => self.details?.error_at,
             Symptom::Unusable => self.node.updated_at,
             _ => {
@@ -233,8 +237,13 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// The step that runs, or that has failed. Ironic clears a failed step, and names it in the error.
     pub fn step(self) -> Option<&'a str> {
-        Some(&self.steps?.current.as_ref()?.name)
+        match self.steps.and_then(|steps| steps.current.as_ref()) {
+            Some(step) => Some(&step.name),
+            None if self.node.provision_state.is_failed() => step_in(self.error()?),
+            None => None,
+        }
     }
 
     /// Its wait, in words.
@@ -275,10 +284,13 @@ impl<'a> Case<'a> {
         );
         add("wait", self.describe_wait().as_deref());
         add("fault", node.fault.as_deref());
-        if node.maintenance
-            && (self.error().is_none() || node.maintenance_reason.as_deref() != self.error())
-        {
-            add("maintenance", node.maintenance_reason.as_deref().or(Some("no reason is given")));
+        if node.maintenance {
+            let reason = node.maintenance_reason.as_deref().unwrap_or("no reason is given");
+            let is_shown = [self.error(), node.last_error.as_deref()].contains(&Some(reason));
+            add(
+                "maintenance",
+                Some(if is_shown { "set by Ironic, for that error" } else { reason }),
+            );
         }
         add("locked by", node.reservation.as_deref());
         add("claimed by", node.claim().as_deref());
@@ -324,4 +336,15 @@ impl<'a> Case<'a> {
         }
         lines
     }
+}
+
+/// The name in "Deploy step deploy.write_image failed", or in a step's dictionary.
+fn step_in(error: &str) -> Option<&str> {
+    if let Some((_, rest)) = error.split_once("'step': '") {
+        return rest.split('\'').next();
+    }
+    let (before, _) = error.split_once(" failed")?;
+    let (_, step) = before.split_once(" step ")?;
+    let (_interface, name) = step.split_once('.')?;
+    (!step.contains(' ')).then_some(name)
 }

@@ -129,7 +129,7 @@ static CAUSES: &[Cause] = &[
         id: "no_boot",
         applies: |case| has_not_booted(case),
         summary: "the ramdisk never called back",
-        advice: "Watch the node's console. On one rack, check DHCP, the firewall, edge ports and LACP; on one model, UEFI against BIOS; on every node, the addresses of the kernel, the ramdisk and the API.",
+        advice: "Watch the console during a boot. If one rack fails, check DHCP, the firewall, edge ports and LACP. If one model fails, check UEFI against BIOS. If all fail, check the addresses of the kernel, the ramdisk and the API.",
         remedy: Remedy::Retry,
     },
     Cause {
@@ -171,12 +171,9 @@ static CAUSES: &[Cause] = &[
     },
     Cause {
         id: "power_failure",
-        applies: |case| {
-            case.node.fault.as_deref() == Some("power failure")
-                && !case.node.provision_state.is_failed()
-        },
+        applies: |case| case.node.fault.as_deref() == Some("power failure"),
         summary: "the BMC has stopped answering (power failure)",
-        advice: "Mend the BMC, its network or its login. Ironic then ends the maintenance by itself.",
+        advice: "Mend the BMC, its network or its login. Ironic then ends the maintenance by itself, at its next check (every five minutes by default).",
         remedy: Remedy::Mend,
     },
     Cause {
@@ -192,7 +189,7 @@ static CAUSES: &[Cause] = &[
             case.says(&["failed to tear down"]) && case.node.provision_state == State::Error
         },
         summary: "the tear-down failed, as when the BMC or an API is down",
-        advice: "See that what the error names is back.",
+        advice: "Mend the BMC or the service that the error names.",
         remedy: Remedy::Retry,
     },
     Cause {
@@ -238,7 +235,8 @@ static CAUSES: &[Cause] = &[
     Cause {
         id: "config_drive_expired",
         applies: |case| {
-            case.says(&["configdrive", "config drive"]) && case.says(&["401", "expired"])
+            case.says(&["configdrive", "config drive"])
+                && case.says(&["code 401", "unauthorized", "expired"])
         },
         summary: "the config drive's temporary address has expired",
         advice: "Give the config drive again.",
@@ -274,7 +272,11 @@ static CAUSES: &[Cause] = &[
     },
     Cause {
         id: "ramdisk_memory",
-        applies: |case| case.says(&["no space left", "insufficient memory", "not enough memory"]),
+        // The conductor's own disk may be full too, and that fails before the image is written.
+        applies: |case| {
+            case.says(&["no space left", "not enough memory"])
+                && case.says(&["write_image", "write image", "prepare_image"])
+        },
         summary: "the image does not fit in the ramdisk's memory",
         advice: "Use a raw image, which is streamed, or add memory.",
         remedy: Remedy::Mend,
@@ -283,7 +285,7 @@ static CAUSES: &[Cause] = &[
         id: "disk_error",
         applies: |case| case.says(&["input/output error", "i/o error"]),
         summary: "a disk fails writes",
-        advice: "Test the disk. While it is out of use, set a maintenance with the reason.",
+        advice: "Test the disk. If it is bad, put the node in maintenance with that reason until it is replaced.",
         remedy: Remedy::Retry,
     },
     Cause {

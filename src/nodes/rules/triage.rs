@@ -10,6 +10,7 @@ use super::advice::{self, NextStep, Tool};
 use super::case::{Case, Symptom};
 use super::cause::{self, Cause, Remedy};
 use crate::outcome::Advice;
+use crate::text::some_of;
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -108,10 +109,17 @@ pub fn advise(cause: &Cause, cases: &[Case<'_>], tool: &Tool) -> Vec<Advice> {
             None => paths.push((steps, vec![name])),
         }
     }
-    let commands = paths
-        .iter()
-        .flat_map(|(steps, nodes)| steps.iter().map(|step| step.for_nodes(nodes, tool)));
-    [Advice::say(cause.advice)].into_iter().chain(commands).collect()
+    let mut advice = vec![Advice::say(cause.advice)];
+    for (steps, nodes) in &paths {
+        let first = advice.len();
+        advice.extend(steps.iter().map(|step| step.for_nodes(nodes, tool)));
+        // Where a group's nodes take different paths, each path says whose it is.
+        if paths.len() > 1 && !steps.is_empty() {
+            let heading = format!("For {}:", some_of(nodes, nodes.len(), 3));
+            advice.insert(first, Advice::say(&heading));
+        }
+    }
+    advice
 }
 
 fn shared<'a>(cases: &[Case<'a>], healthy: &[&Node]) -> Vec<Shared> {

@@ -286,6 +286,16 @@ fn good_news_is_true_each_cause_is_told_from_its_evidence() {
             ),
         ),
         ("other_error", Scene::failed(DeployFailed, "The flux capacitor is cold")),
+        ("other_error", Scene::failed(DeployFailed, "Bad configdrive for node 7c401e")),
+        (
+            "other_error",
+            Scene::failed(DeployFailed, "Failed to prepare to deploy: No space left on device"),
+        ),
+        (
+            "power_failure",
+            Scene::failed(Error, "Failed to tear down: Redfish connection failed")
+                .with(in_maintenance(Some("During sync_power_state"), Some("power failure"))),
+        ),
     ];
     for (expected, scene) in &scenes {
         assert_eq!(scene.cause(), Some(*expected), "{:?}", scene.details);
@@ -330,6 +340,13 @@ fn good_news_is_true_only_a_persons_reason_acknowledges() {
     };
     let fault = Some("clean failure");
     assert!(is_acknowledged(Some("ticket 7"), None) && is_acknowledged(Some("ticket 7"), fault));
+    assert!(is_acknowledged(Some("Node moved to rack 4"), fault));
+    // A power change erases the error, and the history still tells whose reason it is.
+    for (reason, expected) in [("ticket 7", true), ("it broke", false)] {
+        let scene =
+            Scene::failed(CleanFailed, "it broke").with(in_maintenance(Some(reason), fault));
+        assert_eq!(scene.case().is_acknowledged(), expected, "{reason}");
+    }
     for (reason, fault) in [
         (None, None),
         (Some(" "), None),
@@ -339,6 +356,25 @@ fn good_news_is_true_only_a_persons_reason_acknowledges() {
     ] {
         assert!(!is_acknowledged(reason, fault), "{reason:?}");
     }
+}
+
+#[test]
+fn the_failed_step_is_read_from_the_error() {
+    for (error, step) in [
+        ("Deploy step deploy.write_image failed on node x.", Some("write_image")),
+        ("Node x failed step {'interface': 'raid', 'step': 'apply'}: no", Some("apply")),
+        ("The step on node x. It failed", None),
+        ("Timeout reached while cleaning the node. Failed on step {}.", None),
+    ] {
+        assert_eq!(Scene::failed(CleanFailed, error).case().step(), step, "{error}");
+    }
+}
+
+#[test]
+fn a_hung_step_dates_from_the_boot_and_not_from_the_last_heartbeat() {
+    let scene = Scene::waiting(Ramdisk::Heartbeat(second(NOW)), 1)
+        .with(|scene| scene.node.provision_updated_at = Some(second(NOW)));
+    assert_eq!(scene.case().since(), Some(second(1)));
 }
 
 #[test]

@@ -1,0 +1,73 @@
+#!/usr/bin/env python3
+"""What triage costs on 10,000 simulated nodes, of which 200 are broken: triage.py [BINARY]
+
+It builds the release binary unless it is given one.
+"""
+
+import json
+import os
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+from simulated import Simulated
+from support import binary, wait_for
+
+NODES, BROKEN = 10_000, 200
+ERRORS = {
+    "disk_error": "Deploy step deploy.write_image failed on node {}. Input/output error",
+    "image_checksum": "The image for node {} failed to verify against checksum",
+    "no_boot": "Timeout reached while waiting for callback for node {}",
+    "other_error": "The vendor's tool has crashed on node {}",
+}
+
+
+def ironic(cloud: Simulated, method: str, path: str, body: object = None) -> dict:
+    headers = {"X-OpenStack-Ironic-API-Version": "1.110", "Content-Type": "application/json"}
+    data = json.dumps(body).encode() if body else None
+    request = urllib.request.Request(f"{cloud.url}/baremetal/v1{path}", data, headers, method=method)
+    with urllib.request.urlopen(request) as reply:
+        return json.loads(reply.read() or "{}")
+
+
+def break_nodes(cloud: Simulated) -> None:
+    """Fails deploys all over the fleet, with each error equally often."""
+    errors = list(ERRORS.values())
+    for index in range(BROKEN):
+        name = f"node-{index * (NODES // BROKEN):04}"
+        fault = {"lab_deploy": "fail", "lab_error": errors[index % len(errors)].format(name)}
+        ironic(cloud, "PATCH", f"/nodes/{name}", [{"op": "add", "path": "/driver_info", "value": fault}])
+        ironic(cloud, "PUT", f"/nodes/{name}/states/provision", {"target": "active"})
+    failed = "/nodes?provision_state=deploy%20failed"
+    wait_for("the failures", lambda: len(ironic(cloud, "GET", failed)["nodes"]) == BROKEN)
+
+
+def main(program: Path) -> None:
+    with Simulated(program, nodes=NODES, deploy_time="10ms") as cloud:
+        break_nodes(cloud)
+        clouds = cloud.folder / "clouds.yaml"
+        login = {"auth_type": "none", "baremetal_endpoint_override": f"{cloud.url}/baremetal"}
+        clouds.write_text(json.dumps({"clouds": {"bench": login}}))
+        command = program, "triage", "--os-cloud", "bench", "--json"
+        environment = {"OS_CLIENT_CONFIG_FILE": str(clouds)}
+
+        requests_before = len(cloud.call("GET", "/lab/log"))
+        began = time.perf_counter()
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            output = process.stdout.read()
+            _, _, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - began
+        requests = len(cloud.call("GET", "/lab/log")) - requests_before
+
+    report = json.loads(output)
+    groups = {group["cause"]: len(group["nodes"]) for group in report["groups"]}
+    assert (report["nodes"], groups) == (NODES, dict.fromkeys(ERRORS, BROKEN // len(ERRORS))), groups
+    print(f"| Triage of {NODES:,} nodes, of which {BROKEN} are broken | Result | Target |")
+    print(f"| Time | {seconds:.1f} s | 10 s |")
+    print(f"| Peak memory | {usage.ru_maxrss / 1024:.1f} MiB | 32 MiB |")
+    print(f"| Requests | {requests} | A few listings, and a few for each broken node |")
+
+
+if __name__ == "__main__":
+    main(binary())
