@@ -13,6 +13,7 @@ pub fn handle(sim: &mut Sim, call: &Call, path: &[&str]) -> Outcome {
     let count = count.filter(|&count| count <= SEED_LIMIT).ok_or(Reply::empty(400));
     match (call.method, path) {
         ("GET", ["log"]) => return Reply::ok(json!(sim.log())),
+        ("GET", ["requests"]) => return Reply::ok(json!({"ironic": sim.ironic_requests})),
         ("GET", ["conductor"]) => return Reply::ok(json!({"jammed": sim.jammed()})),
         ("GET", ["guests", id]) => {
             return Reply::ok(json!(sim.guest(id).ok_or(Reply::empty(404))?));

@@ -125,6 +125,8 @@ pub struct Sim {
     pub conductor: conductor::Conductor,
     pub compute: compute::Compute,
     log: VecDeque<Change>,
+    /// How many requests Ironic has had, reads included.
+    ironic_requests: u64,
     settings: Settings,
     now: Time,
 }
@@ -137,6 +139,7 @@ impl Sim {
             conductor: conductor::Conductor::new(&settings, ids.fork()),
             compute: compute::Compute::new(&settings, ids.fork()),
             log: VecDeque::new(),
+            ironic_requests: 0,
             now: Time::default(),
             settings,
             ids,
@@ -158,6 +161,7 @@ impl Sim {
         let caller = self.keystone.caller(&call);
         let outcome = match path[..] {
             ["baremetal", ref path @ ..] => {
+                self.ironic_requests += 1;
                 ironic::handle(&mut self.conductor, &self.settings, &call, caller, path)
             }
             ["identity", ref path @ ..] => self.keystone.handle(&call, path),

@@ -5,14 +5,13 @@ It builds the release binary unless it is given one.
 """
 
 import json
-import os
 import subprocess
 import time
 import urllib.request
 from pathlib import Path
 
 from simulated import Simulated
-from support import binary, wait_for
+from support import binary, memory, running, wait_for
 
 NODES, BROKEN = 10_000, 200
 ERRORS = {
@@ -52,20 +51,26 @@ def main(program: Path) -> None:
         command = program, "triage", "--os-cloud", "bench", "--json"
         environment = {"OS_CLIENT_CONFIG_FILE": str(clouds)}
 
-        requests_before = len(cloud.call("GET", "/lab/log"))
-        began = time.perf_counter()
-        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-            output = process.stdout.read()
-            _, _, usage = os.wait4(process.pid, 0)
+        output = cloud.folder / "report.json"
+        requests_before = cloud.call("GET", "/lab/requests")["ironic"]
+        began, peak = time.perf_counter(), 0.0
+        with (
+            output.open("w") as file,
+            running(*command, env=environment, stdout=file, stderr=subprocess.DEVNULL) as process,
+        ):
+            # The peak that wait4 reports would include this script's own, from before the exec.
+            while process.poll() is None:
+                peak = max(peak, memory(process, "VmHWM"))
+                time.sleep(0.002)
         seconds = time.perf_counter() - began
-        requests = len(cloud.call("GET", "/lab/log")) - requests_before
+        requests = cloud.call("GET", "/lab/requests")["ironic"] - requests_before
+        report = json.loads(output.read_text())
 
-    report = json.loads(output)
     groups = {group["cause"]: len(group["nodes"]) for group in report["groups"]}
     assert (report["nodes"], groups) == (NODES, dict.fromkeys(ERRORS, BROKEN // len(ERRORS))), groups
     print(f"| Triage of {NODES:,} nodes, of which {BROKEN} are broken | Result | Target |")
     print(f"| Time | {seconds:.1f} s | 10 s |")
-    print(f"| Peak memory | {usage.ru_maxrss / 1024:.1f} MiB | 32 MiB |")
+    print(f"| Peak memory | {peak:.1f} MiB | 32 MiB |")
     print(f"| Requests | {requests} | A few listings, and a few for each broken node |")
 
 

@@ -58,7 +58,9 @@ fn good_news_is_true_each_fault_has_its_cause_and_its_way_back() {
     explain(WRITE_FAILS[0]).says("input/output error").says("write_image");
     explain(STALLS).says("at work in step write_image");
 
-    let agent = start_agent(&metal, "cloud = 'system-admin'\nsweep_interval = '2s'");
+    let sweep_interval = if real() { "2s" } else { "300ms" };
+    let config = format!("cloud = 'system-admin'\nsweep_interval = '{sweep_interval}'");
+    let agent = start_agent(&metal, &config);
     let recover = |names: &[&str], flags: &str| {
         agent.run(&format!("node recover {} {flags} --yes --wait", names.join(" ")))
     };
