@@ -247,11 +247,10 @@ pub fn advice(out: &Output, steps: &[Advice], indent: &str) {
 pub fn nodes(out: &Output, nodes: &[NodeReport]) {
     let row = |NodeReport { node, job, trouble, cause, .. }: &NodeReport| {
         let job = job.as_ref().map(|job| format!("{} {}", job.verb, job.phase));
-        let problem = trouble.clone().or(cause.clone().filter(|cause| cause != "maintenance"));
-        let notes: Vec<_> = [job, node.maintenance.then(|| "maintenance".into()), problem]
-            .into_iter()
-            .flatten()
-            .collect();
+        let maintenance = node.maintenance.then(|| "maintenance".into());
+        let cause = cause.clone().filter(|cause| cause != "maintenance");
+        let notes: Vec<_> =
+            [job, maintenance, trouble.clone(), cause].into_iter().flatten().collect();
         let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
         let (target, power) =
             (or_blank(node.target_provision_state.as_ref()), or_blank(node.power_state.as_ref()));

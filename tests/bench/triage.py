@@ -9,6 +9,7 @@ import subprocess
 import time
 import urllib.request
 from pathlib import Path
+from typing import Any
 
 from simulated import Simulated
 from support import binary, memory, running, wait_for
@@ -22,7 +23,7 @@ ERRORS = {
 }
 
 
-def ironic(cloud: Simulated, method: str, path: str, body: object = None) -> dict:
+def ironic(cloud: Simulated, method: str, path: str, body: object = None) -> Any:
     headers = {"X-OpenStack-Ironic-API-Version": "1.110", "Content-Type": "application/json"}
     data = json.dumps(body).encode() if body else None
     request = urllib.request.Request(f"{cloud.url}/baremetal/v1{path}", data, headers, method=method)

@@ -54,11 +54,11 @@ pub fn read(api: &Api, version: u32, node: &Node, depth: Depth) -> Result<Detail
         && (node.provision_state.is_failed() || node.fault.is_some() || node.last_error.is_some())
     {
         match last_error(api, &path, node) {
-            Ok(Some((error, at))) => {
-                details.error = Some(error);
-                details.error_at = at;
+            Ok(Some(Event { event: Some(error), created_at, .. })) => {
+                details.error = Some(readable(&error));
+                details.error_at = created_at;
             }
-            Ok(None) => {}
+            Ok(_) => {}
             Err(fault) => gaps.push(("history", fault)),
         }
     }
@@ -84,7 +84,7 @@ pub fn read(api: &Api, version: u32, node: &Node, depth: Depth) -> Result<Detail
     Ok(details)
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Deserialize)]
 struct Event {
     created_at: Option<Time>,
     severity: Option<String>,
@@ -92,20 +92,15 @@ struct Event {
     event: Option<String>,
 }
 
-/// The error that ended the node's last operation, and its time.
-fn last_error(
-    api: &Api,
-    path: &str,
-    node: &Node,
-) -> Result<Option<(Box<str>, Option<Time>)>, Fault> {
+/// The error that ended the node's last operation.
+fn last_error(api: &Api, path: &str, node: &Node) -> Result<Option<Event>, Fault> {
     #[derive(Deserialize)]
     struct History {
         history: Vec<Event>,
     }
     let query = format!("detail=true&sort_dir=desc&limit={}", limits::HISTORY_EVENTS);
     let History { history } = api.get(&format!("{path}/history?{query}"))?;
-    let event = choose_error(&history, node);
-    Ok(event.and_then(|event| Some((readable(event.event.as_deref()?), event.created_at))))
+    Ok(choose_error(&history, node).cloned())
 }
 
 /// `history` is newest first.
