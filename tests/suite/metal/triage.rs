@@ -22,8 +22,10 @@ const BMC_NEVER_THERE: &str = "node-0009";
 #[ignore = "needs the real lab"]
 fn good_news_is_true_each_fault_has_its_cause_and_its_way_back() {
     let metal = Metal::start(MetalOptions {
+        // With its default attempts, Ironic takes minutes over each call to a BMC that is down.
         conductor_conf: "automated_clean = true\nsync_power_state_interval = 5\n\
-                         power_state_sync_max_retries = 1\npower_failure_recovery_interval = 5",
+                         power_state_sync_max_retries = 1\npower_failure_recovery_interval = 5\n\
+                         [redfish]\nconnection_attempts = 1",
         lab_env: vec![
             ("LAB_CALLBACK_TIMEOUT", "45"),
             ("LAB_CHECK_INTERVAL", "5"),
