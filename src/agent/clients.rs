@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Instant;
 
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::credentials::{self, Cloud};
 use crate::http::Transport;
 use crate::http::client::Client;
@@ -25,7 +26,12 @@ pub struct Clients {
 impl Clients {
     /// Reads the TLS files, and sends nothing.
     pub fn connect(config: &Config, meter: Arc<Meter>) -> Result<Self, credentials::Error> {
-        Self::new(config, meter, Arc::new(Client::plain()), Session::connect)
+        let open_lease = |rules: &config::Lease| {
+            let client = Client::new(&rules.tls(), Default::default())
+                .map_err(|why| credentials::Error::new("[routers.lease]", why))?;
+            Ok(Lease::new(rules.clone(), Arc::new(client), Box::new(Instant::now)))
+        };
+        Self::new(config, meter, Arc::new(Client::plain()), Session::connect, open_lease)
     }
 
     pub fn new(
@@ -33,6 +39,7 @@ impl Clients {
         meter: Arc<Meter>,
         guests: Arc<dyn Transport>,
         open: impl Fn(Cloud) -> Result<Session, credentials::Error>,
+        open_lease: impl Fn(&config::Lease) -> Result<Lease, credentials::Error>,
     ) -> Result<Self, credentials::Error> {
         let mut ironic = None;
         if let Some((rules, cloud)) = &config.nodes {
@@ -47,9 +54,7 @@ impl Clients {
         let mut routers = RouterClients { clouds: BTreeMap::new(), guests, lease: None };
         if let Some(rules) = &config.routers {
             if let Some(lease) = &rules.lease {
-                let client = Client::new(&lease.tls(), Default::default())
-                    .map_err(|why| credentials::Error::new("[routers.lease]", why))?;
-                routers.lease = Some(Arc::new(Lease::new(lease.clone(), Arc::new(client))));
+                routers.lease = Some(Arc::new(open_lease(lease)?));
             }
             for (name, cloud) in &config.clouds {
                 let mut session = open(cloud.clone())?;

@@ -116,6 +116,7 @@ pub fn run(args: &Args) -> io::Result<()> {
         heartbeat: args.heartbeat_interval,
     };
     let mut sim = Sim::new(Settings {
+        conductors: 1,
         seed: args.seed,
         workers: args.workers,
         max_limit: args.max_limit,

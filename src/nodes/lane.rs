@@ -365,13 +365,14 @@ impl Nodes {
                     wanted.push((Arc::clone(node), diagnosis.full_depth(node)))
                 }
                 NodeRequest::Submit(submission)
-                    if self.batches.verb_of(&submission.work) == Some(Verb::Recover) =>
+                    if self.batches.verb_of(&submission.work) == Some(Verb::Recover)
+                        && diagnosis.case(cached).symptom().is_some()
+                        && self
+                            .examiner
+                            .details(node)
+                            .is_none_or(|details| details.ports.is_none()) =>
                 {
-                    if diagnosis.case(cached).symptom().is_some()
-                        && self.examiner.details(node).is_none_or(|details| details.ports.is_none())
-                    {
-                        wanted.push((Arc::clone(node), diagnosis.full_depth(node)));
-                    }
+                    wanted.push((Arc::clone(node), diagnosis.full_depth(node)));
                 }
                 _ => {}
             }

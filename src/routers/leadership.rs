@@ -366,8 +366,11 @@ mod tests {
         let mut rules: crate::config::Lease =
             toml::from_str("group = 'g'\nendpoints = ['http://127.0.0.1:1']\nttl = 60").unwrap();
         rules.longest_call = Duration::from_secs(10);
-        let mut leadership =
-            Leadership::new(Arc::new(Lease::new(rules, Arc::new(Client::plain()))));
+        let mut leadership = Leadership::new(Arc::new(Lease::new(
+            rules,
+            Arc::new(Client::plain()),
+            Box::new(std::time::Instant::now),
+        )));
         assert_eq!(leadership.due(false, false, context), Some(Due::Acquire));
         leadership.take_over(Term::default(), context);
         leadership

@@ -1,4 +1,4 @@
-//! Ironic's conductor: the provision state machine, the locks, and a worker pool that can jam.
+//! Ironic's conductors: the provision state machine, the locks, and worker pools that can jam.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -8,10 +8,10 @@ use serde_json::{Value, json};
 use super::Settings;
 use super::agenda::Agenda;
 use super::call::{Ids, text};
+use super::host::Host;
 use super::ramdisk::{MachineFault, Run};
 use crate::time::Time;
 
-pub const HOST: &str = "lab-conductor";
 /// Nodes in each state that one start of the conductor rescues: `periodic_max_workers`.
 const HEALED_PER_STATE: usize = 8;
 /// Between looks at a wait that is overdue but cannot be ended.
@@ -30,6 +30,8 @@ pub struct HistoryEntry {
 #[derive(Default)]
 pub struct Node {
     pub uuid: String,
+    /// Its conductor's place in [`Conductor::hosts`].
+    pub host: usize,
     pub state: &'static str,
     pub target: Option<&'static str>,
     pub moved: Option<Time>,
@@ -125,12 +127,10 @@ pub struct Conductor {
     pub numbers: BTreeMap<String, u64>,
     /// The numbers in order of `provision_updated_at`.
     pub by_move: BTreeSet<(Option<Time>, u64)>,
-    pub killed: Option<Time>,
+    pub hosts: Vec<Host>,
     created: u64,
     runs: u64,
     errors: u64,
-    threads: usize,
-    busy: usize,
     agenda: Agenda<(u64, Event)>,
     settings: Settings,
     ids: Ids,
@@ -142,12 +142,10 @@ impl Conductor {
             nodes: BTreeMap::new(),
             numbers: BTreeMap::new(),
             by_move: BTreeSet::new(),
-            killed: None,
+            hosts: (0..settings.conductors).map(|index| Host::new(index, settings)).collect(),
             created: 0,
             runs: 0,
             errors: 0,
-            threads: 0,
-            busy: 0,
             agenda: Agenda::new(),
             settings: settings.clone(),
             ids,
@@ -157,9 +155,12 @@ impl Conductor {
     pub fn seed(&mut self, count: usize) -> Vec<String> {
         let names = (0..).map(|index| format!("node-{index:04}"));
         let names: Vec<_> = names.filter(|n| !self.numbers.contains_key(n)).take(count).collect();
-        for name in &names {
+        for (index, name) in names.iter().enumerate() {
             let image = json!({"image_source": "file:///lab.img", "image_type": "whole-disk"});
-            let fields = json!({"name": name, "driver": "fake-hardware", "instance_info": image});
+            let group = &self.hosts[index % self.hosts.len()].group;
+            let fields = json!({
+                "name": name, "driver": "fake-hardware", "instance_info": image, "conductor_group": group,
+            });
             self.create(fields, "available");
         }
         names
@@ -168,7 +169,9 @@ impl Conductor {
     pub fn create(&mut self, fields: Value, state: &'static str) -> u64 {
         self.created += 1;
         let uuid = fields["uuid"].as_str().map_or_else(|| self.ids.uuid(), Into::into);
-        self.insert(self.created, Node { uuid, state, fields, ..Node::default() });
+        let group = text(&fields["conductor_group"]);
+        let host = self.hosts.iter().position(|host| host.group == group).unwrap_or(0);
+        self.insert(self.created, Node { uuid, host, state, fields, ..Node::default() });
         self.created
     }
 
@@ -195,18 +198,12 @@ impl Conductor {
         }
     }
 
-    pub fn alive(&self, now: Time) -> bool {
-        self.killed.is_none_or(|killed| now - killed < self.settings.heartbeat_timeout)
+    pub fn host_of(&self, number: u64) -> &Host {
+        &self.hosts[self.nodes[&number].host]
     }
 
-    /// Admission counts idle threads too, and only an admitted job can retire one.
-    pub fn jammed(&self) -> bool {
-        let workers = self.settings.workers;
-        self.threads >= if workers < 40 { workers } else { workers - workers / 20 }
-    }
-
-    pub fn jam(&mut self) {
-        self.threads = self.settings.workers;
+    fn host_mut(&mut self, number: u64) -> &mut Host {
+        &mut self.hosts[self.nodes[&number].host]
     }
 
     /// The name of the work, if `verb` would pass `max_concurrent_deploy` or `max_concurrent_clean`.
@@ -243,22 +240,13 @@ impl Conductor {
 
     /// Takes a worker for a client's request.
     fn take_worker(&mut self, number: u64, now: Time) -> Result<(), NoFreeWorker> {
-        if self.jammed() {
+        if self.host_of(number).is_jammed() {
             self.record_error(number, "No free conductor workers available".into(), now);
             return Err(NoFreeWorker);
         }
         self.edit(number, |node| node.last_error = None);
-        self.occupy_thread();
+        self.host_mut(number).take_thread();
         Ok(())
-    }
-
-    fn occupy_thread(&mut self) {
-        if self.busy * 5 >= self.threads * 4 {
-            self.threads += 1;
-        } else if self.busy * 2 + 2 < self.threads {
-            self.threads -= 1;
-        }
-        self.busy += 1;
     }
 
     /// Takes the step that [`transition`] gave.
@@ -328,7 +316,7 @@ impl Conductor {
 
     /// Takes a heartbeat. A conductor that is jammed or dead refuses it, which leaves no trace.
     fn heartbeat(&mut self, number: u64, run_id: u64, now: Time) {
-        let is_refused = self.jammed() || self.killed.is_some();
+        let is_refused = self.host_of(number).is_stalled();
         let Some(times) = self.settings.ramdisk else { return };
         let Some(node) = self.nodes.get_mut(&number) else { return };
         let is_in_maintenance = node.is("maintenance");
@@ -350,7 +338,7 @@ impl Conductor {
         if is_stalled || run.ready > Some(now) {
             self.edit(number, |node| (node.moved, node.locked) = (Some(now), true));
             self.agenda.add(now + self.settings.step_time, (number, Event::HeartbeatDone));
-            self.occupy_thread();
+            self.host_mut(number).take_thread();
         } else if run.booted && node.machine_fault == step_fault {
             let step = text(&run.current.step["step"]);
             let kind = if resumed == "cleaning" { "Clean" } else { "Deploy" };
@@ -362,14 +350,14 @@ impl Conductor {
         } else if let Some(part) = run.rest.pop_front() {
             run.current = part;
             run.booted = true;
-            self.occupy_thread();
+            self.host_mut(number).take_thread();
             self.enter(number, resumed, now);
         }
     }
 
     /// Erases `last_error`, or tries again later if power sync would pass over the node.
     fn sync_power(&mut self, number: u64, now: Time) {
-        let is_stalled = self.jammed() || self.killed.is_some();
+        let is_stalled = self.host_of(number).is_stalled();
         let Some(interval) = self.settings.power_sync_interval else { return };
         let Some(node) = self.nodes.get_mut(&number) else { return };
         let is_excluded =
@@ -390,18 +378,18 @@ impl Conductor {
 
     pub fn advance(&mut self, now: Time) {
         while let Some((time, (number, event))) = self.agenda.due(now) {
-            let stalled = self.jammed() || self.killed.is_some();
             let Some(node) = self.nodes.get_mut(&number) else { continue };
+            let stalled = self.hosts[node.host].is_stalled();
             match event {
                 Event::StepDone => self.finish_step(number, time),
                 Event::PowerDone => {
                     (node.locked, node.power) = (false, node.target_power.take());
-                    self.busy -= 1;
+                    self.host_mut(number).free_thread();
                 }
                 Event::Heartbeat(run_id) => self.heartbeat(number, run_id, time),
                 Event::HeartbeatDone => {
                     node.locked = false;
-                    self.busy -= 1;
+                    self.host_mut(number).free_thread();
                 }
                 Event::PowerSync => self.sync_power(number, time),
                 Event::Overdue(_) if !node.state.contains("wait") => {}
@@ -449,7 +437,7 @@ impl Conductor {
             (_, Some(waiting)) => self.finish_part(number, waiting, target, now),
             _ => self.enter(number, target, now),
         }
-        self.busy -= 1;
+        self.host_mut(number).free_thread();
     }
 
     /// Leaves the node to wait for its ramdisk or, if nothing is left to do, at its target.
@@ -469,21 +457,21 @@ impl Conductor {
         }
     }
 
-    pub fn kill(&mut self, now: Time) {
-        self.killed.get_or_insert(now);
-        (self.threads, self.busy) = (0, 0);
-        self.agenda.retain(|(_, event)| {
-            matches!(event, Event::Overdue(_) | Event::Heartbeat(_) | Event::PowerSync)
+    pub fn kill(&mut self, host: usize, now: Time) {
+        self.hosts[host].kill(now);
+        self.agenda.retain(|(number, event)| {
+            self.nodes.get(number).is_some_and(|node| node.host != host)
+                || matches!(event, Event::Overdue(_) | Event::Heartbeat(_) | Event::PowerSync)
         });
     }
 
     /// Clears every lock, but fails only the first few nodes of each interrupted state.
-    pub fn start(&mut self, now: Time) {
-        if self.killed.take().is_none() {
+    pub fn start(&mut self, host: usize, now: Time) {
+        if self.hosts[host].killed.take().is_none() {
             return;
         }
         let mut interrupted = BTreeMap::<_, Vec<u64>>::new();
-        for (&number, node) in &mut self.nodes {
+        for (&number, node) in self.nodes.iter_mut().filter(|(_, node)| node.host == host) {
             node.locked = false;
             if node.target_power.take().is_some() {
                 node.last_error = Some("Pending power operation was aborted by a restart".into());
@@ -494,7 +482,8 @@ impl Conductor {
         }
         for (state, numbers) in interrupted {
             for &number in numbers.iter().take(HEALED_PER_STATE) {
-                let error = format!("The {state} state can't be resumed by conductor {HOST}.");
+                let name = &self.hosts[host].name;
+                let error = format!("The {state} state can't be resumed by conductor {name}.");
                 self.fail(number, error + " Moving to a fail state.", now);
             }
         }

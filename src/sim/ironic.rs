@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Settings;
 use super::access::{Access, Action};
 use super::call::{Call, Outcome, Reply, text};
-use super::conductor::{Conductor, HOST, NoFreeWorker, Node, transition, working};
+use super::conductor::{Conductor, NoFreeWorker, Node, transition, working};
 use super::keystone::User;
 use crate::time::Time;
 
@@ -108,18 +108,23 @@ impl Api<'_> {
                     return Err(forbidden("baremetal:conductor:get"));
                 }
                 self.needs(49)?;
-                Reply::ok(json!({"conductors": [{
-                    "hostname": HOST, "conductor_group": "", "drivers": ["fake-hardware"],
-                    "alive": self.ironic.alive(self.call.now),
-                    "updated_at": stamp(self.ironic.killed.unwrap_or(self.call.now)),
-                }]}))
+                let hosts = self.ironic.hosts.iter().map(|host| {
+                    json!({
+                        "hostname": host.name, "conductor_group": host.group,
+                        "drivers": ["fake-hardware"], "alive": host.seems_alive(self.call.now),
+                        "updated_at": stamp(host.killed.unwrap_or(self.call.now)),
+                    })
+                });
+                Reply::ok(json!({"conductors": hosts.collect::<Value>()}))
             }
             ("GET", ["v1", "runbooks", name]) => {
                 Err(error(404, format!("Runbook {name} could not be found.")))
             }
             ("GET", ["v1", "drivers"]) => {
-                let driver = json!({"name": "fake-hardware", "hosts": [HOST]});
-                let offered = self.ironic.alive(self.call.now).then_some(driver);
+                let alive = self.ironic.hosts.iter().filter(|host| host.seems_alive(self.call.now));
+                let hosts: Vec<&String> = alive.map(|host| &host.name).collect();
+                let driver = json!({"name": "fake-hardware", "hosts": hosts});
+                let offered = (!hosts.is_empty()).then_some(driver);
                 Reply::ok(json!({"drivers": offered.as_slice()}))
             }
             ("GET", ["v1", "nodes"]) => self.list(self.call.param("detail").is_some_and(truth)),
@@ -178,7 +183,7 @@ impl Api<'_> {
             });
             if is_detailed {
                 shown["event_type"] = json!(entry.state);
-                shown["conductor"] = json!(HOST);
+                shown["conductor"] = json!(self.ironic.host_of(number).name);
             }
             history.push(shown);
         }
@@ -187,7 +192,7 @@ impl Api<'_> {
 
     /// Fake hardware needs no setting, so a test names what is to be rejected in `lab_invalid`.
     fn validate(&self, number: u64) -> Outcome {
-        self.reach_conductor()?;
+        self.reach_conductor(number)?;
         let reason = &self.ironic.nodes[&number].fields["driver_info"]["lab_invalid"];
         Reply::ok(
             json!({"power": {"result": reason.is_null(), "reason": reason}, "deploy": {"result": true}}),
@@ -203,17 +208,18 @@ impl Api<'_> {
     }
 
     fn field(&self, node: &Node, name: &str) -> Option<Value> {
+        let host = &self.ironic.hosts[node.host];
         Some(match name {
             "uuid" => json!(node.uuid),
             "provision_state" if node.state == "available" && self.minor < 2 => Value::Null,
             "provision_state" => json!(node.state),
             "target_provision_state" => json!(node.target),
             "provision_updated_at" | "updated_at" => json!(node.moved.map(stamp)),
-            "reservation" => json!(node.locked.then_some(HOST)),
+            "reservation" => json!(node.locked.then_some(&host.name)),
             "last_error" => json!(node.last_error),
             "power_state" => json!(node.power),
             "target_power_state" => json!(node.target_power),
-            "conductor" => json!(self.ironic.alive(self.call.now).then_some(HOST)),
+            "conductor" => json!(host.seems_alive(self.call.now).then_some(&host.name)),
             "fault" => Value::Null,
             "deploy_step" => current_step(node, &["deploying", "wait call-back"]),
             "clean_step" => current_step(node, &["cleaning", "clean wait"]),
@@ -326,20 +332,25 @@ impl Api<'_> {
         Ok(Reply::new(201, self.show(number, None)?))
     }
 
-    fn reach_conductor(&self) -> Result<(), Reply> {
-        match self.ironic.killed {
+    fn reach_conductor(&self, number: u64) -> Result<(), Reply> {
+        let host = self.ironic.host_of(number);
+        match host.killed {
             None => Ok(()),
-            Some(_) if self.ironic.alive(self.call.now) => {
-                Err(error(500, format!("Unable to establish connection to {HOST}")))
+            Some(_) if host.seems_alive(self.call.now) => {
+                Err(error(500, format!("Unable to establish connection to {}", host.name)))
             }
             Some(_) => Err(error(503, "Resource temporarily unavailable, please retry.")),
         }
     }
 
     fn lock(&self, number: u64) -> Result<&Node, Reply> {
-        self.reach_conductor()?;
+        self.reach_conductor(number)?;
         let node = &self.ironic.nodes[&number];
-        if node.locked { Err(locked(node).after(LOCK_WAIT)) } else { Ok(node) }
+        if node.locked {
+            Err(locked(node, &self.ironic.host_of(number).name).after(LOCK_WAIT))
+        } else {
+            Ok(node)
+        }
     }
 
     fn patch(&mut self, number: u64) -> Outcome {
@@ -416,13 +427,19 @@ impl Api<'_> {
             verb => (verb, 1),
         };
         self.needs(since)?;
-        let refusal = || if node.locked { locked(node) } else { illegal(verb, node) };
+        let refusal = || {
+            if node.locked {
+                locked(node, &self.ironic.host_of(number).name)
+            } else {
+                illegal(verb, node)
+            }
+        };
         let step = transition(node.state, verb).ok_or_else(refusal)?;
         if matches!(verb, "clean" | "service") && body[format!("{verb}_steps")].is_null() {
             let why = format!("is required when setting target provision state to {verb}");
             return Err(error(400, format!("\"{verb}_steps\" {why}")));
         }
-        self.reach_conductor()?;
+        self.reach_conductor(number)?;
         if let Some(work) = self.ironic.limit_reached(verb) {
             let why = format!(
                 "Unable to process request at this time. The concurrent action limit for {work} \
@@ -497,9 +514,9 @@ fn no_such_path() -> Reply {
     early_error(404, "Not Found", "The resource could not be found.")
 }
 
-fn locked(Node { uuid, .. }: &Node) -> Reply {
+fn locked(Node { uuid, .. }: &Node, host: &str) -> Reply {
     let advice = "please retry after the current operation is completed.";
-    error(409, format!("Node {uuid} is locked by host {HOST}, {advice}"))
+    error(409, format!("Node {uuid} is locked by host {host}, {advice}"))
 }
 
 fn illegal(verb: &str, Node { uuid, state, .. }: &Node) -> Reply {

@@ -9,6 +9,7 @@ mod agenda;
 mod call;
 mod compute;
 mod conductor;
+mod host;
 mod ironic;
 mod keystone;
 mod lab;
@@ -41,6 +42,8 @@ const LOG_ENTRIES: usize = 100_000;
 pub struct Settings {
     /// The source of every id.
     pub seed: u64,
+    /// At least one. Seeded nodes go to each in turn, and the controls act on the first.
+    pub conductors: usize,
     /// Ironic's `workers_pool_size`.
     pub workers: usize,
     /// The largest page of nodes or servers.
@@ -82,6 +85,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             seed: 0,
+            conductors: 1,
             workers: 300,
             max_limit: 1000,
             deploy_time: Duration::from_millis(200),
@@ -127,7 +131,7 @@ pub struct Sim {
     log: VecDeque<Change>,
     /// How many requests Ironic has had, reads included.
     ironic_requests: u64,
-    settings: Settings,
+    pub settings: Settings,
     now: Time,
 }
 
@@ -227,24 +231,24 @@ impl Sim {
     /// Ends the conductor's work and leaves its locks. The API goes on answering.
     pub fn kill_conductor(&mut self, now: Time) {
         let now = self.advance(now);
-        self.conductor.kill(now);
+        self.conductor.kill(0, now);
     }
 
     /// Starts a killed conductor.
     pub fn start_conductor(&mut self, now: Time) {
         let now = self.advance(now);
-        self.conductor.start(now);
+        self.conductor.start(0, now);
     }
 
     /// Whether the conductor's pool is full for good.
     pub fn jammed(&self) -> bool {
-        self.conductor.jammed()
+        self.conductor.hosts[0].is_jammed()
     }
 
     /// Fills the conductor's pool for good, as another client's burst would. A restart empties it.
     pub fn jam_conductor(&mut self, now: Time) {
         self.advance(now);
-        self.conductor.jam();
+        self.conductor.hosts[0].jam();
     }
 
     /// Gives a node's machine a fault, which shows with [`Settings::ramdisk`]. `None` if there is

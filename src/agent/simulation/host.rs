@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::Receiver;
 
@@ -11,10 +11,11 @@ use super::SECRET;
 use super::wire::World;
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::{Answer, Reply, Request};
-use crate::config::Config;
+use crate::config::{self, Config};
 use crate::engine::{PoolKind, Requester};
 use crate::http::Transport;
 use crate::openstack::session::Session;
+use crate::routers::lease::Lease;
 use crate::store::Store;
 use crate::sync::lock;
 use crate::time::Time;
@@ -43,7 +44,15 @@ pub struct Host {
 
 impl Host {
     pub fn start(world: World, settings: String) -> Self {
-        let world = Arc::new(Mutex::new(world));
+        Self::start_in(Arc::new(Mutex::new(world)), settings)
+    }
+
+    /// A second agent, on a host of its own, for the same cloud.
+    pub fn start_another(&self, settings: String) -> Self {
+        Self::start_in(Arc::clone(&self.world), settings)
+    }
+
+    fn start_in(world: Arc<Mutex<World>>, settings: String) -> Self {
         let (agent, ahead, behind, started, paused_since, agenda, serial) = Default::default();
         let mut host = Self { world, agent, ahead, behind, started, paused_since, agenda, serial };
         host.boot(Store::in_memory().unwrap(), settings);
@@ -74,12 +83,15 @@ impl Host {
 
     fn load(&self, settings: String) -> (Config, Clients) {
         log::debug!("settings: {settings:?}");
-        let password = format!("routers{SECRET}");
+        let has_keystone = self.world().sim.settings.ironic_keystone;
+        let (user, project) =
+            if has_keystone { ("ironic", "service") } else { ("routers", "routers") };
+        let password = format!("{user}{SECRET}");
         let login = [
             ("OS_AUTH_URL", "http://sim/identity"),
-            ("OS_USERNAME", "routers"),
+            ("OS_USERNAME", user),
             ("OS_PASSWORD", &password),
-            ("OS_PROJECT_NAME", "routers"),
+            ("OS_PROJECT_NAME", project),
             ("OS_DOMAIN_NAME", "Default"),
         ];
         let env = login.map(|(name, value)| (name.into(), value.into())).into();
@@ -87,7 +99,13 @@ impl Host {
             Config::parse(Path::new("/nonexistent/pointsman.toml"), settings, &env).unwrap();
         let wire: Arc<dyn Transport> = self.world.clone();
         let open = |cloud| Ok(Session::over(cloud, Arc::clone(&wire)));
-        let clients = Clients::new(&config, Arc::default(), Arc::clone(&wire), open).unwrap();
+        let open_lease = |rules: &config::Lease| {
+            let (world, start) = (Arc::clone(&self.world), Instant::now());
+            let clock = move || start + (lock(&world).now - Time::default());
+            Ok(Lease::new(rules.clone(), Arc::clone(&wire), Box::new(clock)))
+        };
+        let clients =
+            Clients::new(&config, Arc::default(), Arc::clone(&wire), open, open_lease).unwrap();
         (config, clients)
     }
 
@@ -109,6 +127,11 @@ impl Host {
                 step.run();
             }
         }
+    }
+
+    /// Before a crash: no step that was handed out has got as far as its call.
+    pub fn run_no_steps(&mut self) {
+        self.agenda.clear();
     }
 
     pub fn crash(&mut self, settings: String) {
@@ -170,12 +193,17 @@ impl Host {
         }
     }
 
-    /// Moves on to the next thing that happens, and returns false if `end` comes first.
-    pub fn step(&mut self, end: Time) -> bool {
+    /// When the next thing happens here, or `end` if that comes first.
+    pub fn next(&mut self, end: Time) -> Time {
         let (now, clock) = (self.now(), self.clock());
         let wake = self.agent().wake_at().map(|time| now + (time - clock));
         let first = self.agenda.keys().next().map(|(at, _)| *at);
-        let next = wake.into_iter().chain(first).fold(end, Time::min);
+        wake.into_iter().chain(first).fold(end, Time::min)
+    }
+
+    /// Moves on to the next thing that happens, and returns false if `end` comes first.
+    pub fn step(&mut self, end: Time) -> bool {
+        let next = self.next(end);
         self.world().advance(next);
         match self.agenda.first_entry().filter(|it| it.key().0 <= next).map(|it| it.remove()) {
             Some(Due::Step(step)) => {

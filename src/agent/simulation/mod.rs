@@ -3,10 +3,12 @@
 //! everything has to converge. `POINTSMAN_SEEDS=FIRST..END` chooses the runs.
 
 mod days;
+mod etcd;
 mod host;
 mod nodes;
 mod refusals;
 mod routers;
+mod standby;
 mod wire;
 
 use std::panic::catch_unwind;
@@ -16,7 +18,7 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use crate::api::{Reply, Request};
-use crate::sim::Settings;
+use crate::sim::{RamdiskTimes, Settings};
 use host::Host;
 use wire::{Call, World};
 
@@ -53,8 +55,21 @@ struct Run {
 impl Run {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
+        let lanes = random.u8(..9);
+        let ramdisk = RamdiskTimes {
+            boot: Duration::from_secs(random.u64(1..8)),
+            write: Duration::from_secs(random.u64(1..5)),
+            clean: Duration::from_secs(random.u64(1..5)),
+            heartbeat: Duration::from_secs(2),
+        };
         let settings = Settings {
             seed,
+            conductors: random.usize(1..3),
+            // The agent has one login, and the service's has no routers.
+            ironic_keystone: lanes == 0,
+            elevated_service: true,
+            ramdisk: (random.u8(..3) == 0).then_some(ramdisk),
+            power_sync_interval: random.bool().then_some(Duration::from_secs(20)),
             workers: if random.u8(..8) == 0 { 3 } else { 300 },
             max_limit: random.usize(3..12),
             deploy_time: Duration::from_secs(random.u64(1..8)),
@@ -66,7 +81,6 @@ impl Run {
         };
         let mut world = World::new(settings, random.u8(..25).saturating_sub(4));
         let mut scenes: Vec<Box<dyn Scene>> = Vec::new();
-        let lanes = random.u8(..9);
         if lanes <= 4 {
             scenes.push(Box::new(nodes::Nodes::new(&mut world, &mut random)));
         }
@@ -181,6 +195,9 @@ impl Run {
 
 /// Plays one seed, and returns its simulated time and the changes that the agent sent.
 fn play(seed: u64) -> (Duration, Vec<Call>) {
+    if seed % 10 == 9 {
+        return standby::play(seed);
+    }
     let mut run = Run::new(seed);
     let start = run.host.now();
     run.play();

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use ureq::http;
 
+use super::etcd::Etcd;
 use super::refusals;
 use crate::http::{NoAnswer, Request, Response, Transport};
 use crate::sim::{Settings, Sim};
@@ -31,6 +32,7 @@ pub struct Call {
 
 pub struct World {
     pub sim: Sim,
+    pub etcd: Etcd,
     pub now: Time,
     pub random: fastrand::Rng,
     /// Of a hundred requests, how many meet a fault.
@@ -38,6 +40,7 @@ pub struct World {
     /// How long the step that is running has been kept waiting.
     pub delay: Duration,
     pub calls: Vec<Call>,
+    pub last_cut_list: Time,
     /// The addresses of the guests that do not answer.
     pub silent: BTreeSet<String>,
     /// What each server's guest was handed, and in which of its boots.
@@ -58,8 +61,20 @@ impl World {
     pub fn new(settings: Settings, fault_rate: u8) -> Self {
         let now = Time::default() + Duration::from_hours(500_000);
         let (random, sim) = (fastrand::Rng::with_seed(!settings.seed), Sim::new(settings));
-        let (delay, calls, silent, configured, late) = Default::default();
-        Self { sim, now, random, fault_rate, delay, calls, silent, configured, late }
+        let (etcd, delay, calls, last_cut_list, silent, configured, late) = Default::default();
+        Self {
+            sim,
+            etcd,
+            now,
+            random,
+            fault_rate,
+            delay,
+            calls,
+            last_cut_list,
+            silent,
+            configured,
+            late,
+        }
     }
 
     pub fn advance(&mut self, to: Time) {
@@ -76,7 +91,10 @@ impl World {
         let request = http::Request::put(format!("/baremetal/v1/nodes/{node}/states/provision"))
             .header("x-openstack-ironic-api-version", "1.110")
             .body(json!({"target": target}).to_string().into_bytes());
+        // That client sees every node, whatever the agent's login does.
+        let has_keystone = std::mem::take(&mut self.sim.settings.ironic_keystone);
         let status = self.sim.handle(&request.unwrap(), self.now).response.status().as_u16();
+        self.sim.settings.ironic_keystone = has_keystone;
         log::debug!("{:#} another client asks for {node} to be {target}: {status}", self.now);
         status
     }
@@ -94,6 +112,10 @@ impl World {
                 self.delay += answer.delay;
                 answer.response
             }
+            Some("etcd") => canned(
+                200,
+                &self.etcd.answer(request.uri().path(), &parse(request.body()), self.now),
+            )?,
             address => self.appliance(address.unwrap(), request)?,
         };
         if let Some(call) = call.filter(|_| response.status().is_success()) {
@@ -129,6 +151,7 @@ impl World {
     fn note(&mut self, request: &Request) -> Option<usize> {
         let (uri, body, number) = (request.uri(), parse(request.body()), self.calls.len());
         if request.method().is_safe()
+            || uri.host() == Some("etcd")
             || uri.path().starts_with("/identity")
             || body.get("os-getConsoleOutput").is_some()
         {
@@ -176,6 +199,7 @@ impl World {
                 for list in ["nodes", "ports", "servers", "networks", "subnets"] {
                     if let Some(items) = body.get_mut(list).and_then(Value::as_array_mut) {
                         items.retain(|_| kind > 6 && self.random.bool());
+                        self.last_cut_list = self.now;
                         log::debug!("the list is cut to {} {list}", items.len());
                     }
                 }

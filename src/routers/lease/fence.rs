@@ -7,19 +7,32 @@ use std::time::{Duration, Instant};
 use crate::http::{NoAnswer, Request, Response, Transport};
 use crate::sync::lock;
 
-/// Until when the lease is sure to last.
-#[derive(Default)]
-pub struct Fence(Mutex<Option<Instant>>);
+/// The monotonic clock, or the simulation's.
+pub type Clock = Box<dyn Fn() -> Instant + Send + Sync>;
+
+pub struct Fence {
+    clock: Clock,
+    /// Until when the lease is sure to last.
+    end: Mutex<Option<Instant>>,
+}
 
 impl Fence {
+    pub(super) fn new(clock: Clock) -> Self {
+        Self { clock, end: Mutex::default() }
+    }
+
+    pub(super) fn now(&self) -> Instant {
+        (self.clock)()
+    }
+
     pub(super) fn open_until(&self, end: Instant) {
-        *lock(&self.0) = Some(end);
+        *lock(&self.end) = Some(end);
     }
 
     /// Whether a call may start now that takes up to `timeout`.
     pub fn admits(&self, timeout: Duration) -> Result<(), NoAnswer> {
-        match *lock(&self.0) {
-            Some(end) if Instant::now() + timeout <= end => Ok(()),
+        match *lock(&self.end) {
+            Some(end) if self.now() + timeout <= end => Ok(()),
             _ => Err(NoAnswer::NotSent("not sent, as it could outlast the lease".into())),
         }
     }
@@ -55,7 +68,7 @@ mod tests {
 
     #[test]
     fn no_change_starts_that_could_outlast_the_lease() {
-        let fence = Arc::<Fence>::default();
+        let fence = Arc::new(Fence::new(Box::new(Instant::now)));
         let wire = fence.around(Arc::new(Echo));
         let passes = |method, path, hours| {
             let request = ureq::http::Request::builder().method(method).uri(path).body(Vec::new());

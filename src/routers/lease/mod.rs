@@ -9,13 +9,13 @@ mod fence;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::call::Fault;
 use crate::http::Transport;
 use crate::{config, limits};
 use etcd::{Etcd, If, Write};
-pub use fence::Fence;
+pub use fence::{Clock, Fence};
 
 /// One agent's time as the holder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(rules: config::Lease, transport: Arc<dyn Transport>) -> Self {
+    pub fn new(rules: config::Lease, transport: Arc<dyn Transport>, clock: Clock) -> Self {
         let host = nix::unistd::gethostname().unwrap_or_else(|error| {
             log::warn!("the host name cannot be read, so the lease shows only the pid: {error}");
             Default::default()
@@ -55,7 +55,7 @@ impl Lease {
             rules.endpoints.clone(),
             rules.interval().min(limits::ETCD_TIMEOUT),
         );
-        Self { rules, fence: Arc::default(), etcd, name }
+        Self { rules, fence: Arc::new(Fence::new(clock)), etcd, name }
     }
 
     fn key(&self, rest: &str) -> String {
@@ -100,7 +100,7 @@ impl Lease {
 
     /// Renews the lease and stores `changes`, unless the term is over. `step` grows with each call.
     pub fn renew(&self, term: Term, step: u64, changes: &Changes) -> Result<bool, Fault> {
-        let (asked, key) = (Instant::now(), self.key("holder"));
+        let (asked, key) = (self.fence.now(), self.key("holder"));
         let ttl = self.etcd.keep_alive(term.lease)?;
         let writes: Vec<_> = changes
             .iter()
@@ -128,7 +128,7 @@ impl Lease {
     }
 
     pub fn resign(&self, term: Term) -> Result<(), Fault> {
-        self.fence.open_until(Instant::now());
+        self.fence.open_until(self.fence.now());
         self.etcd.revoke(term.lease)
     }
 }

@@ -177,9 +177,11 @@ impl Checks {
         life.calls.push(call.number);
 
         if self.sees_all && stored.verb != Verb::Abort {
-            let others = world.sim.conductor.nodes.values().filter(|it| {
+            let nodes = &world.sim.conductor.nodes;
+            let conductor = nodes.values().find(|it| it.uuid == node).map(|it| it.host);
+            let others = nodes.values().filter(|it| {
                 let is_settled = it.moved.is_some_and(|moved| call.at - moved > STALENESS);
-                it.uuid != node && it.locked && is_settled
+                it.uuid != node && Some(it.host) == conductor && it.locked && is_settled
             });
             let is_flood = call.granted.is_some() && others.count() >= CAP;
             assert!(!is_flood, "we never flood the conductor: {call:?} beside other clients");
@@ -188,13 +190,13 @@ impl Checks {
 
     /// Our own operations count from send to end, waits included, until they are given up as stuck.
     /// Only power changes and the gate's tear-downs may exceed the cap, and each only by their share.
-    pub fn check_load(&self, host: &Host) {
+    pub fn check_load(&self, host: &Host, conductor: usize) {
         let now = host.now();
         let (mut ordinary, mut priority) = (Vec::new(), Vec::new());
         for (node, track) in &self.nodes {
             let is_busy = |node: &mut crate::sim::Node| {
                 let is_young = node.moved.is_some_and(|moved| now - moved < WAIT_TIMEOUT);
-                node.locked || node.state.contains("wait") && is_young
+                node.host == conductor && (node.locked || node.state.contains("wait") && is_young)
             };
             if truth(host, node, is_busy) != Some(true) {
                 continue;

@@ -1,6 +1,7 @@
 //! What operators, other clients and the conductor do to a few nodes.
 
 mod checks;
+mod news;
 
 use std::time::Duration;
 
@@ -21,6 +22,7 @@ use crate::nodes::rules::rollout::Options;
 use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
 use checks::{Checks, Track};
+use news::News;
 
 const CAP: usize = 2;
 const MAX_REPAIRS: usize = 1;
@@ -29,22 +31,30 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Nodes {
     checks: Checks,
+    news: News,
     /// The gate's callers, with their ticket, node and verb.
     callers: Vec<(Receiver<()>, u64, String, &'static str)>,
     tickets: u64,
+    has_login: bool,
 }
 
 impl Nodes {
     pub fn new(world: &mut World, random: &mut Rng) -> Self {
-        world.sim.seed_nodes(4);
+        world.sim.seed_nodes(2 + 2 * world.sim.settings.conductors);
         for (number, node) in &mut world.sim.conductor.nodes {
-            node.fields["extra"] = json!({"rack": number % 2});
+            node.fields["extra"] = json!({"rack": number / 3});
         }
         let nodes = world.sim.conductor.nodes.values();
         let nodes = nodes.map(|node| (node.uuid.clone(), Track::default())).collect();
         let (may_repair, sees_all) = (random.bool(), world.fault_rate == 0);
         let checks = Checks { may_repair, sees_all, nodes, ..Checks::default() };
-        Self { checks, callers: Vec::new(), tickets: 0 }
+        Self {
+            checks,
+            news: News::default(),
+            callers: Vec::new(),
+            tickets: 0,
+            has_login: world.sim.settings.ironic_keystone,
+        }
     }
 
     fn submit(&mut self, host: &mut Host, node: &str, random: &mut Rng) {
@@ -142,9 +152,10 @@ fn truth<T>(host: &Host, node: &str, visit: impl FnOnce(&mut crate::sim::Node) -
 impl Scene for Nodes {
     fn settings(&self, random: &mut Rng) -> String {
         let (workers, queue, on) = (random.u8(1..4), random.u8(1..4), self.checks.may_repair);
+        let endpoint = if self.has_login { "" } else { "endpoint = 'http://sim/baremetal'" };
         let [cooldown, wait] = [COOLDOWN, WAIT_TIMEOUT].map(|it| it.as_secs());
         format!(
-            "[nodes]\nendpoint = 'http://sim/baremetal'\nworkers = {workers}\nqueue = {queue}
+            "[nodes]\n{endpoint}\nworkers = {workers}\nqueue = {queue}
              max_in_flight = {CAP}\npoll_interval = 4\nsweep_interval = 40\nretry_deadline = 60
              settle_time = 5\nrequest_timeout = 10
              [nodes.watchdog]\nabort_overdue = {on}\nretry_clean = {on}\nretry_teardown = {on}
@@ -158,7 +169,13 @@ impl Scene for Nodes {
         let node = random.choice(self.checks.nodes.keys()).unwrap().clone();
         let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
         let now = host.now();
-        match random.u8(..34) {
+        let conductor = random.usize(..host.world().sim.settings.conductors);
+        match random.u8(..36) {
+            34 | 35 => {
+                let is_blind = self.has_login && random.bool();
+                host.world().sim.settings.elevated_service = !is_blind;
+                self.checks.sees_all &= !is_blind;
+            }
             0..14 => self.submit(host, &node, random),
             14 | 30 => {
                 let jobs = host.agent().nodes.as_mut().unwrap().audit();
@@ -206,8 +223,8 @@ impl Scene for Nodes {
                     self.checks.nodes.get_mut(&node).unwrap().off_limits_since.get_or_insert(now);
                 }
             }
-            27 => host.world().sim.kill_conductor(now),
-            _ => host.world().sim.start_conductor(now),
+            27 => host.world().sim.conductor.kill(conductor, now),
+            _ => host.world().sim.conductor.start(conductor, now),
         }
         false
     }
@@ -221,16 +238,24 @@ impl Scene for Nodes {
     fn check(&mut self, host: &mut Host) {
         self.checks.follow_jobs(host);
         self.serve_callers(host);
-        self.checks.check_load(host);
+        let conductors = host.world().sim.settings.conductors;
+        for conductor in 0..conductors {
+            self.checks.check_load(host, conductor);
+        }
         self.checks.check_limits(host);
+        self.news.check(host);
     }
 
     fn heal(&mut self, host: &mut Host) -> Result<(), String> {
-        let (now, is_jammed) = (host.now(), host.world().sim.jammed());
-        if is_jammed {
-            host.world().sim.kill_conductor(now);
+        let (now, conductors) = (host.now(), host.world().sim.settings.conductors);
+        host.world().sim.settings.elevated_service = true;
+        for index in 0..conductors {
+            let conductor = &mut host.world().sim.conductor;
+            if conductor.hosts[index].is_jammed() {
+                conductor.kill(index, now);
+            }
+            conductor.start(index, now);
         }
-        host.world().sim.start_conductor(now);
         for node in host.world().sim.conductor.nodes.values_mut() {
             node.fields["driver_info"] = Value::Null;
         }
