@@ -19,7 +19,6 @@ use crate::call::CallResult;
 use crate::config;
 use crate::engine::{Context, Notice, Outbox, PoolKind, Step};
 use crate::hold::Hold;
-use crate::nodes::rules::Node;
 use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
 use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::hooks;
@@ -27,6 +26,7 @@ use crate::nodes::rules::job::{Job, Next, Phase};
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::Prepare;
+use crate::nodes::rules::{Verb, progress};
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Choice;
 
@@ -108,20 +108,15 @@ impl Dispatch<'_> {
             verdict.reason = format!("{why}. {}", verdict.reason);
         }
         let is_accepted = result.is_ok() && job.prepare.is_none();
-        let mut verdicts = if is_accepted { self.interrupted_by(&job, None) } else { Vec::new() };
+        let mut verdicts = if is_accepted { self.interrupted_by(&job) } else { Vec::new() };
         verdicts.extend(verdict.map(|verdict| (id, verdict)));
         self.ending().end_jobs(verdicts);
         Some(job)
     }
 
-    /// The older jobs whose wait `job` has ended. If that is known only from a reading of `node`, the
-    /// wait may have ended by itself.
-    fn interrupted_by(&self, job: &Job, node: Option<&Node>) -> Vec<(u64, Verdict)> {
-        let has_ended_well = |older: &Job| node.is_some_and(|node| older.verb.has_reached(node));
-        let older = self
-            .jobs
-            .of_node(&job.node)
-            .filter(|other| other.id < job.id && !has_ended_well(other));
+    /// The older jobs, whose wait `job` has ended.
+    fn interrupted_by(&self, job: &Job) -> Vec<(u64, Verdict)> {
+        let older = self.jobs.of_node(&job.node).filter(|other| other.id < job.id);
         let why = || format!("interrupted by {} in batch {}", job.verb, job.batches[0]);
         older.map(|older| (older.id, Outcome::Cancelled.because(why()))).collect()
     }
@@ -235,8 +230,13 @@ impl Dispatch<'_> {
             }
             next
         })?;
-        if let Some(job @ Job { phase: Phase::Running { .. }, .. }) = self.jobs.get(id) {
-            let verdicts = self.interrupted_by(job, lookup.seen().and_then(|seen| seen.node));
+        // After a lost answer, a wait may also have ended by itself. Only a tear-down shows that it has not.
+        if let Some(job @ Job { phase: Phase::Running { .. }, verb: Verb::Undeploy, .. }) =
+            self.jobs.get(id)
+            && let Some(node) = lookup.seen().and_then(|seen| seen.node)
+            && progress::shows_tear_down(node)
+        {
+            let verdicts = self.interrupted_by(job);
             self.ending().end_jobs(verdicts);
         }
         if let Some(&Job { phase: Phase::Ready { at }, expires, .. }) = self.jobs.get(id) {

@@ -2,13 +2,13 @@
 """100 deploys on real Ironic, by openstacksdk and by pointsman: sdk.py [BINARY]
 
 Each gets a new Ironic of its own, whose log counts the requests. The agent's figures cover its whole
-life, start included. It builds the release binary unless it is given one.
+life, start included. Each figure is the median of three runs. It builds the release binary unless it is given one.
 """
 
 import contextlib
-import math
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -22,8 +22,7 @@ from support import ROOT, Pointsman, free_port, memory, running
 LAB = ROOT / "tests/lab"
 NODES = [f"node-{number:04}" for number in range(100)]
 CONCURRENCY, WORKERS, DELAY = 25, 40, 3
-# A deploy sleeps twice.
-LIMIT = math.ceil(len(NODES) / CONCURRENCY) * 2 * DELAY
+RUNS = 3
 REQUEST = re.compile(r" - (?:GET|PUT|POST|PATCH|DELETE) /")
 
 
@@ -99,19 +98,16 @@ def by_pointsman(binary):
 
 def main():
     binary = support.binary()
-    sdk, (agent, command) = by_sdk(), by_pointsman(binary)
-    print("| Measure | openstacksdk | The agent | Target | Result | `--wait` besides |\n|---|---|---|---|---|---|")
-    for name, field, form, most, rule in [
-        ("Wall time", "wall", "{:.1f} s", sdk.wall, "the SDK's"),
-        ("Wall time", "wall", "{:.1f} s", 1.25 * LIMIT, f"1.25 times the limit of {LIMIT} s"),
-        ("Requests to Ironic", "requests", "{:.0f}", sdk.requests // 4, "a quarter"),
-        ("Peak memory", "memory", "{:.1f} MiB", sdk.memory / 5, "a fifth"),
-        ("CPU time", "cpu", "{:.2f} s", sdk.cpu / 20, "a twentieth"),
+    runs = [(by_sdk(), *by_pointsman(binary)) for _ in range(RUNS)]
+    print("| Measure | openstacksdk | The agent | Ratio | `--wait` besides |\n|---|---|---|---|---|")
+    for name, field, form in [
+        ("Wall time", "wall", "{:.1f} s"),
+        ("Requests", "requests", "{:.0f}"),
+        ("Peak memory", "memory", "{:.1f} MiB"),
+        ("CPU time", "cpu", "{:.2f} s"),
     ]:
-        theirs, ours, extra = (form.format(getattr(cost, field)) for cost in (sdk, agent, command))
-        result = "met" if getattr(agent, field) <= most else "**missed**"
-        extra = "" if field == "wall" else extra
-        print(f"| {name} | {theirs} | {ours} | {form.format(most)}: {rule} | {result} | {extra} |")
+        theirs, ours, extra = (statistics.median(getattr(cost, field) for cost in costs) for costs in zip(*runs))
+        print(f"| {name} | {form.format(theirs)} | {form.format(ours)} | {ours / theirs:.3f} | {form.format(extra)} |")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 //! fails in every way. The promises are checked after each step, and once the cloud has healed
 //! everything has to converge. `POINTSMAN_SEEDS=FIRST..END` chooses the runs.
 
+mod cost;
 mod days;
 mod etcd;
 mod host;

@@ -13,7 +13,7 @@ pub mod image;
 pub mod job;
 mod node;
 pub mod order;
-mod progress;
+pub mod progress;
 pub mod recovery;
 pub mod refusal;
 pub mod ring;

@@ -1,7 +1,7 @@
 //! Telling from a reading whether a verb that Ironic accepted has ended, and how.
 
 use super::watchdog::Trouble;
-use super::{Node, Snapshot, Verb};
+use super::{Node, Snapshot, State, Verb};
 use crate::outcome::{Outcome, Verdict};
 
 /// `None` while the verb is under way. `before` is the node as it was when the verb went out.
@@ -68,6 +68,15 @@ pub fn took_effect(verb: Verb, before: &Snapshot, node: &Node) -> bool {
         }
         _ => before.has_moved(node),
     }
+}
+
+/// Whether a node that had an instance is being torn down, or has been.
+pub fn shows_tear_down(node: &Node) -> bool {
+    use State::*;
+    matches!(
+        node.provision_state,
+        Deleting | Error | Cleaning | CleanWait | CleanFailed | Available | Manageable
+    )
 }
 
 /// Ironic stores a new state before it answers, so this is no call that it really accepted.

@@ -317,7 +317,7 @@ impl Checks {
                         || life.is_some_and(|it| it.verb == Verb::Abort || it.verb.is_power())
                 }
                 Outcome::Cancelled if ran => {
-                    life.is_some_and(|life| self.was_broken_off(life, host))
+                    was_disturbed || life.is_some_and(|life| self.was_broken_off(life, host))
                 }
                 Outcome::Skipped | Outcome::Cancelled | Outcome::Expired => !ran,
                 Outcome::Failed if result.reason.contains("was deleted") => {
