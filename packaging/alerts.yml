@@ -1,5 +1,5 @@
 # Prometheus alert rules for pointsman. They expect a scrape job named "pointsman".
-# docs/monitoring.md has a runbook entry for each.
+# docs/operating.md has a runbook entry for each.
 groups:
   - name: pointsman
     rules:

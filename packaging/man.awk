@@ -13,7 +13,7 @@ keys { flush() }
 /^#\[/ { print ".SS " substr($0, 2) }
 END {
     flush()
-    print ".SH SEE ALSO\n.BR pointsman (1),\n/usr/share/doc/pointsman/docs/configuration.md"
+    print ".SH SEE ALSO\n.BR pointsman (1),\n/usr/share/doc/pointsman/docs/reference.md"
 }
 
 function flush() {
