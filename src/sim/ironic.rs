@@ -19,7 +19,7 @@ const LOCK_WAIT: Duration = Duration::from_secs(2);
 const SUMMARY: &str = "uuid,name,instance_uuid,maintenance,power_state,provision_state";
 const READ_ONLY: &str = "uuid,provision_state,target_provision_state,provision_updated_at,\
     reservation,last_error,power_state,target_power_state,fault,conductor,deploy_step,clean_step,\
-    service_step,driver_internal_info";
+    service_step,driver_internal_info,updated_at";
 const WRITABLE: &str = "name,driver,driver_info,instance_info,instance_uuid,extra,properties,\
     maintenance,maintenance_reason,protected,retired,conductor_group,shard,resource_class,owner,\
     lessee,description,parent_node,automated_clean";
@@ -243,6 +243,9 @@ impl Api<'_> {
         let node = &self.ironic.nodes[&number];
         let href = self.call.url(&format!("/baremetal/v1/nodes/{}", node.uuid));
         let mut shown = json!({"links": [{"href": href, "rel": "self"}]});
+        if fields.is_some_and(|fields| fields.split(',').any(|name| name == "updated_at")) {
+            return Err(error(400, "Field updated_at is not a valid field."));
+        }
         let lists = fields.map_or([READ_ONLY, WRITABLE], |fields| [fields, ""]);
         for name in lists.iter().flat_map(|list| list.split_terminator(',')) {
             let unknown = || error(400, format!("Field(s) \"{name}\" are not valid"));

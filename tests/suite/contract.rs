@@ -53,6 +53,9 @@ fn ironic_versions_logins_and_lists() {
     assert_eq!(get(&format!("/v1/nodes?{marker}")).0, 404);
     assert_eq!(get("/v1/nodes?limit=0").0, 400);
     assert_eq!(get("/v1/nodes?fields=uuid,conductor").0, 500);
+    assert_eq!(get("/v1/nodes?fields=uuid,updated_at").0, 400);
+    assert_eq!(get("/v1/nodes/node-0000?fields=uuid,updated_at").0, 400);
+    assert!(success(get("/v1/nodes/node-0000")).get("updated_at").is_some());
 
     for name in [&names[3], &names[0]] {
         success(ironic.provision(name, "manage"));

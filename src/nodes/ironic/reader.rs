@@ -24,7 +24,7 @@ use crate::time::Time;
 const FIELDS: [(u32, &str); 10] = [
     (
         1,
-        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,maintenance_reason,instance_uuid,driver,updated_at",
+        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,maintenance_reason,instance_uuid,driver",
     ),
     (21, "resource_class"),
     (42, "fault"),
@@ -160,6 +160,7 @@ impl<'a> Reader<'a> {
             }
         }
         self.reading.found_none = self.reading.nodes.is_empty();
+        self.date_locks_and_claims()?;
         let (version, filter) = (self.reading.version, self.filter(false));
         let Reading { nodes, ring, health, steps, .. } = &mut self.reading;
         *steps = steps::read(self.api, version, &filter, nodes)?;
@@ -196,6 +197,9 @@ impl<'a> Reader<'a> {
             self.reading.missing.extend(lacking.extract_if(.., is_absent));
         }
         lacking.into_iter().try_for_each(|name| self.one(name))?;
+        if self.memory.access.is_none() {
+            self.date_locks_and_claims()?;
+        }
         // The login may have lost its rights since the last sweep, and then every node is missing.
         let is_in_doubt = self.memory.access.is_none() || !self.reading.missing.is_empty();
         if is_in_doubt && self.reading.access.is_none() && self.project()?.is_some() {
@@ -208,6 +212,23 @@ impl<'a> Reader<'a> {
             self.reading.found_none = self.reading.nodes.is_empty();
         }
         Ok(self.reading)
+    }
+
+    /// Ironic refuses `updated_at` in `fields`, so it is read from the whole record of a few nodes.
+    fn date_locks_and_claims(&mut self) -> Result<(), Fault> {
+        #[derive(Deserialize)]
+        struct Record {
+            updated_at: Option<Time>,
+        }
+        let held = self.reading.nodes.iter_mut().filter(|node| is_held_at_rest(node));
+        for node in held.take(limits::POLL_NODES) {
+            match self.api.find(&format!("/v1/nodes/{}", escape(&node.uuid))) {
+                Ok(Some(Record { updated_at })) => Arc::make_mut(node).updated_at = updated_at,
+                Ok(None) | Err(Fault::Answered { .. }) => {}
+                Err(fault) => return Err(fault),
+            }
+        }
+        Ok(())
     }
 
     /// The project that the login is scoped to, if it is.
@@ -370,9 +391,13 @@ impl<'a> Reader<'a> {
         for text in [&mut node.last_error, &mut node.maintenance_reason].into_iter().flatten() {
             *text = super::details::readable(text);
         }
-        let is_claimed_and_unused =
-            node.instance_uuid.is_some() && node.provision_state == State::Available;
-        if node.reservation.is_none() && !is_claimed_and_unused {
+        if is_held_at_rest(&node) {
+            // Until a sweep has read the time, a lock or a claim dates from when it was first seen.
+            let earlier = self.memory.find(&node.uuid).filter(|old| {
+                old.reservation == node.reservation && old.instance_uuid == node.instance_uuid
+            });
+            node.updated_at = earlier.and_then(|old| old.updated_at).or(self.reading.date);
+        } else {
             node.updated_at = None;
         }
         if let Some(same) = self.memory.find(&node.uuid).filter(|old| ***old == node) {
@@ -394,6 +419,13 @@ impl<'a> Reader<'a> {
 
 pub fn children(version: u32) -> &'static str {
     if version >= CHILD_NODES { "&include_children=true" } else { "" }
+}
+
+/// Whether a node that runs no operation is locked, or is available and claimed.
+fn is_held_at_rest(node: &Node) -> bool {
+    let state = &node.provision_state;
+    node.reservation.is_some() && !state.is_working() && !state.is_waiting()
+        || node.instance_uuid.is_some() && *state == State::Available
 }
 
 /// Ironic puts such a text in the place of a field that the login may not see, be it set or not.
