@@ -135,7 +135,11 @@ impl NodeCache {
     }
 
     pub fn ironic_time(&self, now: Time) -> Time {
-        self.clocks.map_or(now, |(theirs, ours)| theirs + (now - ours))
+        match self.clocks {
+            Some((theirs, ours)) if now < ours => theirs - (ours - now),
+            Some((theirs, ours)) => theirs + (now - ours),
+            None => now,
+        }
     }
 
     /// The last reading, however old.

@@ -139,7 +139,13 @@ impl Report<'_> {
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             cause: cause.map(|cause| cause.id.into()),
             evidence: triage::facts(case),
-            since: node.provision_updated_at,
+            // In a wait, each heartbeat moves the time stamp.
+            since: match case.steps {
+                Some(steps) if node.provision_state.is_waiting() => {
+                    steps.booted.or(node.provision_updated_at)
+                }
+                _ => node.provision_updated_at,
+            },
             budget: self.budgets(&node.uuid, context.now).join("; "),
             tried: context.store.history(Some(&node.uuid), 10)?,
             advice,

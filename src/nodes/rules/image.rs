@@ -122,7 +122,10 @@ impl InstanceInfo {
             }
             value => value.cloned(),
         };
-        changes.keys().map(|key| (key.clone(), former(key))).collect()
+        // Ironic saves the type of a new image before it validates it, and so before it refuses.
+        let derived = changes.contains_key("image_source").then_some("image_type");
+        let keys = changes.keys().map(String::as_str).chain(derived);
+        keys.map(|key| (key.into(), former(key))).collect()
     }
 
     /// Whether [`Self::reversal`] loses a secret that a person wrote.
@@ -189,5 +192,7 @@ mod tests {
             assert!(!written.0.contains_key("image_os_hash_value"));
             assert_eq!(apply(&written, &info(old.clone()).reversal(&changes)), old);
         }
+        let changes = info(old.clone()).changes_to(&info(json!({"image_source": "b"})));
+        assert_eq!(info(old).reversal(&changes)["image_type"], None);
     }
 }

@@ -281,6 +281,9 @@ impl Job {
                 "its instance_info is put back, except for the secrets that Ironic hides; set those again",
             ),
             _ if self.ending.is_some() => Some("its instance_info was written, and is put back"),
+            _ if self.wipe == Wipe::Missing => Some(
+                "it is on offer, and no cleaning was seen; take it back with `pointsman node manage`",
+            ),
             _ if self.is_half_done => Some("its earlier steps have run, and are not undone"),
             _ => None,
         }
@@ -526,7 +529,7 @@ impl Job {
             && self.can_end_at_once()
             && node.provision_state == self.before.state
         {
-            self.before.moved_at = node.provision_updated_at;
+            self.before.adopt_rollback(node);
         }
     }
 
@@ -555,7 +558,7 @@ impl Job {
             return unsent(Outcome::Skipped, &change);
         }
         let is_exempt = match self.prepare {
-            Some(Prepare::EndMaintenance) => node.fault.is_some(),
+            Some(Prepare::EndMaintenance) => self.before.has_same_fault(node),
             Some(Prepare::Restore) => true,
             Some(Prepare::InstanceInfo) | None => false,
         };

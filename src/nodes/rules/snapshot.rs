@@ -17,6 +17,8 @@ pub struct Snapshot {
     pub was_refused: bool,
     /// `None` in a job that was stored without them.
     projects: Option<Projects>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    maintenance_reason: Option<Box<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,6 +35,7 @@ impl From<&Node> for Snapshot {
             claim: node.claim(),
             was_refused: node.was_refused(),
             projects: Some(Projects { owner: node.owner.clone(), lessee: node.lessee.clone() }),
+            maintenance_reason: node.maintenance_reason.clone(),
         }
     }
 }
@@ -47,6 +50,22 @@ impl Snapshot {
     pub fn has_moved(&self, node: &Node) -> bool {
         node.provision_state != self.state
             || self.is_touched(node) && !node.was_refused() && !self.state.is_waiting()
+    }
+
+    /// Whether Ironic's own maintenance still stands, and no person has put a reason or a protection on it.
+    pub fn has_same_fault(&self, node: &Node) -> bool {
+        node.fault.is_some()
+            && node.maintenance_reason == self.maintenance_reason
+            && !node.protected
+    }
+
+    /// Takes in what Ironic leaves behind when it rolls our call back: a new time stamp, and the
+    /// lessee that it sets by itself at a deploy.
+    pub fn adopt_rollback(&mut self, node: &Node) {
+        self.moved_at = node.provision_updated_at;
+        if let Some(Projects { lessee: lessee @ None, .. }) = &mut self.projects {
+            lessee.clone_from(&node.lessee);
+        }
     }
 
     /// What has happened to the node since, if that makes a request lapse.
@@ -72,5 +91,34 @@ impl Snapshot {
         }
         let claim = node.claim().filter(|claim| self.claim.as_ref() != Some(claim))?;
         Some(format!("{claim} has claimed it"))
+    }
+}
+
+#[cfg(test)]
+mod maintenance_and_rollback_tests {
+    use super::*;
+
+    #[test]
+    fn no_harm_unasked_a_reason_that_a_person_adds_later_keeps_the_maintenance() {
+        let faulted = Node { fault: Some("power failure".into()), ..Node::default() };
+        let before = Snapshot::from(&faulted);
+        assert!(before.has_same_fault(&faulted));
+        for node in [
+            Node { maintenance_reason: Some("ticket 4711".into()), ..faulted.clone() },
+            Node { protected: true, ..faulted },
+            Node::default(),
+        ] {
+            assert!(!before.has_same_fault(&node));
+        }
+    }
+
+    #[test]
+    fn the_lessee_that_a_refused_deploy_leaves_is_no_change_of_hands() {
+        let leased = |project: &str| Node { lessee: Some(project.into()), ..Node::default() };
+        let mut before = Snapshot::from(&Node::default());
+        before.adopt_rollback(&leased("ours"));
+        assert_eq!(before.change(&leased("ours")), None);
+        before.adopt_rollback(&leased("theirs"));
+        assert_eq!(before.change(&leased("theirs")).unwrap(), "its lessee has changed to theirs");
     }
 }
