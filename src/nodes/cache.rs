@@ -135,11 +135,9 @@ impl NodeCache {
     }
 
     pub fn ironic_time(&self, now: Time) -> Time {
-        match self.clocks {
-            Some((theirs, ours)) if now < ours => theirs - (ours - now),
-            Some((theirs, ours)) => theirs + (now - ours),
-            None => now,
-        }
+        // `now` may be the time of an earlier reading, and differences of times stop at zero.
+        let epoch = Time::default();
+        self.clocks.map_or(now, |(theirs, ours)| epoch + (theirs + (now - epoch) - ours))
     }
 
     /// The last reading, however old.
