@@ -158,8 +158,9 @@ impl Filter {
     pub fn matches(&self, node: &Node, values: &[Option<String>]) -> bool {
         let meets = |(index, (_, wanted)): (usize, &(String, String))| {
             let Some(Some(value)) = values.get(index) else { return false };
-            let is_flag =
-                ["true", "false"].contains(&value.as_str()) && value.eq_ignore_ascii_case(wanted);
+            let is_flag = (["true", "false"].contains(&value.as_str())
+                || crate::text::is_uuid(&value))
+                && value.eq_ignore_ascii_case(wanted);
             value == wanted
                 || is_flag
                 || serde_json::from_str::<Vec<String>>(value)

@@ -52,6 +52,7 @@ mod control;
 mod credentials;
 mod daemon;
 mod engine;
+mod footprint;
 #[cfg(test)]
 mod formats;
 #[cfg(any(test, fuzzing))]

@@ -4,38 +4,69 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
+
 use crate::limits::{FILE_BYTES, MESSAGE_CHARS};
 
-/// Reads a UTF-8 file of at most [`FILE_BYTES`], without its byte order mark.
+/// Reads a file of at most [`FILE_BYTES`]: UTF-8, or UTF-16 with a byte order mark, which is dropped.
 pub fn read(path: &Path) -> io::Result<String> {
     read_from(File::open(path)?)
 }
 
 pub fn read_from(source: impl Read) -> io::Result<String> {
     let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
+    let source = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
     let mut bytes = Vec::new();
     if source.take(FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES {
         return Err(invalid(format!("the file is larger than {} MiB", FILE_BYTES >> 20)));
     }
-    let text = String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+    let not_text_after = |valid: &[u8]| {
         let line = valid.split(|&byte| byte == b'\n').count();
         invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8"))
-    })?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    };
+    let text = String::from_utf8(bytes)
+        .map_err(|error| not_text_after(&error.as_bytes()[..error.utf8_error().valid_up_to()]))?;
+    match text.split_once('\0') {
+        Some((valid, _)) => Err(not_text_after(valid.as_bytes())),
+        None => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+    }
+}
+
+/// Whether a terminal would act on `c`: a control character, or one that changes the direction of text.
+fn is_command(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// `text` on one line, without control characters or those that change the direction of text.
 pub fn printable(text: &str) -> String {
     let replace = |c: char| match c {
         '\t' | '\n' | '\r' | '\u{2028}' | '\u{2029}' => ' ',
-        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-            char::REPLACEMENT_CHARACTER
-        }
-        _ if c.is_control() => char::REPLACEMENT_CHARACTER,
+        _ if is_command(c) => char::REPLACEMENT_CHARACTER,
         _ => c,
     };
     text.chars().map(replace).collect()
+}
+
+/// The same JSON, with an escape for each character that a terminal would act on. JSON itself asks
+/// for that only below the space.
+pub fn printable_json(json: &str) -> String {
+    let mut escaped = String::with_capacity(json.len());
+    for c in json.chars() {
+        if c > ' ' && is_command(c) {
+            escaped += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped
+}
+
+/// `name` as the last argument of a suggested command, so that a shell and an option parser both
+/// take it as it is.
+pub fn last_argument(name: &str) -> String {
+    let word = shlex::try_quote(name).unwrap_or("NAME".into());
+    if name.starts_with('-') { format!("-- {word}") } else { word.into() }
 }
 
 /// A message from outside, made [`printable`] and cut to [`MESSAGE_CHARS`].
@@ -96,10 +127,12 @@ mod tests {
     }
 
     #[test]
-    fn reads_only_utf8_of_a_sane_size() {
+    fn reads_only_unicode_of_a_sane_size() {
         assert_eq!(read_back("\u{feff}é\n".as_bytes()).unwrap(), "é\n");
         assert!(read_back(b"a\nb\xe9\n").unwrap_err().starts_with("line 2 is not UTF-8"));
-        assert!(read_back(b"\xff\xfea\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
+        assert_eq!(read_back(b"\xff\xfea\0\xe9\0").unwrap(), "aé");
+        assert_eq!(read_back(b"\xfe\xff\0a\0\xe9").unwrap(), "aé");
+        assert!(read_back(b"a\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
         let huge = vec![b'#'; usize::try_from(FILE_BYTES).unwrap() + 1];
         assert_eq!(read_back(&huge).unwrap_err(), "the file is larger than 8 MiB");
     }
@@ -115,6 +148,22 @@ mod tests {
     #[test]
     fn disarms_control_characters() {
         assert_eq!(printable("é\x1b[2J\n\u{202e}\u{9b}"), "é\u{fffd}[2J \u{fffd}\u{fffd}");
+    }
+
+    #[test]
+    fn json_is_harmless_on_a_terminal_and_means_the_same() {
+        let name = "é\x1b\x7f\u{9b}\u{202e}";
+        let json = printable_json(&serde_json::to_string(name).unwrap());
+        assert_eq!(json, r#""é\u001b\u007f\u009b\u202e""#);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
+    }
+
+    #[test]
+    fn a_name_stays_one_argument() {
+        assert_eq!(
+            ["edge-1", "edge; echo ran", "--all"].map(last_argument),
+            ["edge-1", "'edge; echo ran'", "-- --all"]
+        );
     }
 
     #[test]

@@ -22,7 +22,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use log::LevelFilter;
 
-use crate::api::Failure;
+use crate::api::{Failure, NodeRequest, Request};
 use crate::config::{self, Config, Paths};
 use crate::control::{Client, Origin};
 use crate::credentials::Env;
@@ -103,9 +103,10 @@ pub fn main() -> ExitCode {
     if let Some(folder) = std::env::var_os("POINTSMAN_WRITE_MANUAL") {
         return manual::write(Path::new(&folder));
     }
-    let cli = Cli::parse_from(arguments());
+    let (cli, wait_number) = parse_arguments();
     let out = Output::new(cli.json);
-    match cli.run(&out).and(out.finish()) {
+    let checked = wait_number.map_or(Ok(()), |number| cli.check_is_no_node(&number));
+    match checked.and_then(|()| cli.run(&out)).and(out.finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             out.fail(&failure);
@@ -115,14 +116,21 @@ pub fn main() -> ExitCode {
 }
 
 /// Lets `--wait 600` be a time limit, as it is for the `baremetal` command, while `--wait NODE` names a node.
-fn arguments() -> Vec<OsString> {
-    let mut words: Vec<OsString> = std::env::args_os().collect();
+/// Also returns the number that was taken for one.
+fn parse_arguments() -> (Cli, Option<String>) {
+    let words: Vec<OsString> = std::env::args_os().collect();
     let is_number = |word: &OsString| word.to_str().is_some_and(|word| word.parse::<u32>().is_ok());
-    if let Some(at) = words.windows(2).position(|pair| pair[0] == "--wait" && is_number(&pair[1])) {
-        let limit = words.remove(at + 1);
-        words[at].extend(["=".as_ref(), limit.as_os_str()]);
+    let mut options = words.windows(2).take_while(|pair| pair[0] != "--");
+    if let Some(at) = options.position(|pair| pair[0] == "--wait" && is_number(&pair[1])) {
+        let mut joined = words.clone();
+        let number = joined.remove(at + 1).to_string_lossy().into_owned();
+        joined[at] = format!("--wait={number}").into();
+        // Otherwise the command needs the number: it is a batch, or the name of a router.
+        if let Ok(cli) = Cli::try_parse_from(joined) {
+            return (cli, Some(number));
+        }
     }
-    words
+    (Cli::parse_from(words), None)
 }
 
 /// Refuses a reason that the history would not keep whole.
@@ -176,6 +184,17 @@ impl Cli {
                 simulate::run(args).map_err(|error| Failure::Failed(error.to_string()))
             }
         }
+    }
+
+    /// `--wait 101` is ambiguous where a node is called 101.
+    fn check_is_no_node(&self, number: &str) -> Result<(), Failure> {
+        let show = Request::Node(NodeRequest::Show { name: number.into() });
+        if matches!(self.command, Command::Node(_)) && self.client()?.ask(&show).is_ok() {
+            return Err(Failure::Usage(format!(
+                "{number} is a node, and may also be the time limit of --wait; put --wait after the nodes, or write --wait={number}"
+            )));
+        }
+        Ok(())
     }
 
     fn config_path(&self) -> &Path {

@@ -10,7 +10,7 @@ use console::{Alignment, measure_text_width, pad_str, style};
 use serde::Serialize;
 
 use crate::api::Failure;
-use crate::text::printable;
+use crate::text::{printable, printable_json};
 
 /// One very long cell does not widen the other rows beyond this.
 const MAX_COLUMN_WIDTH: usize = 256;
@@ -94,7 +94,7 @@ impl Output {
             return show(report);
         }
         match serde_json::to_string_pretty(report) {
-            Ok(json) => self.raw(&(json + "\n")),
+            Ok(json) => self.raw(&(printable_json(&json) + "\n")),
             Err(error) => drop(self.write_error.set(error.into())),
         }
     }

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 
-use crate::text;
+use crate::limits::{TOML_FILE_BYTES, TOML_MEMORY_BYTES};
+use crate::{footprint, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -47,6 +48,14 @@ impl File {
     }
 
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        if self.text.len() > TOML_FILE_BYTES || footprint::of_toml(&self.text) > TOML_MEMORY_BYTES {
+            let problem = format!(
+                "the file is larger than {} MiB, or would take more than {} MiB of memory; move routers into files in conf.d",
+                TOML_FILE_BYTES >> 20,
+                TOML_MEMORY_BYTES >> 20
+            );
+            return Err(self.error(0..0, problem));
+        }
         toml::from_str(&self.text).map_err(|error| {
             let span = error.span().unwrap_or_default();
             let (before, _) = self.text.split_at_checked(span.start).unwrap_or_default();

@@ -19,7 +19,10 @@ use super::origin::{self, Origin};
 use crate::agent::Event;
 use crate::api::{Answer, Failure, NodeRequest, Request};
 use crate::engine::Requester;
-use crate::limits::{CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_NODES};
+use crate::footprint::json_fits;
+use crate::limits::{
+    CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_MEMORY_BYTES, REQUEST_NODES,
+};
 use crate::text::one_line;
 
 /// Carries out [`Request::Reload`] for a user and a reason. It reads files, so it runs on the
@@ -145,10 +148,11 @@ pub fn read_request(source: impl Read) -> Result<(Request, Origin), Failure> {
     let mut line = Vec::new();
     let read = BufReader::new(source.take(REQUEST_BYTES + 1)).read_until(b'\n', &mut line);
     read.map_err(|error| Failure::Usage(format!("the request did not arrive: {error}")))?;
-    if line.len() as u64 > REQUEST_BYTES {
+    if line.len() as u64 > REQUEST_BYTES || !json_fits(&line, REQUEST_MEMORY_BYTES) {
         return Err(Failure::Usage(format!(
-            "the request is larger than {} MiB; split it up",
-            REQUEST_BYTES >> 20
+            "the request is larger than {} MiB, or would take {} MiB of memory; split it up",
+            REQUEST_BYTES >> 20,
+            REQUEST_MEMORY_BYTES >> 20
         )));
     }
     match parse(&line) {

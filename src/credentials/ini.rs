@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::{Env, Error, line_of};
-use crate::limits::INI_REFERENCES;
+use crate::limits::{INI_ENTRIES, INI_REFERENCES, INI_VALUE_BYTES};
 use crate::secret::Secret;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -36,6 +36,7 @@ impl Ini {
         self.files.push(path.into());
         let sections = &mut self.sections;
         let (mut section, mut previous) = (None::<&mut Section>, None);
+        let mut entries = 0;
         let lines = text.lines().flat_map(|line| line.split('\r'));
         for (index, line) in lines.map(str::trim_end).enumerate() {
             let place = || line_of(path, index + 1);
@@ -48,6 +49,12 @@ impl Ini {
                 continue;
             }
             previous = None;
+            entries += usize::from(!line.is_empty() && !line.starts_with(['#', ';']));
+            if entries > INI_ENTRIES || line.len() > INI_VALUE_BYTES {
+                return Err(fail(
+                    "there are too many options, or this one is too long; is this Ironic's file?",
+                ));
+            }
             if let Some(heading) = line.strip_prefix('[') {
                 let name = heading.strip_suffix(']').filter(|name| !name.is_empty());
                 let name = name.ok_or_else(|| fail("write a heading as [name]"))?;

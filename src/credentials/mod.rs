@@ -84,6 +84,8 @@ pub struct Cloud {
     /// The files that it was read from.
     pub files: Vec<PathBuf>,
     pub warnings: Vec<String>,
+    /// A character in the credentials that may be why a login is refused.
+    pub stray_character: Option<String>,
     pub auth: Auth,
     /// The region of the cloud as a whole. A service may have its own, in `listings`.
     pub region: Option<String>,
@@ -100,6 +102,12 @@ impl Cloud {
     /// The cloud called `name`; failing that, the one that `OS_CLOUD` names, the one that `OS_*`
     /// variables describe, or the only one in the file.
     pub fn find(name: Option<&str>, clouds_file: Option<&Path>, env: &Env) -> Result<Self, Error> {
+        let chosen_by = name.is_none().then_some("OS_CLOUD");
+        for key in chosen_by.into_iter().chain(["OS_CLIENT_CONFIG_FILE", "OS_CLIENT_SECURE_FILE"]) {
+            if variable(env, key).is_some_and(|value| value.ends_with('\r')) {
+                return Err(Error::new(key, settings::CARRIAGE_RETURN));
+            }
+        }
         match (name.or_else(|| variable(env, "OS_CLOUD")), Settings::from_env(env)) {
             (None, Some(settings)) => Self::from_settings(&settings, "envvars", env),
             (name, _) => clouds::load(name, clouds_file, env),
@@ -140,6 +148,7 @@ impl Cloud {
     }
 
     fn from_settings(settings: &Settings, name: &str, env: &Env) -> Result<Self, Error> {
+        settings.check_line_ends()?;
         let auth = Auth::read(settings)?;
         let (mut interfaces, mut overrides) = (BTreeMap::new(), BTreeMap::new());
         let mut listings = BTreeMap::new();
@@ -172,6 +181,8 @@ impl Cloud {
 
         let tls = read_tls(settings, env)?;
         let mut warnings = settings.warnings.clone();
+        let stray_character = settings.stray_character();
+        warnings.extend(stray_character.clone());
         if tls.trust == Trust::Anyone {
             let risk = "TLS certificates are not checked, so anyone on the path can read the traffic; turn the check on, and name the CA in cacert (cafile in ironic.conf)";
             warnings.push(settings.error(risk).0);
@@ -183,6 +194,7 @@ impl Cloud {
             name: name.into(),
             files: settings.files.clone(),
             warnings,
+            stray_character,
             auth,
             region,
             listings,

@@ -166,6 +166,24 @@ impl Settings {
         found.map(|(key, value)| parse(value).map_err(|why| self.wrong(key, why))).transpose()
     }
 
+    /// Refuses a value that ends as a line from Windows does. No login could work with it.
+    pub fn check_line_ends(&self) -> Result<(), Error> {
+        match self.values.iter().find(|(_, (value, _))| value.ends_with('\r')) {
+            Some((key, _)) => Err(self.wrong(key, CARRIAGE_RETURN)),
+            None => Ok(()),
+        }
+    }
+
+    /// Names the first character in a login that was probably not meant. A password may truly have it.
+    pub fn stray_character(&self) -> Option<String> {
+        self.values.iter().find_map(|(key, (value, _))| {
+            let is_sent =
+                AUTH_KEYS.contains(&key.as_str()) && key != "auth_url" && key != "endpoint";
+            let stray = if is_sent { stray_character(value)? } else { return None };
+            Some(self.wrong(key, format!("it has {stray}; remove that unless it is meant")).0)
+        })
+    }
+
     pub fn error(&self, problem: impl Display) -> Error {
         Error::new(&self.source, problem)
     }
@@ -180,6 +198,29 @@ impl Settings {
         let typo = self.typos.iter().find(|(meant, _)| meant == key).or(self.typos.first());
         let typo = typo.map(|(_, warning)| format!(" ({warning})")).unwrap_or_default();
         self.error(format!("{key} is missing; {advice}{typo}"))
+    }
+}
+
+pub const CARRIAGE_RETURN: &str = "it ends in a carriage return; the file that sets it has Windows' \
+    line ends (CRLF), so convert it with dos2unix";
+
+fn stray_character(value: &str) -> Option<&'static str> {
+    let is_invisible = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{a0}' | '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}')
+    };
+    if value.contains(['\n', '\r']) {
+        Some("a line end (newline) in it")
+    } else if value.contains(is_invisible) {
+        Some("an invisible character in it, such as a tab or a no-break space")
+    } else if value.trim() != value {
+        Some("a space at its start or end")
+    } else if value.starts_with(['"', '\'', '“', '‘', '„'])
+        && value.ends_with(['"', '\'', '”', '’', '“'])
+    {
+        Some("quotes that are part of the value")
+    } else {
+        None
     }
 }
 

@@ -464,3 +464,27 @@ fn valid_interfaces_is_no_key_of_clouds_yaml() {
     assert_eq!(found.interfaces[&Service::Compute], ["public"]);
     assert!(found.warnings[0].ends_with("write interface"));
 }
+
+#[test]
+fn a_stray_character_is_named_and_the_password_is_not() {
+    let with_password = |password| {
+        let login =
+            [("OS_AUTH_URL", "http://k.test"), ("OS_USER_ID", "a"), ("OS_PASSWORD", password)];
+        Cloud::find(None, None, &env(&login))
+    };
+    assert_says(with_password("hunter2\r"), "OS_PASSWORD: password: it ends in a carriage return");
+    assert_says(
+        Cloud::find(None, None, &env(&[("OS_CLOUD", "prod\r")])),
+        "OS_CLOUD: it ends in a carriage",
+    );
+    for (password, named) in [
+        ("hunter2\n", "line end"),
+        ("hunter2 ", "a space"),
+        ("hunter2\u{200b}", "invisible"),
+        ("“hunter2”", "quotes"),
+    ] {
+        let stray = with_password(password).unwrap().stray_character.unwrap();
+        assert!(stray.contains(named) && !stray.contains("hunter2"), "{stray}");
+    }
+    assert_eq!(with_password("hunter 2é").unwrap().stray_character, None);
+}

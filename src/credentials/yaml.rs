@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde_saphyr::granit_parser::{Event, Parser};
+use granit_parser::{Event, Parser};
 
 use super::settings::normal;
 use super::{Error, line_of};
@@ -62,7 +62,7 @@ impl Node {
     }
 }
 
-/// Parses the first document. The parser's own messages are dropped, as they can quote the file.
+/// Parses the first document. The parser's messages quote one character of the file at most.
 pub fn parse(text: &str, path: &Path) -> Result<Node, Error> {
     const INVALID: &str = "this is not valid YAML; check the indentation (spaces, not tabs), and \
         put quotes round any value that has punctuation in it";
@@ -72,7 +72,13 @@ pub fn parse(text: &str, path: &Path) -> Result<Node, Error> {
     let mut open = Vec::<(usize, usize, Vec<Node>)>::new();
     let mut bytes = 0;
     for event in Parser::new_from_str(text) {
-        let (event, span) = event.map_err(|error| fail(error.marker().line(), INVALID))?;
+        let (event, span) = event.map_err(|error| {
+            let (at, why) = (error.marker(), error.info());
+            Error::new(
+                line_of(path, at.line()),
+                format!("{INVALID} (column {}: {why})", at.col() + 1),
+            )
+        })?;
         let line = span.start.line();
         let (node, anchor, copied) = match event {
             Event::Scalar { tag: Some(tag), .. } if tag.handle() == "!" => {

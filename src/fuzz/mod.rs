@@ -8,9 +8,11 @@ use std::fmt::{Debug, Display};
 use std::io::Read;
 use std::path::Path;
 
+use serde_json::{Value, json};
 use ureq::http::Uri;
 
-use crate::cli::node::select::parse_list;
+use crate::cli::node::list::List;
+use crate::cli::node::{input, parse};
 use crate::config::Config;
 use crate::control::server::read_request;
 use crate::credentials::{Env, IronicConf, clouds};
@@ -19,6 +21,7 @@ use crate::http::Response;
 use crate::http::proxy::Proxies;
 use crate::http::server::replay::replay;
 use crate::http::server::{Body, Head, Limits, Reply};
+use crate::nodes::rules::Verb;
 use crate::openstack::rest::without_secrets;
 use crate::routers::guest::output::nics;
 use crate::time::{Time, format_duration, parse_duration};
@@ -87,13 +90,49 @@ fn assert_is_address(url: &str) {
     assert!(matches!(uri.scheme_str(), Some("http" | "https")) && uri.host().is_some(), "{url}");
 }
 
-/// No line gives two nodes, and the names make a list of the same nodes.
+/// The names that are found make a list of the same nodes.
 pub fn node_list(bytes: &[u8]) -> bool {
-    file(bytes, parse_list).is_some_and(|names| {
-        assert!(names.len() <= bytes.split(|byte| b"\r\n".contains(byte)).count());
-        assert_eq!(parse_list(&names.join("\n")).as_ref(), Ok(&names));
+    file(bytes, |content| List::parse(content, "list")).is_some_and(|list| {
+        assert_eq!(List::parse(&json!(list.nodes).to_string(), "list").unwrap().nodes, list.nodes);
         true
     })
+}
+
+/// JSON or YAML from standard input. What is accepted means the same when it is written as JSON.
+fn document(bytes: &[u8]) -> Option<Value> {
+    let value = file(bytes, |content| parse::document(content, Path::new("-"), "input"))?;
+    assert_eq!(parse::json(&value.to_string(), "input").ok()?, value);
+    Some(value)
+}
+
+/// Every entry gives one node, with just what the entry holds. No file is opened.
+pub fn manifest(bytes: &[u8]) -> bool {
+    let Some(written) = document(bytes) else { return false };
+    let Ok(targets) = input::checked_manifest(written.clone(), &input::checked_drive) else {
+        return false;
+    };
+    assert_eq!(targets.len(), written.as_object().map_or(0, |entries| entries.len()));
+    for target in targets {
+        for part in ["instance_info", "config_drive"] {
+            assert_eq!(json!(target.payload)[part], written[&target.node][part]);
+        }
+    }
+    true
+}
+
+/// A config drive is sent as it was written.
+pub fn config_drive(bytes: &[u8]) -> bool {
+    let Some(written) = document(bytes) else { return false };
+    input::checked_drive(written.clone())
+        .inspect(|drive| assert_eq!(*drive.expose(), written))
+        .is_ok()
+}
+
+/// So are steps.
+pub fn steps(bytes: &[u8]) -> bool {
+    let Some(written) = document(bytes) else { return false };
+    let steps = input::checked_steps(written.clone(), Verb::Deploy, "input");
+    steps.inspect(|steps| assert_eq!(json!(steps), written)).is_ok()
 }
 
 /// Every MAC that is found is in the one spelling that Neutron uses.

@@ -300,7 +300,8 @@ impl Gate {
         });
         match answer.unwrap_or(Err(NoAnswer::NotSent("the gate is out of threads".into()))) {
             Ok(answer) if answer.status().is_success() => {
-                let node: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
+                let node: Value =
+                    crate::openstack::rest::parse_answer(answer.body()).unwrap_or_default();
                 Ok(node["uuid"]
                     .as_str()
                     .map(|uuid| (uuid.into(), node["name"].as_str().unwrap_or(uuid).into())))

@@ -131,7 +131,7 @@ impl Upstream {
         let answer = self
             .send(connection, &Method::GET, "/", &HeaderMap::new(), Spool::Small(Vec::new()))
             .ok()?;
-        let versions: Value = serde_json::from_slice(answer.body()).ok()?;
+        let versions: Value = crate::openstack::rest::parse_answer(answer.body())?;
         let root = versions["default_version"]["links"][0]["href"]
             .as_str()?
             .trim_end_matches('/')

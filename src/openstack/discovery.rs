@@ -29,7 +29,7 @@ pub fn classify(url: &str) -> Address<'_> {
 /// The address of v2.1 in the list of versions that `root` has answered with. As in keystoneauth,
 /// only the link's path counts, so that the token goes to no other host.
 pub fn current_address(root: &str, answer: &[u8]) -> Option<String> {
-    let document: Value = serde_json::from_slice(answer).ok()?;
+    let document: Value = super::rest::parse_answer(answer)?;
     let version =
         document["versions"].as_array()?.iter().find(|version| version["id"] == "v2.1")?;
     let link = version["links"].as_array()?.iter().find(|link| link["rel"] == "self")?;

@@ -61,7 +61,7 @@ fn owned(thing: &Owned) -> Value {
 pub fn refused(response: &Response) -> bool {
     match response.status().as_u16() {
         401 | 403 => true,
-        404 => serde_json::from_slice::<Value>(response.body()).is_ok(),
+        404 => super::rest::parse_answer::<Value>(response.body()).is_some(),
         _ => false,
     }
 }
@@ -133,8 +133,8 @@ impl Token {
             return Err(format!("it answered {status}"));
         }
         let value = response.headers().get("x-subject-token").and_then(|value| value.to_str().ok());
-        let (true, Some(value), Ok(Answer { token: body })) =
-            (status.is_success(), value, serde_json::from_slice(response.body()))
+        let (true, Some(value), Some(Answer { token: body })) =
+            (status.is_success(), value, super::rest::parse_answer(response.body()))
         else {
             return Err(format!("it answered {status} without a usable token; check auth_url"));
         };

@@ -15,7 +15,7 @@ use super::session::{Call, Reply, Session};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Service;
 use crate::http::Method;
-use crate::{limits, text};
+use crate::{footprint, limits, text};
 use redact::scrub;
 pub use redact::without_secrets;
 
@@ -66,7 +66,11 @@ impl Api {
                     request_id: reply.request_id,
                 }),
                 status => {
-                    let message = text::one_line(&scrub(error_text(&reply), call.body.as_ref()));
+                    let message = without_secrets(&error_text(&reply));
+                    let mut message = text::one_line(&scrub(message, call.body.as_ref()));
+                    if status == 401 {
+                        message = self.session.with_stray_character(message);
+                    }
                     Err(Fault::Answered { status, message, request_id: reply.request_id })
                 }
             },
@@ -102,6 +106,13 @@ impl Api {
 
     /// The error leaves out what serde says, which may quote the answer.
     pub fn decode<'r, T: serde::Deserialize<'r>>(&self, reply: &'r Reply) -> Result<T, Fault> {
+        if !fits(&reply.body) {
+            return Err(Fault::Lost(format!(
+                "{} answered with JSON that would take more than {} MiB of memory; is the address right?",
+                self.service,
+                limits::RESPONSE_MEMORY_BYTES >> 20
+            )));
+        }
         serde_json::from_slice(&reply.body).map_err(|error| {
             let kind = if error.is_data() {
                 "JSON of an unexpected shape"
@@ -240,12 +251,22 @@ pub fn query<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String 
     pairs.into_iter().map(|(key, value)| format!("&{key}={}", escape(value))).collect()
 }
 
+/// Whether an answer is small enough to be parsed.
+fn fits(json: &[u8]) -> bool {
+    footprint::json_fits(json, limits::RESPONSE_MEMORY_BYTES)
+}
+
+/// An answer as JSON, unless it is something else or too large.
+pub fn parse_answer<T: DeserializeOwned>(json: &[u8]) -> Option<T> {
+    if fits(json) { serde_json::from_slice(json).ok() } else { None }
+}
+
 /// The message in any of the services' error bodies. Ironic wraps JSON in a string in JSON.
 fn error_text(reply: &Reply) -> String {
     fn find(body: &Value) -> Option<String> {
         match body {
             Value::String(text) => {
-                serde_json::from_str(text).ok().as_ref().and_then(find).or(Some(text.clone()))
+                parse_answer(text.as_bytes()).as_ref().and_then(find).or_else(|| Some(text.clone()))
             }
             Value::Object(fields) => {
                 let known = ["error_message", "faultstring", "message", "description"]
@@ -256,7 +277,7 @@ fn error_text(reply: &Reply) -> String {
             _ => None,
         }
     }
-    let message = serde_json::from_slice(&reply.body).ok().as_ref().and_then(find);
+    let message = parse_answer(&reply.body).as_ref().and_then(find);
     message.unwrap_or_else(|| match reply.status {
         300..=399 => "a redirect, which is not followed; use the final address".into(),
         401 => {

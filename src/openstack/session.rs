@@ -180,6 +180,14 @@ impl Session {
         Ok(found)
     }
 
+    /// Adds to the message of a refused login the character that may be the cause.
+    pub fn with_stray_character(&self, refusal: String) -> String {
+        match &self.cloud.stray_character {
+            Some(stray) => format!("{refusal} ({stray})"),
+            None => refusal,
+        }
+    }
+
     /// Whether calls go out with no credentials at all.
     pub fn is_anonymous(&self) -> bool {
         self.cloud.auth == Auth::None
@@ -231,17 +239,17 @@ impl Session {
         ] {
             let response =
                 self.authenticated(&login.url, &keystone_call(Method::GET, path, None))?;
-            let found = match (response.status().as_u16(), serde_json::from_slice(response.body()))
-            {
-                (200, Ok(Found { project, projects })) => {
-                    projects.into_iter().flatten().chain(project)
-                }
-                (403 | 404, _) => continue,
-                (status, _) => {
-                    let why = format!("Keystone answered {status} without a list of projects");
-                    return Err(NoAnswer::NotSent(why));
-                }
-            };
+            let found =
+                match (response.status().as_u16(), super::rest::parse_answer(response.body())) {
+                    (200, Some(Found { project, projects })) => {
+                        projects.into_iter().flatten().chain(project)
+                    }
+                    (403 | 404, _) => continue,
+                    (status, _) => {
+                        let why = format!("Keystone answered {status} without a list of projects");
+                        return Err(NoAnswer::NotSent(why));
+                    }
+                };
             let same =
                 |project: &Item| project.id == wanted || project.name.eq_ignore_ascii_case(wanted);
             let matches: Vec<_> = found.filter(same).collect();
@@ -318,6 +326,9 @@ impl Session {
                 state.refusal_pause =
                     (state.refusal_pause * 2).clamp(REFUSED_LOGIN_PAUSE.0, REFUSED_LOGIN_PAUSE.1);
                 pause = state.refusal_pause;
+                return Token::read(&response)
+                    .map(Arc::new)
+                    .map_err(|why| self.with_stray_character(why));
             }
             Token::read(&response).map(Arc::new)
         });

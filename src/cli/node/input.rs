@@ -1,17 +1,20 @@
 //! Steps, config drives and manifests, read and checked before anything is submitted. No error
 //! quotes their content.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Map, Value};
 
 use super::parse;
 use crate::api::{Failure, Target};
+use crate::limits::{INPUT_DEPTH, INPUT_MEMORY_BYTES, INPUT_NODES, PAYLOAD_MEMORY_BYTES};
 use crate::nodes::rules::Verb;
 use crate::nodes::rules::order::Payload;
 use crate::secret::Secret;
-use crate::text;
+use crate::{footprint, text};
 
 const DRIVE_PARTS: [&str; 4] = ["meta_data", "network_data", "user_data", "vendor_data"];
 
@@ -20,6 +23,13 @@ pub fn name(path: &Path) -> String {
 }
 
 pub fn read(path: &Path) -> Result<String, Failure> {
+    static HAS_READ_STDIN: AtomicBool = AtomicBool::new(false);
+    if path == Path::new("-") && HAS_READ_STDIN.swap(true, Ordering::Relaxed) {
+        return Err(invalid(
+            &name(path),
+            "it can be read only once; put one of the inputs in a file",
+        ));
+    }
     let text =
         if path == Path::new("-") { text::read_from(std::io::stdin()) } else { text::read(path) };
     text.map_err(|error| invalid(&name(path), error))
@@ -29,12 +39,18 @@ fn invalid(source: &str, problem: impl std::fmt::Display) -> Failure {
     Failure::Usage(format!("{source}: {problem}"))
 }
 
-/// Parses `text`, which was read from `path`: as JSON if the name ends in `.json`, or else as YAML.
 fn parse_file(text: &str, path: &Path) -> Result<Value, Failure> {
-    if path.extension().is_some_and(|extension| extension == "json") {
-        parse::json(text, &name(path))
+    parse::document(text, path, &name(path))
+}
+
+/// The agent holds what one node is sent several times over, so that has a lower limit than a file.
+fn check_size(value: &Value) -> Result<(), String> {
+    if footprint::of_value(value) > PAYLOAD_MEMORY_BYTES {
+        Err(parse::too_large(PAYLOAD_MEMORY_BYTES))
+    } else if footprint::depth(value) > INPUT_DEPTH {
+        Err(format!("this is nested more than {INPUT_DEPTH} levels deep"))
     } else {
-        parse::yaml(text, &name(path))
+        Ok(())
     }
 }
 
@@ -53,19 +69,28 @@ pub fn steps(argument: &str, verb: Verb) -> Result<Secret<Vec<Value>>, Failure> 
     let source = if is_inline { "the steps".into() } else { name(path) };
     let value =
         if is_inline { parse::json(argument, &source)? } else { parse_file(&read(path)?, path)? };
+    checked_steps(value, verb, &source)
+}
+
+pub fn checked_steps(
+    value: Value,
+    verb: Verb,
+    source: &str,
+) -> Result<Secret<Vec<Value>>, Failure> {
+    check_size(&value).map_err(|why| invalid(source, why))?;
     let Value::Array(steps) = value else {
-        return Err(invalid(&source, "write a list of steps"));
+        return Err(invalid(source, "write a list of steps"));
     };
     let is_deploy = matches!(verb, Verb::Deploy | Verb::Rebuild);
     for (number, step) in (1..).zip(&steps) {
         if !step["interface"].is_string() || !step["step"].is_string() {
-            return Err(invalid(&source, format!("step {number} needs `interface` and `step`")));
+            return Err(invalid(source, format!("step {number} needs `interface` and `step`")));
         } else if is_deploy && (step["priority"].is_null() || !step["args"].is_object()) {
-            return Err(invalid(&source, format!("step {number} needs `priority` and `args`")));
+            return Err(invalid(source, format!("step {number} needs `priority` and `args`")));
         }
     }
     if steps.is_empty() {
-        Err(invalid(&source, "the list is empty; give at least one step"))
+        Err(invalid(source, "the list is empty; give at least one step"))
     } else {
         Ok(Secret::new(steps))
     }
@@ -102,12 +127,17 @@ fn drive(value: Value, folder: &Path) -> Result<Secret<Value>, String> {
                 )
             })?;
             if is_image(&text) {
-                return Ok(Secret::new(text.trim().into()));
+                return Ok(Secret::new(text.trim().replace('\r', "").into()));
             }
             parse_file(&text, &path).map_err(|why| why.to_string())?
         }
         other => other,
     };
+    checked_drive(value)
+}
+
+pub fn checked_drive(value: Value) -> Result<Secret<Value>, String> {
+    check_size(&value)?;
     let parts = value.as_object().ok_or(format!("give its parts: {}", DRIVE_PARTS.join(", ")))?;
     check_keys(parts, &DRIVE_PARTS)?;
     match parts.iter().find(|(part, value)| *part != "user_data" && !value.is_object()) {
@@ -152,7 +182,9 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
                 if part == "user_data" {
                     text.into()
                 } else {
-                    parse_file(&text, &path).map_err(|why| why.to_string())?
+                    let value = parse_file(&text, &path).map_err(|why| why.to_string())?;
+                    check_size(&value)?;
+                    value
                 },
             );
         }
@@ -202,26 +234,90 @@ pub fn image(source: &str, checksum: Option<&str>) -> Result<Secret<Map<String, 
 
 /// A mapping from each node to its `instance_info` and `config_drive`.
 pub fn manifest(path: &Path) -> Result<Vec<Target>, Failure> {
-    let source = name(path);
-    let entries = match parse_file(&read(path)?, path)? {
-        Value::Object(entries) => entries,
-        Value::Null => Map::new(),
-        _ => {
-            return Err(invalid(
-                &source,
-                "write a mapping from each node's name to its `instance_info` and `config_drive`",
-            ));
-        }
-    };
+    let document = parse_file(&read(path)?, path)?;
     let folder = path.parent().unwrap_or(Path::new(""));
-    let target = |(node, entry): (String, Value)| match manifest_entry(entry, folder) {
-        Ok(own) => Ok(Target { node, payload: Some(own), ..Target::default() }),
-        Err(why) => Err(invalid(&source, format!("{node}: {why}"))),
-    };
-    entries.into_iter().map(target).collect()
+    checked_manifest(document, &|value| drive(value, folder))
+        .map_err(|why| invalid(&name(path), why))
 }
 
-fn manifest_entry(entry: Value, folder: &Path) -> Result<Payload, String> {
+type Drive = Secret<Value>;
+
+/// `load` gives the config drive that an entry's `config_drive` stands for.
+pub fn checked_manifest(
+    document: Value,
+    load: &dyn Fn(Value) -> Result<Drive, String>,
+) -> Result<Vec<Target>, String> {
+    let mut bytes = footprint::of_value(&document);
+    let entries =
+        match document {
+            Value::Object(entries) => entries,
+            Value::Null => Map::new(),
+            _ => return Err(
+                "write a mapping from each node's name to its `instance_info` and `config_drive`"
+                    .into(),
+            ),
+        };
+    if entries.len() > INPUT_NODES {
+        return Err(format!("there are more than {INPUT_NODES} nodes; split it up"));
+    }
+    // A file that many nodes name is read once.
+    let mut files = BTreeMap::<String, Drive>::new();
+    let mut load_once = |value: Value| {
+        let Value::String(path) = value else { return load(value) };
+        if let Some(drive) = files.get(&path) {
+            return Ok(drive.clone());
+        }
+        let drive = load(path.as_str().into())?;
+        bytes += footprint::of_value(drive.expose());
+        if bytes > INPUT_MEMORY_BYTES {
+            return Err(parse::too_large(INPUT_MEMORY_BYTES));
+        }
+        files.insert(path, drive.clone());
+        Ok(drive)
+    };
+    let mut seen = BTreeSet::new();
+    let mut targets = Vec::new();
+    for (node, entry) in entries {
+        if !seen.insert(text::node_key(&node)) {
+            return Err(format!("{node} has two entries; keep one of them"));
+        }
+        let own = manifest_entry(entry, &mut load_once).map_err(|why| format!("{node}: {why}"))?;
+        targets.push(Target { node, payload: Some(own), ..Target::default() });
+    }
+    Ok(targets)
+}
+
+/// Takes out of a manifest the large config drive that saves most by being sent and stored once. That
+/// becomes the drive of each node that has none, so every node must have had one.
+pub fn take_common_drive(targets: &mut [Target]) -> Option<Drive> {
+    const LARGE_BYTES: usize = 4096;
+    let mut drives = Vec::new();
+    for target in targets.iter() {
+        drives.push(target.payload.as_ref()?.config_drive.clone()?);
+    }
+    let mut copies = BTreeMap::<String, (usize, &Drive)>::new();
+    for drive in &drives {
+        let json = drive.expose().to_string();
+        // These are filled in for a drive that all nodes share, and not for a node's own.
+        if json.len() >= LARGE_BYTES && !json.contains("{name}") && !json.contains("{uuid}") {
+            let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, json.as_bytes());
+            let key = BASE64_STANDARD.encode(digest);
+            copies.entry(key).and_modify(|(saved, _)| *saved += json.len()).or_insert((0, drive));
+        }
+    }
+    let (_, common) =
+        copies.into_values().filter(|(saved, _)| *saved > 0).max_by_key(|(saved, _)| *saved)?;
+    for payload in targets.iter_mut().filter_map(|target| target.payload.as_mut()) {
+        payload.config_drive.take_if(|drive| drive == common);
+    }
+    Some(common.clone())
+}
+
+fn manifest_entry(
+    entry: Value,
+    load: &mut dyn FnMut(Value) -> Result<Drive, String>,
+) -> Result<Payload, String> {
+    check_size(&entry)?;
     let Value::Object(mut entry) = entry else {
         return Err("give it `instance_info`, `config_drive` or both".into());
     };
@@ -245,7 +341,7 @@ fn manifest_entry(entry: Value, folder: &Path) -> Result<Payload, String> {
     }
     let config_drive = entry
         .remove("config_drive")
-        .map(|value| drive(value, folder))
+        .map(load)
         .transpose()
         .map_err(|why| format!("config_drive: {why}"))?;
     Ok(Payload {
@@ -301,12 +397,30 @@ mod tests {
             ("a: {instance_info: {image_source: x, image_checksum: 123}}", "put it in quotes"),
             ("a: {config_drive: {meta_data: hunter2}}", "`meta_data` must be a mapping"),
             ("a: {}\na: {}", "m.yaml:2: a key is repeated"),
-            ("a:\n  config_drive: {user_data: \"hunter2", "neither JSON nor YAML"),
+            ("a:\n  config_drive: {user_data: \"hunter2", "m.yaml:2: this is not YAML"),
+            (
+                "0b6f2c1e-5d3a-4e7b-9c8d-1a2b3c4d5e6f: {}\n0B6F2C1E-5D3A-4E7B-9C8D-1A2B3C4D5E6F: {}",
+                "has two entries",
+            ),
             ("- hunter2", "write a mapping"),
         ] {
             let error = load(text).unwrap_err();
             assert!(error.contains(says) && !error.contains("hunter2"), "{error}");
         }
+    }
+
+    #[test]
+    fn a_large_drive_that_nodes_share_is_sent_once() {
+        let large = "x".repeat(5000);
+        let shared = format!("a: &a {{config_drive: {{user_data: {large}}}}}\nb: *a\n");
+        let mut targets = load(&format!("{shared}c: {{config_drive: drive}}")).unwrap();
+        let common = take_common_drive(&mut targets).unwrap();
+        assert_eq!(*common.expose(), json!({"user_data": large}));
+        let own: Vec<_> =
+            targets.iter().map(|target| json!(target.payload)["config_drive"].clone()).collect();
+        assert_eq!(own, [Value::Null, Value::Null, json!({"user_data": "#!/bin/sh"})]);
+        // Here c would gain a drive.
+        assert!(take_common_drive(&mut load(&format!("{shared}c: {{}}")).unwrap()).is_none());
     }
 
     #[test]

@@ -1,9 +1,10 @@
 //! `pointsman node`. Verbs and flags have the names that the `baremetal` command gives them.
 
 pub mod follow;
-mod input;
+pub mod input;
+pub mod list;
 pub mod options;
-mod parse;
+pub mod parse;
 pub mod read;
 pub mod select;
 pub mod submit;
@@ -247,8 +248,11 @@ type Payloads = (Payload, Option<Vec<Target>>);
 
 impl Images {
     fn load(&self) -> Result<Payloads, Failure> {
-        let config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
-        let manifest = self.manifest.as_deref().map(input::manifest).transpose()?;
+        let mut config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
+        let mut manifest = self.manifest.as_deref().map(input::manifest).transpose()?;
+        if let (None, Some(targets)) = (&config_drive, &mut manifest) {
+            config_drive = input::take_common_drive(targets);
+        }
         let instance_info = self
             .image
             .as_deref()
@@ -366,6 +370,9 @@ impl Command {
             Self::Service { service_steps, rest } => run_steps(Verb::Service, service_steps, rest),
             Self::Rescue { rescue_password, .. } if rescue_password.trim().is_empty() => {
                 Err(Failure::Usage("the rescue password is empty; give --rescue-password or POINTSMAN_RESCUE_PASSWORD".into()))
+            }
+            Self::Rescue { rescue_password, .. } if rescue_password.contains(['\r', '\n']) => {
+                Err(Failure::Usage("the rescue password has a line end in it, which nobody could type; remove it".into()))
             }
             Self::Rescue { rescue_password, common } => submit(
                 Order::plain(Verb::Rescue),

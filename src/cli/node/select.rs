@@ -1,17 +1,18 @@
 //! Which nodes a command is about.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::input;
+use super::list::List;
 use crate::api::{Failure, Filter, NodeReport, NodeRequest, Request, Target};
 use crate::cli::ask;
 use crate::cli::output::Output;
 use crate::control::Client;
 use crate::nodes::rules::State;
-use crate::text::{self, is_uuid};
+use crate::text;
 
 const HEADING: &str = "Selecting nodes";
 
@@ -39,9 +40,9 @@ pub struct Selection {
     /// Names, UUIDs or globs such as 'r4-*'; - reads them from standard input
     #[arg(value_name = "NODE")]
     nodes: Vec<String>,
-    /// A file with one node on each line; - is standard input
+    /// A list: one node on each line, a CSV with a header, or the output of `baremetal node list`; - is standard input
     #[arg(long, short, help_heading = HEADING)]
-    file: Option<PathBuf>,
+    file: Vec<PathBuf>,
     #[command(flatten)]
     selector: Selector,
 }
@@ -143,10 +144,7 @@ impl Selection {
         let (is_named, is_filtered) =
             (!self.nodes.is_empty() || !lists.is_empty(), filter != Filter::default());
         for path in &lists {
-            names.extend(
-                parse_list(&input::read(path)?)
-                    .map_err(|why| Failure::Usage(format!("{}:{why}", input::name(path))))?,
-            );
+            names.extend(read_list(path, client, out)?);
         }
         let has_glob = names.iter().any(|name| is_glob(name));
         let mut found = Vec::new();
@@ -211,72 +209,23 @@ impl Selection {
     }
 }
 
-/// One node on each line. Further columns are allowed where they are those of
-/// `baremetal node list -f value`; anything else might be a second node, and is not guessed at.
-pub fn parse_list(text: &str) -> Result<Vec<String>, String> {
-    let mut names = Vec::new();
-    for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
-        let line = line
-            .split('#')
-            .next()
-            .unwrap_or_default()
-            .trim_matches(|c: char| c.is_whitespace() || "\u{feff},;".contains(c));
-        let (name, rest) = line
-            .split_once(char::is_whitespace)
-            .map_or((line, ""), |(name, rest)| (name, rest.trim_start()));
-        let name = name.trim_matches(['"', '\'']);
-
-        let columns = State::KNOWN.iter().map(State::as_str).chain([
-            "None",
-            "True",
-            "False",
-            "power on",
-            "power off",
-        ]);
-        let is_column = columns.into_iter().any(|value| {
-            rest.strip_prefix(value).is_some_and(|after| after.is_empty() || after.starts_with(' '))
-        });
-        let second = rest.split_whitespace().next().unwrap_or_default();
-        let is_listing = is_column || is_uuid(name) && !is_uuid(second);
-        if !name.chars().all(|c| c.is_alphanumeric() || "-._~".contains(c))
-            || !rest.is_empty() && !is_listing
-        {
-            return Err(format!(
-                "{}: put one node on each line, as `baremetal node list -f value` does",
-                index + 1
-            ));
-        }
-        if !name.is_empty() {
-            names.push(name.to_owned());
-        }
+fn read_list(path: &Path, client: &Client, out: &Output) -> Result<Vec<String>, Failure> {
+    let source = input::name(path);
+    let list = List::parse(&input::read(path)?, &source).map_err(Failure::Usage)?;
+    if list.has_further_words() {
+        let request = NodeRequest::List { filter: Filter::default(), fresh: false };
+        let fleet = ask!(client, Request::Node(request), Nodes)?;
+        list.check_further_words(&fleet, &source).map_err(Failure::Usage)?;
     }
-    Ok(names)
+    for note in &list.notes {
+        out.aside(note);
+    }
+    Ok(list.nodes)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    const UUID: &str = "0b6f2c1e-5d3a-4e7b-9c8d-1a2b3c4d5e6f";
-
-    #[test]
-    fn reads_lists_as_people_save_them() {
-        let text = format!(
-            "\u{feff}# rack 4\r\n\r\n  a  \r\n\"b\", # spare\r{UUID} c None power on active False\nd deploy failed"
-        );
-        assert_eq!(parse_list(&text).unwrap(), ["a", "b", UUID, "d"]);
-        assert_eq!(parse_list("\n# nothing\n"), Ok(Vec::new()));
-    }
-
-    #[test]
-    fn no_harm_unasked_a_line_that_could_mean_several_things_is_an_error() {
-        for line in ["a b", "a,b", "+----+", "| a | active |", &format!("{UUID} {UUID}")] {
-            assert!(
-                parse_list(&format!("ok\n{line}")).unwrap_err().starts_with("2: put one node"),
-                "{line}"
-            );
-        }
-    }
 
     #[test]
     fn states_may_be_spelt_loosely() {

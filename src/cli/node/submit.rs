@@ -163,11 +163,11 @@ impl Run<'_> {
         let mut by_name = BTreeMap::new();
         for result in &plan.results {
             for name in result.uuid.iter().chain([&result.node]) {
-                by_name.insert(name.to_lowercase(), result);
+                by_name.insert(node_key(name), result);
             }
         }
         for target in targets {
-            let result = by_name.get(&target.node.to_lowercase());
+            let result = by_name.get(&node_key(&target.node));
             target.was_left_out |= result.is_none_or(|result| result.outcome != Outcome::Planned);
             if target.shown.is_none() {
                 target.shown = result.and_then(|result| result.snapshot.clone());

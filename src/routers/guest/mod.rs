@@ -91,9 +91,11 @@ impl GuestClient {
         let text = String::from_utf8_lossy(response.body());
         match response.status().as_u16() {
             200..300 => Ok(text.into()),
-            status => {
-                Err(Fault::Answered { status, message: text::one_line(&text), request_id: None })
-            }
+            status => Err(Fault::Answered {
+                status,
+                message: text::one_line(&crate::openstack::rest::without_secrets(&text)),
+                request_id: None,
+            }),
         }
     }
 

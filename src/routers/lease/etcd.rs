@@ -154,7 +154,8 @@ impl Etcd {
         let request = request.map_err(|error| Fault::NotSent(error.to_string()))?;
         let answer =
             self.transport.send(request, self.timeout).map_err(Fault::from).and_then(|response| {
-                let mut body: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+                let mut body: Value =
+                    crate::openstack::rest::parse_answer(response.body()).unwrap_or_default();
                 // The answer to a keep-alive is the first item of a stream.
                 body = body.get_mut("result").map(Value::take).unwrap_or(body);
                 match body["message"].as_str().or(body["error"]["message"].as_str()) {

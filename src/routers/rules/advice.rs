@@ -4,6 +4,7 @@ use super::ports::Diagnosis;
 use super::record::{Record, State};
 use crate::config::{Escalate, Router};
 use crate::outcome::Advice;
+use crate::text::last_argument;
 
 pub fn advise(
     spec: &Router,
@@ -12,7 +13,7 @@ pub fn advise(
     max_boots: u32,
 ) -> Vec<Advice> {
     let run = |text: &str, verb: &str| Advice {
-        command: Some(format!("pointsman router {verb} {}", spec.name)),
+        command: Some(format!("pointsman router {verb} {}", last_argument(&spec.name))),
         ..Advice::say(text)
     };
     let mut steps = Vec::new();
@@ -51,7 +52,7 @@ pub fn advise(
     {
         steps.push(Advice {
             text: "A hard reboot makes the guest see its NICs again. escalate = \"reboot\" lets the agent do that.".into(),
-            command: Some(format!("openstack server reboot --hard {id}")),
+            command: Some(format!("openstack server reboot --hard {}", last_argument(&id))),
             warning: Some("this interrupts the router's traffic".into()),
         });
     }
@@ -62,7 +63,7 @@ pub fn advise(
             text: "A hard reboot gives the guest the port. After a failed binding, release_ports = true \
                    lets the agent plug it with no reboot. Do not detach it: Nova would delete it."
                 .into(),
-            command: Some(format!("openstack server reboot --hard {id}")),
+            command: Some(format!("openstack server reboot --hard {}", last_argument(&id))),
             warning: Some("this interrupts the router's traffic".into()),
         });
     }

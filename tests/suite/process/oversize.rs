@@ -77,6 +77,22 @@ fn everything_has_a_ceiling_toml_and_ini_that_would_swell() {
 }
 
 #[test]
+fn everything_has_a_ceiling_many_small_entries() {
+    let agent = capped();
+    for toml in ["a = {b = 1}\n".repeat(300_000), "#".repeat(7 << 20)] {
+        agent.configure(&toml);
+        agent.run("check").exits(78).says("conf.d");
+    }
+    agent.configure(CONF);
+    agent.write("input", &(0..400_000).map(|n| format!("[{n:x}]\na=\n")).collect::<String>());
+    agent.run("check").exits(78).says("too many options");
+    agent.write("input", &format!("[{}1]", r#"{"a":1},"#.repeat(900_000)));
+    agent.run(MANIFEST).exits(2).says("split it up");
+    agent.write("input", &"node-1\n".repeat(900_000));
+    agent.run("node deploy --file input").exits(2).says("more than 50000 nodes");
+}
+
+#[test]
 fn everything_has_a_ceiling_a_request_on_the_socket() {
     let mut agent = capped();
     agent.launch(&[]);
