@@ -27,6 +27,8 @@ SITES = {
     "MatchArmGuard": {"match_pattern"},
     "StructField": {"struct_expression"},
 }
+# What stands around the switch, where parentheses will not do.
+BRACKETS = {"block": (b"{", b"}"), "match_expression": (b"", b"")}
 
 
 @dataclass
@@ -61,7 +63,7 @@ def find_site(genre: str, node: Node) -> Node:
 
 
 def is_constant(node: Node | None) -> bool:
-    if node is None:
+    if node is None or node.type == "closure_expression":
         return False
     is_const_fn = node.type == "function_item" and b"const fn " in node.text.split(b"(")[0]
     return is_const_fn or node.type in ("const_item", "static_item") or is_constant(node.parent)
@@ -104,32 +106,31 @@ def offset(source: bytes, place: dict[str, int]) -> int:
 def rewrite(node: Node, source: bytes, sites: dict[Node, list[Mutant]], out: bytearray) -> None:
     """Appends `node` to `out`. Only the real arm holds further switches, so growth is modest."""
     mutants = sites.get(node, [])
-    is_body = node.type == "block"
-    returned = node.parent.child_by_field_name("return_type") if mutants and is_body else None
+    opening, closing = BRACKETS.get(node.type, (b"(", b")"))
     before, after = b"", b""
-    if returned and returned.text.startswith(b"impl Iterator"):
-        # The arms have to be of one type.
-        before, after = b"Box::new(", b") as Box<dyn Iterator<Item = _>>"
+    if mutants and node.type == "block":
+        returned = node.parent.child_by_field_name("return_type")
+        if returned and (iterator := re.match(rb"impl (Iterator<[^+]*>)", returned.text)):
+            # The arms have to be of one type.
+            before, after = b"{ let all: Box<dyn " + iterator[1] + b"> = Box::new(", b"); all }"
     if mutants:
         numbers = " | ".join(str(mutant.number) for mutant in mutants)
-        out += b"{" if is_body else b"("
-        out += f"match crate::switch::chosen({mutants[0].number}) {{".encode()
+        out += opening + f"match crate::switch::chosen({mutants[0].number}) {{".encode()
         out += f"chosen if !matches!(chosen, {numbers}) => ".encode() + before
     position = node.start_byte
     for child in node.children:
         out += source[position : child.start_byte]
         rewrite(child, source, sites, out)
         position = child.end_byte
-    out += source[position : node.end_byte]
+    out += source[position : node.end_byte] + after
+    for mutant in mutants:
+        out += f",\n{mutant.number} => ".encode()
+        start = len(out)
+        out += before + mutant.code + after
+        mutant.site_number = mutants[0].number
+        mutant.arm = range(start, len(out))
     if mutants:
-        out += after
-        for mutant in mutants:
-            out += f",\n{mutant.number} => ".encode()
-            start = len(out)
-            out += before + mutant.code + after
-            mutant.site_number = mutants[0].number
-            mutant.arm = range(start, len(out))
-        out += b", _ => unreachable!() }" + (b"}" if is_body else b")")
+        out += b", _ => unreachable!() }" + closing
 
 
 def write_rules(mutants: list[Mutant]) -> None:
@@ -188,6 +189,7 @@ def build(mutants: list[Mutant]) -> str:
             if mutant := blame(error, compiled):
                 # Such an error may come from the switch, and not from the mutation.
                 is_ours = re.search("arms have incompatible|annotations needed", error["message"])
-                mutant.result = "not run" if is_ours else "unviable"
+                if mutant.result != "unviable":
+                    mutant.result = "not run" if is_ours else "unviable"
         if all(mutant.result is None for mutant in compiled):
             sys.exit("".join(error["rendered"] for error in errors) + cargo.stderr)
