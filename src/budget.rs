@@ -227,4 +227,15 @@ mod tests {
         assert_eq!(next(&calming, 0, 100, 8), Breaker::Closed);
         assert_eq!(Breaker::Open.next(9, 9, 0, MINUTE, minute(0)), Breaker::Closed);
     }
+
+    #[test]
+    fn the_summary_says_what_is_left_before_during_and_after_a_cooldown() {
+        let mut budget = Budget::default();
+        budget.charge(&TWO, minute(0)).unwrap();
+        assert_eq!(budget.summary(2, minute(0)), "1 of 2 left");
+        budget.give_up(&TWO, minute(0));
+        let cooling = format!("none left until {} (failed rounds: 1)", minute(1));
+        assert_eq!(budget.summary(2, minute(0)), cooling);
+        assert_eq!(budget.summary(2, minute(1)), "2 of 2 left (failed rounds: 1)");
+    }
 }

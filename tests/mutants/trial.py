@@ -58,7 +58,7 @@ def survey(program: str, is_quick: bool) -> list[Test]:
             start = cpu_seconds_used()
             has_passed = passes(program, name, 1 if is_quick else 600, MUTANT_LOG=log.name)
             test = Test(name, cpu_seconds_used() - start, {int(site) for site in log})
-        if is_quick and test.cpu_seconds > QUICK_SECONDS:
+        if not test.sites or (is_quick and test.cpu_seconds > QUICK_SECONDS):
             continue
         if not has_passed:
             sys.exit(f"{name} fails with no mutant. Mend that first.")

@@ -129,7 +129,7 @@ fn warning(verb: Verb, state: &State, erasure: Erasure) -> Option<String> {
         (Verb::Abort, _) if state.is_waiting() => {
             Some("this can cut a running step short, and leaves the node failed".into())
         }
-        (Verb::Abort, _) if *state != State::DeployHold => None,
+        (Verb::Abort, _) => None,
         (Verb::Undeploy | Verb::Provide, Erasure::On) => Some("this wipes the disks".into()),
         (Verb::Undeploy, Erasure::Off) => {
             Some(format!("this offers the node again, and {erasure}"))

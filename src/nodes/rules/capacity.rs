@@ -399,4 +399,67 @@ mod tests {
             assert_eq!([load.may_start(&a), load.may_start(&b)], [Err(Hold::NoThread), Ok(())]);
         }
     }
+
+    #[test]
+    fn we_never_flood_the_conductor_a_full_one_has_room_only_for_power_and_then_for_nothing() {
+        let mut load = Load::new(&ring(&["a/"]), Vec::new(), 4, |_| 3);
+        let open = |load: &Load| [load.has_room(Client::Job), load.has_open_share(Priority::Power)];
+        let deploy = applicant(Client::Job, "a", None);
+        assert_eq!(open(&load), [true, true]);
+        assert!(!load.may_pass(&deploy), "ordinary work keeps its order");
+        add(&mut load, 3, &deploy, Stage::Waiting);
+        assert_eq!(open(&load), [false, true]);
+        for _ in 0..2 {
+            load.admit(&applicant(Client::Job, "a", Some(Priority::Power)));
+        }
+        assert_eq!(open(&load), [false, false]);
+    }
+
+    #[test]
+    fn everything_has_a_ceiling_jobs_that_wait_for_locks_take_slots_once_they_are_many() {
+        let (mut load, job) = (load(&[]), applicant(Client::Job, "a", None));
+        add(&mut load, limits::LOCK_WAITERS + 2, &job, Stage::Blocked);
+        assert_eq!(load.may_start(&job), Ok(()));
+        add(&mut load, 1, &job, Stage::Blocked);
+        assert_eq!(load.may_start(&job), Err(Hold::ConductorFull));
+    }
+
+    #[test]
+    fn only_the_calls_of_jobs_take_the_jobs_threads_and_a_lone_conductor_may_have_them_all() {
+        assert!(!load(&[Hold::Paused]).has_thread_for_jobs());
+        let mut load = Load::new(&ring(&["a/"]), Vec::new(), 4, |_| 99);
+        let job = applicant(Client::Job, "a", None);
+        add(&mut load, 4, &applicant(Client::Gate, "a", None), Stage::Calling);
+        add(&mut load, 4, &job, Stage::Working);
+        add(&mut load, 3, &job, Stage::Calling);
+        assert_eq!((load.has_thread_for_jobs(), load.may_start(&job)), (true, Ok(())));
+        load.admit(&job);
+        assert_eq!(
+            (load.has_thread_for_jobs(), load.may_start(&job)),
+            (false, Err(Hold::NoThread))
+        );
+    }
+
+    #[test]
+    fn the_gate_is_owed_half_of_the_slots_that_other_clients_leave() {
+        for (others, callers, gets_odd_slot, is_owed) in [
+            (0, 3, false, true),
+            (0, 4, false, false),
+            (3, 1, false, true),
+            (3, 2, false, false),
+            (3, 2, true, true),
+            (3, 3, true, false),
+        ] {
+            let mut load = Load::new(&ring(&["a/"]), Vec::new(), 4, |_| 8);
+            let caller = applicant(Client::Gate, "a", None);
+            add(&mut load, others, &applicant(Client::Other, "a", None), Stage::Working);
+            add(&mut load, callers, &caller, Stage::Waiting);
+            // None of these counts.
+            add(&mut load, 2, &applicant(Client::Job, "a", None), Stage::Working);
+            add(&mut load, 2, &caller, Stage::Blocked);
+            load.admit(&Applicant { shares_slot: true, ..caller.clone() });
+            let found = load.is_owed_to_gate(&caller.placement, gets_odd_slot);
+            assert_eq!(found, is_owed, "{others} others, {callers} callers");
+        }
+    }
 }

@@ -278,4 +278,45 @@ mod tests {
             assert_eq!((member.is_failing(), member.hook().is_some()), (fails, fails));
         }
     }
+
+    #[test]
+    fn a_node_that_may_have_been_drained_is_handed_back_when_it_is_skipped() {
+        let earlier = Member { hooks: Some("slurm".into()), ..Member::default() };
+        let resumed = earlier.resumed(&State::Active);
+        assert_eq!(resumed.hooks, earlier.hooks);
+        for mut member in [resumed, Member { stage: Stage::Before, ..Member::default() }] {
+            member.end_operation(Outcome::Skipped.because(""));
+            assert_eq!(member.stage, Stage::After);
+        }
+        let operated = Member { has_operated: true, ..earlier };
+        let twice = operated.resumed(&State::Active).resumed(&State::Active);
+        assert_eq!(twice.stage, Stage::Check, "the operation is not repeated");
+    }
+
+    #[test]
+    fn the_output_that_is_kept_is_the_latest_or_that_of_the_hook_that_failed() {
+        let mut member = Member { stage: Stage::Check, ..Member::default() };
+        for (line, error, kept) in [
+            (Some("ready"), None, "ready"),
+            (None, Some("exit 1"), "ready"),
+            (Some("ticket 7"), None, "ready"),
+        ] {
+            let last_lines = line.into_iter().map(String::from).collect();
+            let run = HookRun { error: error.map(String::from), last_lines };
+            member.end_hook(run, SECOND, SECOND, Time::default());
+            assert_eq!(member.output, [kept]);
+        }
+        assert_eq!(member.verdict.unwrap().reason, "its after hook failed: exit 1: ready");
+    }
+
+    #[test]
+    fn a_member_says_which_hook_it_waits_for() {
+        let words = [Stage::Before, Stage::Operation, Stage::Check].map(|stage| {
+            Member { stage, output: vec!["booting".into()], ..Member::default() }.describe()
+        });
+        assert_eq!(
+            words.each_ref().map(Option::as_deref),
+            [Some("its before hook runs"), None, Some("its check has not passed yet: booting")]
+        );
+    }
 }

@@ -195,4 +195,40 @@ mod tests {
         let changes = info(old.clone()).changes_to(&info(json!({"image_source": "b"})));
         assert_eq!(info(old).reversal(&changes)["image_type"], None);
     }
+
+    #[test]
+    fn a_change_of_the_machine_keeps_the_image_and_a_plain_image_drops_the_registrys_password() {
+        let old = json!({"image_source": "a", "image_checksum": "1", "image_pull_secret": "s"});
+        let after =
+            |wanted| apply(&info(old.clone()), &info(old.clone()).changes_to(&info(wanted)));
+        assert_eq!(after(json!({"root_gb": 2}))["image_checksum"], "1");
+        assert_eq!(after(json!({"image_checksum": "2"}))["image_source"], "a");
+        assert_eq!(after(json!({"image_source": "b"})), json!({"image_source": "b"}));
+    }
+
+    #[test]
+    fn what_ironic_hides_is_never_written_back_as_its_mask() {
+        let old = info(json!({
+            "image_source": "a", "image_url": MASK, "image_pull_secret": MASK, "kernel": null,
+            "configdrive": "http://drive",
+        }));
+        assert_eq!(old.restorable(), info(json!({"image_source": "a"})));
+        let changes = ["image_url", "image_pull_secret"].map(|key| (key.to_owned(), None)).into();
+        assert_eq!(
+            json!(old.reversal(&changes)),
+            json!({"image_url": "a", "image_pull_secret": null})
+        );
+        assert_eq!(old.restorable().reversal(&changes)["image_url"], None);
+    }
+
+    #[test]
+    fn secrets_stay_put_addresses_are_listed_for_the_preflight_and_left_out_of_debug_output() {
+        let record = info(
+            json!({"image_source": "https://a", "kernel": "http://k", "ramdisk": "file:///r"}),
+        );
+        assert_eq!(record.urls().collect::<Vec<_>>(), ["https://a", "http://k"]);
+        assert_eq!(format!("{record:?}"), r#"{"image_source", "kernel", "ramdisk"}"#);
+        let change = ImageChange { from: Some("a".into()), to: "b".into() };
+        assert_eq!(change.to_string(), "a -> b");
+    }
 }

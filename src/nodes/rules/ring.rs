@@ -163,4 +163,38 @@ pub(super) mod tests {
             );
         }
     }
+
+    #[test]
+    fn the_local_conductor_is_the_named_or_the_only_one_and_each_serves_its_own_scopes() {
+        let (one, two) = (ring(&["a/"]), ring(&["a:1/east", "b/west"]));
+        assert_eq!(two.to_string(), "a:1, b");
+        let local = [one.local(None), two.local(Some("b")), two.local(None)];
+        assert_eq!(local, [one.0.first(), two.0.last(), None]);
+        for (scope, expected) in [
+            (Scope::All, [true, true, false]),
+            (Scope::Conductor("a".into()), [true, false, false]),
+            (Scope::Group("WEST".into()), [false, true, false]),
+        ] {
+            let found = ["a:1", "b", "c"].map(|name| two.serves(&Some(name.into()), &scope));
+            assert_eq!(found, expected, "{scope}");
+        }
+    }
+
+    #[test]
+    fn unknown_is_not_missing_a_driver_is_lacking_only_if_each_conductor_names_others() {
+        let node = Node { driver: Some("ipmi".into()), ..Node::default() };
+        for (members, drivers, is_lacking) in [
+            (["a/", "b/"], ["redfish", "redfish"], true),
+            (["a/", "b/"], ["redfish", "ipmi"], false),
+            (["a/", "b/"], ["redfish", ""], false),
+            (["a/", "-b/"], ["redfish", "ipmi"], true),
+            (["a/other", "b/other"], ["redfish", "redfish"], false),
+        ] {
+            let mut ring = ring(&members);
+            for (member, names) in ring.0.iter_mut().zip(drivers) {
+                member.drivers = names.split_whitespace().map(String::from).collect();
+            }
+            assert_eq!(ring.lacks_driver_of(&node), is_lacking, "{members:?} {drivers:?}");
+        }
+    }
 }

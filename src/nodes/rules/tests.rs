@@ -2,6 +2,9 @@
 
 mod causes;
 mod endings;
+mod load;
+mod requests;
+mod stuck;
 
 use std::time::Duration;
 

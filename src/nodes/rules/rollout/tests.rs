@@ -165,3 +165,49 @@ fn a_thousand_nodes_in_uneven_racks_take_little_more_than_the_least_time() {
     let least = by_rack.into_values().chain([takes.iter().sum::<u32>() / 25]).max().unwrap();
     assert!(now * 10 <= least * 11, "{now} against {least}");
 }
+
+#[test]
+fn limits_are_described_in_words_and_a_later_batch_inherits_all_but_the_name() {
+    let all = Options {
+        canary: Some(2),
+        soak: Some(Duration::from_mins(5)),
+        pause_after_canary: true,
+        parallel: Some(4),
+        by: Some("row".into()),
+        hooks: Some("slurm".into()),
+        name: Some("spring".into()),
+        ..per_rack(1)
+    };
+    assert_eq!(all.fields(), ["rack", "row"]);
+    assert_eq!(
+        all.describe(Some(3)),
+        "2 first as a canary, soaked for 5m, then a pause; at most 4 down at once; at most 1 down \
+         for each rack; one row after another; hooks slurm; a pause after 3 failures"
+    );
+    assert_eq!(Options::default().describe(Some(1)), "a pause at the first failure");
+    let later = Options { parallel: Some(9), ..Options::default() }.or(all.clone());
+    assert_eq!(later, Options { parallel: Some(9), name: None, ..all });
+}
+
+#[test]
+fn nodes_that_are_down_already_go_first_and_still_keep_the_limit_of_their_rack() {
+    let nodes = ["a1", "a2", "a3", "b1"];
+    let (limits, groups) = (&per_rack(1), &racks(&nodes));
+    let progress = Progress { others_down: vec!["a2", "a3"], ..fresh(limits, groups) };
+    assert_eq!(progress.neighbour_down("a2"), Some(("a3", "rack=a".into())));
+    assert_eq!(progress.neighbour_down("b1"), None);
+    assert_eq!(progress.clone().rounds(waiting(&nodes), 2), [vec![1, 3], vec![2]]);
+    assert_eq!(rounds(progress, &nodes), "a2 b1 | a3 | a1");
+}
+
+#[test]
+fn with_two_limits_the_group_that_needs_the_most_rounds_goes_first() {
+    // Rack a needs two rounds. Row x has more nodes, but may take them all in one.
+    let places = [("b", "x"), ("c", "x"), ("d", "x"), ("a", "y"), ("a", "z")];
+    let nodes = ["b1", "c1", "d1", "a1", "a2"];
+    let values = places.map(|(rack, row)| vec![Some(rack.to_owned()), Some(row.to_owned())]);
+    let groups = nodes.map(String::from).into_iter().zip(values).collect();
+    let per = vec![("rack".into(), 1), ("row".into(), 3)];
+    let limits = Options { per, parallel: Some(3), ..Options::default() };
+    assert_eq!(rounds(fresh(&limits, &groups), &nodes), "a1 b1 c1 | d1 a2");
+}

@@ -1,5 +1,7 @@
 //! Each row of the table of causes, the groups, and the way back.
 
+mod explaining;
+
 use std::collections::BTreeSet;
 
 use State::*;

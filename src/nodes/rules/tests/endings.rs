@@ -155,3 +155,182 @@ fn unknown_is_not_missing_a_reading_from_before_the_answer_ends_no_running_job()
     let (mut job, _) = sent(PowerOn, &node(Active), Ok(Receipt::default()));
     assert_eq!(sees(&mut job, &powered("power off", None), 10), Next::Wait);
 }
+
+#[test]
+fn accepted_means_finished_once_a_lost_call_is_read_back_by_the_trace_of_its_verb() {
+    let succeeded = |reason| Next::End(Outcome::Succeeded.because(reason));
+    let changing =
+        |power| Node { target_power_state: Some("power off".into()), ..powered(power, None) };
+    let parked = Node { maintenance: true, ..node(Active) };
+    for (verb, after, expected) in [
+        (PowerOff, powered("power off", None), succeeded("power off")),
+        (PowerOff, changing("power on"), Next::Wait),
+        (PowerOff, powered("power on", None), Next::Send),
+        (Reboot, changing("power on"), Next::Wait),
+        (EndMaintenance, node(Active), succeeded("not in maintenance")),
+        (EndMaintenance, parked.clone(), Next::Send),
+        (SetMaintenance, Node { maintenance: true, ..moved(Active) }, Next::Send),
+    ] {
+        let (mut job, _) = sent(verb, &node(Active), lost());
+        assert_eq!(sees(&mut job, &after, 30), expected, "{verb}: {after:?}");
+    }
+    assert!(!PowerOff.has_reached(&changing("power off")));
+
+    // A maintenance is set at once, whatever the node is doing.
+    let (mut job, _) = sent(SetMaintenance, &node(Deploying), Ok(Receipt::default()));
+    let busy = Node { provision_state: Deploying, ..parked };
+    assert_eq!(sees(&mut job, &busy, 11), succeeded("in maintenance"));
+}
+
+#[test]
+fn accepted_means_finished_once_a_lost_call_may_wait_for_a_lock_until_the_deadline() {
+    let locked = Node { reservation: Some("c1".into()), ..node(Active) };
+    let (mut job, _) = sent(Reboot, &node(Active), lost());
+    assert_eq!([30, 609].map(|at| sees(&mut job, &locked, at)), [Next::Wait, Next::Wait]);
+    assert_eq!(outcome(sees(&mut job, &locked, 610)), Some(Outcome::Unknown));
+
+    let (mut job, _) = sent(Deploy, &node(Available), lost());
+    assert_eq!(sees(&mut job, &moved(Active), 10), Next::Wait, "the reading is too old");
+}
+
+#[test]
+fn a_running_job_fails_once_it_is_stuck_or_has_left_no_trace_for_the_settle_time() {
+    let changing = Node { target_power_state: Some("power on".into()), ..node(Active) };
+    for (verb, after, trouble) in [
+        (Rebuild, moved(DeployWait), Trouble::NoProgress(Duration::ZERO)),
+        (PowerOn, changing, Trouble::DeadLock("c1".into())),
+    ] {
+        let (mut job, _) = sent(verb, &node(Active), Ok(Receipt::default()));
+        let seen = Seen { node: Some(&after), asked: second(20), trouble: Some(&trouble) };
+        let next = job.step(Some(seen), &Default::default(), second(20));
+        assert_eq!(outcome(next), Some(Outcome::Failed), "{verb}");
+    }
+    let (mut job, _) = sent(Rebuild, &node(Active), Ok(Receipt::default()));
+    assert_eq!(outcome(sees(&mut job, &node(Active), 25)), Some(Outcome::Failed));
+}
+
+#[test]
+fn good_news_is_true_a_failure_gives_its_cause_or_says_that_it_is_hidden() {
+    for (error, is_redacted, reason) in [
+        (Some("no disk"), false, "deploy failed: no disk"),
+        (None, true, "deploy failed; the cause is hidden from this login"),
+        (None, false, "deploy failed"),
+    ] {
+        let (mut job, _) = sent(Deploy, &node(Available), Ok(Receipt::default()));
+        let after = Node { last_error: error.map(Into::into), is_redacted, ..moved(DeployFailed) };
+        assert_eq!(sees(&mut job, &after, 20), Next::End(Outcome::Failed.because(reason)));
+        assert_eq!(job.before, Snapshot::from(&after), "a retry is for the node as it was left");
+    }
+    let outcomes =
+        [Delete, Manage].map(|verb| sent(verb, &node(Available), Ok(Receipt::default())).1);
+    assert_eq!(outcomes, [Some(Outcome::Succeeded), None]);
+}
+
+/// Sends for as long as the job wants, and each call ends with `fault`, or with a crash if there is
+/// none. Returns the number of calls, which is 20 at most, and the reason why the job ended.
+fn keep_failing(mut job: Job, fault: Option<Fault>) -> (u64, String) {
+    let node = Node { instance_info: Some(Box::default()), ..node(Available) };
+    for calls in 0..20 {
+        let now = 100 * (calls + 1);
+        match sees(&mut job, &node, now) {
+            Next::Send => job.send(&node),
+            Next::End(verdict) => return (calls, verdict.reason),
+            other => panic!("{other:?}"),
+        }
+        let Some(fault) = fault.clone() else {
+            job.resume(second(now));
+            continue;
+        };
+        if let Some(verdict) = job.sent(&Err(fault), &Default::default(), second(now), 0.5) {
+            return (calls + 1, verdict.reason);
+        }
+    }
+    (20, String::new())
+}
+
+#[test]
+fn no_endless_loop_unclear_calls_end_after_five_unless_a_rollout_waits_out_an_outage() {
+    let unreachable = || Some(answer(500, "Unable to establish connection"));
+    let unsent = || Some(Fault::NotSent("connection refused".into()));
+    let preparation = Some(Prepare::EndMaintenance);
+    for (prepare, waits_out_outages, fault, calls, words) in [
+        (None, false, unreachable(), 5, "Unable to establish connection"),
+        (None, true, unreachable(), 20, ""),
+        (None, true, lost().err(), 5, "the deploy has not begun"),
+        (None, false, None, 5, "the agent stopped during the call; the deploy has not begun"),
+        (None, false, unsent(), 7, "gave up after 10m"),
+        (None, true, unsent(), 20, ""),
+        (preparation, false, unreachable(), 5, "not sent: "),
+        (preparation, true, unreachable(), 20, ""),
+        (preparation, false, None, 5, "not sent: the agent stopped during the call"),
+    ] {
+        let job = Job { prepare, waits_out_outages, ..ready(Deploy, &node(Available)) };
+        let (made, reason) = keep_failing(job, fault.clone());
+        assert!(made == calls && reason.contains(words), "{fault:?}: {made} calls, {reason}");
+    }
+}
+
+#[test]
+fn no_harm_unasked_the_record_is_put_back_only_if_it_was_written_and_the_verb_has_not_run() {
+    let (mut ran, available) = prepared();
+    assert_eq!(ran.call_name(), "deploy");
+    ran.send(&available);
+    ran.sent(&Ok(Receipt::default()), &Default::default(), second(12), 0.5);
+    assert_eq!(ran.side_effect(), None);
+    assert_eq!((ran.cancel("stop", second(12)), &ran.cancelled), (None, &None));
+    assert_eq!(outcome(sees(&mut ran, &moved(DeployFailed), 13)), Some(Outcome::Failed));
+
+    let mut unwritten = Job { is_prepared: false, ..prepared().0 };
+    let verdict = unwritten.cancel("stop", second(12));
+    assert_eq!(verdict, Some(Outcome::Cancelled.because("stop; the node is unchanged")));
+}
+
+#[test]
+fn good_news_is_true_a_job_that_stops_half_way_says_what_it_has_left_behind() {
+    let (mut job, available) = prepared();
+    job.cancel("stop", second(12));
+    assert_eq!(job.call_name(), "restore instance_info");
+    assert!(job.side_effect().unwrap().contains("which is not deployed"));
+    job.send(&available);
+    job.sent(&Ok(Receipt::default()), &Default::default(), second(13), 0.5);
+    assert!(job.side_effect().unwrap().ends_with("is put back"));
+    job.loses_secret = true;
+    assert!(job.side_effect().unwrap().contains("except for the secrets"));
+}
+
+#[test]
+fn a_job_of_a_rollout_ends_only_after_its_hooks_unless_it_has_not_started() {
+    let verdict = Outcome::Cancelled.because("stop");
+    for (phase, stage, is_resumed, ends) in [
+        (Phase::Queued, hooks::Stage::Untouched, true, true),
+        (Phase::Ready { at: second(5) }, hooks::Stage::Untouched, false, true),
+        (Phase::Ready { at: second(5) }, hooks::Stage::Operation, false, false),
+    ] {
+        let member = Some(Box::new(hooks::Member { stage, is_resumed, ..Default::default() }));
+        let mut job = Job { phase, member, ..ready(Rebuild, &node(Active)) };
+        assert_eq!(job.conclude(verdict.clone()), ends.then(|| verdict.clone()), "{stage:?}");
+    }
+}
+
+#[test]
+fn the_sick_do_not_starve_the_healthy_a_job_gives_up_its_slot_only_while_its_node_is_unreadable() {
+    let mut job = ready(Deploy, &node(Available));
+    job.step_unread("500", Duration::ZERO, &Default::default(), second(6));
+    assert!(job.is_blocked);
+    sees(&mut job, &node(Available), 7);
+    assert!(!job.is_blocked);
+}
+
+#[test]
+fn no_harm_unasked_a_move_that_is_read_long_after_our_refused_call_is_not_taken_for_its_rollback() {
+    let refused = || sent(Deploy, &node(Available), Err(answer(503, "free conductor workers"))).0;
+    assert_eq!(sees(&mut refused(), &moved(Available), 24), Next::Send);
+    assert_eq!(outcome(sees(&mut refused(), &moved(Available), 25)), Some(Outcome::Skipped));
+}
+
+#[test]
+fn secrets_stay_put_a_job_names_each_payload_that_has_to_be_erased_with_it() {
+    let (payload, shared_payload) = (Some("own".into()), Some("shared".into()));
+    let job = Job { payload, shared_payload, ..ready(Deploy, &node(Available)) };
+    assert_eq!(job.payload_keys().collect::<Vec<_>>(), ["own", "shared"]);
+}
