@@ -17,7 +17,8 @@ use crate::nodes::rules::image::ImageChange;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::rollout;
-use crate::nodes::rules::triage::{Fact, Group};
+pub use crate::nodes::rules::triage::Fact;
+use crate::nodes::rules::triage::Group;
 use crate::nodes::rules::{self as node, Node, Snapshot, Verb};
 use crate::outcome::{Advice, Outcome, Verdict};
 use crate::routers::rules::record::State as RouterState;
@@ -435,7 +436,7 @@ impl std::fmt::Display for FindingKind {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding {
     pub kind: FindingKind,
-    /// For a node, the id of its cause, such as `bmc_login`.
+    /// For a node or a router, the id of its cause, such as `bmc_login`.
     pub cause: Option<String>,
     pub subject: String,
     pub message: String,
@@ -669,6 +670,8 @@ pub struct RouterReport {
     pub name: String,
     pub state: RouterState,
     pub reason: String,
+    /// The id of the cause, such as `port_held`, unless the router is well.
+    pub cause: Option<String>,
     pub since: Time,
     pub server_id: Option<String>,
     pub replugs: u32,

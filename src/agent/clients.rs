@@ -51,7 +51,9 @@ impl Clients {
                 Arc::clone(&meter),
             )));
         }
-        let mut routers = RouterClients { clouds: BTreeMap::new(), guests, lease: None };
+        let known_hosts = config.paths.state_dir.join("known_hosts");
+        let mut routers =
+            RouterClients { clouds: BTreeMap::new(), guests, known_hosts, lease: None };
         if let Some(rules) = &config.routers {
             if let Some(lease) = &rules.lease {
                 routers.lease = Some(Arc::new(open_lease(lease)?));

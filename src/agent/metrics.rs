@@ -133,8 +133,10 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             troubles.map(|kind| (format!("kind=\"{kind}\""), found(kind))),
         );
         let unwell = node::cause::all().map(|cause| {
-            let has_it =
-                |finding: &&crate::api::Finding| finding.cause.as_deref() == Some(cause.id);
+            let has_it = |finding: &&crate::api::Finding| {
+                matches!(finding.kind, FindingKind::OfNode(_))
+                    && finding.cause.as_deref() == Some(cause.id)
+            };
             (format!("cause=\"{}\"", cause.id), status.attention.iter().filter(has_it).count())
         });
         page.gauge("nodes_unwell", "Nodes that need attention, by cause.", unwell);

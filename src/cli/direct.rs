@@ -9,7 +9,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::agent::{Agent, Clients, Event, Step};
-use crate::api::{Answer, Failure, Request};
+use crate::api::{Answer, Explanation, Failure, Request, RouterRequest};
 use crate::config::{self, Config};
 use crate::control::Client;
 use crate::credentials::Env;
@@ -55,6 +55,8 @@ pub enum Examine {
 pub struct Direct {
     agent: RefCell<Agent>,
     clock: Clock,
+    /// The configuration with its routers alone, if it has any.
+    routers: Option<Config>,
     pub ironic: Option<Arc<Ironic>>,
     /// An operator who has no configuration has no agent to run `pointsman node` commands.
     pub tool: Tool,
@@ -91,6 +93,8 @@ impl Direct {
     }
 
     pub fn new(mut config: Config, tool: Tool, examine: Examine) -> Result<Self, Failure> {
+        let routers =
+            config.routers.is_some().then(|| Config { nodes: None, gate: None, ..config.clone() });
         config.routers = None;
         if let Some((settings, _)) = &mut config.nodes {
             let settings = Arc::make_mut(settings);
@@ -103,7 +107,51 @@ impl Direct {
             .map_err(|error| Failure::Config(error.to_string()))?;
         let (ironic, clock) = (clients.ironic.clone(), Clock::start());
         let agent = Agent::new(&config, clients, Store::in_memory()?, true, 0, clock.now())?;
-        Ok(Self { agent: RefCell::new(agent), clock, ironic, tool })
+        Ok(Self { agent: RefCell::new(agent), clock, routers, ironic, tool })
+    }
+
+    /// Whether there is a `[routers]` section and no `[nodes]`.
+    pub fn has_only_routers(&self) -> bool {
+        self.routers.is_some() && self.ironic.is_none()
+    }
+
+    /// Reads every router. They get an agent of their own, which starts from a copy of the stored
+    /// state: only that says what has been tried, and how Nova answered.
+    pub fn read_routers(&self) -> Result<Option<Self>, Failure> {
+        let Some(config) = &self.routers else { return Ok(None) };
+        let clients = Clients::connect(config, Arc::default())
+            .map_err(|error| Failure::Config(error.to_string()))?;
+        // Whoever may not read the state still learns what the cloud and the guests show.
+        let store = Store::scratch_copy(&config.paths.state_dir).or_else(|_| Store::in_memory())?;
+        let clock = Clock::start();
+        let mut agent = Agent::new(config, clients, store, true, 0, clock.now())?;
+        run_until_idle(&mut agent, clock.now());
+        let agent = RefCell::new(agent);
+        Ok(Some(Self { agent, clock, routers: None, ironic: None, tool: Tool::Pointsman }))
+    }
+
+    /// `None` if `name` is not a router's, and may be a node's.
+    pub fn explain_router(&self, name: &str) -> Result<Option<Explanation>, Failure> {
+        let Some(settings) = self.routers.as_ref().and_then(|config| config.routers.as_ref())
+        else {
+            return Ok(None);
+        };
+        let must_be_router =
+            self.has_only_routers() || settings.list.iter().any(|spec| spec.name == name);
+        if !must_be_router && settings.discovery.is_none() {
+            return Ok(None);
+        }
+        let Some(routers) = self.read_routers()? else { return Ok(None) };
+        if must_be_router
+            && let Some(error) = routers.status().routers.and_then(|all| all.lane.error)
+        {
+            return Err(Failure::Unreachable(format!("the routers cannot be read: {error}")));
+        }
+        let request = Request::Router(RouterRequest::Explain { name: name.into() });
+        match super::ask!(routers, request, Explanation) {
+            Err(_) if !must_be_router => Ok(None),
+            answer => answer.map(Some),
+        }
     }
 
     pub fn ask(&self, request: &Request) -> Answer {

@@ -14,6 +14,7 @@ mod report;
 mod router;
 mod simulate;
 mod triage;
+mod triage_routers;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -164,7 +165,13 @@ impl Cli {
             Command::Triage => triage::run(&direct(Examine::AllUnwell)?, out),
             Command::Node(node::Command::Read(command)) if is_direct => command.run(&backend()?, out),
             Command::Agent(agent::Command::Explain { name }) if is_direct => {
-                node::read::Command::Explain { node: name.clone() }.run(&backend()?, out)
+                let direct = direct(Examine::OnRequest)?;
+                if let Some(router) = direct.explain_router(name)? {
+                    out.report(&router, |router| report::explanation(out, router));
+                    return Ok(());
+                }
+                let backend = Backend::Direct(Box::new(direct));
+                node::read::Command::Explain { node: name.clone() }.run(&backend, out)
             }
             _ if is_direct => Err(Failure::Usage(
                 "--os-cloud and --direct work with triage, explain, node list and node show; other commands use the agent's cloud".into(),

@@ -184,7 +184,12 @@ fn follow(
         }
         if !is_making_progress(client, &router)? {
             return Ok(Ending::Ended(match router.state {
-                State::Configured => Outcome::Succeeded.because(router.state.to_string()),
+                State::Configured if router.reason.is_empty() => {
+                    Outcome::Succeeded.because(router.state.to_string())
+                }
+                State::Configured => {
+                    Outcome::Succeeded.because(format!("configured, but {}", router.reason))
+                }
                 state => Outcome::Failed.because(format!("{state}: {}", router.reason)),
             }));
         }

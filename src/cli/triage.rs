@@ -1,11 +1,13 @@
 //! `pointsman triage`: all that is wrong, by cause.
 
 use serde::Serialize;
+use serde_json::json;
 
 use super::direct::Direct;
 use super::output::{Colour, Output, or_blank, tally};
+use super::triage_routers::{self, RouterGroup};
 use super::{ask, report};
-use crate::api::{Failure, Finding, NodeRequest, Request};
+use crate::api::{Failure, Finding, FindingKind, NodeRequest, Request};
 use crate::nodes::rules::State;
 use crate::nodes::rules::triage::{Group, IMAGE, is_rare};
 use crate::text::some_of;
@@ -14,27 +16,65 @@ use crate::time::{Time, format_duration};
 /// The names of a group that are listed. Its commands, and `--json`, have them all.
 const NAMES_SHOWN: usize = 12;
 
-#[derive(Serialize)]
+#[derive(Default)]
 struct Report {
-    /// How many nodes were read.
-    nodes: usize,
-    /// What is wrong with Ironic itself, such as a dead conductor.
+    /// How many nodes and routers were read. `None` where the configuration has no such section.
+    nodes: Option<usize>,
+    routers: Option<usize>,
+    /// What is wrong with the services themselves, such as a dead conductor.
     service: Vec<Finding>,
     groups: Vec<Group>,
+    router_groups: Vec<RouterGroup>,
     notes: Vec<String>,
 }
 
-pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
-    let groups =
-        ask!(direct, Request::Node(NodeRequest::Triage { tool: direct.tool.clone() }), Groups)?;
-    let status = direct.status();
-    let (states, notes) = status.nodes.map(|nodes| (nodes.states, nodes.notes)).unwrap_or_default();
-    let service = status.attention.into_iter().filter(|finding| finding.cause.is_none()).collect();
-    let mut report = Report { nodes: states.values().sum(), service, groups, notes };
-    compare_images(&mut report, direct);
-    out.report(&report, |report| show(report, status.now, out));
+/// In JSON, the groups of nodes and of routers are one list.
+impl Serialize for Report {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let of_nodes = self.groups.iter().map(|group| json!(group));
+        let of_routers = self.router_groups.iter().map(|group| json!(group));
+        let whole = json!({
+            "nodes": self.nodes.unwrap_or(0),
+            "routers": self.routers.unwrap_or(0),
+            "service": self.service,
+            "groups": of_nodes.chain(of_routers).collect::<Vec<_>>(),
+            "notes": self.notes,
+        });
+        whole.serialize(serializer)
+    }
+}
 
-    let unwell = report.groups.iter().filter(|group| !group.acknowledged).count();
+pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
+    let mut report = Report::default();
+    if !direct.has_only_routers() {
+        let request = Request::Node(NodeRequest::Triage { tool: direct.tool.clone() });
+        report.groups = ask!(direct, request, Groups)?;
+        let status = direct.status();
+        let (states, notes) =
+            status.nodes.map(|nodes| (nodes.states, nodes.notes)).unwrap_or_default();
+        report.nodes = Some(states.values().sum());
+        report.notes = notes;
+        report.service = status.attention;
+        report.service.retain(|finding| finding.cause.is_none());
+        compare_images(&mut report, direct);
+    }
+    let mut are_routers_unreadable = false;
+    if let Some(routers) = direct.read_routers()? {
+        let found = triage_routers::triage(&routers)?;
+        are_routers_unreadable =
+            found.service.iter().any(|finding| finding.kind == FindingKind::Unreachable);
+        report.routers = Some(found.count);
+        report.router_groups = found.groups;
+        report.service.extend(found.service);
+        report.notes.extend(found.notes);
+    }
+    out.report(&report, |report| show(report, direct.status().now, out));
+    if are_routers_unreadable {
+        return Err(Failure::Unreachable("the routers cannot be read; see the error above".into()));
+    }
+
+    let unwell = report.groups.iter().filter(|group| !group.acknowledged).count()
+        + report.router_groups.iter().filter(|group| !group.acknowledged).count();
     match unwell + report.service.len() {
         0 => Ok(()),
         1 => Err(Failure::Failed("1 cause needs attention".into())),
@@ -70,22 +110,30 @@ fn compare_images(report: &mut Report, direct: &Direct) {
     }
 }
 
-fn show(report: &Report, now: Time, out: &Output) {
+/// `groups` gives the size of each group, and whether a person knows of it.
+fn headline(noun: &str, total: usize, groups: &[(usize, bool)], report: &Report, out: &Output) {
     let count = |acknowledged: bool| -> usize {
-        report
-            .groups
-            .iter()
-            .filter(|group| group.acknowledged == acknowledged)
-            .map(|group| group.nodes.len())
-            .sum()
+        groups.iter().filter(|(_, known)| *known == acknowledged).map(|(size, _)| size).sum()
     };
     let known =
         or_blank((count(true) > 0).then(|| format!(", and a person knows of {}", count(true))));
     let colour = if count(false) + report.service.len() == 0 { Colour::Green } else { Colour::Red };
     out.coloured(
         colour,
-        format_args!("Nodes that need attention: {} of {}{known}.", count(false), report.nodes),
+        format_args!("{noun} that need attention: {} of {total}{known}.", count(false)),
     );
+}
+
+fn show(report: &Report, now: Time, out: &Output) {
+    if let Some(total) = report.nodes {
+        let groups = report.groups.iter().map(|group| (group.nodes.len(), group.acknowledged));
+        headline("Nodes", total, &Vec::from_iter(groups), report, out);
+    }
+    if let Some(total) = report.routers {
+        let groups =
+            report.router_groups.iter().map(|group| (group.routers.len(), group.acknowledged));
+        headline("Routers", total, &Vec::from_iter(groups), report, out);
+    }
     for note in &report.notes {
         out.line(format_args!("Note: {note}."));
     }
@@ -95,6 +143,9 @@ fn show(report: &Report, now: Time, out: &Output) {
     }
     for group in &report.groups {
         show_group(group, now, out);
+    }
+    for group in &report.router_groups {
+        triage_routers::show_group(group, out);
     }
 }
 

@@ -26,7 +26,9 @@ pub use nodes::{Nodes, Watchdog};
 pub use notify::{Destination, Notify, Topic};
 #[cfg(test)]
 pub use routers::Policy;
-pub use routers::{Driver, Escalate, GuestDriver, Lease, PLACEHOLDERS, Router, Routers, Source};
+pub use routers::{
+    Driver, Escalate, GuestDriver, Lease, PLACEHOLDERS, Router, Routers, Shell, Source, Ssh,
+};
 pub use scope::Scope;
 pub use source::Error;
 use source::File;

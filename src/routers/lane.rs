@@ -175,11 +175,11 @@ impl Routers {
     }
 
     pub fn sweep_now(&mut self, now: Time) {
-        self.sweeper.request(now);
+        self.sweeper.bring_forward(now);
     }
 
     pub fn clear_cooldowns(&mut self, context: &mut Context) {
         self.registry.end_cooldowns(context);
-        self.sweeper.request(context.now);
+        self.sweeper.bring_forward(context.now);
     }
 }

@@ -39,6 +39,8 @@ pub struct RouterClients {
     pub clouds: BTreeMap<CloudName, Arc<cloud::RouterCloud>>,
     /// Goes through no proxy, and carries no credentials.
     pub guests: Arc<dyn Transport>,
+    /// The file of the guests' ssh host keys.
+    pub known_hosts: std::path::PathBuf,
     pub lease: Option<Arc<lease::Lease>>,
 }
 

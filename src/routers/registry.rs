@@ -344,6 +344,7 @@ impl Registry {
         if let Some(router) = self.active(name)
             && let Some(goal) = &router.goal
             && router.spec.policy.guest.is_none()
+            && router.awaits_sweep.is_none()
             && router.record.needs_nothing()
         {
             let idle = IdleRouter::healthy(router, goal, max_nics);
@@ -394,6 +395,19 @@ impl Registry {
     pub fn note_request(&mut self, name: &str, now: Time) {
         if let Some(router) = self.active.get_mut(name) {
             router.last_request = now;
+        }
+    }
+
+    pub fn await_sweep(&mut self, name: &str, now: Time) {
+        if let Some(router) = self.active.get_mut(name) {
+            router.awaits_sweep = Some(now);
+        }
+    }
+
+    /// A sweep answers the requests that were made before it began.
+    pub fn note_sweep_end(&mut self, began: Time) {
+        for router in self.active.values_mut() {
+            router.awaits_sweep.take_if(|asked| *asked <= began);
         }
     }
 
@@ -654,6 +668,21 @@ mod tests {
         sync(&mut registry, &["edge"], &mut context);
         let record = &registry.active("edge").unwrap().record;
         assert_eq!((record.reboots, &record.rebuild), (1, &None));
+    }
+
+    #[test]
+    fn a_request_awaits_the_first_sweep_after_it_whatever_others_ask() {
+        let (mut registry, mut context) = (Registry::default(), Context::for_test());
+        let rules = sync(&mut registry, &["a", "b"], &mut context);
+        let second = |count| Time::default() + std::time::Duration::from_secs(count);
+        for (name, asked) in [("a", 2), ("b", 4)] {
+            registry.activate(name, &rules, &context).unwrap();
+            registry.await_sweep(name, second(asked));
+        }
+        for (began, waiting) in [(1, &["a", "b"][..]), (3, &["b"]), (4, &[])] {
+            registry.note_sweep_end(second(began));
+            assert_eq!(registry.active_names(|router| router.awaits_sweep.is_some()), waiting);
+        }
     }
 
     #[test]

@@ -7,11 +7,12 @@ use super::leadership::Leadership;
 use super::registry::Registry;
 use super::router::ActiveRouter;
 use super::rules::advice;
+use super::rules::cause::{self, Cause};
 use super::rules::facts::Guest;
 use super::rules::record::State;
 use super::sweeper::Sweeper;
 use crate::api::{
-    Explanation, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
+    Explanation, Fact, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
 };
 use crate::config::Escalate;
 use crate::engine::Context;
@@ -90,6 +91,7 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
         name: spec.name.clone(),
         state: router.state(),
         reason: reason(router, &lane.sweeper),
+        cause: router.cause(lane.rules.max_nics).map(|cause| cause.id.into()),
         since: record.since,
         server_id: record.server_id(spec).map(Into::into),
         replugs: record.replugs.spent(),
@@ -112,7 +114,8 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
         read_error: read_error.map(|error| error.message.clone()),
         working: lane.queue.pending_since(&spec.name, now).is_some()
             || record.awaits_rebuild()
-            || lane.sweeper.is_requested(),
+            || router.awaits_sweep.is_some()
+            || lane.sweeper.is_outdated(),
     }
 }
 
@@ -120,9 +123,11 @@ pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanat
     let tried = context.store.history(Some(name), 10)?;
     with_router(lane, name, context, |router| {
         let diagnosis = router.diagnose(lane.rules.max_nics);
+        let traffic = router.traffic(&diagnosis);
+        let cause = router.cause(lane.rules.max_nics);
         Explanation {
-            cause: None,
-            evidence: Vec::new(),
+            cause: cause.map(|cause| cause.id.into()),
+            evidence: evidence(router, cause),
             kind: "router".into(),
             name: name.into(),
             state: router.state().to_string(),
@@ -130,9 +135,34 @@ pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanat
             since: Some(router.record.since),
             budget: budget(lane, router, context.now),
             tried,
-            advice: advice::advise(&router.spec, &router.record, &diagnosis, lane.rules.max_boots),
+            advice: advice::advise(
+                &router.spec,
+                &router.record,
+                &diagnosis,
+                &traffic,
+                cause,
+                lane.rules.max_boots,
+            ),
         }
     })
+}
+
+fn evidence(router: &ActiveRouter, cause: Option<&Cause>) -> Vec<Fact> {
+    let fact = |label: &str, text: &str| Fact { label: label.into(), text: text.into() };
+    let mut facts = Vec::from_iter(cause.map(|cause| fact("cause", cause.summary)));
+    if let Some(fault) = router.view.server.as_ref().and_then(|server| server.fault_text())
+        && !router.record.reason.contains(&fault)
+    {
+        facts.push(fact("Nova's fault", &fault));
+    }
+    let policy = &router.spec.policy;
+    if policy.guest.is_none() {
+        let text = "only the attachment of its ports is known, as it has no guest driver";
+        facts.push(fact("not checked", text));
+    } else if !policy.configures_linux() {
+        facts.push(fact("not checked", "the guest's routes, forwarding and NAT"));
+    }
+    facts
 }
 
 /// What is left of each counter that applies to the router.
@@ -183,7 +213,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     }
     for router in registry.all_active() {
         *states.entry(router.state()).or_default() += 1;
-        add_findings(router, sweeper, status);
+        add_findings(router, sweeper, rules.max_nics, status);
     }
     let is_changing = |router: &&ActiveRouter| {
         queue.is_calling(&router.spec.name) || router.record.is_in_flight()
@@ -208,7 +238,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     status.routers = Some(RoutersStatus { lane: summary, states, lease });
 }
 
-fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
+fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, max_nics: usize, status: &mut Status) {
     let ActiveRouter { spec, record, .. } = router;
     let name = &spec.name;
     if let Some(message) = pending_rebuild(router) {
@@ -229,12 +259,10 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
     }
     if is_at_rest && !record.reason.is_empty() && !(is_planned && status.dry_run) {
         let message = format!("{state}: {}", record.reason);
-        status.attention.push(Finding::new(
-            FindingKind::OfRouter(state),
-            name,
-            message,
-            Some(record.since),
-        ));
+        status.attention.push(Finding {
+            cause: router.cause(max_nics).map(|cause| cause.id.into()),
+            ..Finding::new(FindingKind::OfRouter(state), name, message, Some(record.since))
+        });
     }
     // If the whole cloud cannot be read, one finding says that for all of its routers.
     if let Some(error) = &router.read_error
@@ -242,11 +270,9 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, status: &mut Status) {
     {
         let message =
             format!("the router cannot be read, so it is not repaired: {}", error.message);
-        status.attention.push(Finding::new(
-            FindingKind::OfRouter(State::Unknown),
-            name,
-            message,
-            None,
-        ));
+        status.attention.push(Finding {
+            cause: Some(cause::UNREADABLE.id.into()),
+            ..Finding::new(FindingKind::OfRouter(State::Unknown), name, message, None)
+        });
     }
 }

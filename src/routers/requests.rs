@@ -101,8 +101,9 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
         return Outcome::Refused.because(format!("not rebuilt: {}", Hold::Paused));
     }
     // Only a sweep gives it a goal, without which it cannot be read.
-    if router.goal.is_none() {
-        lane.sweeper.request(context.now);
+    let lacks_goal = router.goal.is_none();
+    if lacks_goal {
+        lane.sweeper.bring_forward(context.now);
     }
     let (record, message) = match changed_record(router, action, lane.rules.max_nics, context) {
         Ok(changed) => changed,
@@ -121,8 +122,9 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
         }
     };
     // Names and tags may stand for other ports by now.
-    if *action == RouterAction::Update {
-        lane.sweeper.request(context.now);
+    if *action == RouterAction::Update || lacks_goal {
+        lane.sweeper.bring_forward(context.now);
+        lane.registry.await_sweep(name, context.now);
     }
     lane.registry.note_request(name, context.now);
     lane.registry.set_record(name, record, context);

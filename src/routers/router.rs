@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use super::queue::Rank;
+use super::rules::cause::{self, Cause};
 use super::rules::document::Document;
 use super::rules::facts::{Port, View};
 use super::rules::goal::Goal;
 use super::rules::inventory::{digest, pack, unpack};
 use super::rules::ports::{self, Diagnosis};
 use super::rules::record::{Record, State};
+use super::rules::traffic::Traffic;
 use crate::config::Router;
 use crate::time::Time;
 
@@ -41,6 +43,8 @@ pub struct ActiveRouter {
     pub last_step: Time,
     /// When an operator last asked something of it.
     pub last_request: Time,
+    /// When a request for it asked for a sweep, until one that began after that has ended.
+    pub awaits_sweep: Option<Time>,
     /// Why its last direct reading failed. A good sweep does not show that another would succeed.
     pub read_error: Option<ReadError>,
     /// It was idle and healthy, and no sweep has given it a view since.
@@ -58,6 +62,7 @@ impl ActiveRouter {
             view: View::default(),
             last_step: Time::default(),
             last_request: Time::default(),
+            awaits_sweep: None,
             read_error: None,
             was_healthy: false,
         })
@@ -85,6 +90,23 @@ impl ActiveRouter {
             }
             _ => Diagnosis::default(),
         }
+    }
+
+    pub fn traffic<'a>(&'a self, diagnosis: &Diagnosis<'a>) -> Traffic<'a> {
+        match &self.goal {
+            Some(goal) => Traffic::judge(&self.spec, goal, &self.view, diagnosis),
+            None => Traffic::default(),
+        }
+    }
+
+    /// `None` if it is well, or has not been read yet.
+    pub fn cause(&self, max_nics: usize) -> Option<&'static Cause> {
+        if self.read_error.is_some() {
+            return Some(&cause::UNREADABLE);
+        }
+        let goal = self.goal.as_ref()?;
+        let diagnosis = self.diagnose(max_nics);
+        cause::diagnose(goal, &self.view, &self.record, &diagnosis, &self.traffic(&diagnosis))
     }
 
     /// The ids of the ports whose detach is not approved yet.

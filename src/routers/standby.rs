@@ -62,7 +62,7 @@ fn follow_up(lane: &mut Routers, event: Event, context: &mut Context) {
                 }
             }
         }
-        Event::Ready => lane.sweeper.request(context.now),
+        Event::Ready => lane.sweeper.bring_forward(context.now),
         Event::Renewed { calls, ends_outage } => {
             lane.ready_calls.extend(calls);
             if ends_outage {

@@ -3,17 +3,18 @@
 use std::sync::Arc;
 
 use super::cloud::RouterCloud;
-use super::guest::GuestClient;
+use super::guest::ssh::{HostKey, Pinning};
+use super::guest::{GuestClient, RESCAN};
 use super::queue::Released;
 use super::router::{ActiveRouter, ReadError};
-use super::rules::facts::{Guest, View};
+use super::rules::facts::{Guest, KERNEL_PANIC, View};
 use super::rules::goal::Goal;
 use super::rules::machine::{self, Next, Situation};
 use super::rules::preflight::{Preflight, PreflightPlan};
 use super::rules::read_plan::ReadPlan;
 use super::rules::record::{Change, Record, State};
 use super::{Done, RouterClients, Routers, report};
-use crate::call::{CallResult, Fault};
+use crate::call::{CallResult, Fault, Receipt};
 use crate::config::Router;
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::limits;
@@ -44,17 +45,28 @@ impl Call {
     ) -> Self {
         let spec = Arc::clone(&router.spec);
         let server = router.view.server_id().unwrap_or_default().to_owned();
-        let guest = GuestClient::new(&spec, &goal, &router.view, &clients.guests);
+        let host_key = host_key(router, clients, Pinning::KeepNewKeys);
+        let guest = GuestClient::new(&spec, &goal, &router.view, &clients.guests, host_key);
         let lease = clients.lease.clone();
         let sent = change.clone();
-        let send = Box::new(move || match (&sent, guest) {
-            (Change::Push { document, .. }, Some(guest)) => {
-                if let Some(lease) = lease {
-                    lease.fence.admits(guest.timeout())?;
+        let send = Box::new(move || {
+            let admit = |guest: &GuestClient| match &lease {
+                Some(lease) => lease.fence.admits(guest.timeout()),
+                None => Ok(()),
+            };
+            let run = |guest: &GuestClient, script: &str| {
+                admit(guest)?;
+                guest.run_script(script).map(|_| Receipt::default())
+            };
+            match (&sent, &guest) {
+                (Change::Push { document, .. }, Some(guest)) => {
+                    admit(guest)?;
+                    guest.push(document)
                 }
-                guest.push(document)
+                (Change::Configure { script, .. }, Some(guest)) => run(guest, script),
+                (Change::Rescan, Some(guest)) => run(guest, RESCAN),
+                _ => cloud.apply(&spec, &server, goal.project.as_deref(), &sent),
             }
-            _ => cloud.apply(&spec, &server, goal.project.as_deref(), &sent),
         });
         Self { router: router.spec.name.clone(), change, spec: Arc::clone(&router.spec), send }
     }
@@ -65,6 +77,10 @@ impl Call {
     }
 }
 
+fn host_key(router: &ActiveRouter, clients: &RouterClients, pinning: Pinning) -> HostKey {
+    HostKey::new(clients.known_hosts.clone(), &router.spec.name, router.record.vms_made, pinning)
+}
+
 /// Puts every free worker to use.
 pub fn dispatch(lane: &mut Routers, context: &mut Context) {
     let rank_of = |name: &str| {
@@ -72,7 +88,7 @@ pub fn dispatch(lane: &mut Routers, context: &mut Context) {
         router.goal.is_some().then(|| router.rank())
     };
     for (name, step) in lane.queue.dispatch(rank_of, context) {
-        run(lane, &name, step, context.now);
+        run(lane, &name, step, context);
     }
 }
 
@@ -113,7 +129,7 @@ pub fn schedule(lane: &mut Routers, name: &str, next: Next, now: Time) {
 }
 
 /// Hands `step` to the worker that the router has just been assigned.
-fn run(lane: &mut Routers, name: &str, step: Next, now: Time) {
+fn run(lane: &mut Routers, name: &str, step: Next, context: &Context) {
     if let Some(router) = lane.registry.active(name)
         && let Some(goal) = router.goal.clone()
         && let Some(cloud) = lane.clients.clouds.get(&router.spec.cloud).cloned()
@@ -125,7 +141,7 @@ fn run(lane: &mut Routers, name: &str, step: Next, now: Time) {
                 None => lane.ready_calls.push(call),
             }
         } else {
-            let reading = reading_step(lane, router, goal, cloud, step, now);
+            let reading = reading_step(lane, router, goal, cloud, step, context);
             lane.outbox.push(reading);
         }
     } else {
@@ -139,8 +155,11 @@ fn reading_step(
     goal: Arc<Goal>,
     cloud: Arc<RouterCloud>,
     step: Next,
-    began: Time,
+    context: &Context,
 ) -> Step<Done> {
+    let began = context.now;
+    let pinning = if context.dry_run { Pinning::CheckOnly } else { Pinning::KeepNewKeys };
+    let host_key = host_key(router, &lane.clients, pinning);
     let name = router.spec.name.clone();
     let spec = Arc::clone(&router.spec);
     let guests = Arc::clone(&lane.clients.guests);
@@ -159,8 +178,15 @@ fn reading_step(
             Some(view) => view,
             None => cloud.look(&spec, &read_goal, &read_plan)?,
         };
-        view.guest = GuestClient::new(&spec, &read_goal, &view, &guests)
+        view.guest = GuestClient::new(&spec, &read_goal, &view, &guests, host_key)
             .map_or(Guest::NotAsked, |guest| guest.observe());
+        // The console can take a minute too, so it is not read where a call may follow.
+        if matches!(view.guest, Guest::Silent(_))
+            && !view.is_direct()
+            && let Some(line) = cloud.kernel_panic(&server)
+        {
+            view.guest = Guest::Silent(format!("{KERNEL_PANIC}: {line}"));
+        }
         if view.server_id().unwrap_or_default() != server {
             preflight = None;
         }
@@ -206,7 +232,7 @@ pub fn finish_reading(
         // The worker goes straight on, while what it saw is fresh.
         step @ Next::Call(_) => {
             lane.queue.assign(name, &step, kind, now);
-            run(lane, name, step, now);
+            run(lane, name, step, context);
         }
         next => schedule(lane, name, next, now),
     }

@@ -25,6 +25,7 @@ pub fn finish(
     if !lane.sweeper.finish(began) {
         return;
     }
+    lane.registry.note_sweep_end(began);
     let inventories = inventories.unwrap_or_else(|fault| {
         lane.clients.clouds.keys().map(|cloud| (cloud.clone(), Err(fault.clone()))).collect()
     });

@@ -20,8 +20,8 @@ pub struct Sweeper {
     next: Time,
     /// A sweep that began before this was made for another configuration.
     valid_from: Time,
-    /// An operator, or a new configuration, has asked for a sweep that has not ended.
-    requested_at: Option<Time>,
+    /// No sweep has ended since `valid_from`.
+    is_outdated: bool,
     /// The first and the last sweep of the current run of good ones. An outage clears the first.
     first_good: Option<Time>,
     last_good: Option<Time>,
@@ -35,7 +35,7 @@ impl Sweeper {
             is_running: false,
             next: Time::default(),
             valid_from: Time::default(),
-            requested_at: None,
+            is_outdated: true,
             first_good: None,
             last_good: None,
             errors: BTreeMap::new(),
@@ -48,15 +48,10 @@ impl Sweeper {
         self.next = now;
     }
 
-    /// The same, and `--wait` goes on until that sweep has ended.
-    pub fn request(&mut self, now: Time) {
-        self.next = now;
-        self.requested_at = Some(now);
-    }
-
     /// The same, and the sweep that may be running is ignored.
     pub fn restart(&mut self, now: Time) {
-        self.request(now);
+        self.next = now;
+        self.is_outdated = true;
         self.valid_from = now;
     }
 
@@ -64,8 +59,9 @@ impl Sweeper {
         *self = Self { is_running: self.is_running, valid_from: now, ..Self::new() };
     }
 
-    pub fn is_requested(&self) -> bool {
-        self.requested_at.is_some()
+    /// Whether the current configuration has yet to be swept.
+    pub fn is_outdated(&self) -> bool {
+        self.is_outdated
     }
 
     pub fn last_good(&self) -> Option<Time> {
@@ -125,7 +121,7 @@ impl Sweeper {
         if began < self.valid_from {
             return false;
         }
-        self.requested_at.take_if(|requested| *requested <= began);
+        self.is_outdated = false;
         true
     }
 
@@ -158,13 +154,11 @@ mod tests {
     }
 
     #[test]
-    fn only_a_sweep_that_began_after_a_request_answers_it() {
+    fn only_a_sweep_that_began_after_a_reload_counts() {
         let mut sweeper = Sweeper::new();
-        sweeper.request(second(2));
-        assert!(sweeper.finish(second(1)) && sweeper.is_requested());
-        assert!(sweeper.finish(second(3)) && !sweeper.is_requested());
         sweeper.restart(second(5));
-        assert!(!sweeper.finish(second(4)));
+        assert!(!sweeper.finish(second(4)) && sweeper.is_outdated());
+        assert!(sweeper.finish(second(5)) && !sweeper.is_outdated());
     }
 
     #[test]

@@ -28,6 +28,9 @@ pub struct Guest {
     pub boots: u32,
     /// MACs by port id.
     pub nics: BTreeMap<String, String>,
+    /// How often each port has been plugged in this boot. A NIC's configuration lasts for one plug.
+    #[serde(skip)]
+    pub plugs: BTreeMap<String, u32>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -369,7 +372,7 @@ impl Host<'_> {
             return self.fail(&format!("Binding failed for port {port}"));
         }
         let boots = self.server.guest.take().unwrap_or_default().boots + 1;
-        self.server.guest = Some(Guest { boots, nics: BTreeMap::new() });
+        self.server.guest = Some(Guest { boots, ..Guest::default() });
         ports.iter().for_each(|port| self.plug(port));
         (self.server.vm_state, self.server.fault) = ("active", None);
         true
@@ -384,7 +387,9 @@ impl Host<'_> {
         let Some(port) = self.neutron.ports.get_mut(id) else { return };
         port.plugged |= self.server.ports.get(id) == Some(&true);
         if let Some(guest) = self.server.guest.as_mut().filter(|_| self.fault != "ignore") {
-            guest.nics.insert(id.into(), port.mac.clone());
+            if guest.nics.insert(id.into(), port.mac.clone()).is_none() {
+                *guest.plugs.entry(id.into()).or_default() += 1;
+            }
         }
     }
 

@@ -270,6 +270,7 @@ impl Neutron {
                 json!({
                     "id": id, "name": name, "project_id": owner.project, "status": "ACTIVE",
                     "mtu": 1500, "subnets": [subnet], "router:external": false, "tags": [],
+                    "admin_state_up": true,
                 })
             } else {
                 json!({

@@ -9,6 +9,7 @@ mod formats;
 mod gate;
 mod handover;
 mod layout;
+mod linux;
 mod metal;
 mod nodes;
 mod notify;

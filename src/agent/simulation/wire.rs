@@ -44,8 +44,8 @@ pub struct World {
     pub last_cut_list: Time,
     /// The addresses of the guests that do not answer.
     pub silent: BTreeSet<String>,
-    /// What each server's guest was handed, and in which of its boots.
-    configured: BTreeMap<String, (u32, Value)>,
+    /// What each server's guest was handed, and the guest as it was then.
+    configured: BTreeMap<String, (crate::sim::Guest, Value)>,
     /// Requests that timed out and sit in the server's queue, with their place in `calls`.
     late: BTreeMap<Time, (Request, Option<usize>)>,
 }
@@ -102,10 +102,23 @@ impl World {
         status
     }
 
-    /// The configuration that the server's guest holds.
-    pub fn configuration(&self, server: &str) -> Option<&Value> {
-        let boots = self.sim.guest(server)?.boots;
-        self.configured.get(server).filter(|it| it.0 == boots).map(|it| &it.1)
+    /// The configuration that the server's guest holds. A boot loses all of it, and a replug the
+    /// part of that NIC.
+    pub fn configuration(&self, server: &str) -> Option<Value> {
+        let guest = self.sim.guest(server)?;
+        let (then, document) = self.configured.get(server)?;
+        if then.boots != guest.boots {
+            return None;
+        }
+        let is_replugged = |network: &Value| {
+            guest.nics.iter().any(|(port, mac)| {
+                network["interface"]["lladdr"] == *mac
+                    && then.plugs.get(port) != guest.plugs.get(port)
+            })
+        };
+        let mut document = document.clone();
+        document["networks"].as_array_mut()?.retain(|network| !is_replugged(network));
+        Some(document)
     }
 
     fn deliver(&mut self, request: &Request, call: Option<usize>) -> Result<Response, NoAnswer> {
@@ -138,10 +151,11 @@ impl World {
             return Err(NoAnswer::NotSent("no route to host".into()));
         };
         if request.method() == "PUT" {
-            self.configured.insert(port.device_id.clone(), (guest.boots, parse(request.body())));
+            self.configured.insert(port.device_id.clone(), (guest.clone(), parse(request.body())));
             return canned(200, &Value::Null);
         }
-        let networks = self.configuration(&port.device_id).and_then(|it| it["networks"].as_array());
+        let document = self.configuration(&port.device_id);
+        let networks = document.as_ref().and_then(|it| it["networks"].as_array());
         let interfaces = guest.nics.values().map(|mac| {
             let mut given = networks.into_iter().flatten().map(|it| &it["interface"]);
             let addresses = given.find(|it| it["lladdr"] == *mac).map(|it| it["addresses"].clone());

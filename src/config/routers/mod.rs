@@ -18,7 +18,7 @@ use super::{Config, Error, File, Logins};
 use crate::budget::Allowance;
 use crate::secret::Secret;
 use guest::GuestSection;
-pub use guest::{Driver, GuestDriver, PLACEHOLDERS};
+pub use guest::{Driver, GuestDriver, PLACEHOLDERS, Shell, Ssh};
 pub use lease::Lease;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -119,6 +119,9 @@ pub struct Router {
     pub source: Source,
     pub management_port: Option<String>,
     pub address: Option<String>,
+    /// The port that takes the default route, if not the one on an external network.
+    pub wan: Option<String>,
+    pub nat: Option<bool>,
     pub pair: Option<String>,
     pub image: Option<String>,
     pub flavor: Option<String>,
@@ -155,6 +158,11 @@ impl Policy {
     pub fn pushes(&self) -> bool {
         self.guest.as_ref().is_some_and(|guest| guest.push)
     }
+
+    pub fn configures_linux(&self) -> bool {
+        let guest = self.guest.as_ref();
+        guest.is_some_and(|guest| guest.push && matches!(guest.driver, Driver::Linux(_)))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -179,6 +187,8 @@ pub(super) struct Declared {
     neutron_router: Option<String>,
     management_port: Option<String>,
     address: Option<String>,
+    wan: Option<String>,
+    nat: Option<bool>,
     pair: Option<String>,
     image: Option<String>,
     flavor: Option<String>,
@@ -216,8 +226,16 @@ impl Declared {
             release_ports: self.release_ports.unwrap_or(usual.release_ports),
             escalate: self.escalate.unwrap_or(usual.escalate),
             management_network: self.management_network.or(usual.management_network.clone()),
-            guest: self.guest.map_or(Ok(usual.guest.clone()), |guest| guest.resolve())?,
+            guest: self.guest.map_or(Ok(usual.guest.clone()), |guest| guest.resolve(file))?,
         };
+        if (self.wan.is_some() || self.nat.is_some()) && !policy.configures_linux() {
+            return Err(format!(
+                "`wan` and `nat` of router {name} need a guest with driver = \"linux\""
+            ));
+        }
+        if self.wan.is_some() && matches!(source, Source::NeutronRouter(_)) {
+            return Err(format!("the WAN of router {name} is its Neutron gateway; remove `wan`"));
+        }
         if self.image.is_some() != self.flavor.is_some() {
             return Err(format!(
                 "router {name} needs both `image` and `flavor` to make a VM; add the other"
@@ -234,6 +252,8 @@ impl Declared {
             source,
             management_port: self.management_port,
             address: self.address,
+            wan: self.wan,
+            nat: self.nat,
             pair: self.pair,
             image: self.image,
             flavor: self.flavor,
@@ -279,7 +299,8 @@ impl Routers {
     ) -> Result<Self, Error> {
         let (span, mut rules) = (section.span(), section.into_inner());
         let fail = |why: String| file.error(span.clone(), format!("[routers]: {why}"));
-        let guest = rules.guest.take().map_or(Ok(None), GuestSection::resolve).map_err(fail)?;
+        let guest =
+            rules.guest.take().map_or(Ok(None), |guest| guest.resolve(file)).map_err(fail)?;
         let Self { exclusive, release_ports, escalate, .. } = rules;
         let policy = Policy {
             exclusive,

@@ -101,9 +101,9 @@ impl RouterCloud {
         if scope.routers {
             inventory.routers = self.neutron.routers().map_err(neutron)?.into_iter().collect();
         }
-        if scope.networks {
-            inventory.networks = self.neutron.networks().map_err(neutron)?.into_iter().collect();
-        }
+        let networks =
+            if scope.networks { self.neutron.networks() } else { self.neutron.disabled_networks() };
+        inventory.networks = networks.map_err(neutron)?.into_iter().collect();
         if scope.documents {
             inventory.add_subnets(self.neutron.subnets().map_err(neutron)?);
         }
@@ -197,6 +197,14 @@ impl RouterCloud {
         Ok(self.nova.sees_all_projects()?.then_some(Holder::Gone))
     }
 
+    /// The line with which the server's console ends, if that is a kernel's panic.
+    pub fn kernel_panic(&self, server: &str) -> Option<String> {
+        let console = self.nova.console_tail(server).ok()?;
+        let line =
+            console.lines().rev().find(|line| line.contains("Kernel panic - not syncing"))?;
+        Some(crate::text::one_line(line))
+    }
+
     /// Finds out, without changing anything, whether the planned step can succeed.
     pub fn preflight(&self, server: &str, plan: &PreflightPlan) -> Preflight {
         let say = |fault: Fault| fault.to_string();
@@ -245,7 +253,7 @@ impl RouterCloud {
         Ok(Findings { image, flavor: flavor.id, reserved_networks })
     }
 
-    /// Makes any change but a push, which goes to the guest.
+    /// Makes any change but those that go to the guest.
     pub fn apply(
         &self,
         spec: &Router,
@@ -272,7 +280,9 @@ impl RouterCloud {
             Change::CreateServer { server_spec, ports } => {
                 self.nova_in(server_spec.project.as_deref())?.create(server_spec, ports)
             }
-            Change::Push { .. } => Err(Fault::NotSent("a push goes to the guest".into())),
+            Change::Push { .. } | Change::Configure { .. } | Change::Rescan => {
+                Err(Fault::NotSent("the guest cannot be reached".into()))
+            }
         }
     }
 

@@ -9,7 +9,7 @@ use crate::limits;
 use crate::openstack::rest::{Api, escape, query};
 use crate::routers::rules::facts::{FloatingIp, MADE_FOR, Named, Port, Subnet};
 
-const PORT_FIELDS: [&str; 15] = [
+const PORT_FIELDS: [&str; 18] = [
     "id",
     "name",
     "mac_address",
@@ -25,7 +25,12 @@ const PORT_FIELDS: [&str; 15] = [
     "description",
     "created_at",
     "binding:vif_type",
+    "admin_state_up",
+    "port_security_enabled",
+    "allowed_address_pairs",
 ];
+
+const NETWORK_FIELDS: [&str; 5] = ["id", "name", "mtu", "router:external", "admin_state_up"];
 
 pub struct Neutron(pub Api);
 
@@ -75,11 +80,17 @@ impl Neutron {
     }
 
     pub fn routers(&self) -> Result<Vec<Named>, Fault> {
-        self.list("routers", &["id", "name"], |router| &router.id)
+        let fields = ["id", "name", "admin_state_up", "routes", "external_gateway_info"];
+        self.list("routers", &fields, |router| &router.id)
     }
 
     pub fn networks(&self) -> Result<Vec<Named>, Fault> {
-        self.list("networks", &["id", "name", "mtu", "router:external"], |network| &network.id)
+        self.list("networks", &NETWORK_FIELDS, |network| &network.id)
+    }
+
+    pub fn disabled_networks(&self) -> Result<Vec<Named>, Fault> {
+        let path = listing("networks", &NETWORK_FIELDS) + &query([("admin_state_up", "false")]);
+        self.0.list_linked(&path, "networks", |network: &Named| &network.id)
     }
 
     pub fn subnets(&self) -> Result<Vec<Subnet>, Fault> {

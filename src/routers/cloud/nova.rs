@@ -183,6 +183,13 @@ impl Nova {
         }
     }
 
+    /// The last lines of the server's console.
+    pub fn console_tail(&self, server: &str) -> Result<String, Fault> {
+        let body = json!({"os-getConsoleOutput": {"length": 5}});
+        let reply = self.0.send(Method::POST, &path(server, "/action"), Some(body))?;
+        Ok(self.0.decode::<Value>(&reply)?["output"].as_str().unwrap_or_default().into())
+    }
+
     fn at(&self, version: &str) -> Api {
         self.0.with_header(VERSION_HEADER, format!("compute {version}"))
     }

@@ -1,6 +1,7 @@
 //! Asking a router's guest what it sees, and handing it its configuration.
 
 pub mod output;
+pub mod ssh;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -8,29 +9,41 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::call::{CallResult, Fault, Receipt, fingerprint};
-use crate::config::{Driver, GuestDriver, PLACEHOLDERS, Router};
+use crate::config::{Driver, GuestDriver, PLACEHOLDERS, Router, Shell};
 use crate::http::{Method, Transport};
-use crate::routers::rules::facts::{Guest, View};
+use crate::routers::rules::facts::{Guest, HOST_KEY_CHANGED, View};
 use crate::routers::rules::goal::Goal;
+use crate::routers::rules::linux::observed::{self, Observed};
 use crate::{process, text};
+use ssh::HostKey;
+
+/// Makes a Linux guest find the NICs whose hot-plug it has missed. Traffic is not disturbed.
+pub const RESCAN: &str = "echo 1 >/sys/bus/pci/rescan\n";
 
 /// One router's guest.
 pub struct GuestClient {
     driver: GuestDriver,
     http: Arc<dyn Transport>,
+    host_key: HostKey,
     /// The values of [`PLACEHOLDERS`].
     values: [Option<String>; 3],
 }
 
 impl GuestClient {
     /// `None` if the router has no guest driver or no running server.
-    pub fn new(spec: &Router, goal: &Goal, view: &View, http: &Arc<dyn Transport>) -> Option<Self> {
+    pub fn new(
+        spec: &Router,
+        goal: &Goal,
+        view: &View,
+        http: &Arc<dyn Transport>,
+        host_key: HostKey,
+    ) -> Option<Self> {
         let server = view.server.as_ref().filter(|server| server.status == "ACTIVE")?;
         let port = goal.management.as_deref().and_then(|id| view.port(id));
         let address =
             spec.address.clone().or_else(|| Some(port?.fixed_ips.first()?.ip_address.clone()));
         let values = [Some(spec.name.clone()), Some(server.id.clone()), address];
-        Some(Self { driver: spec.policy.guest.clone()?, http: Arc::clone(http), values })
+        Some(Self { driver: spec.policy.guest.clone()?, http: Arc::clone(http), host_key, values })
     }
 
     pub fn timeout(&self) -> std::time::Duration {
@@ -39,6 +52,7 @@ impl GuestClient {
 
     pub fn observe(&self) -> Guest {
         let seen = match &self.driver.driver {
+            Driver::Linux(_) => return self.observe_linux(),
             Driver::Astara { port } => {
                 self.call(Method::GET, *port, "interfaces", Vec::new()).map(|text| (text, None))
             }
@@ -50,8 +64,40 @@ impl GuestClient {
         match seen.map(|(text, boot)| (output::nics(&text), boot)) {
             // The guest was reached over some NIC, so an answer without one is not the truth.
             Ok((nics, _)) if nics.is_empty() => Guest::Silent("its answer holds no MAC".into()),
-            Ok((nics, boot)) => Guest::Sees { nics, boot },
+            Ok((nics, boot)) => Guest::Sees { nics, boot, linux: None },
             Err(fault) => Guest::Silent(fault.to_string()),
+        }
+    }
+
+    fn observe_linux(&self) -> Guest {
+        let output = match self.run_script(observed::SCRIPT) {
+            Ok(output) => output,
+            Err(fault) => {
+                let is_ssh = matches!(self.driver.driver, Driver::Linux(Shell::Ssh(_)));
+                let mut why = fault.to_string();
+                if is_ssh && why.contains("Host key verification failed") {
+                    let forget = self.host_key.forget_command();
+                    why = format!("{HOST_KEY_CHANGED}; if you know why, run `{forget}`");
+                }
+                return Guest::Silent(why);
+            }
+        };
+        match Observed::parse(&output) {
+            Ok(seen) if seen.nics().is_empty() => Guest::Silent("its answer holds no MAC".into()),
+            Ok(seen) => Guest::Sees { nics: seen.nics(), boot: None, linux: Some(Arc::new(seen)) },
+            Err(why) => Guest::Silent(why),
+        }
+    }
+
+    /// Runs `script` as root in a Linux guest, and returns what it prints.
+    pub fn run_script(&self, script: &str) -> Result<String, Fault> {
+        match &self.driver.driver {
+            Driver::Linux(Shell::Command(command)) => self.run(command, script.as_bytes()),
+            Driver::Linux(Shell::Ssh(login)) => {
+                let words = ssh::command(login, &self.host_key, &self.expand("{address}")?);
+                process::run(&words, script.as_bytes(), self.driver.timeout)
+            }
+            _ => Err(Fault::NotSent("only the linux driver runs scripts".into())),
         }
     }
 
@@ -60,6 +106,7 @@ impl GuestClient {
         let sent = match &self.driver.driver {
             Driver::Astara { port } => self.call(Method::PUT, *port, "config", body),
             Driver::Command { configure, .. } => self.run(configure, &body),
+            Driver::Linux(_) => Err(Fault::NotSent("a Linux guest is sent a script".into())),
         };
         sent.map(|_| Receipt::default())
     }
@@ -141,6 +188,7 @@ mod tests {
         GuestClient {
             driver,
             http: Arc::new(Client::plain()),
+            host_key: HostKey::new("known_hosts".into(), name, 0, ssh::Pinning::CheckOnly),
             values: [Some(name.into()), Some("id-1".into()), None],
         }
     }

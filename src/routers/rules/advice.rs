@@ -1,7 +1,9 @@
 //! The next safe step for a router that is not configured.
 
+use super::cause::{self, Cause};
 use super::ports::Diagnosis;
 use super::record::{Record, State};
+use super::traffic::Traffic;
 use crate::config::{Escalate, Router};
 use crate::outcome::Advice;
 use crate::text::last_argument;
@@ -10,6 +12,8 @@ pub fn advise(
     spec: &Router,
     record: &Record,
     diagnosis: &Diagnosis<'_>,
+    traffic: &Traffic<'_>,
+    cause: Option<&Cause>,
     max_boots: u32,
 ) -> Vec<Advice> {
     let run = |text: &str, verb: &str| Advice {
@@ -19,6 +23,36 @@ pub fn advise(
     let mut steps = Vec::new();
     if record.state == State::Debug {
         return vec![run("Hand the router back when you have finished.", "manage")];
+    }
+    if let Some(cause) = cause
+        && !cause.advice.is_empty()
+    {
+        steps.push(Advice::say(cause.advice));
+    }
+    if cause == Some(&cause::GUEST_PANIC)
+        && let Some(id) = record.server_id(spec)
+    {
+        steps.push(Advice {
+            command: Some(format!("openstack server reboot --hard {id}")),
+            ..Advice::say("Save the console's log, then reboot the server.")
+        });
+    }
+    for port in &traffic.disabled_ports {
+        steps.push(Advice {
+            command: Some(format!("openstack port set --enable {}", port.id)),
+            ..Advice::say(format!("Enable port {}, unless it is meant to be off.", port.label()))
+        });
+    }
+    for port in &traffic.filtered {
+        let flags = "--no-security-group --disable-port-security";
+        steps.push(Advice {
+            text: format!(
+                "Turn port security off for {}, or give it allowed address pairs for all that it forwards.",
+                port.label()
+            ),
+            command: Some(format!("openstack port set {flags} {}", port.id)),
+            warning: Some("security groups then no longer filter this port".into()),
+        });
     }
     if !diagnosis.at_risk.is_empty() {
         steps.push(Advice {

@@ -33,6 +33,7 @@ pub struct Document {
 impl Document {
     /// Fails if the inventory is seen to be partial, so that a part is not pushed as the whole.
     pub fn new(inventory: &Inventory, spec: &Router, goal: &Goal) -> Result<Self, String> {
+        let is_linux = spec.policy.configures_linux();
         let (mut gateway, mut networks) = (None, Vec::new());
         for slot in &goal.slots {
             // Where a Neutron router is the source, the VM takes that router's addresses.
@@ -86,13 +87,19 @@ impl Document {
             subnets.sort_by_key(|subnet| &subnet.id);
             subnets.dedup_by_key(|subnet| &subnet.id);
             let mtu = network.mtu.filter(|mtu| *mtu > 0);
-            let entry = json!({
+            let mut entry = json!({
                 "network_id": network.id, "mtu": mtu, "network_type": kind,
                 "v4_conf_service": "static", "v6_conf_service": "static",
                 "interface": {"addresses": addresses, "mtu": mtu},
                 "subnets": subnets.iter().map(|subnet| describe(subnet)).collect::<Value>(),
-                "allocations": if kind == NetworkType::Internal { allocations(inventory, goal, &network.id, &subnets) } else { Vec::new() },
+                "allocations": if kind == NetworkType::Internal && !is_linux { allocations(inventory, goal, &network.id, &subnets) } else { Vec::new() },
             });
+            if is_linux {
+                entry["wan"] = json!(match &goal.wan {
+                    Some(id) => slot.port() == Some(id),
+                    None => kind == NetworkType::External,
+                });
+            }
             networks.push((slot.clone(), entry));
         }
         // Listings promise no order, and an order that changed would look like a new document.
@@ -107,12 +114,26 @@ impl Document {
             .filter_map(|ip| Some((&ip.floating_ip_address, ip.fixed_ip_address.as_ref()?)))
             .collect();
         floating.sort();
-        let head = json!({
+        let mut head = json!({
             "tenant_id": goal.project, "hostname": spec.name, "asn": ASN, "neighbor_asn": ASN,
             "default_v4_gateway": gateway.unwrap_or_default(),
             "floating_ips": floating.iter().map(|(outer, inner)| json!({"floating_ip": outer, "fixed_ip": inner})).collect::<Value>(),
         });
+        if is_linux {
+            head["routing"] = routing(inventory, spec, goal);
+        }
         Ok(Self { head, networks, is_from_one_sweep: true })
+    }
+
+    /// Whether all that leaves by this port has the port's own address, because of source NAT.
+    pub fn hides_sources_behind(&self, port: &str) -> bool {
+        let Some((_, network)) = self.networks.iter().find(|(slot, _)| slot.port() == Some(port))
+        else {
+            return false;
+        };
+        let mut addresses = network["interface"]["addresses"].as_array().into_iter().flatten();
+        let has_ipv6 = addresses.any(|address| address.as_str().is_some_and(|ip| ip.contains(':')));
+        network["wan"] == true && self.head["routing"]["nat"] != false && !has_ipv6
     }
 
     /// If so, whatever it lacks may only have been missing from a list.
@@ -148,6 +169,19 @@ impl Document {
         document["networks"] = networks.collect();
         document
     }
+}
+
+/// What the `linux` driver needs beyond the appliance's format.
+fn routing(inventory: &Inventory, spec: &Router, goal: &Goal) -> Value {
+    let id = goal.neutron_router.as_deref();
+    let router = id.and_then(|id| inventory.routers.named(id).next()).unwrap_or_default();
+    let mut routes = router.routes.unwrap_or_default();
+    routes.sort();
+    let snat = router.external_gateway_info.and_then(|gateway| gateway.enable_snat);
+    json!({
+        "nat": spec.nat.or(snat), "routes": routes, "enabled": router.admin_state_up,
+        "address": spec.address,
+    })
 }
 
 /// Puts back each entry of `old` that nothing in `new` stands for, in its old place, so that a list

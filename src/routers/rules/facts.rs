@@ -5,7 +5,13 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::linux::observed::Observed;
+use crate::text;
 use crate::time::Time;
+
+/// How the reason of a silent guest begins, where its cause is known.
+pub const HOST_KEY_CHANGED: &str = "its ssh host key has changed";
+pub const KERNEL_PANIC: &str = "its console shows a kernel panic";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Server {
@@ -27,6 +33,15 @@ pub struct Server {
     pub updated: Option<Time>,
     #[serde(rename = "OS-SRV-USG:launched_at")]
     pub launched_at: Option<String>,
+    #[serde(rename = "OS-EXT-STS:power_state")]
+    pub power_state: Option<u8>,
+    pub fault: Option<ServerFault>,
+}
+
+/// Why Nova has put a server in ERROR.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ServerFault {
+    pub message: Option<String>,
 }
 
 impl Server {
@@ -40,15 +55,35 @@ impl Server {
         self.host_status.as_deref() == Some("MAINTENANCE") && self.outage().is_none()
     }
 
+    pub fn fault_text(&self) -> Option<String> {
+        self.fault.as_ref()?.message.as_deref().map(text::one_line)
+    }
+
+    /// What the hypervisor says of a VM that does not run. Nova may call it ACTIVE all the same.
+    pub fn halt(&self) -> Option<&'static str> {
+        match self.power_state? {
+            3 => Some("paused"),
+            4 => Some("shut down"),
+            6 => Some("crashed"),
+            7 => Some("suspended"),
+            _ => None,
+        }
+    }
+
     /// Why the server cannot be said to route.
     pub fn outage(&self) -> Option<String> {
         match (&self.task, self.host_status.as_deref()) {
             (_, Some(host @ ("DOWN" | "UNKNOWN"))) => {
                 Some(format!("the server's compute host is {host}"))
             }
-            _ if self.status != "ACTIVE" => Some(format!("the server is {}", self.status)),
+            _ if self.status != "ACTIVE" => Some(match self.fault_text() {
+                Some(fault) => format!("the server is {}; Nova says: {fault}", self.status),
+                None => format!("the server is {}", self.status),
+            }),
             (Some(task), _) => Some(format!("the server is busy ({task})")),
-            (None, _) => None,
+            (None, _) => {
+                self.halt().map(|halt| format!("the server is ACTIVE, but its VM is {halt}"))
+            }
         }
     }
 }
@@ -77,6 +112,14 @@ pub struct Port {
     /// Shown to admins only.
     #[serde(rename = "binding:vif_type")]
     pub vif_type: Option<String>,
+    pub admin_state_up: Option<bool>,
+    pub port_security_enabled: Option<bool>,
+    pub allowed_address_pairs: Option<Vec<AddressPair>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AddressPair {
+    pub ip_address: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -92,6 +135,20 @@ impl Port {
 
     pub fn is_active(&self) -> bool {
         self.status == "ACTIVE"
+    }
+
+    pub fn is_disabled(&self) -> bool {
+        self.admin_state_up == Some(false)
+    }
+
+    /// Whether port security lets it send only from single addresses, and not from a whole range.
+    pub fn drops_forwarded_packets(&self) -> bool {
+        let is_range = |pair: &AddressPair| {
+            let range = pair.ip_address.parse::<ipnet::IpNet>();
+            range.is_ok_and(|range| range.prefix_len() < range.max_prefix_len())
+        };
+        self.port_security_enabled == Some(true)
+            && !self.allowed_address_pairs.iter().flatten().any(is_range)
     }
 
     /// Nova would also take a port that has only an owner, but someone has reserved that one.
@@ -132,6 +189,21 @@ pub struct Named {
     pub mtu: Option<u32>,
     #[serde(default, rename = "router:external")]
     pub external: bool,
+    pub admin_state_up: Option<bool>,
+    /// Only a router has these two.
+    pub routes: Option<Vec<StaticRoute>>,
+    pub external_gateway_info: Option<GatewayInfo>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct StaticRoute {
+    pub destination: String,
+    pub nexthop: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GatewayInfo {
+    pub enable_snat: Option<bool>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -245,6 +317,8 @@ pub enum Guest {
         nics: Vec<Nic>,
         /// Changes when the guest reboots, if its driver can tell.
         boot: Option<u64>,
+        /// Its whole network configuration, from the `linux` driver.
+        linux: Option<Arc<Observed>>,
     },
 }
 

@@ -28,6 +28,10 @@ pub struct Goal {
     pub project: Option<String>,
     pub slots: Vec<Slot>,
     pub management: Option<String>,
+    /// The port that `wan` names.
+    pub wan: Option<String>,
+    /// The names of the router's networks that have `admin_state_up = false`, by their ids.
+    pub disabled_networks: BTreeMap<String, String>,
     pub neutron_router: Option<String>,
     /// Parts of the intent that did not resolve. While there are any, nothing is detached.
     pub gaps: Vec<String>,
@@ -91,6 +95,14 @@ pub fn resolve(inventory: &Inventory, spec: &Router, known: Option<&str>) -> (Go
             view.ports.push(Arc::new(port));
         }
     }
+    for port in &view.ports {
+        let mut networks = inventory.networks.find(Key::NameOrId(&port.network_id));
+        if let Some(network) = networks.find(|network| network.id == port.network_id)
+            && network.admin_state_up == Some(false)
+        {
+            goal.disabled_networks.insert(network.id, network.name);
+        }
+    }
     (goal, view)
 }
 
@@ -103,7 +115,7 @@ fn fill(
     let project = spec.project.as_ref().and_then(|name| inventory.projects.get(name));
     let matches = inventory
         .servers
-        .find(Key::NameOrId(&spec.server))
+        .named(&spec.server)
         .filter(|server| project.is_none_or(|id| *id == server.project));
     let named = only("server", &spec.server, matches, |server| &server.id)?;
     // The server may have been renamed, and a listing can miss a server that exists.
@@ -118,13 +130,14 @@ fn fill(
     let mut listed = |name: &String| {
         let matches = inventory
             .ports
-            .find(Key::NameOrId(name))
-            .filter(|port| port.id == *name || in_project(port));
+            .named(name)
+            .filter(|port| port.id.eq_ignore_ascii_case(name) || in_project(port));
         let found = only("port", name, matches, |port| &port.id)
             .and_then(|port| port.ok_or(format!("port {name} is not found")));
         found.map_err(|gap| goal.gaps.push(gap)).ok().map(|port| port.id)
     };
     goal.management = spec.management_port.as_ref().and_then(&mut listed);
+    goal.wan = spec.wan.as_ref().and_then(&mut listed);
     goal.slots = match &spec.source {
         Source::List(names) => names.iter().filter_map(listed).map(Slot::Port).collect(),
         Source::Tag(tag) => {
@@ -154,6 +167,11 @@ fn fill(
         goal.management = management_port(inventory, goal, spec)?;
     }
     goal.slots.extend(goal.management.clone().map(Slot::Port));
+    if let (Some(name), Some(id)) = (&spec.wan, &goal.wan)
+        && !goal.slots.iter().any(|slot| slot.port() == Some(id))
+    {
+        goal.gaps.push(format!("`wan` names {name}, which is not one of the router's ports"));
+    }
     // The management port comes first: a new VM gets its NICs in this order.
     let mut seen = BTreeSet::new();
     goal.slots.retain(|slot| seen.insert(slot.clone()));
@@ -248,6 +266,6 @@ fn only<T>(
 }
 
 fn existing(kind: &str, name: &str, all: &Table<Named>) -> Result<Named, String> {
-    only(kind, name, all.find(Key::NameOrId(name)), |named| &named.id)?
+    only(kind, name, all.named(name), |named| &named.id)?
         .ok_or(format!("{kind} {name} is not found"))
 }

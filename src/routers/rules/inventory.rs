@@ -115,6 +115,18 @@ impl<T: Row> Table<T> {
         self.index.is_empty()
     }
 
+    /// The rows that an operator's name or id stands for. The cloud writes a UUID in lower case with
+    /// hyphens, and an operator may not.
+    pub fn named(&self, name: &str) -> impl Iterator<Item = T> + use<T> {
+        let mut rows: Vec<T> = self.find(Key::NameOrId(name)).collect();
+        if rows.is_empty()
+            && let Ok(id) = uuid::Uuid::try_parse(name)
+        {
+            rows.extend(self.find(Key::NameOrId(&id.to_string())));
+        }
+        rows.into_iter()
+    }
+
     /// In the order of the listing.
     pub fn find<'k>(&'k self, key: Key<'k>) -> impl Iterator<Item = T> {
         let hash = short(key);

@@ -8,6 +8,7 @@ use super::goal::Goal;
 use super::ports::{self, Diagnosis};
 use super::preflight::{Preflight, PreflightPlan};
 use super::record::{Change, Hotplug, PortStatus, Record, State};
+use super::traffic::Traffic;
 use super::{creation, disruption, escalation, push};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
@@ -92,6 +93,9 @@ impl<'a> Machine<'a, '_> {
         self.note_ports();
         if let Some(next) = self.watch_hotplug() {
             return next;
+        }
+        if self.new_actions().iter().any(|action| action.is_attach() && action.message.is_none()) {
+            self.record.doubt_push();
         }
         if let Some(newest) = self.new_actions().first() {
             self.record.last_action = Some(newest.request_id.clone());
@@ -429,15 +433,21 @@ impl<'a> Machine<'a, '_> {
     fn settle(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
         let Situation { rules, now, view, .. } = self.situation;
         let faults = diagnosis.faults().collect::<Vec<_>>().join("; ");
+        if diagnosis.unseen.iter().any(|port| port.is_active())
+            && let Some(next) = push::rescan(self)
+        {
+            return next;
+        }
         let waited = self.record.unseen_since.map(|since| (since, *now - since));
         match waited {
             Some((since, waited)) if waited < rules.hotplug_timeout => {
                 self.enter(State::ConfigureVm, faults, self.watch(since))
             }
             None if diagnosis.stuck.is_empty() && !faults.is_empty() => {
-                self.enter(State::Blocked, faults, Next::Rest)
+                push::push_to_found_ports(self, server)
+                    .unwrap_or_else(|| self.enter(State::Blocked, faults, Next::Rest))
             }
-            None if faults.is_empty() => self.configure(server),
+            None if faults.is_empty() => self.configure(server, diagnosis),
             // A round fails only on a reading of the router's own.
             _ if self.record.replugs.cooling(*now).is_none() && !view.is_direct() => Next::Look,
             _ => {
@@ -461,17 +471,30 @@ impl<'a> Machine<'a, '_> {
             Ok(next) => return next,
             Err(why_not) => causes.extend(why_not.map(|why| format!("not escalated: {why}"))),
         }
-        self.enter(State::Cooldown, causes.join("; "), Next::Until(until))
+        push::push_to_found_ports(self, server)
+            .unwrap_or_else(|| self.enter(State::Cooldown, causes.join("; "), Next::Until(until)))
     }
 
     /// ConfigureVM, once the MACs match.
-    fn configure(&mut self, server: &Server) -> Next {
-        if let Guest::Sees { nics, boot } = &self.situation.view.guest
-            && let Some(next) = push::push(self, server, nics, *boot)
-        {
+    fn configure(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
+        let Situation { spec, goal, view, rules, now, .. } = self.situation;
+        if let Some(next) = push::push(self, server) {
             return next;
         }
+        let traffic = Traffic::judge(spec, goal, view, diagnosis);
+        let obstacles = traffic.obstacles().join("; ");
+        // Neutron takes a while to report a port that has just been plugged.
+        if !traffic.inactive.is_empty()
+            && let Some(since) = self.record.last_call
+            && *now - since < rules.hotplug_timeout
+        {
+            return self.enter(State::ConfigureVm, obstacles, self.watch(since));
+        }
+        if !obstacles.is_empty() {
+            return self.enter(State::Blocked, obstacles, Next::Rest);
+        }
         let record = &mut *self.record;
+        record.rescanned = None;
         record.last_error = None;
         record.last_call = None;
         record.hypervisor_refused = false;
@@ -482,7 +505,7 @@ impl<'a> Machine<'a, '_> {
         {
             record.clear_counters();
         }
-        self.enter(State::Configured, "", Next::Rest)
+        self.enter(State::Configured, traffic.warning().unwrap_or_default(), Next::Rest)
     }
 }
 

@@ -5,6 +5,7 @@
 //! [`record::Record`]. [`disruption`] holds the steps that interrupt the VM.
 
 pub mod advice;
+pub mod cause;
 pub mod creation;
 pub mod disruption;
 pub mod document;
@@ -12,6 +13,7 @@ mod escalation;
 pub mod facts;
 pub mod goal;
 pub mod inventory;
+pub mod linux;
 pub mod machine;
 pub mod ports;
 pub mod preflight;
@@ -19,6 +21,7 @@ mod push;
 pub mod read_plan;
 pub mod record;
 mod refusal;
+pub mod traffic;
 
 #[cfg(test)]
 mod tests;

@@ -40,6 +40,12 @@ impl Diagnosis<'_> {
         let unseen = self.unseen.iter().map(|port| {
             if port.is_active() {
                 format!("port {} is attached, but the guest does not see it", port.label())
+            } else if port.device_owner.is_empty() {
+                format!(
+                    "port {} is attached, but {}; it has no device_owner, so its device_id was set by hand and Nova never attached it",
+                    port.label(),
+                    port.status
+                )
             } else {
                 format!("port {} is attached, but {}", port.label(), port.status)
             }
@@ -108,6 +114,7 @@ pub fn diagnose<'a>(
                         port.label()
                     ));
                 }
+                (false, _) if port.is_disabled() => diagnosis.obstacles.push(disabled(port)),
                 (false, _) => diagnosis.unseen.push(port),
             }
         } else if port.is_free() {
@@ -201,6 +208,10 @@ pub fn diagnose<'a>(
     }
     diagnosis.calls.extend(releases.into_iter().chain(additions));
     diagnosis
+}
+
+pub fn disabled(port: &Port) -> String {
+    format!("port {} is disabled (admin_state_up = false)", port.label())
 }
 
 fn has_failed_binding(port: &Port) -> bool {

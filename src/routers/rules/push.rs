@@ -1,47 +1,109 @@
 //! Handing the guest its configuration, whenever it may lack the current one.
 
-use super::document;
-use super::facts::{Nic, Server};
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
 use super::record::{Change, Pushed, State};
+use super::{document, linux};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
 
 /// `None` if nothing is to be pushed, or the guest has it.
-pub(super) fn push(
-    machine: &mut Machine<'_, '_>,
-    server: &Server,
-    nics: &[Nic],
-    guest_boot: Option<u64>,
-) -> Option<Next> {
-    let Situation { spec, goal, view, rules, now, .. } = machine.situation;
-    let draft = goal.document.as_ref()?;
-    let document = draft.complete(&spec.name, view, nics);
-    let digest = fingerprint(&document);
+pub(super) fn push(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {
+    let Situation { spec, goal, view, .. } = machine.situation;
+    let Guest::Sees { nics, boot: guest_boot, linux } = &view.guest else { return None };
+    let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
+    let mut version = Pushed { document: fingerprint(&document), ..Pushed::default() };
+
+    // A Linux guest shows all that it has, so what it was sent before does not matter.
+    if let Some(observed) = linux {
+        let plan = linux::plan(&document, observed);
+        if plan.fixes.is_empty() {
+            machine.record.pushed = Some(Pushed { applied: true, ..version });
+            return None;
+        }
+        let change = Change::Configure { script: plan.script(), version };
+        return send(machine, &document, change, Some(&plan.summary()));
+    }
+
     let boot = view.actions.as_ref().map(|log| {
         let last = log.iter().find(|action| action.is_boot());
         fingerprint(&(&server.id, last.map(|action| &action.request_id)))
     });
+    let revisions: BTreeMap<_, _> =
+        view.attached().map(|port| (&port.id, port.revision_number)).collect();
+    version.boot = boot.unwrap_or_default();
+    version.guest_boot = *guest_boot;
+    version.server_updated = server.updated;
+    version.port_revisions = Some(fingerprint(&revisions));
     let applied = document::is_applied(&document, nics);
     let may_hold = |pushed: &&mut Pushed| {
-        pushed.document == digest
-            && pushed.guest_boot == guest_boot
+        pushed.document == version.document
+            && pushed.guest_boot == version.guest_boot
             && !pushed.superseded
             && applied != Some(false)
     };
     if let Some(pushed) = machine.record.pushed.as_mut().filter(may_hold) {
-        if boot.map_or(pushed.server_updated == server.updated, |boot| boot == pushed.boot) {
-            pushed.server_updated = server.updated;
+        let is_unchanged = pushed.server_updated == version.server_updated
+            && pushed.port_revisions == version.port_revisions;
+        if boot.map_or(is_unchanged, |boot| boot == pushed.boot) {
+            pushed.server_updated = version.server_updated;
+            pushed.port_revisions = version.port_revisions;
             pushed.applied = applied == Some(true);
             return None;
         } else if boot.is_none() {
             return Some(Next::Look);
         }
     }
+    send(machine, &document, Change::Push { document: document.clone(), version }, None)
+}
 
+/// Keeps the other ports of a Linux guest working while one of them is out of order.
+pub(super) fn push_to_found_ports(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {
+    let Situation { spec, goal, hold, now, .. } = machine.situation;
+    let may_push = spec.policy.configures_linux()
+        && goal.gaps.is_empty()
+        && hold.is_none()
+        && machine.record.pushes.cooling(*now).is_none();
+    if may_push { push(machine, server) } else { None }
+}
+
+/// Has a Linux guest look for a NIC that it lacks, once each time that one goes missing.
+pub(super) fn rescan(machine: &mut Machine<'_, '_>) -> Option<Next> {
+    let Situation { spec, rules, now, .. } = machine.situation;
+    if !spec.policy.configures_linux()
+        || machine.record.rescanned == machine.record.unseen_since
+        || machine.record.pushes.cooling(*now).is_some()
+    {
+        return None;
+    }
+    let intent = "rescan the guest's PCI bus for a NIC that it lacks";
+    if let Some(next) = machine.wait_before_call(State::ConfigureVm, intent, None) {
+        return Some(next);
+    }
+    machine.record.pushes.charge(&rules.allowance(), *now).ok()?;
+    machine.record.rescanned = machine.record.unseen_since;
+    let reason = "rescanning the guest's PCI bus for a NIC that it lacks";
+    Some(machine.enter(State::ConfigureVm, reason, Next::Call(Change::Rescan)))
+}
+
+/// Charges the push, or waits. `differences` says what is wrong in the guest, where that is known.
+fn send(
+    machine: &mut Machine<'_, '_>,
+    document: &Value,
+    change: Change,
+    differences: Option<&str>,
+) -> Option<Next> {
+    let Situation { goal, view, rules, now, .. } = machine.situation;
+    let draft = goal.document.as_ref()?;
+    let digest = fingerprint(document);
+    let detail = differences.map(|text| format!(" ({text})")).unwrap_or_default();
     let is_change = machine.record.pushed.as_ref().is_some_and(|last| last.document != digest);
     if is_change && draft.is_from_one_sweep()
-        || document::lacks_router_address(&document, goal, view)
+        || document::lacks_router_address(document, goal, view)
     {
         let reason = "waiting for the next sweep, as the last may have missed something";
         return Some(machine.enter(State::ConfigureVm, reason, Next::Rest));
@@ -50,29 +112,26 @@ pub(super) fn push(
         machine.record.pushes.new_goal(*now);
     }
     if machine.record.pushes.cooling(*now).is_none()
-        && let Some(next) =
-            machine.wait_before_call(State::ConfigureVm, "push the configuration", None)
+        && let Some(next) = machine.wait_before_call(
+            State::ConfigureVm,
+            &format!("push the configuration{detail}"),
+            None,
+        )
     {
         return Some(next);
     }
     if let Err(Cooling { until }) = machine.record.pushes.charge(&rules.allowance(), *now) {
-        let cause = machine.record.last_error.clone();
-        let cause = cause.unwrap_or(
-            "the guest accepts its configuration, but does not keep the addresses".into(),
-        );
+        let cause = match (&machine.record.last_error, differences) {
+            (Some(error), _) => error.clone(),
+            (None, Some(text)) => format!("the guest keeps losing its configuration: {text}"),
+            (None, None) => {
+                "the guest accepts its configuration, but does not keep the addresses".into()
+            }
+        };
         return Some(machine.enter(State::Cooldown, cause, Next::Until(until)));
     }
     machine.record.offered = Some(digest);
-    if let Some(earlier) = &mut machine.record.pushed {
-        earlier.superseded = true;
-    }
-    let version = Pushed {
-        document: digest,
-        boot: boot.unwrap_or_default(),
-        guest_boot,
-        server_updated: server.updated,
-        ..Pushed::default()
-    };
-    let push = Next::Call(Change::Push { document, version });
-    Some(machine.enter(State::ConfigureVm, "pushing the configuration", push))
+    machine.record.doubt_push();
+    let reason = format!("pushing the configuration{detail}");
+    Some(machine.enter(State::ConfigureVm, reason, Next::Call(change)))
 }

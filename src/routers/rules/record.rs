@@ -76,6 +76,13 @@ pub enum Change {
         document: Value,
         version: Pushed,
     },
+    /// The push to a Linux guest: a script that mends what differs.
+    Configure {
+        script: String,
+        version: Pushed,
+    },
+    /// Has a Linux guest look for PCI devices.
+    Rescan,
     Reboot,
     Rebuild {
         image: String,
@@ -110,7 +117,8 @@ impl Change {
             Self::Release { .. } => "release",
             Self::CreatePort { .. } => "create_port",
             Self::DeletePort { .. } => "delete_port",
-            Self::Push { .. } => "push",
+            Self::Push { .. } | Self::Configure { .. } => "push",
+            Self::Rescan => "rescan",
             Self::Reboot => "reboot",
             Self::Rebuild { .. } => "rebuild",
             Self::Start => "start",
@@ -174,9 +182,12 @@ pub struct Pushed {
     pub guest_boot: Option<u64>,
     /// While Nova's `updated` stays the same, its log need not be read.
     pub server_updated: Option<Time>,
+    /// The same for the revisions of the attached ports, which a replug by anyone changes.
+    #[serde(default)]
+    pub port_revisions: Option<u64>,
     /// The guest has since been seen to hold the addresses.
     pub applied: bool,
-    /// Another push has since been begun, and may have undone a part of this one.
+    /// Another push or a replug has since been begun, and may have undone a part of this one.
     #[serde(rename = "spoilt")]
     pub superseded: bool,
 }
@@ -221,6 +232,8 @@ pub struct Record {
     pub attached: Option<u64>,
     /// Since when an attached port has not been found.
     pub unseen_since: Option<Time>,
+    /// The `unseen_since` for which a PCI rescan has been tried.
+    pub rescanned: Option<Time>,
 
     pub pushes: Budget,
     pub pushed: Option<Pushed>,
@@ -248,6 +261,8 @@ pub struct Record {
     /// The agent made this VM, so it may delete it if it never boots.
     #[serde(rename = "born_here")]
     pub created_by_agent: bool,
+    /// How often the agent has had Nova make or rebuild the VM. Each has an ssh host key of its own.
+    pub vms_made: u32,
 
     /// When the router left the configuration. Its counters are kept in case it returns.
     pub dropped: Option<Time>,
@@ -324,6 +339,14 @@ impl Record {
         self.last_error = None;
         self.not_escalated = None;
         self.hypervisor_refused = false;
+        self.rescanned = None;
+    }
+
+    /// The guest may have lost what it was last handed, so it is handed that again.
+    pub(super) fn doubt_push(&mut self) {
+        if let Some(pushed) = &mut self.pushed {
+            pushed.superseded = true;
+        }
     }
 
     /// Drops the operator's request for a new VM, if one is pending, and keeps the reason.
@@ -379,6 +402,7 @@ impl Record {
             pushed: self.pushed.clone(),
             offered: self.offered,
             created_by_agent: self.created_by_agent,
+            vms_made: self.vms_made,
             ..Self::default()
         };
         *self == healthy
@@ -461,6 +485,8 @@ impl Record {
             Change::Release { .. }
             | Change::CreatePort { .. }
             | Change::DeletePort { .. }
+            | Change::Configure { .. }
+            | Change::Rescan
             | Change::Push { .. } => Refusal::by_status(fault),
             _ => Refusal::of_nova(fault),
         });
@@ -475,8 +501,21 @@ impl Record {
             self.had_failure |= !unclear;
             self.hypervisor_refused = refusal == Some(Refusal::Hypervisor);
         }
-        let is_paced =
-            matches!(change, Change::Attach { .. } | Change::Detach { .. } | Change::Push { .. });
+        let is_paced = matches!(
+            change,
+            Change::Attach { .. }
+                | Change::Detach { .. }
+                | Change::Push { .. }
+                | Change::Configure { .. }
+        );
+        if fault.is_none() || unclear {
+            match change {
+                // A NIC comes back with none of its configuration.
+                Change::Attach { .. } => self.doubt_push(),
+                Change::Rebuild { .. } | Change::CreateServer { .. } => self.vms_made += 1,
+                _ => {}
+            }
+        }
         if fault.is_some() || is_paced {
             self.last_call = Some(now);
         }
@@ -498,7 +537,7 @@ impl Record {
                     self.managed.insert(port.clone(), PortStatus::Doubtful);
                 }
             }
-            Change::Push { version, .. } if fault.is_none() => {
+            Change::Push { version, .. } | Change::Configure { version, .. } if fault.is_none() => {
                 // A document that is new is a request, not a repair.
                 if self.pushed.as_ref().is_none_or(|last| last.document != version.document) {
                     self.pushes.end_cooldown();
@@ -533,6 +572,8 @@ impl Record {
             Change::Release { .. }
             | Change::CreatePort { .. }
             | Change::DeletePort { .. }
+            | Change::Configure { .. }
+            | Change::Rescan
             | Change::Push { .. } => {}
         }
     }

@@ -133,7 +133,7 @@ impl Scene {
         Arc::make_mut(&mut self.spec.policy).guest =
             Some(GuestDriver { driver, push: false, timeout: Duration::ZERO });
         let nics = ports.iter().map(|id| Nic { mac: format!("mac-{id}"), ..Nic::default() });
-        self.view.guest = Guest::Sees { nics: nics.collect(), boot: None };
+        self.view.guest = Guest::Sees { nics: nics.collect(), boot: None, linux: None };
         self
     }
 

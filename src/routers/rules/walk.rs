@@ -40,7 +40,7 @@ struct World {
 fn sees(ports: &[&str], addresses: &[&str]) -> Guest {
     let addresses = Some(addresses.iter().map(ToString::to_string).collect());
     let nic = |id| Nic { mac: format!("mac-{id}"), name: None, addresses: addresses.clone() };
-    Guest::Sees { nics: ports.iter().map(nic).collect(), boot: None }
+    Guest::Sees { nics: ports.iter().map(nic).collect(), boot: None, linux: None }
 }
 
 impl World {

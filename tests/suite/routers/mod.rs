@@ -1,6 +1,7 @@
 //! The router lane, from the outside.
 
 mod appliance;
+mod causes;
 mod control;
 mod escalation;
 mod guests;

@@ -72,25 +72,37 @@ impl Cloud {
 
     /// `flags` are for `pointsman simulate`, and mean nothing to the real cloud.
     pub fn start_with(flags: &[&str]) -> Self {
-        let dir = TempDir::with_prefix("pointsman-cloud-").unwrap();
-        let (simulator, state, urls, passwords);
         if real() {
-            state = lab_dir().join("cloud");
-            let settings = read_json(&state.join("settings.json"));
-            let port = settings["port"].as_u64().unwrap();
-            urls = [(0, "/v3"), (4, "/v2.1"), (3, "")]
-                .map(|(offset, path)| format!("http://127.0.0.1:{}{path}", port + offset));
-            (simulator, passwords) = (None, settings["passwords"].clone());
-        } else {
-            state = dir.path().to_owned();
-            let mut args = vec![format!("--guests={}", state.join("guests").display())];
-            args.extend(["--rpc-timeout=1s"].iter().chain(flags).map(|&flag| flag.into()));
-            let started = Simulator::start(&args);
-            urls =
-                ["identity/v3", "compute/v2.1", "network"].map(|p| format!("{}/{p}", started.url));
-            passwords = USERS.map(|who| (who, format!("{who}-password"))).into_iter().collect();
-            simulator = Some(started);
+            return Self::of_lab(lab_dir().join("cloud"));
         }
+        let dir = TempDir::with_prefix("pointsman-cloud-").unwrap();
+        let state = dir.path().to_owned();
+        let mut args = vec![format!("--guests={}", state.join("guests").display())];
+        args.extend(["--rpc-timeout=1s"].iter().chain(flags).map(|&flag| flag.into()));
+        let started = Simulator::start(&args);
+        let urls =
+            ["identity/v3", "compute/v2.1", "network"].map(|p| format!("{}/{p}", started.url));
+        let passwords = USERS.map(|who| (who, format!("{who}-password"))).into_iter().collect();
+        Self::new(Some(started), dir, state, urls, passwords)
+    }
+
+    /// The running lab whose files are in `state`.
+    pub fn of_lab(state: PathBuf) -> Self {
+        let dir = TempDir::with_prefix("pointsman-cloud-").unwrap();
+        let settings = read_json(&state.join("settings.json"));
+        let port = settings["port"].as_u64().unwrap();
+        let urls = [(0, "/v3"), (4, "/v2.1"), (3, "")]
+            .map(|(offset, path)| format!("http://127.0.0.1:{}{path}", port + offset));
+        Self::new(None, dir, state, urls, settings["passwords"].clone())
+    }
+
+    fn new(
+        simulator: Option<Simulator>,
+        dir: TempDir,
+        state: PathBuf,
+        urls: [String; 3],
+        passwords: Value,
+    ) -> Self {
         let urls = ["identity", "compute", "network"].into_iter().zip(urls).collect();
         let (tokens, compute_stopped, names) = Default::default();
         let prefix = format!("router-{:08x}", fastrand::u32(..));
@@ -238,9 +250,10 @@ impl Cloud {
 
     fn boot(&self, who: &str, name: String, networks: &[(&str, Value); 3]) -> Router {
         let post = |service, path, body| success(self.call(who, service, "POST", path, body));
-        let wanted = networks
-            .each_ref()
-            .map(|(network, id)| json!({"name": format!("{name}-{network}"), "network_id": id}));
+        let wanted = networks.each_ref().map(|(network, id)| {
+            let name = format!("{name}-{network}");
+            json!({"name": name, "network_id": id, "port_security_enabled": false})
+        });
         let made = post("network", "/v2.0/ports", json!({"ports": wanted}))["ports"].take();
         let [management, ports @ ..]: [Port; 3] = serde_json::from_value(made).unwrap();
         let (image, flavor) = self.image_and_flavor();

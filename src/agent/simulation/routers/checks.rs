@@ -52,7 +52,8 @@ pub(super) fn is_well(router: &Track, world: &mut World, pushes: bool) -> bool {
     let is_up = server.vm_state == "active" && server.task.is_none();
     let is_plugged =
         server.guest.as_ref().is_some_and(|it| it.nics.keys().eq(listed.iter().copied()));
-    let networks = world.configuration(&id).and_then(|it| it["networks"].as_array());
+    let document = world.configuration(&id);
+    let networks = document.as_ref().and_then(|it| it["networks"].as_array());
     is_up && is_plugged && (!pushes || networks.map(Vec::len) == Some(listed.len()))
 }
 

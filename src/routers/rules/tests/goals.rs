@@ -158,6 +158,7 @@ fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
     let holding = |addresses: Vec<String>| Guest::Sees {
         nics: vec![Nic { mac: "mac-mgmt".into(), name: None, addresses: Some(addresses) }],
         boot: None,
+        linux: None,
     };
     scene.view.guest = holding(Vec::new());
     // The first push of a document is not counted against it.

@@ -255,3 +255,32 @@ fn no_harm_unasked_a_detach_is_not_repeated_while_nova_still_tries_it() {
     scene.now = scene.now + Duration::from_secs(201);
     scene.rests(State::ReplugVm, "waiting for the detach");
 }
+
+#[test]
+fn good_news_is_true_a_nic_in_the_guest_is_not_enough_if_neutron_disagrees() {
+    let mut scene = Scene::new().expecting(down("wan")).guest_sees(&["mgmt", "wan"]);
+    scene.rests(State::Blocked, "DOWN in Neutron, though the guest has its NIC");
+}
+
+#[test]
+fn port_security_is_named_unless_the_port_may_send_from_a_range() {
+    for (pairs, is_named) in
+        [(vec![], true), (vec!["10.0.0.9", "10.0.0.8/32"], true), (vec!["0.0.0.0/0"], false)]
+    {
+        let pairs = pairs.iter().map(|address| json!({"ip_address": address})).collect();
+        let mut lan = port("lan", "vm");
+        lan.port_security_enabled = Some(true);
+        lan.allowed_address_pairs = parse(pairs);
+        let mut scene = Scene::new().expecting(lan);
+        scene.rests(State::Configured, "");
+        assert_eq!(scene.record.reason.contains("port security is on for lan"), is_named);
+    }
+}
+
+#[test]
+fn a_server_in_error_is_reported_in_the_words_of_nova() {
+    let mut scene = Scene::new();
+    let fault = parse(json!({"code": 500, "message": "No valid host"}));
+    scene.view.server = Some(Arc::new(Server { status: "ERROR".into(), fault, ..server() }));
+    scene.rests(State::Blocked, "the server is ERROR; Nova says: No valid host");
+}
