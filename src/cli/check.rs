@@ -132,9 +132,9 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
     if let Some(lease) = lease {
         let holder = lease.holder().map_err(|fault| report.errors.push(format!("etcd: {fault}")));
         let facts = vec![
-            ("group", lease.rules.group.clone()),
-            ("endpoints", lease.rules.endpoints.join(", ")),
-            ("ttl", crate::time::format_duration(lease.rules.ttl)),
+            ("group", lease.settings.group.clone()),
+            ("endpoints", lease.settings.endpoints.join(", ")),
+            ("ttl", crate::time::format_duration(lease.settings.ttl)),
             ("holder", holder.map_or("unknown".into(), |name| name.unwrap_or("nobody".into()))),
         ];
         report.sections.push(Section { name: "routers.lease".into(), facts });

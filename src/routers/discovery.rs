@@ -14,11 +14,11 @@ use crate::{config, store};
 /// gone. `None` without `discover_tag`.
 pub fn prepare(
     registry: &Registry,
-    rules: &config::Routers,
+    settings: &config::Routers,
     inventory: &Inventory,
     context: &Context,
 ) -> Result<Option<Update>, store::Error> {
-    let Some((tag, model)) = &rules.discovery else { return Ok(None) };
+    let Some((tag, model)) = &settings.discovery else { return Ok(None) };
     let mut configured = BTreeSet::new();
     let mut found = BTreeSet::new();
     for (spec, origin) in registry.specs() {
@@ -52,5 +52,5 @@ pub fn prepare(
             changed.push(Arc::new(spec));
         }
     }
-    registry.prepare_discovery(&found, &changed, rules, context).map(Some)
+    registry.prepare_discovery(&found, &changed, settings, context).map(Some)
 }

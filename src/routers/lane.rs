@@ -17,7 +17,7 @@ pub struct Routers {
     pub outbox: Outbox<Done>,
     /// Calls that go out at the end of this turn.
     pub(super) ready_calls: Vec<steps::Call>,
-    pub(super) rules: Arc<config::Routers>,
+    pub(super) settings: Arc<config::Routers>,
     pub(super) clients: RouterClients,
     pub(super) registry: Registry,
     pub(super) queue: WorkQueue,
@@ -28,7 +28,7 @@ pub struct Routers {
 
 impl Routers {
     pub(super) fn new(
-        rules: Arc<config::Routers>,
+        settings: Arc<config::Routers>,
         clients: RouterClients,
         registry: Registry,
         context: &Context,
@@ -38,21 +38,21 @@ impl Routers {
         Self {
             outbox: Outbox::new(),
             ready_calls: Vec::new(),
-            queue: WorkQueue::new(rules.workers, rules.queue),
+            queue: WorkQueue::new(settings.workers, settings.queue),
             sweeper: Sweeper::new(),
-            rules,
+            settings,
             clients,
             registry,
             leadership,
         }
     }
 
-    pub(super) fn configure(&mut self, rules: Arc<config::Routers>, clients: RouterClients) {
-        self.queue.resize(rules.workers, rules.queue);
+    pub(super) fn configure(&mut self, settings: Arc<config::Routers>, clients: RouterClients) {
+        self.queue.resize(settings.workers, settings.queue);
         if let (Some(leadership), Some(lease)) = (&mut self.leadership, &clients.lease) {
             leadership.use_client(Arc::clone(lease));
         }
-        self.rules = rules;
+        self.settings = settings;
         self.clients = clients;
     }
 
@@ -110,18 +110,19 @@ impl Routers {
         if self.is_leader() {
             self.registry.has(name)
         } else {
-            self.rules.list.iter().any(|spec| spec.name == name)
+            self.settings.list.iter().any(|spec| spec.name == name)
         }
     }
 
     /// Whether a reload may bring this lease.
     pub fn accepts_lease(&self, lease: Option<&config::Lease>) -> bool {
         let fixed = |lease: &config::Lease| (lease.group.clone(), lease.ttl);
-        self.rules.lease.as_ref().map(fixed) == lease.map(fixed)
+        self.settings.lease.as_ref().map(fixed) == lease.map(fixed)
     }
 
     pub fn pools(&self) -> Vec<(PoolKind, usize)> {
-        let mut pools = vec![(PoolKind::Routers, self.rules.workers), (PoolKind::RouterWatch, 1)];
+        let mut pools =
+            vec![(PoolKind::Routers, self.settings.workers), (PoolKind::RouterWatch, 1)];
         if self.leadership.is_some() {
             pools.push((PoolKind::Lease, 1));
         }
@@ -149,7 +150,7 @@ impl Routers {
     pub fn advance(&mut self, context: &mut Context) {
         standby::check_deadlines(self, context);
         if !context.stopping && self.is_leader() {
-            self.outbox.extend(self.sweeper.start_if_due(&self.rules, &self.clients, context));
+            self.outbox.extend(self.sweeper.start_if_due(&self.settings, &self.clients, context));
             steps::dispatch(self, context);
         }
         steps::send_calls(self, context);

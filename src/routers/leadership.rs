@@ -119,7 +119,7 @@ impl Leadership {
     pub fn check_may_report(&self) -> Result<(), Failure> {
         let Role::Standby { holder } = &self.role else { return Ok(()) };
         self.check_etcd()?;
-        let group = &self.lease.rules.group;
+        let group = &self.lease.settings.group;
         Err(Failure::Failed(match holder {
             Some(holder) => format!(
                 "this agent stands by; ask {holder}, which holds the lease of group {group}"
@@ -151,7 +151,7 @@ impl Leadership {
             Role::Holder(holding) => (Some(self.lease.name.clone()), holding.waits_until),
         };
         LeaseStatus {
-            group: self.lease.rules.group.clone(),
+            group: self.lease.settings.group.clone(),
             held: self.is_held(),
             holder,
             waits_until,
@@ -246,7 +246,7 @@ impl Leadership {
         wrap: impl FnOnce(Result<T, Fault>) -> Answer + Send + 'static,
     ) -> Step<Done> {
         self.is_asking = true;
-        self.next = now + self.lease.rules.interval();
+        self.next = now + self.lease.settings.interval();
         self.steps += 1;
         let lease = Arc::clone(&self.lease);
         Step::read(PoolKind::Lease, move || ask(&lease), |result| Done::Lease(wrap(result)))
@@ -264,7 +264,7 @@ impl Leadership {
                 {
                     log::info!(
                         "standing by: {name} holds the lease of group {}",
-                        self.lease.rules.group
+                        self.lease.settings.group
                     );
                     *holder = Some(name);
                 }
@@ -277,7 +277,7 @@ impl Leadership {
             }
             Answer::Renew(renewal, Ok(true)) => {
                 let Role::Holder(holding) = &mut self.role else { return None };
-                holding.ends = renewal.began + self.lease.rules.ttl;
+                holding.ends = renewal.began + self.lease.settings.ttl;
                 for (requester, reply) in holding.replies.drain(..renewal.replies) {
                     context.answer_once_stored(requester, reply);
                 }
@@ -305,18 +305,18 @@ impl Leadership {
 
     /// Becomes the holder, now that the group's records are loaded.
     pub fn take_over(&mut self, term: Term, context: &mut Context) {
-        let rules = &self.lease.rules;
-        let until = context.now + rules.longest_call;
+        let settings = &self.lease.settings;
+        let until = context.now + settings.longest_call;
         context.record(Notice {
             event: "lease",
-            detail: format!("took the lease of group {}; changes wait until {until}", rules.group),
+            detail: format!("took the lease of group {}; changes wait until {until}", settings.group),
             log: Some(log::Level::Info),
             ..Notice::default()
         });
         self.role = Role::Holder(Holding {
             term,
             waits_until: Some(until),
-            ends: context.now + rules.ttl,
+            ends: context.now + settings.ttl,
             calls: Vec::new(),
             replies: Vec::new(),
         });
@@ -334,7 +334,7 @@ impl Leadership {
         let level = if context.stopping { log::Level::Info } else { log::Level::Warn };
         context.record(Notice {
             event: "lease",
-            detail: format!("the lease of group {} is over: {why}", self.lease.rules.group),
+            detail: format!("the lease of group {} is over: {why}", self.lease.settings.group),
             log: Some(level),
             ..Notice::default()
         });
@@ -363,11 +363,11 @@ mod tests {
 
     /// A new holder, whose steps are never run.
     fn holder(context: &mut Context) -> Leadership {
-        let mut rules: crate::config::Lease =
+        let mut settings: crate::config::Lease =
             toml::from_str("group = 'g'\nendpoints = ['http://127.0.0.1:1']\nttl = 60").unwrap();
-        rules.longest_call = Duration::from_secs(10);
+        settings.longest_call = Duration::from_secs(10);
         let mut leadership = Leadership::new(Arc::new(Lease::new(
-            rules,
+            settings,
             Arc::new(Client::plain()),
             Box::new(std::time::Instant::now),
         )));

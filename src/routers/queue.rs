@@ -167,10 +167,10 @@ impl WorkQueue {
     /// Queues a reading for an operator. Returns whether it joined one that was queued or running.
     pub fn request(&mut self, name: &str, rank: Rank, now: Time) -> Result<bool, Full<String>> {
         if let Some(Schedule::Queued { .. } | Schedule::Working { .. }) = self.schedules.get(name) {
-            self.schedule(name, rank, now, Next::Look);
+            self.schedule(name, rank, now, Next::Read);
             return Ok(true);
         }
-        self.offer(name, Next::Look, now).map(|()| false)
+        self.offer(name, Next::Read, now).map(|()| false)
     }
 
     /// Marks the router as queued if `try_send` agrees, and otherwise leaves it as it was.

@@ -74,10 +74,14 @@ pub struct Update {
     awaits_discovery: bool,
 }
 
-fn stored(name: &str, rules: &config::Routers, context: &Context) -> Result<Record, store::Error> {
+fn stored(
+    name: &str,
+    settings: &config::Routers,
+    context: &Context,
+) -> Result<Record, store::Error> {
     let stored: Option<Record> = context.store.get(Kind::Router, name)?;
     let mut record = stored.unwrap_or_else(|| Record { since: context.now, ..Record::default() });
-    record.resume(rules, context.now);
+    record.resume(settings, context.now);
     Ok(record)
 }
 
@@ -154,15 +158,15 @@ impl Registry {
     /// Reads what it takes to match the configuration.
     pub fn prepare_sync(
         &self,
-        rules: &config::Routers,
+        settings: &config::Routers,
         context: &Context,
     ) -> Result<Update, store::Error> {
-        let listed: BTreeSet<&str> = rules.list.iter().map(|spec| spec.name.as_str()).collect();
-        let awaits_discovery = rules.discovery.is_some();
+        let listed: BTreeSet<&str> = settings.list.iter().map(|spec| spec.name.as_str()).collect();
+        let awaits_discovery = settings.discovery.is_some();
         let stays =
             |name: &str, origin| listed.contains(name) || origin == Origin::Tag && awaits_discovery;
         let update = Update { awaits_discovery, ..Update::default() };
-        self.prepare(update, &rules.list, Origin::Config, stays, rules, context)
+        self.prepare(update, &settings.list, Origin::Config, stays, settings, context)
     }
 
     /// Reads what it takes to match the tags. `changed` are those of `found` with new settings.
@@ -170,11 +174,11 @@ impl Registry {
         &self,
         found: &BTreeSet<String>,
         changed: &[Arc<Router>],
-        rules: &config::Routers,
+        settings: &config::Routers,
         context: &Context,
     ) -> Result<Update, store::Error> {
         let stays = |name: &str, origin| origin == Origin::Config || found.contains(name);
-        self.prepare(Update::default(), changed, Origin::Tag, stays, rules, context)
+        self.prepare(Update::default(), changed, Origin::Tag, stays, settings, context)
     }
 
     /// Reads the stored routers that have a disruption to cancel, for when `[routers]` is gone.
@@ -195,13 +199,13 @@ impl Registry {
         specs: &[Arc<Router>],
         origin: Origin,
         stays: impl Fn(&str, Origin) -> bool,
-        rules: &config::Routers,
+        settings: &config::Routers,
         context: &Context,
     ) -> Result<Update, store::Error> {
         for (spec, _) in self.specs().filter(|(spec, origin)| !stays(&spec.name, *origin)) {
             let record = match self.active(&spec.name) {
                 Some(router) => router.record.clone(),
-                None => stored(&spec.name, rules, context)?,
+                None => stored(&spec.name, settings, context)?,
             };
             update.leaving.insert(spec.name.clone(), record);
         }
@@ -216,7 +220,7 @@ impl Registry {
             }
             let record = match self.dropped.get(name) {
                 Some(record) => record.clone(),
-                None => stored(name, rules, context)?,
+                None => stored(name, settings, context)?,
             };
             if has_record && !record.needs_nothing() {
                 update.new_active.push(*ActiveRouter::new(spec, origin, record));
@@ -226,7 +230,7 @@ impl Registry {
         }
         unclaimed.retain(|name| !self.has(name) && !self.dropped.contains_key(name));
         for name in unclaimed {
-            let record = stored(&name, rules, context)?;
+            let record = stored(&name, settings, context)?;
             // A healthy router that a tag declares again then goes straight back to being idle.
             if !(update.awaits_discovery && record.needs_nothing()) {
                 update.unclaimed.insert(name, record);
@@ -316,11 +320,11 @@ impl Registry {
     pub fn load_idle(
         &self,
         name: &str,
-        rules: &config::Routers,
+        settings: &config::Routers,
         context: &Context,
     ) -> Result<Option<Box<ActiveRouter>>, store::Error> {
         let Some(idle) = self.idle(name) else { return Ok(None) };
-        let record = stored(name, rules, context)?;
+        let record = stored(name, settings, context)?;
         let mut router = ActiveRouter::new(Arc::clone(&idle.spec), idle.origin, record);
         router.was_healthy = idle.is_unchanged();
         Ok(Some(router))
@@ -329,10 +333,10 @@ impl Registry {
     pub fn activate(
         &mut self,
         name: &str,
-        rules: &config::Routers,
+        settings: &config::Routers,
         context: &Context,
     ) -> Result<(), store::Error> {
-        if let Some(router) = self.load_idle(name, rules, context)? {
+        if let Some(router) = self.load_idle(name, settings, context)? {
             self.idle.remove(name);
             self.active.insert(name.into(), router);
         }
@@ -544,14 +548,14 @@ impl Registry {
         self.breaker.is_open()
     }
 
-    pub fn review_breaker(&mut self, rules: &config::Routers, context: &mut Context) {
+    pub fn review_breaker(&mut self, settings: &config::Routers, context: &mut Context) {
         let now = context.now;
         let is_failing = |router: &&ActiveRouter| {
-            router.record.is_failing(&router.view, rules.hotplug_timeout, now)
+            router.record.is_failing(&router.view, settings.hotplug_timeout, now)
         };
         let failing = self.all_active().filter(is_failing).count();
         let fleet = self.active.len() + self.idle.len();
-        let next = self.breaker.next(failing, fleet, rules.breaker, rules.healthy_after, now);
+        let next = self.breaker.next(failing, fleet, settings.breaker, settings.healthy_after, now);
         if next != self.breaker {
             self.mark_unshared([GROUP.into()]);
         }
@@ -611,7 +615,7 @@ impl Registry {
     pub fn import(
         &mut self,
         records: &BTreeMap<String, String>,
-        rules: &config::Routers,
+        settings: &config::Routers,
         context: &mut Context,
     ) -> Result<(), SharingError> {
         for (name, json) in records {
@@ -624,7 +628,7 @@ impl Registry {
             }
             let mut record: Record = serde_json::from_str(json).map_err(unreadable)?;
             if let Some(server_spec) = &mut record.server_spec {
-                let spec = rules.list.iter().find(|spec| spec.name == *name);
+                let spec = settings.list.iter().find(|spec| spec.name == *name);
                 server_spec.user_data = spec.and_then(|spec| spec.user_data.clone().flatten());
             }
             context.store.put(Kind::Router, name, &record);
@@ -645,20 +649,20 @@ mod tests {
     use super::*;
 
     fn sync(registry: &mut Registry, names: &[&str], context: &mut Context) -> config::Routers {
-        let mut rules = config::Routers::default();
+        let mut settings = config::Routers::default();
         for name in names {
-            rules.list.push(Arc::new(Router { name: name.to_string(), ..Router::default() }));
+            settings.list.push(Arc::new(Router { name: name.to_string(), ..Router::default() }));
         }
-        let update = registry.prepare_sync(&rules, context).unwrap();
+        let update = registry.prepare_sync(&settings, context).unwrap();
         registry.apply(update, context);
-        rules
+        settings
     }
 
     #[test]
     fn a_router_that_leaves_and_returns_keeps_its_counters_but_not_its_rebuild() {
         let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let rules = sync(&mut registry, &["edge"], &mut context);
-        registry.activate("edge", &rules, &context).unwrap();
+        let settings = sync(&mut registry, &["edge"], &mut context);
+        registry.activate("edge", &settings, &context).unwrap();
         registry.edit("edge", &mut context, |record| {
             record.reboots = 1;
             record.rebuild = Some(Default::default());
@@ -673,10 +677,10 @@ mod tests {
     #[test]
     fn a_request_awaits_the_first_sweep_after_it_whatever_others_ask() {
         let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let rules = sync(&mut registry, &["a", "b"], &mut context);
+        let settings = sync(&mut registry, &["a", "b"], &mut context);
         let second = |count| Time::default() + std::time::Duration::from_secs(count);
         for (name, asked) in [("a", 2), ("b", 4)] {
-            registry.activate(name, &rules, &context).unwrap();
+            registry.activate(name, &settings, &context).unwrap();
             registry.await_sweep(name, second(asked));
         }
         for (began, waiting) in [(1, &["a", "b"][..]), (3, &["b"]), (4, &[])] {
@@ -688,15 +692,15 @@ mod tests {
     #[test]
     fn no_harm_unasked_the_next_holder_finds_the_group_paused() {
         let (mut first, mut context) = (Registry::default(), Context::for_test());
-        let rules = config::Routers::default();
-        first.import(&BTreeMap::new(), &rules, &mut context).unwrap();
+        let settings = config::Routers::default();
+        first.import(&BTreeMap::new(), &settings, &mut context).unwrap();
         for paused in [true, false] {
             first.set_group_paused(paused);
             let names = first.take_unshared(10);
             let changes = first.export(&names, &context).unwrap().into_iter();
             let records = changes.map(|(name, json)| (name, json.unwrap())).collect();
             let mut second = Registry::default();
-            second.import(&records, &rules, &mut context).unwrap();
+            second.import(&records, &settings, &mut context).unwrap();
             assert_eq!(second.is_group_paused(), paused);
         }
     }
@@ -704,10 +708,10 @@ mod tests {
     #[test]
     fn a_holder_shares_the_records_that_change_and_no_others() {
         let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let rules = sync(&mut registry, &["a", "b"], &mut context);
-        registry.import(&BTreeMap::new(), &rules, &mut context).unwrap();
+        let settings = sync(&mut registry, &["a", "b"], &mut context);
+        registry.import(&BTreeMap::new(), &settings, &mut context).unwrap();
         for (name, boots) in [("a", 0), ("b", 1)] {
-            registry.activate(name, &rules, &context).unwrap();
+            registry.activate(name, &settings, &context).unwrap();
             registry.edit(name, &mut context, |record| record.boots = boots);
         }
         assert_eq!(registry.take_unshared(10), ["b"]);

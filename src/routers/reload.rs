@@ -21,22 +21,22 @@ enum Action {
 impl Reload {
     pub fn prepare(
         current: Option<&Routers>,
-        rules: Option<&Arc<config::Routers>>,
+        settings: Option<&Arc<config::Routers>>,
         clients: RouterClients,
         context: &Context,
     ) -> Result<Self, store::Error> {
-        let Some(rules) = rules else {
+        let Some(settings) = settings else {
             let registry = Registry::load(context)?;
             let update = registry.prepare_removal(context)?;
             return Ok(Self(Action::Remove(registry, update)));
         };
         let update_for = |lane: &Routers| {
-            lane.is_leader().then(|| lane.registry.prepare_sync(rules, context)).transpose()
+            lane.is_leader().then(|| lane.registry.prepare_sync(settings, context)).transpose()
         };
         if let Some(lane) = current {
-            return Ok(Self(Action::Change(Arc::clone(rules), clients, update_for(lane)?)));
+            return Ok(Self(Action::Change(Arc::clone(settings), clients, update_for(lane)?)));
         }
-        let lane = Routers::new(Arc::clone(rules), clients, Registry::load(context)?, context);
+        let lane = Routers::new(Arc::clone(settings), clients, Registry::load(context)?, context);
         let update = update_for(&lane)?;
         Ok(Self(Action::Start(Box::new(lane), update)))
     }
@@ -45,9 +45,9 @@ impl Reload {
     pub fn apply(self, current: Option<Routers>, context: &mut Context) -> Option<Routers> {
         let (mut lane, update) = match self.0 {
             Action::Start(lane, update) => (*lane, update),
-            Action::Change(rules, clients, update) => {
+            Action::Change(settings, clients, update) => {
                 let mut lane = current?;
-                lane.configure(rules, clients);
+                lane.configure(settings, clients);
                 (lane, update)
             }
             Action::Remove(mut registry, update) => {

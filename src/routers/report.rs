@@ -37,7 +37,7 @@ fn with_router<T>(
     if let Some(router) = lane.registry.active(name) {
         return Ok(read(router));
     }
-    match lane.registry.load_idle(name, &lane.rules, context)? {
+    match lane.registry.load_idle(name, &lane.settings, context)? {
         Some(router) => Ok(read(&router)),
         None => Err(no_such_router(&lane.registry, name)),
     }
@@ -75,7 +75,7 @@ pub fn show(lane: &Routers, name: &str, context: &Context) -> Result<RouterRepor
 
 pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterReport {
     let ActiveRouter { spec, record, view, .. } = router;
-    let diagnosis = router.diagnose(lane.rules.max_nics);
+    let diagnosis = router.diagnose(lane.settings.max_nics);
     let ports = router.port_summary(&diagnosis);
     let mut unresolved = Vec::new();
     if let Some(goal) = &router.goal {
@@ -91,7 +91,7 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
         name: spec.name.clone(),
         state: router.state(),
         reason: reason(router, &lane.sweeper),
-        cause: router.cause(lane.rules.max_nics).map(|cause| cause.id.into()),
+        cause: router.cause(lane.settings.max_nics).map(|cause| cause.id.into()),
         since: record.since,
         server_id: record.server_id(spec).map(Into::into),
         replugs: record.replugs.spent(),
@@ -122,9 +122,9 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
 pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanation, Failure> {
     let tried = context.store.history(Some(name), 10)?;
     with_router(lane, name, context, |router| {
-        let diagnosis = router.diagnose(lane.rules.max_nics);
+        let diagnosis = router.diagnose(lane.settings.max_nics);
         let traffic = router.traffic(&diagnosis);
-        let cause = router.cause(lane.rules.max_nics);
+        let cause = router.cause(lane.settings.max_nics);
         Explanation {
             cause: cause.map(|cause| cause.id.into()),
             evidence: evidence(router, cause),
@@ -141,7 +141,7 @@ pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanat
                 &diagnosis,
                 &traffic,
                 cause,
-                lane.rules.max_boots,
+                lane.settings.max_boots,
             ),
         }
     })
@@ -168,19 +168,19 @@ fn evidence(router: &ActiveRouter, cause: Option<&Cause>) -> Vec<Fact> {
 /// What is left of each counter that applies to the router.
 fn budget(lane: &Routers, router: &ActiveRouter, now: Time) -> String {
     let ActiveRouter { spec, record, .. } = router;
-    let rules = &lane.rules;
+    let settings = &lane.settings;
     let left = |what: &str, used: u32, most: u32| {
         format!("{what}: {} of {most} left", most.saturating_sub(used))
     };
-    let mut parts = vec![format!("replugs: {}", record.replugs.summary(rules.max_replugs, now))];
+    let mut parts = vec![format!("replugs: {}", record.replugs.summary(settings.max_replugs, now))];
     if spec.policy.pushes() {
-        parts.push(format!("pushes: {}", record.pushes.summary(rules.max_replugs, now)));
+        parts.push(format!("pushes: {}", record.pushes.summary(settings.max_replugs, now)));
     }
     if spec.policy.escalate != Escalate::Never {
-        parts.push(left("reboots", record.reboots, rules.max_reboots));
+        parts.push(left("reboots", record.reboots, settings.max_reboots));
     }
     if spec.policy.escalate == Escalate::Replace || spec.image.is_some() || record.boots > 0 {
-        parts.push(left("boots", record.boots, rules.max_boots));
+        parts.push(left("boots", record.boots, settings.max_boots));
     }
     if lane.registry.is_breaker_open() {
         parts.push("the fleet breaker is open".into());
@@ -189,7 +189,7 @@ fn budget(lane: &Routers, router: &ActiveRouter, now: Time) -> String {
 }
 
 pub fn add_to_status(lane: &Routers, status: &mut Status) {
-    let Routers { rules, registry, queue, sweeper, .. } = lane;
+    let Routers { settings, registry, queue, sweeper, .. } = lane;
     let lease = lane.leadership.as_ref().map(Leadership::status);
     if let Some(error) = sweeper.error() {
         status.attention.push(Finding::new(
@@ -213,16 +213,16 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     }
     for router in registry.all_active() {
         *states.entry(router.state()).or_default() += 1;
-        add_findings(router, sweeper, rules.max_nics, status);
+        add_findings(router, sweeper, settings.max_nics, status);
     }
     let is_changing = |router: &&ActiveRouter| {
         queue.is_calling(&router.spec.name) || router.record.is_in_flight()
     };
     let pending_since = |router: &ActiveRouter| queue.pending_since(&router.spec.name, status.now);
     let summary = Lane {
-        workers: rules.workers,
+        workers: settings.workers,
         busy_workers: queue.busy_workers(),
-        queue: rules.queue,
+        queue: settings.queue,
         queued: queue.queued(),
         in_flight: registry.all_active().filter(is_changing).count(),
         oldest_job: registry.all_active().filter_map(pending_since).min(),
@@ -232,7 +232,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     };
     // A standby does not sweep.
     if lane.is_leader() {
-        status.attention.extend(summary.staleness("routers", rules.sweep_interval, status.now));
+        status.attention.extend(summary.staleness("routers", settings.sweep_interval, status.now));
     }
     status.paused |= registry.is_group_paused();
     status.routers = Some(RoutersStatus { lane: summary, states, lease });

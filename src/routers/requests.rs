@@ -69,9 +69,9 @@ fn act_on_each(
     context: &mut Context,
 ) {
     let names = names.unwrap_or_else(|| match action {
-        RouterAction::Approve => {
-            lane.registry.active_names(|router| !router.unapproved(lane.rules.max_nics).is_empty())
-        }
+        RouterAction::Approve => lane
+            .registry
+            .active_names(|router| !router.unapproved(lane.settings.max_nics).is_empty()),
         _ => all_names(lane),
     });
     let mut results = Vec::new();
@@ -91,7 +91,7 @@ fn act_on_each(
 
 /// The router's record changes only once the queue has taken the request.
 fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Context) -> Verdict {
-    if let Err(error) = lane.registry.activate(name, &lane.rules, context) {
+    if let Err(error) = lane.registry.activate(name, &lane.settings, context) {
         return Outcome::Refused.because(error.to_string());
     }
     let Some(router) = lane.registry.active(name) else {
@@ -105,7 +105,7 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
     if lacks_goal {
         lane.sweeper.bring_forward(context.now);
     }
-    let (record, message) = match changed_record(router, action, lane.rules.max_nics, context) {
+    let (record, message) = match changed_record(router, action, lane.settings.max_nics, context) {
         Ok(changed) => changed,
         Err(why) => return Outcome::Refused.because(why),
     };
@@ -116,7 +116,7 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
             Ok(true) => Outcome::Joined,
             Ok(false) => Outcome::Queued,
             Err(_full) => {
-                let size = lane.rules.queue;
+                let size = lane.settings.queue;
                 return Outcome::Busy.because(format!("the queue is full ({size} routers), so the router is unchanged; try again, or use --wait"));
             }
         }
@@ -140,7 +140,7 @@ fn changed_record(
 ) -> Result<(Record, String), String> {
     let mut record = router.record.clone();
     let message = match action {
-        RouterAction::Update | RouterAction::Rebuild { .. } if record.hands_off => {
+        RouterAction::Update | RouterAction::Rebuild { .. } if record.is_in_debug => {
             return Err(
                 "the router is in debug, so nothing was done; run `router manage` first".into()
             );
@@ -180,7 +180,7 @@ fn changed_record(
         }
         RouterAction::Debug => {
             record.cancel_disruption("the router was put in debug");
-            record.hands_off = true;
+            record.is_in_debug = true;
             record.state = State::Debug;
             record.since = context.now;
             record.is_unanswered = false;
@@ -189,7 +189,7 @@ fn changed_record(
             IN_DEBUG.into()
         }
         RouterAction::Manage => {
-            record.hands_off = false;
+            record.is_in_debug = false;
             "managed again".into()
         }
         RouterAction::Approve => {

@@ -111,7 +111,7 @@ impl ActiveRouter {
 
     /// The ids of the ports whose detach is not approved yet.
     pub fn unapproved(&self, max_nics: usize) -> Vec<String> {
-        if self.record.hands_off {
+        if self.record.is_in_debug {
             return Vec::new();
         }
         self.diagnose(max_nics).unapproved.iter().map(|port| port.id.clone()).collect()

@@ -85,8 +85,8 @@ fn load_routers(
     records: &BTreeMap<String, String>,
     context: &mut Context,
 ) -> Result<(), SharingError> {
-    lane.registry.import(records, &lane.rules, context)?;
-    let update = lane.registry.prepare_sync(&lane.rules, context)?;
+    lane.registry.import(records, &lane.settings, context)?;
+    let update = lane.registry.prepare_sync(&lane.settings, context)?;
     lane.apply(update, context);
     lane.sweeper.restart(context.now);
     Ok(())

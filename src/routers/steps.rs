@@ -98,7 +98,7 @@ pub fn send_calls(lane: &mut Routers, context: &mut Context) {
     for call in std::mem::take(&mut lane.ready_calls) {
         let why_not = match lane.registry.active(&call.router) {
             None => "the router has left the configuration",
-            Some(router) if router.record.hands_off => "the router was put in debug",
+            Some(router) if router.record.is_in_debug => "the router was put in debug",
             Some(router) if router.spec != call.spec => "the router's settings have changed",
             Some(_) if lane.is_paused(context) => "the agent was paused",
             Some(_) => {
@@ -122,8 +122,8 @@ pub fn withdraw(lane: &mut Routers, call: &Call, why: &str, context: &mut Contex
 pub fn schedule(lane: &mut Routers, name: &str, next: Next, now: Time) {
     let Some(router) = lane.registry.active(name) else { return };
     match next {
-        Next::Rest => {}
-        Next::Until(time) => lane.queue.schedule(name, router.rank(), time, Next::Look),
+        Next::Idle => {}
+        Next::Until(time) => lane.queue.schedule(name, router.rank(), time, Next::Read),
         step => lane.queue.schedule(name, router.rank(), now, step),
     }
 }
@@ -176,7 +176,7 @@ fn reading_step(
         }
         let mut view = match last_view {
             Some(view) => view,
-            None => cloud.look(&spec, &read_goal, &read_plan)?,
+            None => cloud.read_router(&spec, &read_goal, &read_plan)?,
         };
         view.guest = GuestClient::new(&spec, &read_goal, &view, &guests, host_key)
             .map_or(Guest::NotAsked, |guest| guest.observe());
@@ -214,8 +214,8 @@ pub fn finish_reading(
             let error = ReadError { message: fault.to_string(), began };
             lane.registry.note_unreadable(name, &error, context);
             lane.registry.set_read_error(name, Some(error));
-            let delay = limits::RETRY_DELAY.min(lane.rules.sweep_interval);
-            let retry = if read_again { Next::Look } else { Next::Until(now + delay) };
+            let delay = limits::RETRY_DELAY.min(lane.settings.sweep_interval);
+            let retry = if read_again { Next::Read } else { Next::Until(now + delay) };
             return schedule(lane, name, retry, now);
         }
     };
@@ -224,11 +224,11 @@ pub fn finish_reading(
     let is_current =
         current.is_some_and(|current| current.slots == goal.slots && current.server == goal.server);
     if !is_current || !lane.queue.has_free_worker() {
-        return schedule(lane, name, Next::Look, now);
+        return schedule(lane, name, Next::Read, now);
     }
     lane.registry.set_view(name, reading.view);
     match decide(lane, name, reading.preflight.as_ref(), context) {
-        Next::Rest | Next::Until(_) if read_again => schedule(lane, name, Next::Look, now),
+        Next::Idle | Next::Until(_) if read_again => schedule(lane, name, Next::Read, now),
         // The worker goes straight on, while what it saw is fresh.
         step @ Next::Call(_) => {
             lane.queue.assign(name, &step, kind, now);
@@ -260,7 +260,7 @@ pub fn finish_call(
         let spec = Arc::clone(&router.spec);
         lane.registry.note_step_end(name, now);
         lane.registry.edit(name, context, |record| record.called(&spec, change, result, now));
-        schedule(lane, name, Next::Look, now);
+        schedule(lane, name, Next::Read, now);
     }
 }
 
@@ -274,11 +274,11 @@ pub fn evaluate(lane: &mut Routers, name: &str, context: &mut Context) {
         lane.registry.active(name).is_some_and(|router| router.read_error.is_some());
     if has_read_error && !lane.queue.is_scheduled(name) {
         // Only a direct reading clears that error.
-        schedule(lane, name, Next::Look, context.now);
+        schedule(lane, name, Next::Read, context.now);
     }
     schedule(lane, name, next, context.now);
     if !lane.queue.is_scheduled(name) {
-        lane.registry.idle_if_healthy(name, lane.rules.max_nics);
+        lane.registry.idle_if_healthy(name, lane.settings.max_nics);
     }
 }
 
@@ -295,12 +295,12 @@ fn decide(
                 && (preflight.is_some() || record.disruption.is_some() || view.server.is_none())
         });
     if may_disrupt {
-        lane.registry.review_breaker(&lane.rules, context);
+        lane.registry.review_breaker(&lane.settings, context);
     }
     let Some(ActiveRouter { spec, goal: Some(goal), view, record: before, .. }) =
         lane.registry.active(name)
     else {
-        return Next::Rest;
+        return Next::Idle;
     };
     let fleet_veto = if lane.registry.is_breaker_open() {
         Some("the fleet breaker is open")
@@ -313,7 +313,7 @@ fn decide(
     let pair_veto = partner.map(|name| format!("its partner {name} is down, or has not recovered"));
     let situation = Situation {
         spec,
-        rules: &lane.rules,
+        settings: &lane.settings,
         goal,
         view,
         hold: lane.hold(context),

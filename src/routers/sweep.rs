@@ -55,8 +55,8 @@ pub fn finish(
     let contested = lane.registry.drop_contested();
     to_evaluate.extend(wake_changed(lane, &read, &contested, context));
     drop(read);
-    approve_detaches(&mut lane.registry, &lane.sweeper, &lane.rules, context);
-    lane.registry.review_breaker(&lane.rules, context);
+    approve_detaches(&mut lane.registry, &lane.sweeper, &lane.settings, context);
+    lane.registry.review_breaker(&lane.settings, context);
     for name in to_evaluate {
         steps::evaluate(lane, &name, context);
     }
@@ -73,8 +73,8 @@ fn accept(
     if inventory.ports.is_empty() && lane.registry.expects_ports(cloud) {
         return Err("Neutron's list of ports is suddenly empty".into());
     }
-    if cloud == lane.rules.default_cloud() {
-        let update = discovery::prepare(&lane.registry, &lane.rules, &inventory, context);
+    if cloud == lane.settings.default_cloud() {
+        let update = discovery::prepare(&lane.registry, &lane.settings, &inventory, context);
         if let Some(update) = update.map_err(|error| error.to_string())? {
             lane.apply(update, context);
         }
@@ -111,7 +111,7 @@ fn refresh_active(
             lane.registry.add_missing_ports(&name, view);
         }
         if !lane.queue.is_scheduled(&name) {
-            steps::schedule(lane, &name, Next::Look, now);
+            steps::schedule(lane, &name, Next::Read, now);
         }
     }
     refreshed
@@ -139,7 +139,7 @@ fn wake_changed(
     for (count, spec) in (1..).zip(changed) {
         let Some(inventory) = read.get(&spec.cloud) else { continue };
         let name = &spec.name;
-        if let Err(error) = lane.registry.activate(name, &lane.rules, context) {
+        if let Err(error) = lane.registry.activate(name, &lane.settings, context) {
             log::error!("router {name} is skipped in this sweep: {error}");
             continue;
         }
@@ -149,7 +149,7 @@ fn wake_changed(
         lane.registry.set_goal(name, goal);
         lane.registry.set_view(name, view);
         let router = lane.registry.active(name);
-        if router.is_some_and(|router| router.unapproved(lane.rules.max_nics).is_empty()) {
+        if router.is_some_and(|router| router.unapproved(lane.settings.max_nics).is_empty()) {
             steps::evaluate(lane, name, context);
         } else {
             with_detaches.push(name.clone());
@@ -170,7 +170,7 @@ fn wake_changed(
 fn approve_detaches(
     registry: &mut Registry,
     sweeper: &Sweeper,
-    rules: &config::Routers,
+    settings: &config::Routers,
     context: &mut Context,
 ) {
     let mut wanted = Vec::new();
@@ -181,18 +181,18 @@ fn approve_detaches(
             continue;
         }
         if !router.record.withheld {
-            let ports = router.safe_detaches(rules.max_nics);
+            let ports = router.safe_detaches(settings.max_nics);
             if !ports.is_empty() {
                 wanted.push((router.spec.name.clone(), ports));
             }
-        } else if router.diagnose(rules.max_nics).obstacles.is_empty() {
+        } else if router.diagnose(settings.max_nics).obstacles.is_empty() {
             no_longer_wanted.push(router.spec.name.clone());
         }
     }
     for name in no_longer_wanted {
         registry.edit(&name, context, |record| record.withheld = false);
     }
-    let are_too_many = wanted.len() > rules.max_detach_routers;
+    let are_too_many = wanted.len() > settings.max_detach_routers;
     for (name, ports) in wanted {
         if are_too_many {
             registry.edit(&name, context, |record| record.withheld = true);

@@ -84,7 +84,7 @@ impl Sweeper {
 
     pub fn start_if_due(
         &mut self,
-        rules: &config::Routers,
+        settings: &config::Routers,
         clients: &RouterClients,
         context: &mut Context,
     ) -> Option<Step<Done>> {
@@ -92,12 +92,12 @@ impl Sweeper {
             return None;
         }
         self.is_running = true;
-        self.next = context.now + rules.sweep_interval;
+        self.next = context.now + settings.sweep_interval;
         let mut scopes = BTreeMap::<CloudName, Scope>::new();
-        let discovered = rules.discovery.as_ref().map(|(_, model)| model);
-        for spec in rules.list.iter().map(Arc::as_ref).chain(discovered) {
-            let is_default = spec.cloud == *rules.default_cloud();
-            let projects = if is_default { rules.projects.as_slice() } else { &[] };
+        let discovered = settings.discovery.as_ref().map(|(_, model)| model);
+        for spec in settings.list.iter().map(Arc::as_ref).chain(discovered) {
+            let is_default = spec.cloud == *settings.default_cloud();
+            let projects = if is_default { settings.projects.as_slice() } else { &[] };
             scopes.entry(spec.cloud.clone()).or_default().add(spec, projects);
         }
         let clouds = clients.clouds.clone();

@@ -297,21 +297,21 @@ impl Routers {
         logins: &Logins<'_>,
         config: &mut Config,
     ) -> Result<Self, Error> {
-        let (span, mut rules) = (section.span(), section.into_inner());
+        let (span, mut settings) = (section.span(), section.into_inner());
         let fail = |why: String| file.error(span.clone(), format!("[routers]: {why}"));
         let guest =
-            rules.guest.take().map_or(Ok(None), |guest| guest.resolve(file)).map_err(fail)?;
-        let Self { exclusive, release_ports, escalate, .. } = rules;
+            settings.guest.take().map_or(Ok(None), |guest| guest.resolve(file)).map_err(fail)?;
+        let Self { exclusive, release_ports, escalate, .. } = settings;
         let policy = Policy {
             exclusive,
             release_ports,
             escalate,
-            management_network: rules.management_network.clone(),
+            management_network: settings.management_network.clone(),
             guest,
         };
         let model =
-            Router { cloud: rules.cloud.clone(), policy: Arc::new(policy), ..Router::default() };
-        if rules.max_cooldown < rules.cooldown {
+            Router { cloud: settings.cloud.clone(), policy: Arc::new(policy), ..Router::default() };
+        if settings.max_cooldown < settings.cooldown {
             config
                 .warnings
                 .push("max_cooldown is below cooldown, so cooldowns will not grow".into());
@@ -330,7 +330,7 @@ impl Routers {
                 log_in(&router.cloud).map(|()| router)
             });
             router
-                .map(|router| rules.list.push(Arc::new(router)))
+                .map(|router| settings.list.push(Arc::new(router)))
                 .map_err(|why| file.error(span, why))
         };
         for router in declared {
@@ -344,19 +344,21 @@ impl Routers {
                 add(router, &file, span)?;
             }
         }
-        if let Some(lease) = &mut rules.lease {
-            let policies = rules.list.iter().map(|router| &router.policy).chain([&model.policy]);
+        if let Some(lease) = &mut settings.lease {
+            let policies = settings.list.iter().map(|router| &router.policy).chain([&model.policy]);
             let pushes = policies
                 .filter(|policy| policy.pushes())
                 .flat_map(|policy| &policy.guest)
                 .map(|guest| guest.timeout);
-            lease.resolve(pushes.fold(rules.request_timeout, Duration::max), file).map_err(fail)?;
+            lease
+                .resolve(pushes.fold(settings.request_timeout, Duration::max), file)
+                .map_err(fail)?;
         }
-        if let Some(tag) = rules.discover_tag.clone() {
+        if let Some(tag) = settings.discover_tag.clone() {
             log_in(&model.cloud).map_err(fail)?;
-            rules.discovery = Some((tag, model));
+            settings.discovery = Some((tag, model));
         }
-        Ok(rules)
+        Ok(settings)
     }
 }
 

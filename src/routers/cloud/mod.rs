@@ -114,7 +114,12 @@ impl RouterCloud {
     }
 
     /// A direct reading of one router.
-    pub fn look(&self, spec: &Router, goal: &Goal, read_plan: &ReadPlan) -> Result<View, Fault> {
+    pub fn read_router(
+        &self,
+        spec: &Router,
+        goal: &Goal,
+        read_plan: &ReadPlan,
+    ) -> Result<View, Fault> {
         let (nova, neutron) = (name_service("Nova"), name_service("Neutron"));
         let server = self.server(goal, read_plan).map_err(nova)?;
         if let Some(server) = &server

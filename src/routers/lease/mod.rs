@@ -36,7 +36,7 @@ pub enum Acquisition {
 }
 
 pub struct Lease {
-    pub rules: config::Lease,
+    pub settings: config::Lease,
     pub fence: Arc<Fence>,
     etcd: Etcd,
     /// How this agent is named to the others.
@@ -44,7 +44,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn new(rules: config::Lease, transport: Arc<dyn Transport>, clock: Clock) -> Self {
+    pub fn new(settings: config::Lease, transport: Arc<dyn Transport>, clock: Clock) -> Self {
         let host = nix::unistd::gethostname().unwrap_or_else(|error| {
             log::warn!("the host name cannot be read, so the lease shows only the pid: {error}");
             Default::default()
@@ -52,14 +52,14 @@ impl Lease {
         let name = format!("{} (pid {})", host.display(), std::process::id());
         let etcd = Etcd::new(
             transport,
-            rules.endpoints.clone(),
-            rules.interval().min(limits::ETCD_TIMEOUT),
+            settings.endpoints.clone(),
+            settings.interval().min(limits::ETCD_TIMEOUT),
         );
-        Self { rules, fence: Arc::new(Fence::new(clock)), etcd, name }
+        Self { settings, fence: Arc::new(Fence::new(clock)), etcd, name }
     }
 
     fn key(&self, rest: &str) -> String {
-        format!("/pointsman/{}/{rest}", self.rules.group)
+        format!("/pointsman/{}/{rest}", self.settings.group)
     }
 
     /// `holder` begins with a number that grows with each write of the term.
@@ -79,7 +79,7 @@ impl Lease {
         if let Some(holder) = self.holder()? {
             return Ok(Acquisition::HeldBy(holder));
         }
-        let (key, lease) = (self.key("holder"), self.etcd.grant(self.rules.ttl)?);
+        let (key, lease) = (self.key("holder"), self.etcd.grant(self.settings.ttl)?);
         let won = self
             .etcd
             .txn(&[If::Created(&key, 0)], &[Write::Put(key.clone(), &self.sign(0, 0), lease)]);

@@ -110,16 +110,16 @@ fn obstacle(
 
 /// There is no server: makes one, if there is a way to and a boot left.
 pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
-    let Situation { spec, goal, view, rules, now, .. } = machine.situation;
+    let Situation { spec, goal, view, settings, now, .. } = machine.situation;
     if goal.server.is_some() && !view.is_direct() {
-        return Next::Look;
+        return Next::Read;
     }
     let missing = format!("server {} is not found", spec.server);
     let not_created = |why: &str| format!("{missing}; not created: {why}");
     let Some(mut server_spec) = server_spec(machine) else {
         let why = format!("{missing}, and the router has no image and flavor");
         machine.record.give_up_rebuild(&why);
-        return machine.enter(State::Blocked, missing, Next::Rest);
+        return machine.enter(State::Blocked, missing, Next::Idle);
     };
     let asked = machine.record.rebuild.is_some();
     if let Some(rebuild) = &machine.record.rebuild {
@@ -128,14 +128,14 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
             server_spec.image.clone_from(image);
             server_spec.is_from_settings = false;
         }
-    } else if !machine.record.boot_is_charged && machine.record.boots >= rules.max_boots {
+    } else if !machine.record.boot_is_charged && machine.record.boots >= settings.max_boots {
         return disruption::out_of_boots(machine);
     }
     // A first VM harms nothing, and a router whose VM we deleted has to get one back.
     let may_wait =
         machine.record.server.is_some() && machine.record.server_spec.is_none() && !asked;
     if may_wait && let Some(veto) = machine.situation.fleet_veto {
-        return machine.enter(State::Blocked, not_created(veto), Next::Rest);
+        return machine.enter(State::Blocked, not_created(veto), Next::Idle);
     }
     let refusal = not_created(machine.record.last_error.as_deref().unwrap_or("Nova refused"));
     if let Some(until) = machine.record.creates.cooling(*now) {
@@ -148,10 +148,10 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
     if let Some(obstacle) = obstacle(machine, &server_spec, &ports) {
         let Record { state, since, .. } = *machine.record;
         // Nova may take a moment to give back the ports of the old VM.
-        return if state == State::Replacing && *now - since < rules.boot_timeout {
+        return if state == State::Replacing && *now - since < settings.boot_timeout {
             machine.enter(state, not_created(&obstacle), machine.watch(since))
         } else {
-            machine.enter(State::Blocked, not_created(&obstacle), Next::Rest)
+            machine.enter(State::Blocked, not_created(&obstacle), Next::Idle)
         };
     }
 
@@ -173,10 +173,10 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
         Ok(findings) => findings,
         Err(why) => {
             machine.record.give_up_rebuild(&why);
-            return machine.enter(State::Blocked, not_created(&why), Next::Rest);
+            return machine.enter(State::Blocked, not_created(&why), Next::Idle);
         }
     };
-    if let Err(Cooling { until }) = machine.record.creates.charge(&rules.allowance(), *now) {
+    if let Err(Cooling { until }) = machine.record.creates.charge(&settings.allowance(), *now) {
         return machine.enter(State::Cooldown, refusal, Next::Until(until));
     }
 

@@ -119,7 +119,7 @@ pub(super) fn out_of_boots(machine: &mut Machine<'_, '_>) -> Next {
     machine.enter(
         State::Blocked,
         format!("{} boots have failed (max_boots){cause}", machine.record.boots),
-        Next::Rest,
+        Next::Idle,
     )
 }
 
@@ -127,12 +127,12 @@ pub(super) fn out_of_boots(machine: &mut Machine<'_, '_>) -> Next {
 pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
     let Disruption { stage, since, asked, tries, refused, earlier_rebuild, .. } =
         machine.record.disruption.clone()?;
-    let Situation { view, rules, now, .. } = machine.situation;
+    let Situation { view, settings, now, .. } = machine.situation;
     // What a disruption waits for is absence or failure, which no listing can prove.
     if !view.is_direct() {
-        return Some(Next::Look);
+        return Some(Next::Read);
     }
-    let late = *now - since >= rules.boot_timeout;
+    let late = *now - since >= settings.boot_timeout;
     let wait = |machine: &mut Machine<'_, '_>, state, what: &str| {
         Some(machine.enter(
             state,
@@ -267,7 +267,7 @@ fn note_new_guest(machine: &mut Machine<'_, '_>) {
 
 fn overdue(machine: &mut Machine<'_, '_>, server: &Server) -> Next {
     let reason = format!("no boot within boot_timeout: {}", server.outage().unwrap_or_default());
-    machine.enter(State::Blocked, reason, Next::Rest)
+    machine.enter(State::Blocked, reason, Next::Idle)
 }
 
 fn check_boot(
@@ -276,7 +276,7 @@ fn check_boot(
     since: Time,
     late: bool,
 ) -> Option<Next> {
-    let Situation { view, rules, .. } = machine.situation;
+    let Situation { view, settings, .. } = machine.situation;
     let rebuilt_with = machine.record.disruption.as_ref()?.image.clone();
     let image =
         rebuilt_with.or(machine.record.server_spec.as_ref().map(|saved| saved.image.clone()));
@@ -299,13 +299,13 @@ fn check_boot(
     }
     let cause = if is_up { "the new guest does not answer" } else { "the new server is in ERROR" };
     machine.record.last_error = Some(cause.into());
-    if machine.record.boots >= rules.max_boots {
+    if machine.record.boots >= settings.max_boots {
         return Some(out_of_boots(machine));
     }
     Some(match boot_again(machine, server, image) {
         Ok(next) => next,
         Err(why) => {
-            machine.enter(State::Blocked, format!("{cause}; not replaced: {why}"), Next::Rest)
+            machine.enter(State::Blocked, format!("{cause}; not replaced: {why}"), Next::Idle)
         }
     })
 }

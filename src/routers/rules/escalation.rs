@@ -16,7 +16,7 @@ pub(super) fn escalate(
     server: &Server,
     diagnosis: &Diagnosis<'_>,
 ) -> Result<Next, Option<String>> {
-    let Situation { spec, rules, view, .. } = machine.situation;
+    let Situation { spec, settings, view, .. } = machine.situation;
     let round = machine.record.replugs.failed_rounds();
     if spec.policy.escalate == Escalate::Never {
         return Err(None);
@@ -35,9 +35,9 @@ pub(super) fn escalate(
         return Err(Some("neither a reboot nor a new VM cures this".into()));
     }
     check_bindings(machine, server).map_err(Some)?;
-    let reboot = machine.record.reboots < rules.max_reboots;
+    let reboot = machine.record.reboots < settings.max_reboots;
     if !reboot
-        && (spec.policy.escalate == Escalate::Reboot || machine.record.boots >= rules.max_boots)
+        && (spec.policy.escalate == Escalate::Reboot || machine.record.boots >= settings.max_boots)
     {
         return Err(Some("every reboot and replacement allowed has been tried".into()));
     }

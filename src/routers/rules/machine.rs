@@ -22,7 +22,7 @@ const NO_PORTS: &str = "Neutron suddenly lists none of its ports";
 /// Everything that one decision rests on.
 pub struct Situation<'a> {
     pub spec: &'a Router,
-    pub rules: &'a config::Routers,
+    pub settings: &'a config::Routers,
     pub goal: &'a Goal,
     pub view: &'a View,
     /// Why the agent may change nothing just now.
@@ -39,14 +39,14 @@ pub struct Situation<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Next {
     /// Nothing to do before the next sweep.
-    Rest,
+    Idle,
     /// Nothing to do before this time.
     Until(Time),
     /// Read the guest.
     AskGuest,
     /// Read the server, its ports and the guest.
-    Look,
-    /// Look, and check that the VM can be rebooted, rebuilt or created.
+    Read,
+    /// The same, and check that the VM can be rebooted, rebuilt or created.
     Preflight(PreflightPlan),
     /// The call is charged. Store the record, then send it.
     Call(Change),
@@ -66,12 +66,12 @@ impl<'a> Machine<'a, '_> {
     fn decide(&mut self) -> Next {
         let Situation { spec, goal, view, .. } = self.situation;
         self.expire_rebuild();
-        if self.record.hands_off {
-            return self.enter(State::Debug, IN_DEBUG, Next::Rest);
+        if self.record.is_in_debug {
+            return self.enter(State::Debug, IN_DEBUG, Next::Idle);
         }
         if let Some(refusal) = &goal.refusal {
             self.record.give_up_rebuild(refusal);
-            return self.enter(State::Blocked, refusal, Next::Rest);
+            return self.enter(State::Blocked, refusal, Next::Idle);
         }
         // A port is ours to take off once it has been listed, even if that was between two VMs.
         for port in goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)) {
@@ -86,7 +86,7 @@ impl<'a> Machine<'a, '_> {
         self.expire_rebuild();
         let Some(server) = &view.server else { return creation::create(self) };
         if view.ports.is_empty() && !self.record.managed.is_empty() {
-            return self.enter(State::Unknown, NO_PORTS, Next::Rest);
+            return self.enter(State::Unknown, NO_PORTS, Next::Idle);
         }
         self.record.adopt(spec, &server.id);
         self.note_goal();
@@ -104,16 +104,16 @@ impl<'a> Machine<'a, '_> {
             return next;
         }
         if let Some(outage) = server.outage() {
-            return self.enter(State::Blocked, outage, Next::Rest);
+            return self.enter(State::Blocked, outage, Next::Idle);
         }
 
         // A direct reading has the host answer a question.
         if server.may_hide_dead_host() && spec.policy.guest.is_none() && !view.is_direct() {
-            return Next::Look;
+            return Next::Read;
         }
 
         let mut diagnosis =
-            ports::diagnose(spec, goal, view, self.record, self.situation.rules.max_nics);
+            ports::diagnose(spec, goal, view, self.record, self.situation.settings.max_nics);
         match &view.guest {
             Guest::NotAsked if spec.policy.guest.is_some() => return Next::AskGuest,
             Guest::Silent(cause) => {
@@ -126,7 +126,7 @@ impl<'a> Machine<'a, '_> {
                     return self.enter(
                         State::Unknown,
                         format!("the guest does not answer: {cause}"),
-                        Next::Rest,
+                        Next::Idle,
                     );
                 }
                 diagnosis.unseen.clear();
@@ -135,7 +135,7 @@ impl<'a> Machine<'a, '_> {
             Guest::NotAsked | Guest::Sees { .. } => {}
         }
         if diagnosis.needs_direct_reading && !view.is_direct() {
-            return Next::Look;
+            return Next::Read;
         }
         self.note_found(&diagnosis);
         if !diagnosis.calls.is_empty() {
@@ -177,7 +177,7 @@ impl<'a> Machine<'a, '_> {
         // Nothing is in flight, so `pause --wait` need not wait for this router.
         let state =
             if hold == Hold::Paused && state == State::Replacing { State::Blocked } else { state };
-        let next = self.enter(state, format!("{hold}; would {intent}"), Next::Rest);
+        let next = self.enter(state, format!("{hold}; would {intent}"), Next::Idle);
         if matches!(hold, Hold::DryRun | Hold::Paused) {
             self.record.would_do.0 = Some(intent.into());
         }
@@ -193,14 +193,14 @@ impl<'a> Machine<'a, '_> {
         server: Option<&Server>,
     ) -> Option<Next> {
         let due = match (self.record.last_call, &self.record.pass) {
-            (Some(last), None) => Some(last + self.situation.rules.retry_delay),
+            (Some(last), None) => Some(last + self.situation.settings.retry_delay),
             _ => None,
         };
         if server.is_some_and(|server| server.locked) {
             Some(self.enter(
                 State::Blocked,
                 format!("the server is locked; would {intent}"),
-                Next::Rest,
+                Next::Idle,
             ))
         } else if let Some(hold) = self.situation.hold {
             Some(self.hold_back(state, hold, intent))
@@ -213,7 +213,7 @@ impl<'a> Machine<'a, '_> {
                 .unwrap_or_default();
             Some(self.enter(state, format!("about to {intent}{cause}"), Next::Until(due)))
         } else {
-            (!self.situation.view.is_direct()).then_some(Next::Look)
+            (!self.situation.view.is_direct()).then_some(Next::Read)
         }
     }
 
@@ -221,7 +221,7 @@ impl<'a> Machine<'a, '_> {
     pub fn watch(&self, since: Time) -> Next {
         let pause = ((self.situation.now - since) / 4)
             .clamp(Duration::from_millis(500), Duration::from_secs(15));
-        Next::Until(self.situation.now + pause.min(self.situation.rules.sweep_interval))
+        Next::Until(self.situation.now + pause.min(self.situation.settings.sweep_interval))
     }
 
     /// What has entered the server's log since it was last accounted for.
@@ -337,9 +337,9 @@ impl<'a> Machine<'a, '_> {
     /// Follows an attach or detach to its end. It is never sent twice in a pass.
     fn watch_hotplug(&mut self) -> Option<Next> {
         let Hotplug { port: id, attach, since } = self.record.hotplug.clone()?;
-        let Situation { view, rules, now, .. } = self.situation;
+        let Situation { view, settings, now, .. } = self.situation;
         if !view.is_direct() {
-            return Some(Next::Look);
+            return Some(Next::Read);
         }
         let (verb, action) =
             if attach { ("attach", "attach_interface") } else { ("detach", "detach_interface") };
@@ -349,13 +349,14 @@ impl<'a> Machine<'a, '_> {
             .iter()
             .any(|entry| entry.action == action && entry.message.is_some());
         // A port is ACTIVE before its attach has ended, and Nova's log may yet show that failing.
-        let has_lasted = !failed && *now - since >= rules.retry_delay.min(rules.hotplug_timeout);
+        let has_lasted =
+            !failed && *now - since >= settings.retry_delay.min(settings.hotplug_timeout);
         let is_done = if attach {
             has_lasted && port.is_some_and(|port| port.is_active())
         } else {
             port.is_none()
         };
-        if !is_done && !failed && *now - since < rules.hotplug_timeout {
+        if !is_done && !failed && *now - since < settings.hotplug_timeout {
             let mut reason = format!("waiting for the {verb} of port {id}");
             if attach && let Some(error) = &self.record.last_error {
                 reason += &format!(" ({error})");
@@ -387,7 +388,7 @@ impl<'a> Machine<'a, '_> {
 
     /// ReplugVM. A pass is charged before its first call, and touches each port once.
     fn replug(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
-        let Situation { rules, view, now, .. } = self.situation;
+        let Situation { settings, view, now, .. } = self.situation;
         let is_new = |call: &&Change| {
             self.record
                 .pass
@@ -411,7 +412,7 @@ impl<'a> Machine<'a, '_> {
             return next;
         }
         if self.record.pass.is_none()
-            && let Err(Cooling { until }) = self.record.replugs.charge(&rules.allowance(), *now)
+            && let Err(Cooling { until }) = self.record.replugs.charge(&settings.allowance(), *now)
         {
             return self.cool_down(server, diagnosis, until);
         }
@@ -423,7 +424,7 @@ impl<'a> Machine<'a, '_> {
         let reason = format!(
             "pass {} of {}: {}",
             self.record.replugs.spent(),
-            rules.max_replugs,
+            settings.max_replugs,
             describe(call)
         );
         self.enter(State::ReplugVm, reason, Next::Call(call.clone()))
@@ -431,7 +432,7 @@ impl<'a> Machine<'a, '_> {
 
     /// There is no call to make: waits for what is on its way, or names what is in the way.
     fn settle(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
-        let Situation { rules, now, view, .. } = self.situation;
+        let Situation { settings, now, view, .. } = self.situation;
         let faults = diagnosis.faults().collect::<Vec<_>>().join("; ");
         if diagnosis.unseen.iter().any(|port| port.is_active())
             && let Some(next) = push::rescan(self)
@@ -440,18 +441,18 @@ impl<'a> Machine<'a, '_> {
         }
         let waited = self.record.unseen_since.map(|since| (since, *now - since));
         match waited {
-            Some((since, waited)) if waited < rules.hotplug_timeout => {
+            Some((since, waited)) if waited < settings.hotplug_timeout => {
                 self.enter(State::ConfigureVm, faults, self.watch(since))
             }
             None if diagnosis.stuck.is_empty() && !faults.is_empty() => {
                 push::push_to_found_ports(self, server)
-                    .unwrap_or_else(|| self.enter(State::Blocked, faults, Next::Rest))
+                    .unwrap_or_else(|| self.enter(State::Blocked, faults, Next::Idle))
             }
             None if faults.is_empty() => self.configure(server, diagnosis),
             // A round fails only on a reading of the router's own.
-            _ if self.record.replugs.cooling(*now).is_none() && !view.is_direct() => Next::Look,
+            _ if self.record.replugs.cooling(*now).is_none() && !view.is_direct() => Next::Read,
             _ => {
-                let Cooling { until } = self.record.replugs.give_up(&rules.allowance(), *now);
+                let Cooling { until } = self.record.replugs.give_up(&settings.allowance(), *now);
                 self.cool_down(server, diagnosis, until)
             }
         }
@@ -477,7 +478,7 @@ impl<'a> Machine<'a, '_> {
 
     /// ConfigureVM, once the MACs match.
     fn configure(&mut self, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
-        let Situation { spec, goal, view, rules, now, .. } = self.situation;
+        let Situation { spec, goal, view, settings, now, .. } = self.situation;
         if let Some(next) = push::push(self, server) {
             return next;
         }
@@ -486,12 +487,12 @@ impl<'a> Machine<'a, '_> {
         // Neutron takes a while to report a port that has just been plugged.
         if !traffic.inactive.is_empty()
             && let Some(since) = self.record.last_call
-            && *now - since < rules.hotplug_timeout
+            && *now - since < settings.hotplug_timeout
         {
             return self.enter(State::ConfigureVm, obstacles, self.watch(since));
         }
         if !obstacles.is_empty() {
-            return self.enter(State::Blocked, obstacles, Next::Rest);
+            return self.enter(State::Blocked, obstacles, Next::Idle);
         }
         let record = &mut *self.record;
         record.rescanned = None;
@@ -501,11 +502,11 @@ impl<'a> Machine<'a, '_> {
         record.server_spec = None;
         record.boot_is_charged = false;
         if self.situation.now - *record.healthy_since.0.get_or_insert(self.situation.now)
-            >= self.situation.rules.healthy_after
+            >= self.situation.settings.healthy_after
         {
             record.clear_counters();
         }
-        self.enter(State::Configured, traffic.warning().unwrap_or_default(), Next::Rest)
+        self.enter(State::Configured, traffic.warning().unwrap_or_default(), Next::Idle)
     }
 }
 

@@ -55,7 +55,7 @@ pub(super) fn push(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Nex
             pushed.applied = applied == Some(true);
             return None;
         } else if boot.is_none() {
-            return Some(Next::Look);
+            return Some(Next::Read);
         }
     }
     send(machine, &document, Change::Push { document: document.clone(), version }, None)
@@ -73,7 +73,7 @@ pub(super) fn push_to_found_ports(machine: &mut Machine<'_, '_>, server: &Server
 
 /// Has a Linux guest look for a NIC that it lacks, once each time that one goes missing.
 pub(super) fn rescan(machine: &mut Machine<'_, '_>) -> Option<Next> {
-    let Situation { spec, rules, now, .. } = machine.situation;
+    let Situation { spec, settings, now, .. } = machine.situation;
     if !spec.policy.configures_linux()
         || machine.record.rescanned == machine.record.unseen_since
         || machine.record.pushes.cooling(*now).is_some()
@@ -84,7 +84,7 @@ pub(super) fn rescan(machine: &mut Machine<'_, '_>) -> Option<Next> {
     if let Some(next) = machine.wait_before_call(State::ConfigureVm, intent, None) {
         return Some(next);
     }
-    machine.record.pushes.charge(&rules.allowance(), *now).ok()?;
+    machine.record.pushes.charge(&settings.allowance(), *now).ok()?;
     machine.record.rescanned = machine.record.unseen_since;
     let reason = "rescanning the guest's PCI bus for a NIC that it lacks";
     Some(machine.enter(State::ConfigureVm, reason, Next::Call(Change::Rescan)))
@@ -97,7 +97,7 @@ fn send(
     change: Change,
     differences: Option<&str>,
 ) -> Option<Next> {
-    let Situation { goal, view, rules, now, .. } = machine.situation;
+    let Situation { goal, view, settings, now, .. } = machine.situation;
     let draft = goal.document.as_ref()?;
     let digest = fingerprint(document);
     let detail = differences.map(|text| format!(" ({text})")).unwrap_or_default();
@@ -106,7 +106,7 @@ fn send(
         || document::lacks_router_address(document, goal, view)
     {
         let reason = "waiting for the next sweep, as the last may have missed something";
-        return Some(machine.enter(State::ConfigureVm, reason, Next::Rest));
+        return Some(machine.enter(State::ConfigureVm, reason, Next::Idle));
     }
     if machine.record.offered.is_some_and(|offered| offered != digest) {
         machine.record.pushes.new_goal(*now);
@@ -120,7 +120,7 @@ fn send(
     {
         return Some(next);
     }
-    if let Err(Cooling { until }) = machine.record.pushes.charge(&rules.allowance(), *now) {
+    if let Err(Cooling { until }) = machine.record.pushes.charge(&settings.allowance(), *now) {
         let cause = match (&machine.record.last_error, differences) {
             (Some(error), _) => error.clone(),
             (None, Some(text)) => format!("the guest keeps losing its configuration: {text}"),

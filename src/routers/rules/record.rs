@@ -34,7 +34,7 @@ pub enum State {
     Cooldown,
     Rebooting,
     Replacing,
-    /// The operator has asked for hands off.
+    /// The operator has asked the agent to leave it alone.
     Debug,
 }
 
@@ -201,7 +201,8 @@ pub struct Record {
     /// The state is `Unknown` because the guest or Neutron gave no usable answer.
     pub is_unanswered: bool,
     /// Set by `router debug`.
-    pub hands_off: bool,
+    #[serde(rename = "hands_off")]
+    pub is_in_debug: bool,
     /// The configuration's name for the server, and the id that it stands for.
     pub server: Option<(String, String)>,
     /// The fingerprint of the last complete goal.
@@ -424,7 +425,7 @@ impl Record {
         let is_overdue = self.unseen_since.is_some_and(|since| now - since >= hotplug_timeout / 2);
         let is_in_repair = self.disruption.as_ref().is_some_and(|disruption| !disruption.asked)
             && self.replugs.failed_rounds() > 0;
-        !self.hands_off && (self.is_troubled() || has_vanished || is_overdue || is_in_repair)
+        !self.is_in_debug && (self.is_troubled() || has_vanished || is_overdue || is_in_repair)
     }
 
     /// Whether it may be out of service, so that its partner must not be disrupted.
@@ -458,10 +459,10 @@ impl Record {
 
     /// Takes up a stored record after a restart. The clock may have been set either way, so each
     /// wait for Nova begins again.
-    pub fn resume(&mut self, rules: &config::Routers, now: Time) {
-        self.replugs.rewind(&rules.allowance(), now);
-        self.pushes.rewind(&rules.allowance(), now);
-        self.creates.rewind(&rules.allowance(), now);
+    pub fn resume(&mut self, settings: &config::Routers, now: Time) {
+        self.replugs.rewind(&settings.allowance(), now);
+        self.pushes.rewind(&settings.allowance(), now);
+        self.creates.rewind(&settings.allowance(), now);
         self.last_call = self.last_call.min(Some(now));
         for since in self.waits() {
             *since = now;

@@ -27,7 +27,7 @@ use crate::time::Time;
 #[derive(Clone)]
 struct Scene {
     spec: Router,
-    rules: config::Routers,
+    settings: config::Routers,
     goal: Goal,
     view: View,
     record: Record,
@@ -87,7 +87,7 @@ impl Scene {
             View { server: Some(Arc::new(server())), actions: Some(Vec::new()), ..View::default() };
         Self {
             spec: Router { name: "edge".into(), server: "edge".into(), ..Router::default() },
-            rules: config::Routers::default(),
+            settings: config::Routers::default(),
             goal: Goal { server: Some("vm".into()), ..Goal::default() },
             view,
             record: Record::default(),
@@ -142,7 +142,7 @@ impl Scene {
         let mut scene = self.expecting(port("wan", "vm")).guest_sees(&["mgmt"]);
         Arc::make_mut(&mut scene.spec.policy).escalate = escalate;
         scene.record.unseen_since = Some(scene.now);
-        scene.now = scene.now + scene.rules.hotplug_timeout;
+        scene.now = scene.now + scene.settings.hotplug_timeout;
         scene
     }
 
@@ -160,9 +160,10 @@ impl Scene {
     }
 
     fn decide(&mut self, preflight: Option<&(PreflightPlan, Preflight)>) -> Next {
-        let Self { spec, rules, goal, view, record, fleet_veto, hold, now } = self;
+        let Self { spec, settings, goal, view, record, fleet_veto, hold, now } = self;
         let (hold, pair_veto, fleet_veto, now) = (*hold, None, *fleet_veto, *now);
-        let at = Situation { spec, rules, goal, view, hold, fleet_veto, pair_veto, preflight, now };
+        let at =
+            Situation { spec, settings, goal, view, hold, fleet_veto, pair_veto, preflight, now };
         machine::step(record, &at)
     }
 
@@ -175,7 +176,7 @@ impl Scene {
     fn call(&mut self, result: CallResult) -> Change {
         let Next::Call(change) = self.step() else { panic!("no call: {:?}", self.record) };
         self.record.called(&self.spec, &change, &result, self.now);
-        self.now = self.now + self.rules.retry_delay;
+        self.now = self.now + self.settings.retry_delay;
         change
     }
 
@@ -191,7 +192,7 @@ impl Scene {
     fn checked_call(&mut self, result: CallResult) -> Change {
         let Next::Call(change) = self.preflight() else { panic!("no call: {:?}", self.record) };
         self.record.called(&self.spec, &change, &result, self.now);
-        self.now = self.now + self.rules.retry_delay;
+        self.now = self.now + self.settings.retry_delay;
         change
     }
 
@@ -199,7 +200,7 @@ impl Scene {
     fn rests(&mut self, state: State, words: &str) {
         let next = self.step();
         let Record { state: reached, reason, .. } = &self.record;
-        assert!(matches!(next, Next::Rest | Next::Until(_)), "{next:?}");
+        assert!(matches!(next, Next::Idle | Next::Until(_)), "{next:?}");
         assert!(*reached == state && reason.contains(words), "{reached}: {reason}");
     }
 

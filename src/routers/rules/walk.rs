@@ -122,8 +122,8 @@ impl World {
     }
 
     fn walk(&self) -> Graph {
-        let mut rules = config::Routers::default();
-        (rules.max_replugs, rules.max_boots) = (self.passes, BOOTS);
+        let mut settings = config::Routers::default();
+        (settings.max_replugs, settings.max_boots) = (self.passes, BOOTS);
         let (now, views) = (Time::default() + Duration::from_hours(100), self.views());
         let mut start = Record::default();
         start.managed.insert("wan".into(), super::record::PortStatus::Working);
@@ -133,13 +133,13 @@ impl World {
             |record, to| {
                 to(aged(record), Step::default());
                 let mut rested = aged(record);
-                rested.replugs.rewind(&rules.allowance(), Time::default());
-                rested.pushes.rewind(&rules.allowance(), Time::default());
-                rested.creates.rewind(&rules.allowance(), Time::default());
+                rested.replugs.rewind(&settings.allowance(), Time::default());
+                rested.pushes.rewind(&settings.allowance(), Time::default());
+                rested.creates.rewind(&settings.allowance(), Time::default());
                 rested.healthy_since.0 = rested.healthy_since.0.map(|_| Time::default());
                 to(rested, Step { rests: true, ..Step::default() });
                 for view in &views {
-                    self.decide(record, view, &rules, now, to);
+                    self.decide(record, view, &settings, now, to);
                 }
             },
         );
@@ -151,7 +151,7 @@ impl World {
         &self,
         before: &Record,
         view: &View,
-        rules: &config::Routers,
+        settings: &config::Routers,
         now: Time,
         to: &mut dyn FnMut(Record, Step),
     ) {
@@ -168,7 +168,7 @@ impl World {
                 record,
                 &Situation {
                     spec,
-                    rules,
+                    settings,
                     goal,
                     view,
                     hold: None,
@@ -203,7 +203,7 @@ impl World {
             record.called(&self.spec, &change, &result, now);
             to(record, step);
         }
-        record.resume(rules, now);
+        record.resume(settings, now);
         to(record, step);
     }
 }

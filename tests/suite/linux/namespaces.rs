@@ -115,7 +115,9 @@ impl Site {
 }
 
 fn pushes(agent: &Agent) -> usize {
-    agent.log().matches("pushing the configuration").count()
+    let metrics = agent.run("metrics").out;
+    let counters = metrics.lines().filter(|line| line.contains("call=\"push\""));
+    counters.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum()
 }
 
 #[test]
@@ -177,7 +179,7 @@ fn no_endless_loop_a_fight_with_the_guest_ends_in_a_cooldown_with_a_reason() {
     let report = reaches(&agent, &site.router.name, "cooldown", Some("configuration_lost"));
     assert!(text(&report["reason"]).ends_with("`inet pointsman` is missing"), "{report}");
     agent.await_sweeps("routers", 3);
-    assert_eq!(pushes(&agent), 3);
+    assert_eq!(pushes(&agent), 4, "the first push, and three repairs");
     agent.run("triage").exits(1).says("1 router: its guest keeps losing the configuration");
 }
 

@@ -285,7 +285,7 @@ impl Scene for Routers {
         for router in &mut self.routers {
             let record: Option<Record> =
                 host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
-            let is_in_debug = record.is_some_and(|record| record.hands_off);
+            let is_in_debug = record.is_some_and(|record| record.is_in_debug);
             router.debug_since = is_in_debug.then(|| router.debug_since.unwrap_or(host.now()));
         }
         let world = &mut *host.world();

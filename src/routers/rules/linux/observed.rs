@@ -21,7 +21,9 @@ echo '#sources4'; ip -j -4 rule || echo '[]'
 echo '#sources6'; ip -j -6 rule || echo '[]'
 echo '#forwarding'
 for file in /proc/sys/net/ipv[46]/conf/*/forwarding; do
-    if read -r value <"$file" && [ "$value" != 0 ]; then echo "$file"; fi
+    # dash reads these files without their newline, and calls that a failure.
+    value=0; read -r value <"$file" || true
+    if [ "$value" != 0 ]; then echo "$file"; fi
 done
 echo '#ruleset'
 tables=$(nft list tables)

@@ -20,7 +20,7 @@ fn a_new_vm_is_made_again_if_it_never_boots_and_left_alone_if_it_builds_for_ever
     let mut scene = missing();
     scene.checked_call(Ok(Receipt::default()));
     scene.showing(Some("BUILD")).rests(State::Replacing, "waiting for the server to boot");
-    scene.now = scene.now + scene.rules.boot_timeout;
+    scene.now = scene.now + scene.settings.boot_timeout;
     scene.rests(State::Blocked, "no boot within boot_timeout");
     let failed = Arc::new(Server { status: "ERROR".into(), launched_at: None, ..server() });
     for boots in [2, 3] {
@@ -47,7 +47,7 @@ fn a_port_that_is_dropped_between_two_vms_is_still_ours_to_detach() {
 fn unknown_is_not_missing_one_empty_list_does_not_bring_a_second_vm() {
     let mut scene = missing();
     scene.checked_call(Ok(Receipt::default()));
-    scene.now = scene.now + scene.rules.boot_timeout;
+    scene.now = scene.now + scene.settings.boot_timeout;
     for _ in 0..crate::limits::UNCLEAR_CALLS {
         scene.rests(State::Replacing, "waiting for the server to appear");
     }
@@ -58,8 +58,8 @@ fn unknown_is_not_missing_one_empty_list_does_not_bring_a_second_vm() {
 fn a_refusal_is_no_boot_and_is_tried_again_slowly() {
     let mut scene = missing();
     let Next::Preflight(plan) = scene.step() else { panic!("{:?}", scene.record) };
-    assert_eq!(scene.decide(Some(&(plan, Err("Glance is down".into())))), Next::Rest);
-    for _ in 0..scene.rules.max_replugs {
+    assert_eq!(scene.decide(Some(&(plan, Err("Glance is down".into())))), Next::Idle);
+    for _ in 0..scene.settings.max_replugs {
         scene.checked_call(refusal(403, "Quota exceeded"));
     }
     assert!(matches!(scene.preflight(), Next::Until(_)));

@@ -162,7 +162,7 @@ fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
     };
     scene.view.guest = holding(Vec::new());
     // The first push of a document is not counted against it.
-    for _ in 0..=scene.rules.max_replugs {
+    for _ in 0..=scene.settings.max_replugs {
         assert_eq!(scene.call(Ok(Receipt::default())).name(), "push");
     }
     scene.rests(State::Cooldown, "does not keep the addresses");

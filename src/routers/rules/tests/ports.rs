@@ -51,7 +51,7 @@ fn a_port_in_use_after_a_failed_binding_is_released_only_with_proof_and_leave() 
 fn a_port_set_by_hand_to_name_this_server_is_reported_since_down_proves_nothing() {
     let mut scene = Scene::new().releasing().expecting(down("wan"));
     scene.rests(State::ConfigureVm, "attached, but DOWN");
-    scene.now = scene.now + scene.rules.hotplug_timeout;
+    scene.now = scene.now + scene.settings.hotplug_timeout;
     scene.rests(State::Cooldown, "attached, but DOWN");
     scene.dropping(down("wan"), PortStatus::Listed).rests(State::Blocked, "may have failed");
 }
@@ -82,7 +82,7 @@ fn no_harm_unasked_the_last_working_port_and_the_way_to_the_guest_stay() {
 fn everything_has_a_ceiling_only_a_finished_detach_makes_room_for_a_nic() {
     let mut scene =
         Scene::new().expecting(port("wan", "")).dropping(port("old", "vm"), PortStatus::Working);
-    scene.rules.max_nics = 2;
+    scene.settings.max_nics = 2;
     assert_eq!(Next::Call(scene.call(refusal(500, "No."))), detach("old"));
     assert_eq!(Next::Call(scene.call(Ok(Receipt::default()))), detach("old"));
     scene.rests(State::ReplugVm, "waiting for the detach");
@@ -96,7 +96,7 @@ fn unknown_is_not_missing_no_call_rests_on_a_survey_or_a_goal_with_gaps() {
     let dropped = || Scene::new().dropping(port("old", "vm"), PortStatus::Working);
     for mut scene in [dropped(), Scene::new().expecting(port("wan", ""))] {
         scene.view.actions = None;
-        assert_eq!((scene.step(), scene.record.replugs.spent()), (Next::Look, 0));
+        assert_eq!((scene.step(), scene.record.replugs.spent()), (Next::Read, 0));
     }
     let mut scene = dropped();
     scene.goal.gaps.push("port wan is not found".into());
@@ -182,7 +182,7 @@ fn no_harm_unasked_only_a_failed_detach_in_the_log_blames_the_hypervisor() {
     ] {
         scene.call(Err(Fault::Lost("lost".into())));
         scene.log(action, true);
-        scene.now = scene.now + scene.rules.hotplug_timeout;
+        scene.now = scene.now + scene.settings.hotplug_timeout;
         scene.step();
         assert_eq!(scene.record.hypervisor_refused, is_blamed, "{action}");
     }
@@ -197,9 +197,9 @@ fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
     (scene.record.created_by_agent, scene.record.offered) = (true, Some(1));
     scene.record.pushed = Some(Default::default());
     for needs_nothing in [false, true] {
-        assert_eq!((scene.step(), scene.record.reason.as_str()), (Next::Rest, ""));
+        assert_eq!((scene.step(), scene.record.reason.as_str()), (Next::Idle, ""));
         assert_eq!(scene.record.needs_nothing(), needs_nothing, "{:?}", scene.record);
-        scene.now = scene.now + scene.rules.healthy_after;
+        scene.now = scene.now + scene.settings.healthy_after;
     }
 }
 

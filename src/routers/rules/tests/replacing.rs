@@ -46,7 +46,7 @@ fn no_harm_unasked_a_silent_new_vm_is_replaced_only_late_with_leave_and_a_live_h
     let mut scene = Scene::condemned().accepted();
     scene.view.guest = Guest::Silent("no route".into());
     scene.rests(State::Replacing, "waiting for the server to boot");
-    scene.now = scene.now + scene.rules.boot_timeout;
+    scene.now = scene.now + scene.settings.boot_timeout;
     assert!(matches!(scene.step(), Next::Preflight(plan) if plan.probe == Probe::Required));
     assert_eq!(scene.clone().preflight(), Next::Call(rebuild()));
     Arc::make_mut(&mut scene.spec.policy).escalate = Escalate::Reboot;
@@ -59,7 +59,7 @@ fn accepted_means_finished_once_only_novas_log_tells_whether_a_rebuild_was_lost(
     scene.log("rebuild", false);
     scene.checked_call(Err(Fault::Lost("timeout".into())));
     scene.rests(State::Replacing, "to begin its rebuild");
-    scene.now = scene.now + scene.rules.boot_timeout;
+    scene.now = scene.now + scene.settings.boot_timeout;
     assert_eq!(scene.clone().preflight(), Next::Call(rebuild()));
 
     let mut expired = Scene { now: scene.now + crate::limits::REBUILD_EXPIRY, ..scene.clone() };
@@ -79,7 +79,7 @@ fn good_news_is_true_a_rebuild_that_failed_or_never_began_is_reported() {
         if is_logged {
             scene.log("rebuild", true);
         }
-        scene.now = scene.now + scene.rules.boot_timeout;
+        scene.now = scene.now + scene.settings.boot_timeout;
         scene.rests(State::Configured, "");
         assert!(scene.record.not_escalated.unwrap().contains(words));
     }
@@ -100,7 +100,7 @@ fn unknown_is_not_missing_a_disabled_host_is_not_taken_for_a_live_one() {
     scene.view.server = Some(Arc::new(Server { host_status, ..server() }));
     scene.rests(State::Configured, "");
     scene.view.actions = None;
-    assert_eq!(scene.step(), Next::Look);
+    assert_eq!(scene.step(), Next::Read);
 }
 
 #[test]
@@ -119,10 +119,10 @@ fn an_attach_with_no_answer_is_believed_only_once_it_could_have_failed() {
     let mut scene = Scene::new().expecting(port("wan", ""));
     assert_eq!(scene.step(), attach("wan"));
     scene.now = scene.now + Duration::from_hours(1);
-    scene.record.resume(&scene.rules, scene.now);
+    scene.record.resume(&scene.settings, scene.now);
     let mut scene = scene.with(port("wan", "vm"));
     scene.rests(State::ReplugVm, "waiting for the attach");
-    scene.now = scene.now + scene.rules.retry_delay;
+    scene.now = scene.now + scene.settings.retry_delay;
     scene.clone().rests(State::Configured, "");
     scene.log("attach_interface", true);
     scene.rests(State::Blocked, "the guest may lack it");
@@ -183,7 +183,7 @@ fn a_vm_that_release_0_1_stopped_is_rebuilt_and_started() {
     for stage in ["stopping", "deleting"] {
         let mut scene = half_replaced(stage);
         scene.rests(State::Replacing, "waiting for the server to");
-        scene.now = scene.now + scene.rules.boot_timeout;
+        scene.now = scene.now + scene.settings.boot_timeout;
         scene.showing(Some("SHUTOFF"));
         let mut handed_over = scene.clone();
         handed_over.record.cancel_disruption("debug");
@@ -217,7 +217,7 @@ fn a_vm_that_release_0_1_deleted_is_made_again() {
 fn good_news_is_true_long_health_does_not_erase_why_a_rebuild_was_refused() {
     let mut scene = Scene::new();
     scene.rests(State::Configured, "");
-    scene.now = scene.now + scene.rules.healthy_after;
+    scene.now = scene.now + scene.settings.healthy_after;
     scene.view.server = Some(Arc::new(Server { locked: true, ..server() }));
     let mut scene = scene.asked_to_rebuild();
     scene.rests(State::Configured, "");
