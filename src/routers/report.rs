@@ -155,6 +155,14 @@ fn evidence(router: &ActiveRouter, cause: Option<&Cause>) -> Vec<Fact> {
     {
         facts.push(fact("Nova's fault", &fault));
     }
+    if let Some(document) = router.goal.as_ref().and_then(|goal| goal.document.as_ref()) {
+        for gateway in document.foreign_gateways() {
+            let text = format!(
+                "the gateway {gateway} is not its address, so hosts there use it only by routes of their own"
+            );
+            facts.push(fact("note", &text));
+        }
+    }
     let policy = &router.spec.policy;
     if policy.guest.is_none() {
         let text = "only the attachment of its ports is known, as it has no guest driver";

@@ -125,6 +125,23 @@ impl Document {
         Ok(Self { head, networks, is_from_one_sweep: true })
     }
 
+    /// The gateways of its internal subnets that are not the router's own addresses.
+    pub fn foreign_gateways(&self) -> Vec<&str> {
+        let mut foreign = Vec::new();
+        for (_, network) in &self.networks {
+            if network["network_type"] != "internal" || network["wan"] == true {
+                continue;
+            }
+            let addresses = network["interface"]["addresses"].as_array().into_iter().flatten();
+            let own: Vec<_> = addresses.filter_map(|own| own.as_str()?.split('/').next()).collect();
+            let subnets = network["subnets"].as_array().into_iter().flatten();
+            let gateways = subnets.filter_map(|subnet| subnet["gateway_ip"].as_str());
+            foreign
+                .extend(gateways.filter(|gateway| !gateway.is_empty() && !own.contains(gateway)));
+        }
+        foreign
+    }
+
     /// Whether all that leaves by this port has the port's own address, because of source NAT.
     pub fn hides_sources_behind(&self, port: &str) -> bool {
         let Some((_, network)) = self.networks.iter().find(|(slot, _)| slot.port() == Some(port))

@@ -129,6 +129,7 @@ fn good_news_is_true_whatever_the_guest_loses_is_mended_and_the_rest_is_left_alo
     let agent = Agent::start(&site.config("max_replugs = 100", &site.shell(), ""));
     site.comes_to_route(&agent);
     assert_eq!(pushes(&agent), 1, "{}", agent.log());
+    agent.run(&format!("explain {}", site.router.name)).says("10.18.0.1 is not its address");
 
     for damage in [
         "ip address flush dev ens9",
@@ -201,7 +202,7 @@ fn the_sick_do_not_starve_the_healthy_the_other_ports_work_while_one_is_disabled
 fn start_sshd(guest: &Namespace, agent: &Agent) -> Running {
     let _ = fs::remove_file(agent.path("host_key"));
     make_key(agent, "host_key");
-    agent.write("passwd", "root:*:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\n");
+    agent.write("passwd", "root:x:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\n");
     let script = r#"mount -t tmpfs test /run; mkdir -m 755 /run/sshd
         mount --bind passwd /etc/passwd; mount --bind /dev/null /etc/shadow
         exec "$(command -v sshd)" -D -f /dev/null -E "$PWD/sshd.log" -h "$PWD/host_key" \
