@@ -180,9 +180,12 @@ fn reading_step(
         };
         view.guest = GuestClient::new(&spec, &read_goal, &view, &guests, host_key)
             .map_or(Guest::NotAsked, |guest| guest.observe());
-        // The console can take a minute too, so it is not read where a call may follow.
+        // The console can take a minute too, so it is not read where a call may follow: after a
+        // preflight check, or while the management port has yet to be attached.
+        let management = read_goal.management.as_deref().and_then(|id| view.port(id));
         if matches!(view.guest, Guest::Silent(_))
-            && !view.is_direct()
+            && preflight.is_none()
+            && management.is_none_or(|port| view.is_attached(port))
             && let Some(line) = cloud.kernel_panic(&server)
         {
             view.guest = Guest::Silent(format!("{KERNEL_PANIC}: {line}"));

@@ -76,7 +76,7 @@ pub(super) fn rescan(machine: &mut Machine<'_, '_>) -> Option<Next> {
     let Situation { spec, settings, now, .. } = machine.situation;
     if !spec.policy.configures_linux()
         || machine.record.rescanned == machine.record.unseen_since
-        || machine.record.pushes.cooling(*now).is_some()
+        || machine.record.rescans.cooling(*now).is_some()
     {
         return None;
     }
@@ -84,7 +84,7 @@ pub(super) fn rescan(machine: &mut Machine<'_, '_>) -> Option<Next> {
     if let Some(next) = machine.wait_before_call(State::ConfigureVm, intent, None) {
         return Some(next);
     }
-    machine.record.pushes.charge(&settings.allowance(), *now).ok()?;
+    machine.record.rescans.charge(&settings.allowance(), *now).ok()?;
     machine.record.rescanned = machine.record.unseen_since;
     let reason = "rescanning the guest's PCI bus for a NIC that it lacks";
     Some(machine.enter(State::ConfigureVm, reason, Next::Call(Change::Rescan)))

@@ -235,6 +235,8 @@ pub struct Record {
     pub unseen_since: Option<Time>,
     /// The `unseen_since` for which a PCI rescan has been tried.
     pub rescanned: Option<Time>,
+    /// Rescans have a counter of their own, so that failed pushes do not lead to a reboot without one.
+    pub rescans: Budget,
 
     pub pushes: Budget,
     pub pushed: Option<Pushed>,
@@ -330,6 +332,7 @@ impl Record {
     pub fn clear_counters(&mut self) {
         self.replugs = Budget::default();
         self.pushes = Budget::default();
+        self.rescans = Budget::default();
         self.creates = Budget::default();
         self.reboots = 0;
         self.boots = 0;
@@ -384,7 +387,7 @@ impl Record {
     }
 
     pub fn end_cooldowns(&mut self, now: Time) {
-        for budget in [&mut self.replugs, &mut self.pushes, &mut self.creates] {
+        for budget in [&mut self.replugs, &mut self.pushes, &mut self.rescans, &mut self.creates] {
             if budget.cooling(now).is_some() {
                 budget.end_cooldown();
             }
@@ -462,6 +465,7 @@ impl Record {
     pub fn resume(&mut self, settings: &config::Routers, now: Time) {
         self.replugs.rewind(&settings.allowance(), now);
         self.pushes.rewind(&settings.allowance(), now);
+        self.rescans.rewind(&settings.allowance(), now);
         self.creates.rewind(&settings.allowance(), now);
         self.last_call = self.last_call.min(Some(now));
         for since in self.waits() {

@@ -168,6 +168,7 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
 
     // The agent is paused while the damage is done, to show that it does stop the traffic.
     let recovers_from = |damage: &dyn Fn()| {
+        agent.until(&format!("router show {name}"), |report| report["pushes"] == 0);
         agent.run("pause --wait").exits(0);
         damage();
         assert_ne!(lan.is_seen_as(&wan_addresses[0]).as_deref(), Some("10.30.0.9"));

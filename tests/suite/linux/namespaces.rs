@@ -203,8 +203,9 @@ fn start_sshd(guest: &Namespace, agent: &Agent) -> Running {
     let _ = fs::remove_file(agent.path("host_key"));
     make_key(agent, "host_key");
     agent.write("passwd", "root:x:0:0::/:/bin/sh\nsshd:*:99:99::/:/bin/false\n");
+    agent.write("shadow", "root:*:::::::\n");
     let script = r#"mount -t tmpfs test /run; mkdir -m 755 /run/sshd
-        mount --bind passwd /etc/passwd; mount --bind /dev/null /etc/shadow
+        mount --bind passwd /etc/passwd; mount --bind shadow /etc/shadow
         exec "$(command -v sshd)" -D -f /dev/null -E "$PWD/sshd.log" -h "$PWD/host_key" \
             -o ListenAddress=127.0.0.1:2222 -o PidFile=none -o StrictModes=no \
             -o "AuthorizedKeysFile=$PWD/key.pub""#;

@@ -46,10 +46,10 @@ fn a_router_that_fails_round_after_round_is_told_once_and_cleared_once() {
     let settings = "retry_delay = '300ms'\ncooldown = '1s'\nmax_cooldown = '1s'";
     let routers = declare_all([&router]);
     let agent = rig.start(&format!("{settings}{routers}{TO_FILE}kinds = ['routers']"));
-    assert_eq!(told(&agent, "new", "cooldown")["subjects"], json!([router.name]));
+    assert_eq!(told(&agent, "new", "no_pci_slot")["subjects"], json!([router.name]));
     agent.when(&router, |shown| shown["failed_rounds"].as_u64() >= Some(3));
     rig.set_fault(&router.server_id, "attach", None);
-    told(&agent, "cleared", "cooldown");
+    told(&agent, "cleared", "no_pci_slot");
     assert_eq!(agent.show(&router)["state"], "configured");
     let messages = std::fs::read_to_string(agent.path("told")).unwrap();
     assert_eq!(messages.lines().count(), 2, "{messages}");
