@@ -37,7 +37,7 @@ fn unknown_is_not_missing_with_neutron_down_erroring_or_empty_nothing_is_changed
     let outages: [(fn() -> Rule, _); 3] = [
         (|| Rule::DropReply, "no answer"),
         (|| Rule::Answer(503, json!({"NeutronError": {"message": "Away."}})), "Away."),
-        (|| Rule::Answer(200, json!({"ports": []})), "suddenly empty"),
+        (|| Rule::Answer(200, json!({"ports": [], "networks": []})), "suddenly empty"),
     ];
     for (rule, words) in outages {
         rig.neutron.set_rule(move |_| rule());
