@@ -309,7 +309,10 @@ impl Leadership {
         let until = context.now + settings.longest_call;
         context.record(Notice {
             event: "lease",
-            detail: format!("took the lease of group {}; changes wait until {until}", settings.group),
+            detail: format!(
+                "took the lease of group {}; changes wait until {until}",
+                settings.group
+            ),
             log: Some(log::Level::Info),
             ..Notice::default()
         });
