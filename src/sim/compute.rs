@@ -386,10 +386,10 @@ impl Host<'_> {
     fn plug(&mut self, id: &str) {
         let Some(port) = self.neutron.ports.get_mut(id) else { return };
         port.plugged |= self.server.ports.get(id) == Some(&true);
-        if let Some(guest) = self.server.guest.as_mut().filter(|_| self.fault != "ignore") {
-            if guest.nics.insert(id.into(), port.mac.clone()).is_none() {
-                *guest.plugs.entry(id.into()).or_default() += 1;
-            }
+        if let Some(guest) = self.server.guest.as_mut().filter(|_| self.fault != "ignore")
+            && guest.nics.insert(id.into(), port.mac.clone()).is_none()
+        {
+            *guest.plugs.entry(id.into()).or_default() += 1;
         }
     }
 

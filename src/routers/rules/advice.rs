@@ -86,7 +86,7 @@ pub fn advise(
     {
         steps.push(Advice {
             text: "A hard reboot makes the guest see its NICs again. escalate = \"reboot\" lets the agent do that.".into(),
-            command: Some(format!("openstack server reboot --hard {}", last_argument(&id))),
+            command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
             warning: Some("this interrupts the router's traffic".into()),
         });
     }
@@ -97,7 +97,7 @@ pub fn advise(
             text: "A hard reboot gives the guest the port. After a failed binding, release_ports = true \
                    lets the agent plug it with no reboot. Do not detach it: Nova would delete it."
                 .into(),
-            command: Some(format!("openstack server reboot --hard {}", last_argument(&id))),
+            command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
             warning: Some("this interrupts the router's traffic".into()),
         });
     }

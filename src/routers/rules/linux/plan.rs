@@ -159,11 +159,11 @@ impl<'a> Planner<'a> {
         };
         for &(destination, hop) in &self.wanted.routes {
             let reaches = |port: &WantedPort| port.addresses.iter().any(|own| own.contains(&hop));
-            if routes.contains_key(&destination) {
-                let why = format!("the router has several routes to {destination}; keep one");
-                self.plan.obstacles.push(why);
-            } else if let Some((_, link)) = self.ports.iter().find(|(port, _)| reaches(port)) {
-                routes.insert(destination, route(destination, hop, link));
+            if let Some((_, link)) = self.ports.iter().find(|(port, _)| reaches(port)) {
+                if routes.insert(destination, route(destination, hop, link)).is_some() {
+                    let why = format!("the router has several routes to {destination}; keep one");
+                    self.plan.obstacles.push(why);
+                }
             } else {
                 let why = format!("no NIC reaches {hop}, the next hop to {destination}");
                 self.plan.obstacles.push(why);
