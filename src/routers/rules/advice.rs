@@ -33,13 +33,13 @@ pub fn advise(
         && let Some(id) = record.server_id(spec)
     {
         steps.push(Advice {
-            command: Some(format!("openstack server reboot --hard {id}")),
+            command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
             ..Advice::say("Save the console's log, then reboot the server.")
         });
     }
     for port in &traffic.disabled_ports {
         steps.push(Advice {
-            command: Some(format!("openstack port set --enable {}", port.id)),
+            command: Some(format!("openstack port set --enable {}", last_argument(&port.id))),
             ..Advice::say(format!("Enable port {}, unless it is meant to be off.", port.label()))
         });
     }
@@ -50,7 +50,7 @@ pub fn advise(
                 "Turn port security off for {}, or give it allowed address pairs for all that it forwards.",
                 port.label()
             ),
-            command: Some(format!("openstack port set {flags} {}", port.id)),
+            command: Some(format!("openstack port set {flags} {}", last_argument(&port.id))),
             warning: Some("security groups then no longer filter this port".into()),
         });
     }
