@@ -65,7 +65,7 @@ pub fn json_fits(json: &[u8], limit: usize) -> bool {
 pub fn of_toml(text: &str) -> usize {
     let cost = |token: toml_parser::lexer::Token| match token.kind() {
         TokenKind::LeftCurlyBracket | TokenKind::Dot => 1400,
-        TokenKind::LeftSquareBracket => 700,
+        TokenKind::LeftSquareBracket => 1100,
         TokenKind::Equals | TokenKind::Comma => 200,
         _ => 56,
     };

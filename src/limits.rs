@@ -14,7 +14,7 @@ pub const YAML_BYTES: usize = 4 << 20;
 /// Levels of nesting in a YAML file. A region's own password lies seven deep.
 pub const YAML_DEPTH: usize = 32;
 
-/// Bytes in one TOML file, and in memory once it is parsed. That allows over 20,000 routers in a file.
+/// Bytes in one TOML file, and in memory once it is parsed. That allows about 18,000 routers in a file.
 pub const TOML_FILE_BYTES: usize = 4 << 20;
 pub const TOML_MEMORY_BYTES: usize = 96 << 20;
 

@@ -98,7 +98,7 @@ pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()
 }
 
-/// A node's name as it is, or its UUID in lower case.
+/// The name of a node, server or port as it is, or its UUID in lower case.
 pub fn node_key(name_or_uuid: &str) -> String {
     if is_uuid(name_or_uuid) { name_or_uuid.to_lowercase() } else { name_or_uuid.into() }
 }

@@ -91,6 +91,7 @@ impl Command {
             Self::History { name, since, limit } => {
                 let limit = limit.unwrap_or(if since.is_some() { HISTORY_ROWS } else { 100 });
                 let from = since.unwrap_or_default();
+                let name = name.as_deref().map(crate::text::node_key);
                 let request = Request::History { name: name.clone(), since: from, limit };
                 let excerpt = match ask!(client, request, History) {
                     Err(absent @ Failure::Unreachable(_)) => Store::read_only(&paths()?.state_dir)?

@@ -166,7 +166,10 @@ impl Conductor {
         names
     }
 
-    pub fn create(&mut self, fields: Value, state: &'static str) -> u64 {
+    pub fn create(&mut self, mut fields: Value, state: &'static str) -> u64 {
+        if fields["deploy_interface"].is_null() {
+            fields["deploy_interface"] = json!("fake");
+        }
         self.created += 1;
         let uuid = fields["uuid"].as_str().map_or_else(|| self.ids.uuid(), Into::into);
         let group = text(&fields["conductor_group"]);

@@ -22,7 +22,7 @@ const READ_ONLY: &str = "uuid,provision_state,target_provision_state,provision_u
     service_step,driver_internal_info,updated_at";
 const WRITABLE: &str = "name,driver,driver_info,instance_info,instance_uuid,extra,properties,\
     maintenance,maintenance_reason,protected,retired,conductor_group,shard,resource_class,owner,\
-    lessee,description,parent_node,automated_clean";
+    lessee,description,parent_node,automated_clean,deploy_interface";
 
 fn error(status: u16, message: impl Into<String>) -> Reply {
     let side = if status < 500 { "Client" } else { "Server" };

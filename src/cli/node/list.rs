@@ -191,7 +191,7 @@ impl List {
     /// A node, and perhaps the further columns of `baremetal node list -f value`.
     fn add_line(&mut self, number: usize, line: &str) -> Result<(), String> {
         let line = bare(without_comment(line));
-        if line.is_empty() {
+        if line.is_empty() || line.starts_with("```") {
             return Ok(());
         }
         let (node, words) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
@@ -284,9 +284,9 @@ fn bare(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || ",;|\"'".contains(c))
 }
 
-/// Whether this is a line that a table is drawn with.
+/// Whether this is a line that a table is drawn with, or that a chat puts round it.
 fn is_rule(line: &str) -> bool {
-    line.contains("--") && line.chars().all(|c| "+-|: ".contains(c))
+    line.starts_with("```") || line.contains("--") && line.chars().all(|c| "+-|: ".contains(c))
 }
 
 fn starts_with_column(words: &str) -> bool {
@@ -323,6 +323,7 @@ mod tests {
             "sep=;\nRack 4, row 2;;\n;;\n#;Node name;Note\n1;UU1D;\"a;\nb\"\n;;\n\n2;007;19\" wide\n",
             "Rack\tHostname\nr4\tUU1D\nRack\tHostname\nr5\t007\n",
             "Nodes to wipe\nName\nUU1D\n007 # spare\n",
+            "```text\n| Node |\n|---|\n| UU1D |\n| 007 |\n```\n",
             "NODE  STATE  TARGET  POWER  NOTE\nUU1D  deploy failed  -  -  it said \"no\n007   active  -  -\n",
             r#"[{"UUID": "UU1D", "Name": null}, {"name": "007"}]"#,
             "- uuid: UU1D\n  maintenance: false\n- '007'\n",

@@ -17,6 +17,7 @@ use super::values::{count, duration};
 use super::{Config, Error, File, Logins};
 use crate::budget::Allowance;
 use crate::secret::Secret;
+use crate::text::node_key;
 use guest::GuestSection;
 pub use guest::{Driver, GuestDriver, PLACEHOLDERS, Shell, Ssh};
 pub use lease::Lease;
@@ -211,9 +212,11 @@ impl Declared {
             (Some(ports), None, None) if ports.iter().any(String::is_empty) => {
                 return Err("a port's name is empty; remove it".into());
             }
-            (Some(ports), None, None) => Source::List(ports),
+            (Some(ports), None, None) => {
+                Source::List(ports.iter().map(|port| node_key(port)).collect())
+            }
             (None, Some(tag), None) => Source::Tag(tag),
-            (None, None, Some(router)) => Source::NeutronRouter(router),
+            (None, None, Some(router)) => Source::NeutronRouter(node_key(&router)),
             _ => {
                 return Err(format!(
                     "give router {name} one of `ports`, `port_tag` and `neutron_router`"
@@ -245,12 +248,14 @@ impl Declared {
             (path != Path::new("")).then(|| read_user_data(&file.beside(&path))).transpose()
         });
         Ok(Router {
-            server: self.server.filter(|server| !server.is_empty()).unwrap_or_else(|| name.clone()),
+            server: node_key(
+                self.server.as_deref().filter(|server| !server.is_empty()).unwrap_or(&name),
+            ),
             name,
             cloud: self.cloud.or(model.cloud.clone()),
             project: self.project,
             source,
-            management_port: self.management_port,
+            management_port: self.management_port.as_deref().map(node_key),
             address: self.address,
             wan: self.wan,
             nat: self.nat,

@@ -164,7 +164,9 @@ fn rejection(
 fn needs_image(api: &Api, uuid: &str) -> Result<bool, Fault> {
     let node: Value = api.get(&format!("/v1/nodes/{}", escape(uuid)))?;
     let has_volume = node["storage_interface"].as_str().is_some_and(|name| name != "noop");
-    Ok(!has_volume && !matches!(node["deploy_interface"].as_str(), Some("custom-agent" | "noop")))
+    // Where the interface is not shown, Ironic's validation decides.
+    let interface = node["deploy_interface"].as_str();
+    Ok(!has_volume && interface.is_some_and(|name| !matches!(name, "custom-agent" | "noop")))
 }
 
 fn read_fields(api: &Api, version: u32, paths: &[String]) -> Result<Groups, Fault> {

@@ -169,3 +169,25 @@ fn no_harm_unasked_a_cancel_reaches_a_job_whose_call_is_then_refused() {
     site.agent.until("batch show 1", |batch| outcomes(batch) == ["cancelled"]);
     assert_eq!(site.changes("node-0000"), [Some(409)]);
 }
+
+#[test]
+fn every_node_that_is_named_is_acted_on_or_reported() {
+    let site = Site::start(Options::default(), 3, "");
+    let Site { agent, ironic, .. } = &site;
+    let plan = ["node", "manage", "--dry-run", "-"];
+    for listing in ["node list", "node list --json"] {
+        agent.feed(&plan, &agent.run(listing).out).exits(0).says("3 planned");
+    }
+    let uuid = text(&ironic.node("node-0000")["uuid"]).to_uppercase();
+    agent.feed(&plan, &format!("{uuid} node-0001")).exits(2).says("several nodes");
+    agent
+        .feed(&["node", "deploy", "--config-drive", "-", "-"], "user_data: a")
+        .exits(2)
+        .says("only once");
+
+    agent.run(&format!("node manage {uuid} --wait")).exits(0);
+    agent.run(&format!("history {uuid}")).exits(0).says("manageable");
+
+    ironic.patch("node-0002", "/name", "101");
+    agent.run("node manage --wait 101 node-0001").exits(2).says("--wait=101");
+}

@@ -137,6 +137,12 @@ impl<'a> Builder<'a> {
         if !style.is_plain() {
             return Ok(());
         }
+        if value.starts_with('\u{a0}') || value.contains(":\u{a0}") || value.starts_with("-\u{a0}")
+        {
+            return Err(
+                "YAML takes a no-break space for a letter; use an ordinary space, or put the text in quotes",
+            );
+        }
         if self.is_in_brackets()
             && (value.starts_with("/*") || value.starts_with("// ") || value.contains("\":"))
             || self.is_in_brackets() && self.wants_key() && value.ends_with('"')
@@ -344,7 +350,9 @@ mod tests {
     fn what_yaml_would_change_is_refused_with_its_line_and_the_cure() {
         let numbers =
             ["00123", "1234e56", "1.10", "0x1F", "+4930", ".inf", "123456789012345678901"];
-        let others = ["NO", "on", "#hunter2", "&hunter2", "!hunter2", "{name}", "{a:1}", "{{ a }}"];
+        let others = [
+            "NO", "on", "#hunter2", "&hunter2", "!hunter2", "{name}", "{a:1}", "{{ a }}", "\u{a0}1",
+        ];
         for written in numbers.into_iter().chain(others) {
             let (line, why) = parse(&format!("é: 1\nb: {written}\nc: 2")).unwrap_err();
             assert!(
