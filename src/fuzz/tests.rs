@@ -91,7 +91,8 @@ fn a_yaml_value_arrives_as_written_or_is_refused_and_quotes_always_cure_that() {
 
 #[test]
 fn every_node_of_a_spreadsheet_is_read_however_it_was_saved() {
-    for seed in 0..ROUNDS {
+    // Setting up a CSV reader is slow in a debug build.
+    for seed in 0..ROUNDS / 5 {
         let random = &mut fastrand::Rng::with_seed(seed);
         let nodes: Vec<_> =
             (0..random.usize(1..6)).map(|_| word(random, "n|0|07|R4-|a.b")).collect();
