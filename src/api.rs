@@ -160,7 +160,7 @@ impl Filter {
         let meets = |(index, (_, wanted)): (usize, &(String, String))| {
             let Some(Some(value)) = values.get(index) else { return false };
             let is_flag = (["true", "false"].contains(&value.as_str())
-                || crate::text::is_uuid(&value))
+                || crate::text::is_uuid(value))
                 && value.eq_ignore_ascii_case(wanted);
             value == wanted
                 || is_flag
