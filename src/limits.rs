@@ -73,6 +73,9 @@ pub const PAGE_ITEMS: usize = 1000;
 /// The same for Nova and Neutron, whose items take 2 KiB. A sweep holds one page at a time.
 pub const ROUTER_PAGE_ITEMS: usize = 400;
 
+/// Unreadable items in one listing of Nova or Neutron. With more, the listing as a whole is in doubt.
+pub const ODD_ITEMS: usize = 1000;
+
 /// Pages in one listing, so that a server which never stops paging cannot hold a thread.
 pub const PAGES: usize = 2000;
 
@@ -180,6 +183,9 @@ pub const UNSAVED_HISTORY_ROWS: usize = 4096;
 /// next try.
 pub const COMMIT_DELAY: Duration = Duration::from_secs(1);
 
+/// A change of the system clock by more than this is a step, and stored times are corrected for it.
+pub const CLOCK_STEP: Duration = Duration::from_secs(2);
+
 /// How long an accepted `router rebuild` may wait to begin. It outlasts a restart or a take-over,
 /// and does not surprise the next shift.
 pub const REBUILD_EXPIRY: Duration = Duration::from_mins(15);
@@ -222,6 +228,12 @@ pub const LONGEST_DURATION: Duration = Duration::from_secs(366 * 86_400);
 
 /// How long the command waits for the agent, which may have to read a whole fleet first.
 pub const ANSWER_WAIT: Duration = Duration::from_secs(LISTING_TIME.as_secs() + 60);
+
+/// Meanwhile the agent gives a sign of life this often. With none for [`CONTROL_TIMEOUT`], it is frozen.
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+
+/// How long one turn of the thread that owns the state may take before those signs stop.
+pub const LONGEST_TURN: Duration = Duration::from_secs(15);
 
 /// How long `--wait` keeps trying to reach an agent that is down, as during a restart.
 pub const AGENT_ABSENCE: Duration = Duration::from_secs(90);

@@ -4,6 +4,7 @@ use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
@@ -127,20 +128,46 @@ pub(crate) fn take_refusals() -> usize {
 #[derive(Debug)]
 pub struct Pool {
     threads: rayon::ThreadPool,
+    started: Vec<JoinHandle<()>>,
     idle: Arc<AtomicUsize>,
+}
+
+fn join_all(threads: Vec<JoinHandle<()>>) {
+    for thread in threads {
+        let _ = thread.join();
+    }
 }
 
 impl Pool {
     /// Starts `size` threads, at least one, named after `name`.
     pub fn new(name: &'static str, size: usize) -> io::Result<Self> {
-        let threads = rayon::ThreadPoolBuilder::new()
+        let mut started = Vec::new();
+        let built = rayon::ThreadPoolBuilder::new()
             .num_threads(size.max(1))
-            .thread_name(move |index| format!("{name}-{index}"))
+            .spawn_handler(|worker| {
+                let thread = thread::Builder::new().name(format!("{name}-{}", worker.index()));
+                started.push(thread.spawn(|| worker.run())?);
+                Ok(())
+            })
             // Without a handler, a panic in `done` would abort the process.
             .panic_handler(drop)
-            .build()
-            .map_err(io::Error::other)?;
-        Ok(Self { idle: Arc::new(threads.current_num_threads().into()), threads })
+            .build();
+        match built {
+            Ok(threads) => {
+                Ok(Self { idle: Arc::new(threads.current_num_threads().into()), threads, started })
+            }
+            Err(error) => {
+                // The threads that did start are given back to the system, for a smaller pool to use.
+                join_all(started);
+                Err(io::Error::other(error))
+            }
+        }
+    }
+
+    /// Waits until the work under way has ended, and the threads with it.
+    pub(crate) fn join(self) {
+        drop(self.threads);
+        join_all(self.started);
     }
 
     /// Threads that could take a job now.

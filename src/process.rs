@@ -1,20 +1,22 @@
 //! Running an operator's command: no shell, none of our credentials, a time-out and an output limit.
 
+mod cleanup;
+
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
 
 use crate::call::Fault;
 use crate::limits::COMMAND_OUTPUT_BYTES;
 use crate::text;
 use crate::time::format_duration;
+use cleanup::Guard;
 
 /// All of the agent's environment that a command sees.
 const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "SSH_AUTH_SOCK"];
@@ -66,19 +68,42 @@ fn execute(
         .env_clear()
         .envs(std::env::vars_os().filter(|(name, _)| INHERITED.iter().any(|kept| name == kept)));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-    let mut child = command
-        .spawn()
+    let (mut child, guard) = start(&mut command, timeout)
         .map_err(|error| Fault::NotSent(format!("cannot run {program}: {error}")))?;
     let result = communicate(&mut child, input, timeout, overflow, outputs);
-    // The whole process group is killed, so that an `ssh` behind a wrapper does not outlive it.
-    if let (Err(_), Ok(group)) = (&result, child.id().try_into()) {
-        let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
-    }
-    match (result, child.wait()) {
+    let status = if result.is_ok() { child.wait() } else { cleanup::kill_all(&mut child) };
+    drop(guard);
+    match (result, status) {
         (Ok(()), Ok(status)) if status.success() => Ok(()),
         (Ok(()), Ok(status)) => Err(Fault::Lost(format!("{program} ended with {status}"))),
         (Err(error), _) | (_, Err(error)) => Err(Fault::Lost(format!("{program} {error}"))),
     }
+}
+
+/// Starts the command. A shortage of processes or descriptors is waited out, for `timeout` at most.
+fn start(command: &mut Command, timeout: Duration) -> io::Result<(Child, Option<Guard>)> {
+    let began = Instant::now();
+    let mut attempt = || {
+        let mut guard = Guard::start()?;
+        let child = command.spawn()?;
+        if let Some(guard) = &mut guard {
+            guard.watch(&child);
+        }
+        Ok((child, guard))
+    };
+    loop {
+        match attempt() {
+            Err(error) if is_shortage(&error) && began.elapsed() < timeout => {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            result => return result,
+        }
+    }
+}
+
+fn is_shortage(error: &io::Error) -> bool {
+    let errno = error.raw_os_error().map(Errno::from_raw);
+    matches!(errno, Some(Errno::EAGAIN | Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM))
 }
 
 /// Writes the input and reads the output until the child exits. It does not wait for the pipes to
@@ -179,6 +204,23 @@ mod tests {
             shell("echo why >&2; exit 3", b"", 20_000),
             Err("sh ended with exit status: 3: why".into())
         );
+    }
+
+    #[test]
+    fn a_command_that_times_out_leaves_nothing_even_in_another_session() {
+        let script = "sleep 60 & echo $!; setsid sleep 60 & echo $!; wait";
+        let words = ["sh", "-c", script].map(String::from);
+        let (ended, output) = run_keeping_end(&words, b"", Duration::from_secs(1));
+        assert!(ended.is_err());
+        assert_eq!(output.split_whitespace().count(), 2);
+        let began = Instant::now();
+        for pid in output.split_whitespace() {
+            // A process that has ended has no command line, whether it is reaped or not.
+            while std::fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| !line.is_empty()) {
+                assert!(began.elapsed() < Duration::from_secs(20), "{pid} still runs");
+                std::thread::yield_now();
+            }
+        }
     }
 
     #[test]

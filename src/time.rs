@@ -20,6 +20,11 @@ impl Time {
         Self::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 
+    /// This moment on another clock, which reads `to` when this one reads `from`.
+    pub(crate) fn shifted(self, from: Self, to: Self) -> Self {
+        Self(self.0.saturating_add(to.0).saturating_sub(from.0))
+    }
+
     fn timestamp(self) -> Timestamp {
         let micros = i64::try_from(self.0).unwrap_or(i64::MAX);
         Timestamp::from_microsecond(micros).unwrap_or(Timestamp::MAX)
@@ -102,6 +107,34 @@ impl Clock {
 
     pub fn now(&self) -> Time {
         self.origin + self.started.elapsed()
+    }
+
+    pub fn beside_system(&self) -> Clocks {
+        Clocks { agent: self.now(), system: Time::now() }
+    }
+}
+
+/// The agent's [`Clock`] and the system's, at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Clocks {
+    pub agent: Time,
+    pub system: Time,
+}
+
+impl Clocks {
+    /// What the system clock reads at the agent's `time`. A small difference is ignored, so that
+    /// times keep their order.
+    pub fn system_time(self, time: Time) -> Time {
+        if self.has_stepped_since(Self::default()) {
+            time.shifted(self.agent, self.system)
+        } else {
+            time
+        }
+    }
+
+    pub fn has_stepped_since(self, earlier: Self) -> bool {
+        let expected = self.agent.shifted(earlier.agent, earlier.system);
+        (expected - self.system).max(self.system - expected) > crate::limits::CLOCK_STEP
     }
 }
 

@@ -9,6 +9,7 @@ mod metrics;
 #[cfg(test)]
 mod simulation;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::api::{
@@ -25,8 +26,10 @@ use crate::notify::{self, Notifier};
 use crate::openstack::Meter;
 use crate::routers::{self, Routers};
 use crate::store::{self, Kind, Store};
-use crate::time::Time;
+use crate::time::{Clocks, Time};
 pub use clients::Clients;
+
+const IDLE_JOBS: &str = "accepted node jobs are stored, and wait until [nodes] is configured again";
 
 pub type Step = crate::engine::Step<Event>;
 
@@ -50,6 +53,9 @@ pub struct Agent {
     notifier: Notifier,
     pause: Option<Pause>,
     meter: Arc<Meter>,
+    pools: BTreeMap<PoolKind, usize>,
+    /// Accepted jobs are stored, and there is no `[nodes]` section.
+    has_idle_jobs: bool,
     /// Why the last reload was refused.
     reload_error: Option<String>,
 }
@@ -75,16 +81,17 @@ impl Agent {
             notifier: Notifier::default(),
             pause,
             meter,
+            pools: BTreeMap::new(),
+            has_idle_jobs: false,
             reload_error: None,
         };
         agent.configure(config, clients)?;
         if let (Some(nodes), Some(gate), false) = (&mut agent.nodes, &config.gate, dry_run) {
             nodes.open_gate(gate.line);
         }
-        if agent.nodes.is_none()
-            && !agent.context.store.all::<serde::de::IgnoredAny>(Kind::Job)?.is_empty()
-        {
-            log::warn!("accepted node jobs are stored, and wait until [nodes] is configured again");
+        if agent.nodes.is_none() && !agent.context.store.keys(Kind::Job)?.is_empty() {
+            log::warn!("{IDLE_JOBS}");
+            agent.has_idle_jobs = true;
         }
         Ok(agent)
     }
@@ -101,7 +108,7 @@ impl Agent {
         )?;
         match (&mut self.nodes, config.nodes.as_ref().zip(clients.ironic)) {
             (Some(nodes), Some(((rules, _), ironic))) => {
-                nodes.configure(Arc::clone(rules), ironic, context.now)
+                nodes.configure(Arc::clone(rules), ironic, context)
             }
             (None, Some(((rules, _), ironic))) => {
                 self.nodes = Some(Nodes::load(Arc::clone(rules), ironic, context)?)
@@ -111,6 +118,8 @@ impl Agent {
         self.routers = routers.apply(self.routers.take(), context);
         self.notifier.configure(config, clients.receivers, ledgers, context);
         context.store.keep_history(config.history);
+        self.pools = Self::pools_for(config);
+        self.has_idle_jobs &= self.nodes.is_none();
         Ok(())
     }
 
@@ -232,11 +241,34 @@ impl Agent {
         &self.context.store
     }
 
-    /// The threads that each pool needs.
-    pub fn pools(&self) -> impl Iterator<Item = (PoolKind, usize)> + use<> {
-        let nodes = self.nodes.as_ref().map(Nodes::pools);
-        let routers = self.routers.as_ref().map(Routers::pools);
-        nodes.into_iter().flatten().chain(routers.into_iter().flatten()).chain(self.notifier.pool())
+    /// The threads that each pool needs under `config`.
+    pub fn pools_for(config: &Config) -> BTreeMap<PoolKind, usize> {
+        let mut pools = BTreeMap::new();
+        if let Some((settings, _)) = &config.nodes {
+            pools.extend(Nodes::pools(settings));
+        }
+        if let Some(rules) = &config.routers {
+            pools.extend(Routers::pools(rules));
+        }
+        if !config.notify.is_empty() {
+            pools.insert(PoolKind::Notify, config.notify.len());
+        }
+        pools
+    }
+
+    /// The same for the settings that are in force.
+    pub fn pools(&self) -> &BTreeMap<PoolKind, usize> {
+        &self.pools
+    }
+
+    /// Has `status` say why the settings are not those of the file, until a reload succeeds.
+    pub fn note_unapplied_settings(&mut self, why: String) {
+        log::error!("{why}");
+        self.reload_error = Some(why);
+    }
+
+    pub fn note_clocks(&mut self, clocks: Clocks) {
+        self.context.store.note_clocks(clocks);
     }
 
     fn serve(&mut self, request: Request, requester: Requester) {
@@ -323,13 +355,13 @@ impl Agent {
             return requester.answer(Err(failure));
         }
         let context = &mut self.context;
+        context.store.clear_restored_notice();
         if was_paused {
             log::info!("resumed by {}", requester.user);
             context.paused = false;
             self.pause = None;
             context.store.put(Kind::Agent, "paused", &false);
             context.store.remove(Kind::Agent, "pause");
-            context.store.clear_restored_notice();
             context.record(requester.notice("resumed"));
             if let Some(nodes) = &mut self.nodes {
                 nodes.resume(context);
@@ -368,11 +400,13 @@ impl Agent {
     pub fn status(&self) -> Status {
         let Context { now, dry_run, paused, stopping, .. } = self.context;
         let restored = self.context.store.restored_notice();
+        let idle_jobs = self.has_idle_jobs.then(|| IDLE_JOBS.to_owned());
         let own = [
             (FindingKind::Store, &self.context.store_error),
             (FindingKind::Admission, &self.context.admission_error),
             (FindingKind::Reload, &self.reload_error),
             (FindingKind::Restored, &restored),
+            (FindingKind::Stale, &idle_jobs),
         ]
         .into_iter()
         .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));

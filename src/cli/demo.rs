@@ -77,7 +77,9 @@ pub fn run(out: &Output) -> Result {
     )?;
     let daemon = Daemon::start(&config, false)?;
     let inbox = daemon.inbox();
-    let agent = thread::spawn(move || daemon.run(false));
+    let agent = thread::Builder::new()
+        .spawn(move || daemon.run(false))
+        .map_err(|error| Failure::Failed(format!("cannot start a thread: {error}")))?;
     let shown = demo.stranded_nodes().and_then(|nodes| {
         let routers = demo.hot_plug_loop(failing_server)?;
         let rollout = demo.bad_image(&inbox, &config)?;

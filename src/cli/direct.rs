@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use crate::nodes::Nodes;
 use crate::nodes::ironic::Ironic;
 use crate::nodes::rules::advice::Tool;
 use crate::store::Store;
+use crate::sync::lock;
 use crate::time::{Clock, Time};
 
 /// The pause between the two readings that prove an orphan or a jam.
@@ -203,15 +204,20 @@ pub fn run_until_idle(agent: &mut Agent, now: Time) {
 }
 
 /// The agent hands out no more steps than its pools have threads.
-fn run_side_by_side(mut steps: Vec<Step>) -> Vec<Event> {
-    let first = steps.remove(0);
+fn run_side_by_side(steps: Vec<Step>) -> Vec<Event> {
+    let count = steps.len();
+    let steps = Mutex::new(steps);
+    let next = || lock(&steps).pop();
+    let work = || std::iter::from_fn(next).map(Step::run).collect::<Vec<Event>>();
     thread::scope(|scope| {
-        let others: Vec<_> = steps.into_iter().map(|step| scope.spawn(|| step.run())).collect();
+        // Where threads are short, those that there are take the other steps too.
+        let others: Vec<_> = (1..count)
+            .map_while(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
+            .collect();
+        let mut events = work();
         // A step turns its own panic into its event.
-        [first.run()]
-            .into_iter()
-            .chain(others.into_iter().filter_map(|thread| thread.join().ok()))
-            .collect()
+        events.extend(others.into_iter().filter_map(|thread| thread.join().ok()).flatten());
+        events
     })
 }
 

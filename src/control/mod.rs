@@ -1,16 +1,21 @@
 //! The Unix socket between the command and the agent: one line of JSON each way, then it closes.
+//! Spaces before the answer are signs of life.
 
 mod origin;
+mod pulse;
 pub mod server;
 
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::Instant;
 
 use crate::api::{Answer, Failure, Request};
 use crate::limits;
+use crate::time::format_duration;
 pub use origin::Origin;
-pub use server::Listener;
+pub use pulse::Pulse;
+pub use server::{Link, Listener};
 
 #[derive(Clone)]
 pub struct Client {
@@ -34,31 +39,51 @@ impl Client {
                 _ => error.to_string(),
             })
         })?;
-        let exchange = || {
-            stream.set_read_timeout(Some(limits::ANSWER_WAIT))?;
-            // A refusal may come before the request has all gone out.
-            let sent = send_request(&stream, request, &self.origin);
-            let mut answers = serde_json::Deserializer::from_reader(BufReader::new(&stream))
-                .into_iter::<Answer>();
-            let answer = answers
-                .next()
-                .ok_or_else(|| sent.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()))?;
-            io::Result::Ok(answer?)
-        };
-        exchange().map_err(|error| {
-            unreachable(format!(
-                "the agent gave no answer, and may have acted on the request ({error}); check `pointsman history`"
-            ))
+        self.exchange(&stream, request).map_err(|error| {
+            unreachable(match error.kind() {
+                io::ErrorKind::WouldBlock => format!(
+                    "the agent has been silent for {}, so it is frozen, or out of descriptors; see its log, and `pointsman history` before you repeat a change",
+                    format_duration(limits::CONTROL_TIMEOUT)
+                ),
+                _ => format!(
+                    "the agent gave no answer, and may have acted on the request ({error}); check `pointsman history`"
+                ),
+            })
         })?
+    }
+
+    fn exchange(&self, mut stream: &UnixStream, request: &Request) -> io::Result<Answer> {
+        stream.set_read_timeout(Some(limits::CONTROL_TIMEOUT))?;
+        stream.set_write_timeout(Some(limits::CONTROL_TIMEOUT))?;
+        let mut line = serde_json::to_vec(request)?;
+        serde_json::to_writer(&mut line, &self.origin)?;
+        line.push(b'\n');
+        // A refusal may come before the request has all gone out.
+        let sent = match stream.write_all(&line) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error),
+            sent => sent,
+        };
+        let reader = BufReader::new(Patience { stream, began: Instant::now() });
+        match serde_json::Deserializer::from_reader(reader).into_iter().next() {
+            Some(answer) => Ok(answer?),
+            None => Err(sent.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())),
+        }
     }
 }
 
-fn send_request(stream: &UnixStream, request: &Request, origin: &Origin) -> io::Result<()> {
-    let mut writer = io::BufWriter::new(stream);
-    serde_json::to_writer(&mut writer, request)?;
-    serde_json::to_writer(&mut writer, origin)?;
-    writer.write_all(b"\n")?;
-    writer.flush()
+/// Ends the wait for an agent that gives signs of life and no answer.
+struct Patience<'a> {
+    stream: &'a UnixStream,
+    began: Instant,
+}
+
+impl Read for Patience<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.began.elapsed() > limits::ANSWER_WAIT {
+            return Err(io::ErrorKind::TimedOut.into());
+        }
+        self.stream.read(buffer)
+    }
 }
 
 fn send(stream: &UnixStream, message: &impl serde::Serialize) -> io::Result<()> {

@@ -16,6 +16,7 @@ use nix::unistd::Gid;
 use serde::Deserialize;
 
 use super::origin::{self, Origin};
+use super::pulse::{self, Pulse};
 use crate::agent::Event;
 use crate::api::{Answer, Failure, NodeRequest, Request};
 use crate::engine::Requester;
@@ -29,6 +30,14 @@ use crate::text::one_line;
 /// client's thread.
 pub type Reload = Arc<dyn Fn(String, Option<String>) -> Answer + Send + Sync>;
 
+/// How a client's thread reaches the agent.
+#[derive(Clone)]
+pub struct Link {
+    pub inbox: Sender<Event>,
+    pub reload: Reload,
+    pub pulse: Pulse,
+}
+
 /// Removes the socket when it is dropped.
 pub struct Listener {
     path: PathBuf,
@@ -37,23 +46,18 @@ pub struct Listener {
 }
 
 impl Listener {
-    pub fn start(
-        path: &Path,
-        group: Option<Gid>,
-        inbox: Sender<Event>,
-        reload: Reload,
-    ) -> io::Result<Self> {
+    pub fn start(path: &Path, group: Option<Gid>, link: Link) -> io::Result<Self> {
         let socket = bind(path, group)?;
         let listener = Self { path: path.into(), clients: Arc::default() };
         let clients = Arc::downgrade(&listener.clients);
         thread::Builder::new().name("control".into()).spawn(move || {
             for stream in socket.incoming() {
                 let Some(client_guard) = clients.upgrade() else { return };
-                if let Err(error) = stream.and_then(|stream| {
-                    serve_client(stream, client_guard, inbox.clone(), Arc::clone(&reload))
-                }) {
+                if let Err(error) =
+                    stream.and_then(|stream| serve_client(stream, client_guard, link.clone()))
+                {
                     log::warn!("control socket: {error}");
-                    // Descriptors or threads have run out, which takes a moment to change.
+                    // Descriptors have run out, which takes a moment to change.
                     thread::sleep(Duration::from_millis(100));
                 }
             }
@@ -99,12 +103,7 @@ fn bind(path: &Path, group: Option<Gid>) -> io::Result<UnixListener> {
     Ok(fd.into())
 }
 
-fn serve_client(
-    stream: UnixStream,
-    client_guard: Arc<()>,
-    inbox: Sender<Event>,
-    reload: Reload,
-) -> io::Result<()> {
+fn serve_client(stream: UnixStream, client_guard: Arc<()>, link: Link) -> io::Result<()> {
     stream.set_write_timeout(Some(CONTROL_TIMEOUT))?;
     if Arc::strong_count(&client_guard) > CONTROL_CLIENTS + 1 {
         let _ = super::send(
@@ -115,22 +114,36 @@ fn serve_client(
         );
         return Ok(());
     }
-    let serve = move || {
-        let _ = super::send(&stream, &answer(&stream, &inbox, &reload));
-        drop(client_guard);
-    };
-    thread::Builder::new().name("client".into()).stack_size(512 << 10).spawn(serve).map(drop)
+    let serve = Arc::new(move || {
+        let _counted = &client_guard;
+        let _ = super::send(&stream, &answer(&stream, &link));
+    });
+    let on_thread = Arc::clone(&serve);
+    let thread = thread::Builder::new().name("client".into()).stack_size(512 << 10);
+    // With no thread to spare, clients are served one after the other.
+    if thread.spawn(move || on_thread()).is_err() {
+        serve();
+    }
+    Ok(())
 }
 
-fn answer(stream: &UnixStream, inbox: &Sender<Event>, reload: &Reload) -> Answer {
+fn answer(stream: &UnixStream, link: &Link) -> Answer {
     let (request, origin) =
         read_request(DeadlineReader { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
     let user = origin::identify(stream, &origin).map_err(|error| {
         Failure::Failed(format!("the agent cannot identify the calling user: {error}"))
     })?;
     let reason = origin.reason.as_deref().map(one_line);
+    // A client that has given up on a frozen agent has told its user that the command failed.
+    pulse::beat(stream).map_err(|_| Failure::Failed("the client has gone".into()))?;
     if matches!(request, Request::Reload) {
-        return reload(user, reason);
+        return thread::scope(|scope| {
+            let (_reloading, ended) = crossbeam_channel::bounded::<()>(0);
+            let keep_waiting = move || link.pulse.wait_for(&ended, stream);
+            // A reload that is quick needs no such thread.
+            let _ = thread::Builder::new().spawn_scoped(scope, keep_waiting);
+            (link.reload)(user, reason)
+        });
     }
     let (mut requester, answer) = Requester::new(user);
     requester.reason = reason;
@@ -139,8 +152,8 @@ fn answer(stream: &UnixStream, inbox: &Sender<Event>, reload: &Reload) -> Answer
             "the agent is stopping, and nothing was changed; try again when it is back".into(),
         )
     };
-    inbox.send(Event::Request(request, requester)).map_err(|_| stopped())?;
-    answer.recv().map_err(|_| stopped())?
+    link.inbox.send(Event::Request(request, requester)).map_err(|_| stopped())?;
+    link.pulse.wait_for(&answer, stream).ok_or_else(stopped)?
 }
 
 /// The error leaves out what serde says, which may quote a secret.

@@ -127,6 +127,16 @@ impl Cloud {
         Ok(self)
     }
 
+    /// A digest of where the services are, and of the login's scope. While it is the same, so is
+    /// the cloud. It has no part of a secret.
+    pub fn place(&self) -> u64 {
+        let keystone = match &self.auth {
+            Auth::Keystone(login) => format!("{} {:?}", login.url, login.scope),
+            _ => String::new(),
+        };
+        crate::call::fingerprint(&format!("{keystone} {:?} {:?}", self.listings, self.overrides))
+    }
+
     /// Labelled lines for a person to check, with secrets masked.
     pub fn describe(&self) -> Vec<(&'static str, String)> {
         let mut lines = self.auth.describe();

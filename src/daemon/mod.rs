@@ -2,11 +2,11 @@
 
 pub mod logging;
 mod monitor;
+mod pools;
 mod reload;
 pub mod signals;
 mod systemd;
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 
@@ -15,14 +15,14 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::Failure;
 use crate::config::Config;
-use crate::control::Listener;
-use crate::engine::PoolKind;
+use crate::control::{Link, Listener, Pulse};
 use crate::http::server::Server;
 use crate::openstack::Meter;
-use crate::pool::{Full, Pool};
+use crate::pool::Full;
 use crate::store::Store;
 use crate::time::Clock;
 use crate::{gate, limits};
+use pools::Pools;
 use reload::Reloader;
 pub use reload::Source;
 use systemd::Systemd;
@@ -30,8 +30,8 @@ use systemd::Systemd;
 pub struct Daemon {
     agent: Agent,
     clock: Clock,
-    /// Each pool's threads, and how many they are.
-    pools: BTreeMap<PoolKind, (Pool, usize)>,
+    pools: Pools,
+    pulse: Pulse,
     inbox: Sender<Event>,
     events: Receiver<Event>,
     reloader: Arc<Reloader>,
@@ -53,13 +53,20 @@ impl Daemon {
         let meter = Arc::<Meter>::default();
         let clients = Clients::connect(config, Arc::clone(&meter))
             .map_err(|error| Failure::Config(error.to_string()))?;
-        let store = if dry_run {
+        let mut store = if dry_run {
             Store::scratch_copy(&config.paths.state_dir)
         } else {
             Store::open(&config.paths.state_dir)
         }?;
         let clock = Clock::start();
-        let agent = Agent::new(config, clients, store, dry_run, fastrand::u64(..), clock.now())?;
+        store.correct_times(clock.now())?;
+        let mut fitted = config.clone();
+        let (pools, shortage) = Pools::start(&mut fitted).map_err(Failure::Failed)?;
+        let mut agent =
+            Agent::new(&fitted, clients, store, dry_run, fastrand::u64(..), clock.now())?;
+        if let Some(shortage) = shortage {
+            agent.note_unapplied_settings(shortage);
+        }
 
         let (inbox, events) = bounded(limits::INBOX_EVENTS);
         let cannot_listen = |what: &dyn std::fmt::Display, error: io::Error| {
@@ -86,12 +93,15 @@ impl Daemon {
         };
         // The socket is opened last, so once it exists the ports are open too.
         let socket = &config.paths.socket;
-        let control = Listener::start(socket, config.operator_group, inbox.clone(), reload)
+        let pulse = Pulse::default();
+        let link = Link { inbox: inbox.clone(), reload, pulse: pulse.clone() };
+        let control = Listener::start(socket, config.operator_group, link)
             .map_err(|error| cannot_listen(&socket.display(), error))?;
         Ok(Self {
             agent,
             clock,
-            pools: BTreeMap::new(),
+            pools,
+            pulse,
             inbox,
             events,
             reloader,
@@ -107,8 +117,7 @@ impl Daemon {
     pub fn run(mut self, supervised: bool) -> Result<(), Failure> {
         let mut systemd = supervised.then(|| Systemd::ready(self.clock.now())).flatten();
         loop {
-            self.resize_pools()
-                .map_err(|error| Failure::Failed(format!("cannot start threads: {error}")))?;
+            self.pools.keep_only(self.agent.pools());
             let refused: Vec<Step> = self
                 .agent
                 .advance(self.clock.now())
@@ -120,19 +129,27 @@ impl Daemon {
             }
             let report_at =
                 systemd.as_mut().map(|systemd| systemd.report(&self.agent, self.clock.now()));
+            self.pulse.end_turn();
             let first = match self.agent.wake_at().into_iter().chain(report_at).min() {
                 _ if !refused.is_empty() => None,
                 Some(time) => self.events.recv_timeout(time - self.clock.now()).ok(),
                 None => self.events.recv().ok(),
             };
+            self.pulse.begin_turn();
+            self.agent.note_clocks(self.clock.beside_system());
             // Events that have piled up share one commit.
             let abandoned =
                 refused.into_iter().map(|step| step.abandon("not sent, as no thread was free"));
-            for event in
+            for mut event in
                 abandoned.chain(first).chain(self.events.try_iter().take(self.events.len()))
             {
                 if let (Some(systemd), Event::Stop) = (&systemd, &event) {
                     systemd.stopping();
+                }
+                if let Event::Reload(Ok(loaded)) = &event
+                    && let Err(shortage) = self.pools.add_for(&loaded.0)
+                {
+                    event = Event::Reload(Err(shortage));
                 }
                 self.agent.handle(event, self.clock.now());
             }
@@ -143,21 +160,8 @@ impl Daemon {
         self.agent.close().map(drop).map_err(Into::into)
     }
 
-    /// Gives each pool the threads that the settings ask for. A pool that is replaced finishes its
-    /// steps first.
-    fn resize_pools(&mut self) -> io::Result<()> {
-        let pools: BTreeMap<PoolKind, usize> = self.agent.pools().collect();
-        self.pools.retain(|pool, (_, size)| pools.get(pool) == Some(size));
-        for (pool, size) in pools {
-            if let std::collections::btree_map::Entry::Vacant(vacancy) = self.pools.entry(pool) {
-                vacancy.insert((Pool::new(pool.name(), size)?, size));
-            }
-        }
-        Ok(())
-    }
-
     fn start_step(&self, step: Step) -> Result<(), Step> {
-        let Some((pool, _)) = self.pools.get(&step.pool) else { return Err(step) };
+        let Some(pool) = self.pools.get(step.pool) else { return Err(step) };
         let inbox = self.inbox.clone();
         pool.try_run(step, Step::run, move |event| {
             if let Some(event) = event {

@@ -31,6 +31,13 @@ impl Source {
         let fixed = |config: &Config| {
             (config.paths.clone(), config.operator_group, config.metrics, config.gate.clone())
         };
+        let ironic = |config: &Config| config.nodes.as_ref().map(|(_, cloud)| cloud.place());
+        if self.running.gate.is_some()
+            && config.nodes.is_some()
+            && ironic(&config) != ironic(&self.running)
+        {
+            return Err("[nodes] names another Ironic than the gate passes requests to; restart the agent to change both".into());
+        }
         if fixed(&config) != fixed(&self.running) {
             config.warnings.push(NEEDS_RESTART.into());
         }
@@ -47,9 +54,8 @@ pub struct Reloader {
 
 impl Reloader {
     pub fn new(mut source: Option<Source>, inbox: Sender<Event>, meter: Arc<Meter>) -> Self {
-        // A reload compares only the settings that need a restart, so the large sections are freed.
+        // A reload compares only the settings that need a restart, so the large section is freed.
         if let Some(source) = &mut source {
-            source.running.nodes = None;
             source.running.routers = None;
         }
         Self { source: source.map(Mutex::new), inbox, meter }

@@ -183,7 +183,7 @@ impl Context {
         let was_failing = self.store_error.is_some();
         let due = match self.store.unsaved_since() {
             _ if was_failing && self.replies.is_empty() => Some(self.next_commit),
-            _ if self.store.is_dirty() => Some(self.now),
+            _ if self.store.is_dirty() || self.store.needs_upkeep() => Some(self.now),
             since => since.map(|since| since + COMMIT_DELAY),
         };
         if due.is_some_and(|due| self.is_due(due)) {

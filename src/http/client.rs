@@ -1,6 +1,7 @@
 //! The HTTP client: it sends a request once, follows no redirect and gives up on time.
 
 mod early_answer;
+mod resolver;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -9,7 +10,7 @@ use std::time::Duration;
 
 use ureq::config::Config;
 use ureq::http::Uri;
-use ureq::unversioned::resolver::{DefaultResolver, ResolvedSocketAddrs, Resolver};
+use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{
     ConnectProxyConnector, ConnectionDetails, Connector, NextTimeout, RustlsConnector, TcpConnector,
 };
@@ -69,7 +70,7 @@ impl Client {
                 .chain(TcpConnector::default())
                 .chain(KeepEarlyAnswer)
                 .chain(RustlsConnector::default());
-        let resolver = DefaultResolver::default();
+        let resolver = resolver::Lookup;
         let agent =
             Agent::with_parts(config.build(), BeforeSending(connector), BeforeSending(resolver));
         Ok(slot.get_or_init(|| agent))

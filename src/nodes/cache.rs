@@ -152,13 +152,15 @@ impl NodeCache {
     }
 
     pub fn last_seen(&self, uuid: &str) -> Option<Seen<'_>> {
-        self.nodes.get(uuid).map(CachedNode::seen)
+        self.nodes.get(uuid).filter(|cached| !cached.node.is_unreadable()).map(CachedNode::seen)
     }
 
     pub fn lookup(&self, name_or_uuid: &str, now: Time) -> Lookup<'_> {
         let OtherNames { age, missing, unreadable, .. } = &self.other_names;
         match (self.find(name_or_uuid), unreadable.get(name_or_uuid)) {
-            (Some(cached), _) if now <= cached.age.fresh_until => Lookup::Found(cached),
+            (Some(cached), _) if now <= cached.age.fresh_until && !cached.node.is_unreadable() => {
+                Lookup::Found(cached)
+            }
             (_, Some((error, since))) if now <= age.fresh_until => {
                 Lookup::Unreadable { error, failing_for: age.asked - *since }
             }

@@ -16,6 +16,7 @@ use super::gate_queue::{GateEvent, GateQueue};
 use super::ironic::{Answers, Depth, Inquiry, Ironic, ReadError, Reading};
 use super::jam::JamDetector;
 use super::jobs::JobTable;
+use super::origin::Origin;
 use super::preflight::Preflight;
 use super::read::Read;
 use super::reader::NodeReader;
@@ -47,6 +48,7 @@ pub struct Nodes {
     pub outbox: Outbox<Done>,
     settings: Arc<config::Nodes>,
     ironic: Arc<Ironic>,
+    origin: Origin,
     salt: String,
     jobs: JobTable,
     batches: Batches,
@@ -83,6 +85,7 @@ impl Nodes {
     ) -> Result<Self, store::Error> {
         let mut lane = Self {
             outbox: Outbox::new(),
+            origin: Origin::load(ironic.session().place(), context)?,
             ironic,
             salt: records::salt(context)?,
             jobs: JobTable::load(settings.queue, context)?,
@@ -107,7 +110,16 @@ impl Nodes {
         Ok(lane)
     }
 
-    pub fn configure(&mut self, settings: Arc<config::Nodes>, ironic: Arc<Ironic>, now: Time) {
+    pub fn configure(
+        &mut self,
+        settings: Arc<config::Nodes>,
+        ironic: Arc<Ironic>,
+        context: &Context,
+    ) {
+        let now = context.now;
+        if self.origin.configure(ironic.session().place(), now) {
+            self.reader.distrust_load();
+        }
         self.jobs.resize(settings.queue);
         self.cache.set_scope(settings.scope.clone());
         self.settings = settings;
@@ -120,12 +132,10 @@ impl Nodes {
     }
 
     /// The threads that each of its pools needs. One more hook may run, for an operator who tries it.
-    pub fn pools(&self) -> Vec<(PoolKind, usize)> {
-        let mut pools = vec![
-            (PoolKind::Nodes, self.settings.workers),
-            (PoolKind::NodeWatch, super::WATCH_THREADS),
-        ];
-        if !self.settings.hooks.is_empty() {
+    pub fn pools(settings: &config::Nodes) -> Vec<(PoolKind, usize)> {
+        let mut pools =
+            vec![(PoolKind::Nodes, settings.workers), (PoolKind::NodeWatch, super::WATCH_THREADS)];
+        if !settings.hooks.is_empty() {
             pools.push((PoolKind::Hooks, limits::HOOKS_AT_ONCE + 1));
         }
         pools
@@ -165,6 +175,7 @@ impl Nodes {
         );
         let (view, refused) = (view!(self), self.jam.refused_node());
         self.outbox.extend(self.reader.sweep(view, &self.ironic, &self.waiters, refused, context));
+        self.reader.always_poll(self.origin.witness(&self.jobs));
         self.outbox.extend(self.reader.poll(
             view,
             &self.ironic,
@@ -536,6 +547,10 @@ impl Nodes {
         reading: Result<Box<Reading>, ReadError>,
         context: &mut Context,
     ) {
+        if self.origin.is_outdated(read) {
+            return self.reader.discard(read);
+        }
+        let reading = reading.and_then(|reading| self.origin.check(reading, &self.jobs, context));
         let error = reading.as_ref().err().cloned();
         let is_first = self.reader.last_sweep().is_none();
         self.reader.finish(read, error.as_ref(), self.settings.poll_interval, context.now);
@@ -673,6 +688,7 @@ impl Nodes {
         let cleared = || Outcome::Succeeded.because("its counters are cleared");
         let mut results = Vec::new();
         if names.is_empty() {
+            self.origin.accept(context);
             self.restarter.reset(context);
             self.forget_jam(context);
             results.push(NodeResult::of_name("conductor", cleared()));

@@ -18,6 +18,7 @@ pub mod ironic;
 mod jam;
 mod jobs;
 mod lane;
+mod origin;
 mod preflight;
 mod read;
 mod reader;

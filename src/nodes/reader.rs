@@ -19,6 +19,8 @@ pub struct NodeReader {
     schedule: PollSchedule,
     /// Until when the count of other clients' work can be trusted.
     load_fresh_until: Option<Time>,
+    /// A node that every poll asks for.
+    witness: Option<String>,
     is_sweeping: bool,
     next_sweep: Time,
     last_sweep: Option<Time>,
@@ -33,6 +35,7 @@ impl NodeReader {
             is_polling: false,
             schedule: PollSchedule::default(),
             load_fresh_until: None,
+            witness: None,
             is_sweeping: false,
             next_sweep: Time::default(),
             last_sweep: None,
@@ -61,6 +64,19 @@ impl NodeReader {
 
     pub fn distrust_load(&mut self) {
         self.load_fresh_until = None;
+    }
+
+    pub fn always_poll(&mut self, uuid: Option<&str>) {
+        self.witness = uuid.map(Into::into);
+    }
+
+    /// Takes in that a reading has ended, and is of no use.
+    pub fn discard(&mut self, read: &Read) {
+        if read.is_sweep() {
+            self.is_sweeping = false;
+        } else {
+            self.is_polling = false;
+        }
     }
 
     /// Starts a sweep if one is due. `refused` is a node whose conductor has to be asked for.
@@ -108,7 +124,8 @@ impl NodeReader {
         }
         self.is_polling = true;
         self.schedule.polled(interval, context.now);
-        let wanted = wanted(view, waiters, has_work, context.now);
+        let mut wanted = wanted(view, waiters, has_work, context.now);
+        wanted.nodes.extend(self.witness.clone());
         let is_listing = wanted.nodes.len() > wanted.singly;
         let memory = memory(view, if is_listing { usize::MAX } else { 0 }, context.now);
         let poll = Poll { names: wanted.nodes.clone(), sees_load: wanted.latest > 0 };

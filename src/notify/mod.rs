@@ -83,10 +83,6 @@ impl Notifier {
         self.next_review = context.now;
     }
 
-    pub fn pool(&self) -> Option<(PoolKind, usize)> {
-        (!self.feeds.is_empty()).then_some((PoolKind::Notify, self.feeds.len()))
-    }
-
     /// With no receivers it never is, and no timer is set.
     pub fn is_review_due(&self, context: &mut Context) -> bool {
         !self.feeds.is_empty() && !context.stopping && context.is_due(self.next_review)

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::Meter;
+use super::item::{self, Odd};
 use super::session::{Call, Reply, Session};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Service;
@@ -197,6 +198,7 @@ impl Api {
     }
 
     /// Scans a listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.
+    /// An odd item fails it.
     pub fn scan_linked<T: DeserializeOwned>(
         &self,
         path: &str,
@@ -204,17 +206,51 @@ impl Api {
         id: fn(&T) -> &str,
         take: &mut dyn FnMut(T),
     ) -> Result<(), Fault> {
+        match self.scan_linked_around_odd(path, kind, id, take)?.first() {
+            Some(odd) => Err(odd.fault(kind.trim_end_matches('s'))),
+            None => Ok(()),
+        }
+    }
+
+    /// The same, but it returns the odd items.
+    pub fn scan_linked_around_odd<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        kind: &str,
+        id: fn(&T) -> &str,
+        take: &mut dyn FnMut(T),
+    ) -> Result<Vec<Odd>, Fault> {
+        let mut odd_items = Vec::new();
         let page = |reply: &Reply| {
             let parts: BTreeMap<String, &serde_json::value::RawValue> = self.decode(reply)?;
             let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get());
             let unreadable =
-                |_| Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service));
+                || Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service));
             let links: Option<Vec<Value>> =
-                serde_json::from_str(part(&format!("{kind}_links"))).map_err(unreadable)?;
+                serde_json::from_str(part(&format!("{kind}_links"))).map_err(|_| unreadable())?;
             let has_more = links.iter().flatten().any(|link| link["rel"] == "next");
-            Ok(Page { items: serde_json::from_str(part(kind)).map_err(unreadable)?, has_more })
+            let mut items = Vec::new();
+            for item in item::list(part(kind)).ok_or_else(unreadable)? {
+                items.push(match item {
+                    Ok(item) => (id(&item).to_owned(), Some(item)),
+                    Err(odd) => match odd.text("id").map(String::from) {
+                        Some(id) if odd_items.len() < limits::ODD_ITEMS => {
+                            odd_items.push(odd);
+                            (id, None)
+                        }
+                        _ => return Err(odd.fault(kind.trim_end_matches('s'))),
+                    },
+                });
+            }
+            Ok(Page { items, has_more })
         };
-        self.scan(path, limits::ROUTER_PAGE_ITEMS, id, page, take)
+        let mut take_sound = |(_, item): (String, Option<T>)| {
+            if let Some(item) = item {
+                take(item);
+            }
+        };
+        self.scan(path, limits::ROUTER_PAGE_ITEMS, |(id, _)| id, page, &mut take_sound)?;
+        Ok(odd_items)
     }
 
     pub fn list_linked<T: DeserializeOwned>(

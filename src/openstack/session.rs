@@ -86,6 +86,11 @@ impl Session {
         }
     }
 
+    /// See [`Cloud::place`].
+    pub fn place(&self) -> u64 {
+        self.cloud.place()
+    }
+
     pub fn wrap(&mut self, around: impl FnOnce(Arc<dyn Transport>) -> Arc<dyn Transport>) {
         self.transport = around(Arc::clone(&self.transport));
     }

@@ -120,10 +120,9 @@ impl Routers {
         self.settings.lease.as_ref().map(fixed) == lease.map(fixed)
     }
 
-    pub fn pools(&self) -> Vec<(PoolKind, usize)> {
-        let mut pools =
-            vec![(PoolKind::Routers, self.settings.workers), (PoolKind::RouterWatch, 1)];
-        if self.leadership.is_some() {
+    pub fn pools(settings: &config::Routers) -> Vec<(PoolKind, usize)> {
+        let mut pools = vec![(PoolKind::Routers, settings.workers), (PoolKind::RouterWatch, 1)];
+        if settings.lease.is_some() {
             pools.push((PoolKind::Lease, 1));
         }
         pools

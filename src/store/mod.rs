@@ -4,6 +4,7 @@
 //! After a failed commit they stay buffered for the next, so a full disk loses nothing that the
 //! running agent knows.
 
+mod clock;
 mod commits;
 mod history;
 mod open;
@@ -17,16 +18,21 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::limits;
-use crate::time::Time;
+use crate::time::{Clocks, Time};
 pub use history::{Entry, Excerpt};
 
 const FILE: &str = "state.db";
 
 /// The record of [`Kind::Agent`] that is present from a restore until the next `resume`.
 const RESTORED: &str = "restored";
-const RESTORED_NOTICE: &str = "the agent has paused itself, because state.db is a restored backup, \
-    and its queue may hold jobs that have since run or been cancelled. See them with `pointsman \
+const RESTORED_NOTICE: &str = "the agent has paused itself, because state.db is a restored backup \
+    or has lost its latest writes, and its queue may hold jobs that have since run or been cancelled. See them with `pointsman \
     batch list`, cancel those that are not wanted, then run `pointsman resume`";
+
+/// The same, from a start with no records in a folder that has had some.
+const EMPTIED: &str = "emptied";
+const EMPTIED_NOTICE: &str = "the earlier state.db or its log is gone, so the agent has started with \
+    no jobs, no counters and no pause. Restore a backup, or run `pointsman resume` to accept that";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -37,9 +43,13 @@ pub enum Error {
     #[error("{0} has format {1}, and this release reads up to {max}; it is untouched: install the newer release again", max = open::FORMAT)]
     Newer(PathBuf, u32),
     #[error(
-        "{0} is damaged ({1}); it is untouched: restore a backup, or move it away to start with no jobs and no counters"
+        "{0} is damaged ({1}); it is untouched: restore a backup, or move state.db* away to start with no jobs and no counters"
     )]
     Damaged(PathBuf, String),
+    #[error(
+        "{0} was replaced or emptied while the agent was running; put it back, or restart the agent"
+    )]
+    Replaced(PathBuf),
     #[error("the state file cannot be used: {0}")]
     Sql(#[from] rusqlite::Error),
 }
@@ -66,6 +76,11 @@ pub enum Kind {
 }
 
 impl Kind {
+    const WITH_OWN_TIMES: [Self; 8] = {
+        use Kind::*;
+        [Agent, Job, Batch, Result, Rollout, Repair, Notified, Router]
+    };
+
     fn name(self) -> &'static str {
         match self {
             Self::Agent => "agent",
@@ -94,11 +109,17 @@ pub struct Store {
     pending: BTreeMap<(Kind, String), Option<String>>,
     /// History entries that wait for a commit.
     pending_history: VecDeque<Entry>,
+    unsaved_since: Option<Time>,
     history_rows: usize,
     /// The number of the last commit.
     commits: i64,
     /// Held by the one store that writes to a folder.
     lock: Option<File>,
+    /// What that store has open.
+    files: open::Files,
+    /// The latest reading of the clocks, and the one that is stored.
+    clocks: Option<Clocks>,
+    stored_clocks: Clocks,
 }
 
 impl Store {
@@ -108,7 +129,78 @@ impl Store {
         let path = folder.join(FILE);
         let mut store = Self { lock: Some(lock), ..Self::new(open::for_writing(&path)?, path) };
         store.pause_if_restored(folder)?;
+        store.files = open::Files::find(&store.path);
         Ok(store)
+    }
+
+    /// Corrects the stored times for the steps of the system clock during the last run, and for a
+    /// step back since. A step forward since cannot be told from the time that has passed.
+    pub fn correct_times(&mut self, now: Time) -> Result<(), Error> {
+        let last = clock::read(&self.db)?.unwrap_or_default();
+        let clocks = Clocks { agent: last.agent, system: last.system.min(now) };
+        self.clocks = Some(Clocks { agent: now, system: now });
+        if !clocks.has_stepped_since(Clocks::default()) {
+            return Ok(());
+        }
+        log::info!("the system clock has been set, so the stored times are corrected");
+        for kind in Kind::WITH_OWN_TIMES {
+            for key in self.keys(kind)? {
+                if let Some(mut record) = self.get(kind, &key)?
+                    && clock::correct(&mut record, clocks)
+                {
+                    self.put(kind, &key, &record);
+                }
+            }
+        }
+        self.stored_clocks = clocks;
+        self.commit()
+    }
+
+    pub fn note_clocks(&mut self, clocks: Clocks) {
+        if clocks.has_stepped_since(self.clocks.unwrap_or_default()) {
+            log::warn!(
+                "the system clock has been set. Timers and the history are not affected; other times \
+                 are shown by the old clock until the agent restarts"
+            );
+        }
+        self.clocks = Some(clocks);
+    }
+
+    /// Whether a commit is due although no record waits for it.
+    pub fn needs_upkeep(&self) -> bool {
+        self.has_unstored_step() || self.is_displaced()
+    }
+
+    fn has_unstored_step(&self) -> bool {
+        self.clocks.is_some_and(|clocks| clocks.has_stepped_since(self.stored_clocks))
+    }
+
+    /// Whether the next start would not find the files that are being written.
+    fn is_displaced(&self) -> bool {
+        self.lock.is_some() && open::Files::find(&self.path) != self.files
+    }
+
+    /// Writes the files again from the open ones, unless another state file has taken their place.
+    fn put_files_back(&mut self) -> Result<(), Error> {
+        let folder = self.path.parent().unwrap_or(Path::new(""));
+        let found = open::Files::find(&self.path);
+        if found.is_emptied || found.state.is_some() && found.state != self.files.state {
+            return Err(Error::Replaced(self.path.clone()));
+        }
+        if found.lock != self.files.lock {
+            self.lock = Some(open::lock(folder)?);
+            self.files.lock = open::Files::find(&self.path).lock;
+        }
+        commits::create(folder, self.commits)
+            .map_err(|error| Error::Io(folder.join(commits::FILE), error))?;
+        open::replace(&self.path, &self.db)?;
+        // Should the copy fail to open, it is still ours at the next try.
+        self.files.state = open::Files::find(&self.path).state;
+        let db = open::for_writing(&self.path)?;
+        self.db = db;
+        self.files = open::Files::find(&self.path);
+        log::warn!("the files in {} were removed, and are written again", folder.display());
+        Ok(())
     }
 
     /// The pause is stored before the two counts agree again, so a crash in between cannot lose it.
@@ -125,7 +217,8 @@ impl Store {
                 self.put(Kind::Agent, "paused", &true);
                 self.put(Kind::Agent, RESTORED, &true);
             } else {
-                self.remove(Kind::Agent, RESTORED);
+                log::warn!("{EMPTIED_NOTICE}");
+                self.put(Kind::Agent, EMPTIED, &true);
             }
             self.write_transaction()?;
         }
@@ -137,14 +230,19 @@ impl Store {
         written.map_err(|error| Error::Io(folder.join(commits::FILE), error))
     }
 
-    /// What to tell the operator while a restored backup keeps the agent paused.
+    /// What to tell the operator, until the next `resume`, of state that is not the last run's.
     pub fn restored_notice(&self) -> Option<String> {
-        let is_restored = matches!(self.get(Kind::Agent, RESTORED), Ok(Some(true)));
-        is_restored.then(|| RESTORED_NOTICE.into())
+        [(RESTORED, RESTORED_NOTICE), (EMPTIED, EMPTIED_NOTICE)]
+            .into_iter()
+            .find(|(key, _)| matches!(self.get(Kind::Agent, key), Ok(Some(true))))
+            .map(|(_, notice)| notice.into())
     }
 
     pub fn clear_restored_notice(&mut self) {
-        self.remove(Kind::Agent, RESTORED);
+        if self.restored_notice().is_some() {
+            self.remove(Kind::Agent, RESTORED);
+            self.remove(Kind::Agent, EMPTIED);
+        }
     }
 
     /// The store in `folder`, if there is one, for reading beside an agent or without one.
@@ -177,9 +275,13 @@ impl Store {
             db,
             pending: BTreeMap::new(),
             pending_history: VecDeque::new(),
+            unsaved_since: None,
             history_rows: limits::HISTORY_ROWS,
             commits: 0,
             lock: None,
+            files: open::Files::default(),
+            clocks: None,
+            stored_clocks: Clocks::default(),
         }
     }
 
@@ -263,13 +365,16 @@ impl Store {
     }
 
     /// Adds an entry to the history at the next commit.
-    pub fn note(&mut self, entry: Entry) {
+    pub fn note(&mut self, mut entry: Entry) {
+        self.unsaved_since.get_or_insert(entry.at);
+        // People compare the history with other logs, and ask for it by their own clock.
+        entry.at = self.clocks.unwrap_or_default().system_time(entry.at);
         self.pending_history.push_back(entry);
     }
 
     /// When the oldest entry that waits for a commit was made.
     pub fn unsaved_since(&self) -> Option<Time> {
-        self.pending_history.front().map(|entry| entry.at)
+        self.unsaved_since
     }
 
     pub fn keep_history(&mut self, rows: usize) {
@@ -316,6 +421,9 @@ impl Store {
     }
 
     fn write_pending(&mut self) -> Result<(), Error> {
+        if self.is_displaced() {
+            self.put_files_back()?;
+        }
         let before = self.commits;
         self.write_transaction()?;
         if self.commits != before
@@ -334,6 +442,7 @@ impl Store {
     }
 
     fn write_transaction(&mut self) -> Result<(), Error> {
+        let has_unstored_step = self.has_unstored_step();
         let transaction = self.db.transaction()?;
         let mut removes_secret = false;
         for ((kind, key), json) in &self.pending {
@@ -353,7 +462,18 @@ impl Store {
             commits = commits.saturating_add(1);
             transaction.prepare_cached("UPDATE commits SET count = ?")?.execute([commits])?;
         }
+        if let Some(Clocks { agent, system }) = self.clocks
+            && (has_unstored_step || !self.pending.is_empty())
+        {
+            transaction
+                .prepare_cached("UPDATE commits SET agent_time = ?, system_time = ?")?
+                .execute([format!("{agent:#}"), format!("{system:#}")])?;
+        }
         transaction.commit()?;
+        if has_unstored_step {
+            self.stored_clocks = self.clocks.unwrap_or_default();
+        }
+        self.unsaved_since = None;
         self.commits = commits;
         self.pending.clear();
         self.pending_history = VecDeque::new();

@@ -1,7 +1,7 @@
 //! Opening the state file, and refusing one that must not be touched.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nix::unistd::{AccessFlags, eaccess};
@@ -25,11 +25,11 @@ const SCHEMA: &str = "
         event TEXT NOT NULL, detail TEXT NOT NULL, request_id TEXT
     ) STRICT;";
 
-/// Format 2 counts its commits, has reasons in its history, and may hold records that a reader of
-/// format 1 would misread or drop. Every record of format 1 stays as it is.
+/// Format 2 counts and dates its commits, has reasons in its history, and may hold records that a
+/// reader of format 1 would misread or drop. Every record of format 1 stays as it is.
 const MIGRATION_TO_2: &str = "
-    CREATE TABLE commits (count INTEGER NOT NULL) STRICT;
-    INSERT INTO commits VALUES (0);
+    CREATE TABLE commits (count INTEGER NOT NULL, agent_time TEXT, system_time TEXT) STRICT;
+    INSERT INTO commits (count) VALUES (0);
     ALTER TABLE history ADD COLUMN reason TEXT;
     PRAGMA user_version = 2;";
 
@@ -48,8 +48,11 @@ pub fn lock(folder: &Path) -> Result<File, Error> {
 }
 
 pub fn for_writing(path: &Path) -> Result<Connection, Error> {
+    if for_reading(path)?.is_none() {
+        replace(path, &in_memory()?)?;
+    }
+    // SQLite would open a file that cannot be written for reading only.
     private_file(path)?;
-    let is_new = inspect(path)?.is_none();
     make_private(path);
     let db = Connection::open(path)?;
     db.execute_batch(
@@ -57,12 +60,54 @@ pub fn for_writing(path: &Path) -> Result<Connection, Error> {
          PRAGMA cache_size = -512; PRAGMA wal_autocheckpoint = 256; PRAGMA busy_timeout = 100;
          PRAGMA journal_size_limit = 1048576; PRAGMA temp_store = MEMORY;",
     )?;
-    if is_new {
-        create_schema(&db)?;
-    } else if db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? == 1 {
+    if db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? == 1 {
         db.execute_batch(&format!("BEGIN; {MIGRATION_TO_2} COMMIT;"))?;
     }
     Ok(db)
+}
+
+/// Makes a copy of `source` the state file. It appears whole or not at all, so an empty one is damaged.
+pub fn replace(path: &Path, source: &Connection) -> Result<(), Error> {
+    let unusable = |error| Error::Io(path.into(), error);
+    let draft = path.with_extension("db-new");
+    private_file(&draft)?.set_len(0).map_err(unusable)?;
+    // A relative path could be taken for a URI.
+    let target = std::path::absolute(&draft).map_err(unusable)?;
+    source.execute("VACUUM INTO CAST(? AS TEXT)", [target.as_os_str().as_encoded_bytes()])?;
+    private_file(&draft)?.sync_all().map_err(unusable)?;
+    for extension in ["db-wal", "db-shm"] {
+        if let Err(error) = fs::remove_file(path.with_extension(extension))
+            && error.kind() != std::io::ErrorKind::NotFound
+        {
+            return Err(unusable(error));
+        }
+    }
+    fs::rename(&draft, path).map_err(unusable)
+}
+
+/// A file's device and inode. `None` if it is missing.
+pub type Identity = Option<(u64, u64)>;
+
+/// The files that an open store depends on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Files {
+    pub state: Identity,
+    pub is_emptied: bool,
+    pub log: Identity,
+    pub lock: Identity,
+}
+
+impl Files {
+    pub fn find(path: &Path) -> Self {
+        let identity = |found: &fs::Metadata| (found.dev(), found.ino());
+        let state = fs::metadata(path).ok();
+        Self {
+            state: state.as_ref().map(identity),
+            is_emptied: state.is_some_and(|found| found.len() == 0),
+            log: fs::metadata(path.with_extension("db-wal")).ok().as_ref().map(identity),
+            lock: fs::metadata(path.with_file_name("lock")).ok().as_ref().map(identity),
+        }
+    }
 }
 
 /// Closes the state file and the files beside it to other users. A copy may have opened them.
@@ -80,12 +125,20 @@ fn make_private(state_file: &Path) {
     }
 }
 
-/// `None` if the file is missing or empty.
+/// `None` if there is no state file, and no log of one.
 pub fn for_reading(path: &Path) -> Result<Option<Connection>, Error> {
-    match File::open(path).map(drop) {
-        Ok(()) => inspect(path),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::Io(path.into(), error)),
+    let damaged = |cause: &str| Err(Error::Damaged(path.into(), cause.into()));
+    // SQLite would take either case for a new database, and delete the log.
+    match File::open(path).and_then(|file| file.metadata()) {
+        Ok(found) if found.len() == 0 => damaged("it is empty"),
+        Ok(_) => inspect(path).map(Some),
+        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+            Err(Error::Io(path.into(), error))
+        }
+        Err(_) if fs::metadata(path.with_extension("db-wal")).is_ok_and(|log| log.len() > 0) => {
+            damaged("it is missing, and only its log is left")
+        }
+        Err(_) => Ok(None),
     }
 }
 
@@ -106,8 +159,8 @@ fn create_schema(db: &Connection) -> rusqlite::Result<()> {
     ))
 }
 
-/// Checks the file through a connection that cannot write to it. `None` means that it is empty.
-fn inspect(path: &Path) -> Result<Option<Connection>, Error> {
+/// Checks the file through a connection that cannot write to it.
+fn inspect(path: &Path) -> Result<Connection, Error> {
     // With no log to replay, `immutable` keeps SQLite from creating files beside the database,
     // which a reader such as root would then own.
     let immutable = u8::from(!path.with_extension("db-wal").exists());
@@ -129,9 +182,9 @@ fn inspect(path: &Path) -> Result<Option<Connection>, Error> {
             _ => error.into(),
         })?;
     match found {
-        (0, 0, 0, _) => Ok(None),
+        (0, 0, 0, _) => Err(damaged("it has no tables".into())),
         (_, format, ..) if format > FORMAT => Err(Error::Newer(path.into(), format)),
-        (APPLICATION, 1..=FORMAT, _, check) if check == "ok" => Ok(Some(db)),
+        (APPLICATION, 1..=FORMAT, _, check) if check == "ok" => Ok(db),
         (APPLICATION, 1..=FORMAT, _, check) => Err(damaged(check.replace('\n', " "))),
         _ => Err(damaged("it is another program's database".into())),
     }

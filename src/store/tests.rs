@@ -253,3 +253,90 @@ fn secrets_stay_put_files_that_others_may_read_are_closed_at_the_start() {
         .collect();
     assert_eq!(modes, [0o600; 5]);
 }
+
+#[test]
+fn accepted_means_finished_an_emptied_or_missing_file_beside_its_log_is_refused_and_untouched() {
+    let (live, crashed) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let _store = filled(live.path());
+    for (path, bytes) in files(live.path()) {
+        fs::write(crashed.path().join(path.file_name().unwrap()), bytes).unwrap();
+    }
+    let path = crashed.path().join(FILE);
+    let is_refused = |says: &str| {
+        let before = files(crashed.path());
+        assert!(Store::open(crashed.path()).err().unwrap().to_string().contains(says));
+        assert!(Store::read_only(crashed.path()).is_err());
+        assert!(files(crashed.path()) == before);
+    };
+    fs::write(&path, "").unwrap();
+    is_refused("it is empty");
+    fs::remove_file(&path).unwrap();
+    is_refused("only its log is left");
+
+    fs::remove_file(path.with_extension("db-wal")).unwrap();
+    let mut store = Store::open(crashed.path()).unwrap();
+    assert!(store.restored_notice().unwrap().contains("no jobs"));
+    store.clear_restored_notice();
+    assert_eq!(store.restored_notice(), None);
+}
+
+#[test]
+fn accepted_means_finished_files_that_are_removed_under_the_store_are_written_again() {
+    for removed in ["", "state.db", "state.db-wal", "lock"] {
+        let parent = tempfile::tempdir().unwrap();
+        let folder = parent.path().join("state");
+        let mut store = filled(&folder);
+        assert!(!store.needs_upkeep());
+        if removed.is_empty() {
+            fs::remove_dir_all(&folder).unwrap();
+        } else {
+            fs::remove_file(folder.join(removed)).unwrap();
+        }
+        assert!(store.needs_upkeep());
+        store.put(Kind::Job, "later", &1);
+        store.commit().unwrap();
+        assert!(!store.needs_upkeep() && matches!(Store::open(&folder), Err(Error::InUse(_))));
+        let beside = Store::read_only(&folder).unwrap().unwrap();
+        assert_eq!(beside.keys(Kind::Job).unwrap().len(), 501, "{removed}");
+        drop((beside, store));
+        assert_eq!(Store::open(&folder).unwrap().restored_notice(), None);
+    }
+}
+
+#[test]
+fn a_file_that_is_put_in_place_of_the_open_one_is_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut store = filled(folder.path());
+    fs::write(folder.path().join("other"), "another file").unwrap();
+    fs::rename(folder.path().join("other"), folder.path().join(FILE)).unwrap();
+    store.put(Kind::Job, "later", &1);
+    assert!(matches!(store.commit(), Err(Error::Replaced(_))));
+    drop(store);
+    assert_eq!(fs::read(folder.path().join(FILE)).unwrap(), b"another file");
+}
+
+#[test]
+fn a_step_of_the_clock_neither_ends_a_stored_deadline_nor_prolongs_it() {
+    let hour = |count: u64| Time::default() + std::time::Duration::from_hours(count);
+    // The agent's clock reads 100 at the last commit, and the deadline is 5 hours later.
+    for (system_then, restart, deadline) in
+        [(100, 101, 105), (148, 149, 153), (52, 53, 57), (100, 10, 15)]
+    {
+        let folder = tempfile::tempdir().unwrap();
+        let mut store = Store::open(folder.path()).unwrap();
+        let job = |expires| serde_json::json!({"expires": expires, "last_call": hour(0), "before": {"moved_at": hour(9)}});
+        store.note_clocks(Clocks { agent: hour(100), system: hour(100) });
+        store.put(Kind::Job, "job", &job(hour(105)));
+        store.commit().unwrap();
+        store.note_clocks(Clocks { agent: hour(100), system: hour(system_then) });
+        store.note(Entry { at: hour(100), ..entry("node", 0) });
+        store.commit().unwrap();
+        drop(store);
+        for _start in 0..2 {
+            let mut store = Store::open(folder.path()).unwrap();
+            store.correct_times(hour(restart)).unwrap();
+            assert_eq!(store.get(Kind::Job, "job").unwrap(), Some(job(hour(deadline))));
+            assert_eq!(store.history(None, 1).unwrap()[0].at, hour(system_then));
+        }
+    }
+}

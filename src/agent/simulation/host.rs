@@ -187,7 +187,7 @@ impl Host {
                 Due::Step(Step { pool: other, .. }) | Due::Event(other, _) => *other == pool,
             });
             let busy = busy.count();
-            let has_thread = self.agent().pools().any(|it| it.0 == pool && busy < it.1);
+            let has_thread = self.agent().pools().get(&pool).is_some_and(|size| busy < *size);
             assert!(has_thread, "everything has a ceiling: step {} of {pool:?}", busy + 1);
             self.later(Duration::ZERO, Due::Step(step));
         }

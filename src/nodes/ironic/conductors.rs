@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::call::Fault;
 use crate::config::Scope;
 use crate::limits;
 use crate::nodes::rules::ring::{Member, Ring, is_named};
 use crate::nodes::rules::{Node, scope, watchdog};
+use crate::openstack::item;
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
 
@@ -41,12 +42,15 @@ impl Health {
 pub fn list(api: &Api) -> Result<Ring, Fault> {
     #[derive(Deserialize)]
     struct List {
-        conductors: Vec<Member>,
+        conductors: Vec<Map<String, Value>>,
         next: Option<String>,
     }
+    // A ring that lacked one conductor would give its nodes to others, so an odd one is an error.
+    let member = |fields| item::read(fields).map_err(|odd| odd.fault("conductor"));
     let page = |reply: &Reply| {
-        api.decode(reply)
-            .map(|List { conductors, next }| Page { items: conductors, has_more: next.is_some() })
+        let List { conductors, next } = api.decode(reply)?;
+        let items = conductors.into_iter().map(member).collect::<Result<_, _>>()?;
+        Ok(Page { items, has_more: next.is_some() })
     };
     api.list("/v1/conductors?detail=true", |member: &Member| &member.hostname, page).map(Ring)
 }

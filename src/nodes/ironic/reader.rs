@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 use super::conductors::{self, Health};
 use super::steps;
@@ -14,7 +15,8 @@ use crate::limits;
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::ring::Ring;
 use crate::nodes::rules::steps::Steps;
-use crate::nodes::rules::{Node, State, is_possible_name, scope};
+use crate::nodes::rules::{Node, State, UNREADABLE, is_possible_name, scope};
+use crate::openstack::item::{self, Odd};
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
 use crate::text::is_uuid;
@@ -282,9 +284,18 @@ impl<'a> Reader<'a> {
             nodes: Vec<Node>,
             next: Option<String>,
         }
-        let Nodes { nodes, next } = self.api.decode(reply)?;
+        #[derive(Deserialize)]
+        struct Unchecked {
+            nodes: Vec<Map<String, Value>>,
+            next: Option<String>,
+        }
         self.reading.date = self.reading.date.or(reply.date);
-        Ok(Page { items: nodes, has_more: next.is_some() })
+        if let Ok(Nodes { nodes, next }) = self.api.decode(reply) {
+            return Ok(Page { items: nodes, has_more: next.is_some() });
+        }
+        let Unchecked { nodes, next } = self.api.decode(reply)?;
+        let items = nodes.into_iter().map(|fields| item::read(fields).or_else(stand_in));
+        Ok(Page { items: items.collect::<Result<_, _>>()?, has_more: next.is_some() })
     }
 
     /// Lists the fleet, or as much of it as has all of `sought`.
@@ -354,8 +365,9 @@ impl<'a> Reader<'a> {
         }
         let conductor = if self.reading.version >= CONDUCTORS { ",conductor" } else { "" };
         let path = format!("/v1/nodes/{}?fields={}{conductor}", escape(&name), self.fields);
-        match self.api.find(&path) {
-            Ok(Some(node)) => {
+        match self.api.find(&path).map(|found| found.map(item::read)) {
+            Ok(Some(Err(odd))) => self.reading.unreadable.push((name, odd.fault("node"))),
+            Ok(Some(Ok(node))) => {
                 let node = self.keep(Node { is_placed: true, ..node });
                 if *node.uuid != name && node.label() != name {
                     self.reading.aliases.insert(name, Arc::clone(&node.uuid));
@@ -374,7 +386,7 @@ impl<'a> Reader<'a> {
 
     fn lacking(&self, wanted: &Wanted) -> BTreeSet<String> {
         let mut lacking = wanted.nodes.clone();
-        for node in &self.reading.nodes {
+        for node in self.reading.nodes.iter().filter(|node| !node.is_unreadable()) {
             for name in [&*node.uuid, node.label()] {
                 if node.is_placed || !wanted.unplaced.contains(name) {
                     lacking.remove(name);
@@ -415,6 +427,20 @@ impl<'a> Reader<'a> {
         }
         Arc::new(node)
     }
+}
+
+/// What takes the place of a node whose record cannot be read, so that it is listed and reported.
+fn stand_in(odd: Odd) -> Result<Node, Fault> {
+    Ok(Node {
+        uuid: odd.text("uuid").ok_or_else(|| odd.fault("node"))?.into(),
+        name: odd.text("name").map(Into::into),
+        provision_state: State::Unknown(UNREADABLE.into()),
+        last_error: Some(format!("its record in Ironic {}", odd.problem).into()),
+        driver: odd.text("driver").map(Into::into),
+        conductor_group: odd.text("conductor_group").map(Into::into),
+        shard: odd.text("shard").map(Into::into),
+        ..Node::default()
+    })
 }
 
 pub fn children(version: u32) -> &'static str {

@@ -28,7 +28,7 @@ pub mod triage;
 mod verb;
 pub mod watchdog;
 
-pub use node::{Node, fill_in, is_possible_name};
+pub use node::{Node, UNREADABLE, fill_in, is_possible_name};
 pub use snapshot::Snapshot;
 pub use state::State;
 pub use verb::Verb;

@@ -11,6 +11,9 @@ use crate::time::Time;
 /// Ironic's `last_error` after it refused work for want of a worker and rolled the node back.
 pub const NO_WORKERS: &str = "No free conductor workers available";
 
+/// The state that is shown for a node whose record cannot be read.
+pub const UNREADABLE: &str = "unreadable";
+
 /// A node as Ironic lists it. Fields that the server is too old to know keep their defaults.
 ///
 /// A whole fleet of these is kept, so texts that many nodes have in common are shared.
@@ -105,6 +108,11 @@ impl Node {
     /// Whether a conductor's worker is, or should be, busy with the node.
     pub fn takes_worker(&self) -> bool {
         self.provision_state.is_working() || self.target_power_state.is_some()
+    }
+
+    /// Whether this only stands in for a record that cannot be read. Nothing is decided on it.
+    pub fn is_unreadable(&self) -> bool {
+        self.provision_state.as_str() == UNREADABLE
     }
 
     pub fn was_refused(&self) -> bool {

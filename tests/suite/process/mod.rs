@@ -4,8 +4,10 @@
 mod answers;
 mod clients;
 mod disk;
+mod hosts;
 mod kills;
 mod oversize;
+mod reloads;
 mod secrets;
 mod shapes;
 mod signals;

@@ -1,0 +1,78 @@
+//! Which Ironic the accepted jobs are for.
+//!
+//! A new address may be the same Ironic, or a mistake. To another Ironic the jobs' nodes are missing,
+//! which would end every job. So its readings count only once one of them has shown such a node.
+
+use super::ironic::{ReadError, Reading};
+use super::jobs::JobTable;
+use super::read::Read;
+use crate::call::Fault;
+use crate::engine::Context;
+use crate::store::{self, Kind};
+use crate::time::Time;
+
+const KEY: &str = "ironic";
+
+const ANOTHER_IRONIC: &str = "[nodes] has changed, and this Ironic has none of the nodes of the \
+    accepted jobs, so they wait. Put the old address or login back; if this one is meant, run \
+    `pointsman node reset`, which ends those jobs";
+
+/// Each Ironic is known by its [`crate::credentials::Cloud::place`].
+pub struct Origin {
+    of_jobs: Option<u64>,
+    configured: u64,
+    configured_at: Time,
+}
+
+impl Origin {
+    pub fn load(configured: u64, context: &Context) -> Result<Self, store::Error> {
+        let of_jobs = context.store.get(Kind::Agent, KEY)?;
+        Ok(Self { of_jobs, configured, configured_at: Time::default() })
+    }
+
+    /// Returns whether it has changed.
+    pub fn configure(&mut self, configured: u64, now: Time) -> bool {
+        let has_changed = configured != self.configured;
+        if has_changed {
+            self.configured = configured;
+            self.configured_at = now;
+        }
+        has_changed
+    }
+
+    /// Whether `read` went to the Ironic of earlier settings.
+    pub fn is_outdated(&self, read: &Read) -> bool {
+        read.asked < self.configured_at
+    }
+
+    /// A node that each poll has to ask for, while it is not known whether this is its Ironic.
+    pub fn witness<'j>(&self, jobs: &'j JobTable) -> Option<&'j str> {
+        if self.of_jobs.is_none_or(|place| place == self.configured) {
+            return None;
+        }
+        jobs.all().next().map(|job| job.node.as_str())
+    }
+
+    pub fn check(
+        &mut self,
+        reading: Box<Reading>,
+        jobs: &JobTable,
+        context: &mut Context,
+    ) -> Result<Box<Reading>, ReadError> {
+        if self.witness(jobs).is_some()
+            && !reading.nodes.iter().any(|node| jobs.newest_of(&node.uuid).is_some())
+        {
+            return Err(Fault::NotSent(ANOTHER_IRONIC.into()).into());
+        }
+        self.accept(context);
+        Ok(reading)
+    }
+
+    /// Takes the configured Ironic for that of the jobs.
+    pub fn accept(&mut self, context: &mut Context) {
+        if self.of_jobs != Some(self.configured) {
+            self.of_jobs = Some(self.configured);
+            context.store.put(Kind::Agent, KEY, &self.configured);
+        }
+    }
+}
