@@ -205,6 +205,9 @@ pub const REQUEST_MEMORY_BYTES: usize = INPUT_MEMORY_BYTES + 2 * PAYLOAD_MEMORY_
 /// Nodes in one request over the control socket. The command splits longer lists.
 pub const REQUEST_NODES: usize = 10_000;
 
+/// Unknown routers in one request for which a similar name is sought, each time in the whole fleet.
+pub const SUGGESTIONS: usize = 5;
+
 /// Clients of the control socket at one time.
 pub const CONTROL_CLIENTS: usize = 64;
 

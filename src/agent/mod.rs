@@ -171,6 +171,9 @@ impl Agent {
         if self.routers.as_ref().is_some_and(|routers| !routers.accepts_lease(lease)) {
             return Err("the group and the ttl of [routers.lease], and whether there is one, change only at a restart".into());
         }
+        if let (Some(lane), Some(settings)) = (&self.routers, &config.routers) {
+            routers::check_clouds(lane, settings, &clients.routers)?;
+        }
         self.configure(config, clients).map_err(|error| error.to_string())
     }
 

@@ -105,11 +105,12 @@ fn act(
     };
     let mut read_error = None;
     let mut results: Vec<RouterResult> = submit(names)?;
-    for result in &mut results {
-        while wait && result.outcome == Outcome::Busy {
+    for index in 0..results.len() {
+        while wait && results[index].outcome == Outcome::Busy {
             sleep(TICK);
-            *result = submit(Some(vec![result.router.clone()]))?.pop().unwrap_or(result.clone());
+            offer_again(&mut results[index..], &submit)?;
         }
+        let result = &mut results[index];
         // Whether a VM can be rebuilt is known only after its preflight check.
         let is_followed = wait || matches!(action, RouterAction::Rebuild { .. });
         if !is_followed || !result.outcome.is_pending() {
@@ -146,6 +147,31 @@ fn act(
         return Err(Failure::Unreachable(error));
     }
     report::verdict("router", results.iter().map(|result| result.outcome))
+}
+
+/// Offers the routers that found the queue full again, many at a time, since each request may cost a
+/// sweep. It stops at the first part that does not fit.
+fn offer_again(
+    results: &mut [RouterResult],
+    submit: &impl Fn(Option<Vec<String>>) -> Result<Vec<RouterResult>, Failure>,
+) -> Result<(), Failure> {
+    let mut busy = results.iter_mut().filter(|result| result.outcome == Outcome::Busy);
+    let mut size = 1;
+    loop {
+        let part: Vec<&mut RouterResult> = busy.by_ref().take(size).collect();
+        if part.is_empty() {
+            return Ok(());
+        }
+        let answers = submit(Some(part.iter().map(|result| result.router.clone()).collect()))?;
+        let is_full = answers.iter().any(|answer| answer.outcome == Outcome::Busy);
+        for (result, answer) in part.into_iter().zip(answers) {
+            *result = answer;
+        }
+        if is_full {
+            return Ok(());
+        }
+        size *= 16;
+    }
 }
 
 /// Why the command has stopped following a request.

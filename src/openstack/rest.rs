@@ -198,22 +198,8 @@ impl Api {
     }
 
     /// Scans a listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.
-    /// An odd item fails it.
+    /// Returns the items that cannot be read.
     pub fn scan_linked<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        kind: &str,
-        id: fn(&T) -> &str,
-        take: &mut dyn FnMut(T),
-    ) -> Result<(), Fault> {
-        match self.scan_linked_around_odd(path, kind, id, take)?.first() {
-            Some(odd) => Err(odd.fault(kind.trim_end_matches('s'))),
-            None => Ok(()),
-        }
-    }
-
-    /// The same, but it returns the odd items.
-    pub fn scan_linked_around_odd<T: DeserializeOwned>(
         &self,
         path: &str,
         kind: &str,
@@ -260,7 +246,10 @@ impl Api {
         id: fn(&T) -> &str,
     ) -> Result<Vec<T>, Fault> {
         let mut all = Vec::new();
-        self.scan_linked(path, kind, id, &mut |item| all.push(item)).map(|()| all)
+        match self.scan_linked(path, kind, id, &mut |item| all.push(item))?.first() {
+            Some(odd) => Err(odd.fault(kind.trim_end_matches('s'))),
+            None => Ok(all),
+        }
     }
 }
 

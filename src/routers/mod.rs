@@ -12,6 +12,7 @@ pub mod lease;
 mod queue;
 mod registry;
 mod reload;
+mod renames;
 mod report;
 mod requests;
 mod router;
@@ -28,7 +29,7 @@ use crate::call::{CallResult, Fault};
 use crate::http::Transport;
 use crate::time::Time;
 pub use lane::Routers;
-pub use reload::Reload;
+pub use reload::{Reload, check_clouds};
 use rules::goal::Goal;
 use rules::record::Change;
 

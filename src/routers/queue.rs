@@ -70,6 +70,8 @@ pub struct WorkQueue {
     timers: BTreeSet<(Rank, Time, String)>,
     /// The routers whose step has not come back. One that is removed meanwhile stays here.
     working: BTreeMap<String, Assignment>,
+    /// When the router that left the front of the queue last had entered it.
+    served_until: Time,
 }
 
 impl WorkQueue {
@@ -81,6 +83,7 @@ impl WorkQueue {
             queue: Queue::new(size),
             timers: BTreeSet::new(),
             working: BTreeMap::new(),
+            served_until: Time::default(),
         }
     }
 
@@ -164,13 +167,21 @@ impl WorkQueue {
         self.set(name, Some(Schedule::Due { at, rank, step }));
     }
 
-    /// Queues a reading for an operator. Returns whether it joined one that was queued or running.
+    /// Queues a reading for an operator. Returns whether it joined one that was waiting or running.
     pub fn request(&mut self, name: &str, rank: Rank, now: Time) -> Result<bool, Full<String>> {
         if let Some(Schedule::Queued { .. } | Schedule::Working { .. }) = self.schedules.get(name) {
             self.schedule(name, rank, now, Next::Read);
             return Ok(true);
         }
-        self.offer(name, Next::Read, now).map(|()| false)
+        match self.offer(name, Next::Read, now) {
+            Ok(()) => Ok(false),
+            // In a busy fleet the queue is always full, and this router has a turn coming already.
+            Err(_) if self.pending_since(name, now).is_some() => {
+                self.schedule(name, rank, now, Next::Read);
+                Ok(true)
+            }
+            Err(full) => Err(full),
+        }
     }
 
     /// Marks the router as queued if `try_send` agrees, and otherwise leaves it as it was.
@@ -232,7 +243,7 @@ impl WorkQueue {
             }
         }
         while self.is_free(WorkerKind::General)
-            && let Some(name) = self.queue.take()
+            && let Some(name) = self.longest_waiting()
         {
             start(self, name, WorkerKind::General, context);
         }
@@ -285,6 +296,20 @@ impl WorkQueue {
         }
         self.assign(name, &step, kind, context.now);
         Some(step)
+    }
+
+    /// The front of the queue, unless a troubled router that found no room there has been overtaken.
+    fn longest_waiting(&mut self) -> Option<String> {
+        let key = |at| (Rank { is_new_work: true, is_troubled: true }, at, String::new());
+        let overtaken = key(Time::default())..key(self.served_until);
+        if let Some((.., name)) = self.timers.range(overtaken).next() {
+            return Some(name.clone());
+        }
+        let name = self.queue.take()?;
+        if let Some(Schedule::Queued { since, .. }) = self.schedules.get(&name) {
+            self.served_until = *since;
+        }
+        Some(name)
     }
 
     fn first_due(&self, rank: Rank, context: &mut Context) -> Option<String> {
@@ -360,6 +385,24 @@ mod tests {
         assert_eq!(dispatch(&mut queue), ["old"]);
         queue.release("new");
         assert_eq!(dispatch(&mut queue), [""; 0]);
+    }
+
+    #[test]
+    fn the_sick_are_not_starved_by_routine_work_that_keeps_the_queue_full() {
+        let (mut queue, context) = (WorkQueue::new(1, 2), &mut Context::for_test());
+        for name in ["a", "b", "c", "d", "bad"] {
+            queue.schedule(name, rank(name), context.now, Next::AskGuest);
+        }
+        let mut served = BTreeSet::new();
+        for _turn in 0..10 {
+            context.tick(context.now);
+            for (name, _) in queue.dispatch(|name| Some(rank(name)), context) {
+                queue.release(&name);
+                queue.schedule(&name, rank(&name), context.now, Next::AskGuest);
+                served.insert(name);
+            }
+        }
+        assert_eq!(served.len(), 5, "{served:?}");
     }
 
     #[test]

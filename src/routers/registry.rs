@@ -8,8 +8,9 @@ use std::sync::Arc;
 
 use super::CloudName;
 use super::lease::Changes;
+use super::renames::{self, Heirs};
 use super::router::{ActiveRouter, IdleRouter, Origin, ReadError};
-use super::rules::facts::{Guest, View};
+use super::rules::facts::{Guest, MADE_FOR, View};
 use super::rules::goal::{self, Goal};
 use super::rules::inventory::{Inventory, digest};
 use super::rules::record::{Record, State};
@@ -58,6 +59,8 @@ pub struct Registry {
     is_group_paused: bool,
     /// While the agent holds a lease, the records that have changed and are not in etcd yet.
     unshared: Option<BTreeSet<String>>,
+    /// The routers whose settings are newer than the sweep under way.
+    unswept: BTreeSet<String>,
 }
 
 /// A change to the set of routers, with every record that it needs already read.
@@ -68,6 +71,8 @@ pub struct Update {
     new_active: Vec<ActiveRouter>,
     new_idle: Vec<IdleRouter>,
     leaving: BTreeMap<String, Record>,
+    /// By their former names. Their records are among `new_active`.
+    renamed: BTreeMap<String, String>,
     /// Stored records that belong to no router.
     unclaimed: BTreeMap<String, Record>,
     /// Tags may yet declare routers that are missing now, so their work is not cancelled.
@@ -202,17 +207,33 @@ impl Registry {
         settings: &config::Routers,
         context: &Context,
     ) -> Result<Update, store::Error> {
-        for (spec, _) in self.specs().filter(|(spec, origin)| !stays(&spec.name, *origin)) {
-            let record = match self.active(&spec.name) {
-                Some(router) => router.record.clone(),
-                None => stored(&spec.name, settings, context)?,
-            };
-            update.leaving.insert(spec.name.clone(), record);
-        }
         let mut unclaimed = context.store.keys(Kind::Router)?;
+        let mut inherited = BTreeMap::new();
+        for (former, heir, record) in
+            self.find_renames(specs, &unclaimed, &stays, settings, context)?
+        {
+            unclaimed.remove(&former);
+            inherited.insert(heir.clone(), record);
+            update.renamed.insert(former, heir);
+        }
+        for (spec, origin) in self.specs() {
+            if !stays(&spec.name, origin) && !update.renamed.contains_key(&spec.name) {
+                update
+                    .leaving
+                    .insert(spec.name.clone(), self.record(&spec.name, settings, context)?);
+            }
+        }
         for spec in specs.iter().cloned() {
             let name = &spec.name;
             let has_record = unclaimed.remove(name);
+            if let Some(record) = inherited.remove(name) {
+                update.new_active.push(*ActiveRouter::new(spec, origin, record));
+                continue;
+            }
+            if update.renamed.contains_key(name) {
+                update.new_idle.push(IdleRouter::unread(spec, origin, &Record::default()));
+                continue;
+            }
             if self.active.contains_key(name) || self.idle(name).is_some_and(|old| old.spec == spec)
             {
                 update.staying.push((spec, origin));
@@ -239,20 +260,117 @@ impl Registry {
         Ok(update)
     }
 
-    /// Returns the routers that have left. Nothing in the cloud is touched.
+    fn record(
+        &self,
+        name: &str,
+        settings: &config::Routers,
+        context: &Context,
+    ) -> Result<Record, store::Error> {
+        match self.active(name).map(|router| &router.record).or(self.dropped.get(name)) {
+            Some(record) => Ok(record.clone()),
+            None => stored(name, settings, context),
+        }
+    }
+
+    /// Each former name, with the new one and the record that goes over to it.
+    fn find_renames(
+        &self,
+        specs: &[Arc<Router>],
+        stored_names: &BTreeSet<String>,
+        stays: impl Fn(&str, Origin) -> bool,
+        settings: &config::Routers,
+        context: &Context,
+    ) -> Result<Vec<(String, String, Record)>, store::Error> {
+        let mut heirs = Heirs::default();
+        let mut keeping = BTreeSet::new();
+        for spec in specs {
+            let keeps_server = match self.spec(&spec.name) {
+                Some((old, _)) if old.server == spec.server => true,
+                _ => renames::is_same_server(&self.record(&spec.name, settings, context)?, spec),
+            };
+            if keeps_server {
+                keeping.insert(&spec.name);
+            } else {
+                heirs.add(spec);
+            }
+        }
+        let mut found = Vec::new();
+        if heirs.is_empty() {
+            return Ok(found);
+        }
+        let given: BTreeSet<&String> = specs.iter().map(|spec| &spec.name).collect();
+        for name in stored_names.iter().filter(|name| !keeping.contains(name)) {
+            let former = self.spec(name);
+            if !given.contains(name) && former.is_some_and(|(_, origin)| stays(name, origin)) {
+                continue;
+            }
+            let mut record = self.record(name, settings, context)?;
+            if let Some(heir) = heirs.take(&record, former.map(|(spec, _)| spec)) {
+                // As after a restart, the answer to a call that is under way is never taken in.
+                record.resume(settings, context.now);
+                found.push((
+                    name.clone(),
+                    heir.name.clone(),
+                    renames::hand_over(record, name, heir),
+                ));
+            }
+        }
+        Ok(found)
+    }
+
+    /// Moves the stored records of the routers that `update` renames.
+    fn rename(&mut self, update: &Update, context: &mut Context) {
+        for (former, name) in &update.renamed {
+            self.active.remove(former);
+            self.idle.remove(former);
+            self.dropped.remove(former);
+            context.store.remove(Kind::Router, former);
+            self.mark_unshared([former.clone(), name.clone()]);
+            context.record(Notice {
+                subject: name,
+                event: "renamed",
+                detail: format!(
+                    "it has the server of {former}, and keeps its counters and its work"
+                ),
+                log: Some(log::Level::Info),
+                ..Notice::default()
+            });
+        }
+        let names: BTreeSet<&String> = update.renamed.values().collect();
+        for router in update.new_active.iter().filter(|router| names.contains(&router.spec.name)) {
+            context.store.put(Kind::Router, &router.spec.name, &router.record);
+        }
+    }
+
+    /// Keeps the sweep under way from judging the routers that `update` adds or changes.
+    pub fn exclude_from_sweep(&mut self, update: &Update) {
+        let added = update.new_active.iter().map(|router| &router.spec);
+        let added = added.chain(update.new_idle.iter().map(|router| &router.spec));
+        let changed =
+            update.staying.iter().map(|(spec, _)| spec).filter(|spec| {
+                self.active.get(&spec.name).is_some_and(|router| router.spec != **spec)
+            });
+        self.unswept.extend(added.chain(changed).map(|spec| spec.name.clone()));
+    }
+
+    pub fn is_excluded_from_sweep(&self, name: &str) -> bool {
+        self.unswept.contains(name)
+    }
+
+    pub fn include_all_in_sweep(&mut self) {
+        self.unswept.clear();
+    }
+
+    /// Returns the routers that have left or are renamed. Nothing in the cloud is touched.
     pub fn apply(&mut self, update: Update, context: &mut Context) -> BTreeSet<String> {
-        let left: BTreeSet<String> = update.leaving.keys().cloned().collect();
+        self.rename(&update, context);
+        let renamed = update.renamed.keys().chain(update.renamed.values());
+        let left: BTreeSet<String> = update.leaving.keys().chain(renamed).cloned().collect();
         for (name, record) in update.leaving {
             log::info!("router {name}: no longer managed; its VM and ports stay as they are");
             self.active.remove(&name);
             self.idle.remove(&name);
             self.dropped.insert(name, record);
-        }
-        if update.awaits_discovery {
-            // The settings that discovered routers inherit may have changed.
-            for router in self.active.values_mut().filter(|router| router.origin == Origin::Tag) {
-                router.goal = None;
-            }
         }
         for (spec, origin) in update.staying {
             if let Some(router) = self.active.get_mut(&spec.name) {
@@ -285,6 +403,13 @@ impl Registry {
         }
         self.pairs = pairs;
         left
+    }
+
+    /// For when the settings that discovered routers inherit may have changed.
+    pub fn forget_discovered_goals(&mut self) {
+        for router in self.active.values_mut().filter(|router| router.origin == Origin::Tag) {
+            router.goal = None;
+        }
     }
 
     /// Cancels the disruptions of the routers that have left, and removes records whose time is up.
@@ -448,8 +573,16 @@ impl Registry {
         }
     }
 
-    pub fn set_view(&mut self, name: &str, view: View) {
+    pub fn set_view(&mut self, name: &str, mut view: View) {
         if let Some(router) = self.active.get_mut(name) {
+            let former_names = &router.record.former_names;
+            for port in &mut view.ports {
+                if port.made_for().is_some_and(|owner| former_names.contains(owner))
+                    && router.record.managed.contains_key(&port.id)
+                {
+                    Arc::make_mut(port).description = Some(format!("{MADE_FOR}{name}"));
+                }
+            }
             router.view = view;
         }
     }
@@ -480,7 +613,9 @@ impl Registry {
     /// Marks the idle routers that differ from what they were.
     pub fn compare_idle(&mut self, inventories: &BTreeMap<CloudName, Inventory>) {
         for router in self.idle.values_mut() {
-            if let Some(inventory) = inventories.get(&router.spec.cloud) {
+            if let Some(inventory) = inventories.get(&router.spec.cloud)
+                && !self.unswept.contains(&router.spec.name)
+            {
                 let claims = router.claims();
                 let (goal, view) =
                     goal::resolve(inventory, &router.spec, claims.first().map(String::as_str));
@@ -672,6 +807,35 @@ mod tests {
         sync(&mut registry, &["edge"], &mut context);
         let record = &registry.active("edge").unwrap().record;
         assert_eq!((record.reboots, &record.rebuild), (1, &None));
+    }
+
+    #[test]
+    fn a_record_follows_its_server_through_a_swap_of_names_and_a_restart() {
+        let (mut registry, mut context) = (Registry::default(), Context::for_test());
+        let configure = |registry: &mut Registry,
+                         routers: [(&str, &str); 2],
+                         context: &mut Context| {
+            let mut settings = config::Routers::default();
+            for (name, server) in routers {
+                let spec = Router { name: name.into(), server: server.into(), ..Router::default() };
+                settings.list.push(Arc::new(spec));
+            }
+            registry.apply(registry.prepare_sync(&settings, context).unwrap(), context);
+            routers.map(|(name, _)| {
+                registry.activate(name, &settings, context).unwrap();
+                registry.active(name).unwrap().record.reboots
+            })
+        };
+        configure(&mut registry, [("a", "one"), ("b", "two")], &mut context);
+        for (name, server, reboots) in [("a", "one", 1), ("b", "two", 2)] {
+            registry.edit(name, &mut context, |record| {
+                record.server = Some((server.into(), format!("id-{server}")));
+                record.reboots = reboots;
+            });
+        }
+        assert_eq!(configure(&mut registry, [("a", "two"), ("b", "one")], &mut context), [2, 1]);
+        let restarted = &mut Registry::default();
+        assert_eq!(configure(restarted, [("a", "new"), ("c", "id-two")], &mut context), [0, 2]);
     }
 
     #[test]

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::registry::{Registry, Update};
-use super::{RouterClients, Routers};
+use super::{CloudName, RouterClients, Routers};
+use crate::config::Router;
 use crate::engine::Context;
 use crate::{config, store};
 
@@ -47,7 +48,13 @@ impl Reload {
             Action::Start(lane, update) => (*lane, update),
             Action::Change(settings, clients, update) => {
                 let mut lane = current?;
+                let keeps_sweep = reads_the_same(&lane, &settings, &clients);
                 lane.configure(settings, clients);
+                if keeps_sweep {
+                    change_routers(&mut lane, update, context);
+                    return Some(lane);
+                }
+                lane.registry.forget_discovered_goals();
                 (lane, update)
             }
             Action::Remove(mut registry, update) => {
@@ -61,4 +68,52 @@ impl Reload {
         }
         Some(lane)
     }
+}
+
+/// Whether a sweep by the lane's settings is as good as a new one, for a router that stays as it is.
+fn reads_the_same(lane: &Routers, settings: &config::Routers, clients: &RouterClients) -> bool {
+    let old = &lane.settings;
+    old.projects == settings.projects
+        && old.discovery == settings.discovery
+        && old.default_cloud() == settings.default_cloud()
+        && clients.clouds.keys().all(|cloud| !has_moved(cloud, lane, clients))
+}
+
+fn change_routers(lane: &mut Routers, update: Option<Update>, context: &mut Context) {
+    let Some(update) = update else { return };
+    if lane.sweeper.is_running() {
+        lane.registry.exclude_from_sweep(&update);
+    }
+    lane.apply(update, context);
+    lane.sweeper.bring_forward(context.now);
+}
+
+/// Whether the lane has this `cloud` too, and it stands for another one now.
+fn has_moved(cloud: &CloudName, lane: &Routers, clients: &RouterClients) -> bool {
+    let place = |clients: &RouterClients| Some(clients.clouds.get(cloud)?.session().place());
+    place(&lane.clients).zip(place(clients)).is_some_and(|(old, new)| old != new)
+}
+
+/// Refuses settings that would carry on a router's reboot or rebuild in another cloud.
+pub fn check_clouds(
+    lane: &Routers,
+    settings: &config::Routers,
+    clients: &RouterClients,
+) -> Result<(), String> {
+    for router in lane.registry.all_active() {
+        if router.record.rebuild.is_none() && router.record.disruption.is_none() {
+            continue;
+        }
+        let Router { name, cloud, server, .. } = &*router.spec;
+        let listed = settings.list.iter().find(|spec| spec.name == *name && spec.server == *server);
+        let old = lane.clients.clouds.get(cloud);
+        let new = clients.clouds.get(listed.map_or(cloud, |spec| &spec.cloud));
+        if old.zip(new).is_some_and(|(old, new)| old.session().place() != new.session().place()) {
+            return Err(format!(
+                "router {name} is being rebooted or rebuilt, and the new settings name another cloud \
+                 for it; reload when that has ended, or after `pointsman router debug {name}`"
+            ));
+        }
+    }
+    Ok(())
 }

@@ -8,6 +8,7 @@ use super::{Routers, report};
 use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
 use crate::engine::{Context, Notice, Requester};
 use crate::hold::Hold;
+use crate::limits;
 use crate::outcome::{Outcome, Verdict};
 
 pub fn serve(
@@ -75,8 +76,15 @@ fn act_on_each(
         _ => all_names(lane),
     });
     let mut results = Vec::new();
+    let mut unknown = 0;
     for router in names {
-        let Verdict { outcome, reason } = act(lane, &router, action, context);
+        let is_known = lane.registry.has(&router);
+        unknown += usize::from(!is_known);
+        let Verdict { outcome, reason } = if is_known || unknown <= limits::SUGGESTIONS {
+            act(lane, &router, action, context)
+        } else {
+            Outcome::Refused.because(format!("there is no router {router}"))
+        };
         context.record(Notice {
             subject: &router,
             detail: format!("{}: {outcome}: {reason}", action.name()),

@@ -22,9 +22,18 @@ pub fn finish(
     inventories: Result<Inventories, Fault>,
     context: &mut Context,
 ) {
-    if !lane.sweeper.finish(began) {
-        return;
+    if lane.sweeper.finish(began) {
+        take_in(lane, began, inventories, context);
     }
+    lane.registry.include_all_in_sweep();
+}
+
+fn take_in(
+    lane: &mut Routers,
+    began: Time,
+    inventories: Result<Inventories, Fault>,
+    context: &mut Context,
+) {
     lane.registry.note_sweep_end(began);
     let inventories = inventories.unwrap_or_else(|fault| {
         lane.clients.clouds.keys().map(|cloud| (cloud.clone(), Err(fault.clone()))).collect()
@@ -92,6 +101,9 @@ fn refresh_active(
 ) -> Vec<String> {
     let mut refreshed = Vec::new();
     for name in lane.registry.active_names(|router| read.contains_key(&router.spec.cloud)) {
+        if lane.registry.is_excluded_from_sweep(&name) {
+            continue;
+        }
         let Some(router) = lane.registry.active(&name) else { continue };
         let known = router.record.server_id(&router.spec);
         let (goal, view) = goal::resolve(&read[&router.spec.cloud], &router.spec, known);
@@ -133,6 +145,7 @@ fn wake_changed(
         .registry
         .all_idle()
         .filter(has_changed)
+        .filter(|router| !lane.registry.is_excluded_from_sweep(&router.spec.name))
         .map(|router| Arc::clone(&router.spec))
         .collect();
     let mut with_detaches = Vec::new();

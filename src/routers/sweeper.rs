@@ -52,6 +52,7 @@ impl Sweeper {
     pub fn restart(&mut self, now: Time) {
         self.next = now;
         self.is_outdated = true;
+        self.first_good = None;
         self.valid_from = now;
     }
 
@@ -62,6 +63,10 @@ impl Sweeper {
     /// Whether the current configuration has yet to be swept.
     pub fn is_outdated(&self) -> bool {
         self.is_outdated
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.is_running
     }
 
     pub fn last_good(&self) -> Option<Time> {

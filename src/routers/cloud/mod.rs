@@ -14,6 +14,7 @@ use crate::call::{CallResult, Fault};
 use crate::config::{Router, Source};
 use crate::credentials::Service;
 use crate::openstack::Meter;
+use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
 use crate::routers::rules::creation::ServerSpec;
@@ -85,10 +86,8 @@ impl RouterCloud {
         projects.extend(scope.own_project.then_some(own.as_deref()));
         for project in &projects {
             let other = if *project == own.as_deref() { None } else { *project };
-            inventory
-                .servers
-                .load(|take| self.nova.scan(other, take))
-                .map_err(name_service("Nova"))?;
+            let odd = inventory.servers.load(|take| self.nova.scan(other, take));
+            note_odd(&mut inventory.odd, "server", &odd.map_err(name_service("Nova"))?);
         }
         // A gateway port belongs to no project, and a subnet's tenants may belong to any.
         let filter = if scope.routers || scope.documents {
@@ -97,7 +96,8 @@ impl RouterCloud {
             query(projects.iter().flatten().map(|id| ("project_id", *id)))
         };
         let neutron = name_service("Neutron");
-        inventory.ports.load(|take| self.neutron.scan_ports(&filter, take)).map_err(neutron)?;
+        let odd = inventory.ports.load(|take| self.neutron.scan_ports(&filter, take));
+        note_odd(&mut inventory.odd, "port", &odd.map_err(neutron)?);
         if scope.routers {
             inventory.routers = self.neutron.routers().map_err(neutron)?.into_iter().collect();
         }
@@ -312,6 +312,15 @@ impl RouterCloud {
         Err(Fault::NotSent(format!(
             "these credentials cannot log in to project {project} ({cause}); give them a role there"
         )))
+    }
+}
+
+fn note_odd(problems: &mut BTreeMap<String, String>, kind: &str, items: &[Odd]) {
+    for odd in items {
+        let names = ["id", "name", "device_id"].into_iter().filter_map(|field| odd.text(field));
+        for name in names.chain(odd.tags()) {
+            problems.insert(name.into(), odd.describe(kind));
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use crate::call::{CallResult, Fault};
 use crate::http::Method;
 use crate::limits;
+use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, escape, query};
 use crate::routers::rules::facts::{FloatingIp, MADE_FOR, Named, Port, Subnet};
 
@@ -44,7 +45,7 @@ fn port_path(id: &str) -> String {
 
 impl Neutron {
     /// The ports that match `filter`, which is empty or a query.
-    pub fn scan_ports(&self, filter: &str, take: &mut dyn FnMut(Port)) -> Result<(), Fault> {
+    pub fn scan_ports(&self, filter: &str, take: &mut dyn FnMut(Port)) -> Result<Vec<Odd>, Fault> {
         self.0.scan_linked(
             &(listing("ports", &PORT_FIELDS) + filter),
             "ports",
@@ -57,9 +58,10 @@ impl Neutron {
     pub fn ports_by(&self, key: &str, values: &[&str]) -> Result<Vec<Port>, Fault> {
         let mut ports = Vec::new();
         for chunk in values.chunks(limits::FILTER_IDS) {
-            self.scan_ports(&query(chunk.iter().map(|value| (key, *value))), &mut |port| {
-                ports.push(port)
-            })?;
+            let filter = query(chunk.iter().map(|value| (key, *value)));
+            if let Some(odd) = self.scan_ports(&filter, &mut |port| ports.push(port))?.first() {
+                return Err(odd.fault("port"));
+            }
         }
         Ok(ports)
     }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use crate::call::{CallResult, Fault};
 use crate::http::Method;
+use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, escape, query};
 use crate::routers::rules::creation::ServerSpec;
 use crate::routers::rules::facts::{Action, Named, Server};
@@ -99,8 +100,12 @@ fn path(server: &str, rest: &str) -> String {
 }
 
 impl Nova {
-    /// The servers of `project`, or of the credentials' own.
-    pub fn scan(&self, project: Option<&str>, take: &mut dyn FnMut(Server)) -> Result<(), Fault> {
+    /// The servers of `project`, or of the credentials' own. Returns those that cannot be read.
+    pub fn scan(
+        &self,
+        project: Option<&str>,
+        take: &mut dyn FnMut(Server),
+    ) -> Result<Vec<Odd>, Fault> {
         let scope =
             query(project.into_iter().flat_map(|id| [("all_tenants", "1"), ("project_id", id)]));
         self.0.scan_linked(

@@ -78,7 +78,8 @@ impl Goal {
 /// The router's goal and view. `known` is the id of the server that the router had when it was last read.
 pub fn resolve(inventory: &Inventory, spec: &Router, known: Option<&str>) -> (Goal, View) {
     let mut goal = Goal::default();
-    goal.refusal = fill(inventory, &mut goal, spec, known).err();
+    let filled = fill(inventory, &mut goal, spec, known);
+    goal.refusal = unreadable_part(inventory, spec, &goal).or(filled.err());
     let server = goal.server.as_deref().and_then(|id| inventory.server(id));
     let mut view = View { server: server.map(Arc::new), ..View::default() };
     let devices = goal.server.iter().chain(&goal.neutron_router).map(|id| Key::Device(id));
@@ -104,6 +105,18 @@ pub fn resolve(inventory: &Inventory, spec: &Router, known: Option<&str>) -> (Go
         }
     }
     (goal, view)
+}
+
+/// A server or port of this router that the listing has, and that cannot be read. It is not missing.
+fn unreadable_part(inventory: &Inventory, spec: &Router, goal: &Goal) -> Option<String> {
+    let sources = match &spec.source {
+        Source::List(ports) => ports.as_slice(),
+        Source::Tag(tag) => std::slice::from_ref(tag),
+        Source::NeutronRouter(_) => &[],
+    };
+    let mut names =
+        sources.iter().chain([&spec.server]).chain(&spec.management_port).chain(goal.claims());
+    names.find_map(|name| inventory.odd.get(name)).cloned()
 }
 
 fn fill(

@@ -17,6 +17,9 @@ pub struct Inventory {
     pub projects: BTreeMap<String, String>,
     pub routers: Table<Named>,
     pub networks: Table<Named>,
+    /// What is wrong with the servers and ports that could not be read, by their ids, names,
+    /// devices and tags.
+    pub odd: BTreeMap<String, String>,
     /// By id.
     pub subnets: BTreeMap<String, Subnet>,
     /// By the id of their Neutron router, if they have one.

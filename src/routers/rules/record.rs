@@ -267,6 +267,9 @@ pub struct Record {
     /// How often the agent has had Nova make or rebuild the VM. Each has an ssh host key of its own.
     pub vms_made: u32,
 
+    /// The ports that the agent made before a rename still carry these.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub former_names: BTreeSet<String>,
     /// When the router left the configuration. Its counters are kept in case it returns.
     pub dropped: Option<Time>,
     /// Not stored: health has to be watched to count, and a healthy sweep writes nothing.

@@ -6,6 +6,7 @@ mod clients;
 mod disk;
 mod hosts;
 mod kills;
+mod odd;
 mod oversize;
 mod reloads;
 mod secrets;

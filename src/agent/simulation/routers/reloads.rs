@@ -78,6 +78,31 @@ fn no_harm_unasked_a_pending_rebuild_is_given_up_when_its_router_leaves() {
 }
 
 #[test]
+fn accepted_means_finished_a_rebuild_goes_on_under_its_routers_new_name() {
+    for rename in [Host::reload, Host::crash] {
+        let (mut host, settings) = with_pending_rebuild();
+        rename(&mut host, settings.replace("name = ", "name = 'renamed'\nserver = "));
+        run_for(&mut host, Duration::from_mins(5));
+        assert!(!host.world().calls.is_empty());
+        assert!(host.agent().status().attention.is_empty());
+    }
+}
+
+#[test]
+fn a_reload_keeps_the_sweep_under_way() {
+    let (mut host, _, settings) = one_router();
+    let last_sweep = |host: &mut Host| host.agent().status().routers.unwrap().lane.last_sweep;
+    let before = last_sweep(&mut host);
+    let end = host.now() + Duration::from_secs(10);
+    while last_sweep(&mut host) == before {
+        host.reload(settings.clone());
+        host.advance();
+        host.reload(settings.clone());
+        assert!(host.step(end), "no sweep was taken in");
+    }
+}
+
+#[test]
 fn a_reload_that_fails_changes_nothing() {
     let (mut host, name, _) = one_router();
     host.agent().context.store.put(Kind::Router, "new", &"not a record");

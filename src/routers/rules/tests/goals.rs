@@ -175,3 +175,17 @@ fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
     scene.goal.document = Some(Box::new(document.unwrap()));
     scene.rests(State::ConfigureVm, "waiting for the next sweep");
 }
+
+#[test]
+fn unknown_is_not_missing_an_unreadable_port_stops_its_own_router_and_no_other() {
+    use crate::routers::rules::{goal::resolve, inventory::Inventory};
+    let spec = crate::config::Router { server: "edge".into(), ..Default::default() };
+    for (device, refusal) in [(server().id, Some("odd")), ("another".into(), None)] {
+        let inventory = Inventory {
+            servers: [server()].into_iter().collect(),
+            odd: [(device, "odd".into())].into(),
+            ..Inventory::default()
+        };
+        assert_eq!(resolve(&inventory, &spec, None).0.refusal.as_deref(), refusal);
+    }
+}
