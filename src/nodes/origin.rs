@@ -15,7 +15,7 @@ const KEY: &str = "ironic";
 
 const ANOTHER_IRONIC: &str = "[nodes] has changed, and this Ironic has none of the nodes of the \
     accepted jobs, so they wait. Put the old address or login back; if this one is meant, run \
-    `pointsman node reset`, which ends those jobs";
+    `pointsman node reset --conductor`, which ends those jobs";
 
 /// Each Ironic is known by its [`crate::credentials::Cloud::place`].
 pub struct Origin {

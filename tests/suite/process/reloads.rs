@@ -31,7 +31,7 @@ fn accepted_means_finished_jobs_wait_while_the_settings_name_another_ironic() {
     agent.run("node deploy node-0001").exits(0);
     agent.reload(&at(&other.url));
     agent.run("resume").exits(0);
-    agent.run("node reset").exits(0);
+    agent.run("node reset --conductor").exits(0);
     agent.until("batch show 2", |batch| outcomes(batch) == ["skipped"]);
 }
 
