@@ -204,4 +204,19 @@ mod tests {
         let servers: Table<Server> = [full.clone()].into_iter().collect();
         assert_eq!(servers.find(Key::NameOrId("edge")).collect::<Vec<_>>(), [full]);
     }
+
+    #[test]
+    fn a_list_grows_once_to_32_mib_when_it_passes_64_kib() {
+        let room_after = |rows: usize| {
+            let mut list = vec![0_u64; rows];
+            make_room(&mut list);
+            (list.capacity() - rows) * size_of::<u64>()
+        };
+        assert_eq!([1, 8192, 8193, 4 << 20].map(room_after), [0, 0, 32 << 20, 0]);
+    }
+
+    #[test]
+    fn different_keys_have_different_places_in_the_index() {
+        assert_ne!(short(Key::Tag("a")), short(Key::Tag("b")));
+    }
 }

@@ -1,9 +1,14 @@
 //! One router in a scene that a test arranges.
 
 mod creating;
+mod explaining;
 mod goals;
+mod linux;
 mod ports;
+mod records;
 mod replacing;
+mod resolving;
+mod stages;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,6 +16,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::document::Document;
 use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
 use super::goal::{self, Goal, Slot};
 use super::inventory::Inventory;
@@ -32,6 +38,7 @@ struct Scene {
     view: View,
     record: Record,
     fleet_veto: Option<&'static str>,
+    pair_veto: Option<&'static str>,
     hold: Option<Hold>,
     now: Time,
 }
@@ -92,6 +99,7 @@ impl Scene {
             view,
             record: Record::default(),
             fleet_veto: None,
+            pair_veto: None,
             hold: None,
             now: Time::default(),
         }
@@ -137,6 +145,22 @@ impl Scene {
         self
     }
 
+    /// Its guest is to be handed a document with the address of `mgmt`.
+    fn pushing(mut self) -> Self {
+        Arc::make_mut(&mut self.spec.policy).guest.as_mut().unwrap().push = true;
+        let mut inventory = Inventory {
+            ports: [port("mgmt", "vm")].into_iter().collect(),
+            networks: [Default::default()].into_iter().collect(),
+            ..Inventory::default()
+        };
+        inventory.add_subnets(parse(
+            json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
+        ));
+        let document = Document::new(&inventory, &self.spec, &self.goal);
+        self.goal.document = Some(Box::new(document.unwrap()));
+        self
+    }
+
     /// The guest lacks `wan`, and the time for it to show has run out.
     fn overdue(self, escalate: Escalate) -> Self {
         let mut scene = self.expecting(port("wan", "vm")).guest_sees(&["mgmt"]);
@@ -160,8 +184,8 @@ impl Scene {
     }
 
     fn decide(&mut self, preflight: Option<&(PreflightPlan, Preflight)>) -> Next {
-        let Self { spec, settings, goal, view, record, fleet_veto, hold, now } = self;
-        let (hold, pair_veto, fleet_veto, now) = (*hold, None, *fleet_veto, *now);
+        let Self { spec, settings, goal, view, record, fleet_veto, pair_veto, hold, now } = self;
+        let (hold, pair_veto, fleet_veto, now) = (*hold, *pair_veto, *fleet_veto, *now);
         let at =
             Situation { spec, settings, goal, view, hold, fleet_veto, pair_veto, preflight, now };
         machine::step(record, &at)

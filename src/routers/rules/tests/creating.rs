@@ -2,7 +2,7 @@
 
 use super::*;
 
-fn missing() -> Scene {
+pub fn missing() -> Scene {
     let mut scene = Scene::new().expecting(port("wan", ""));
     scene.spec.image = Some("image".into());
     scene.spec.flavor = Some("flavor".into());
@@ -10,7 +10,7 @@ fn missing() -> Scene {
     scene
 }
 
-fn boot_ports(next: Next) -> Vec<String> {
+pub fn boot_ports(next: Next) -> Vec<String> {
     let Next::Call(Change::CreateServer { ports, .. }) = next else { panic!("{next:?}") };
     ports
 }

@@ -1,7 +1,6 @@
 //! What tags and a Neutron router declare.
 
 use super::*;
-use crate::routers::rules::document::Document;
 
 #[test]
 fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
@@ -144,17 +143,7 @@ fn unknown_is_not_missing_a_tag_that_no_port_has_is_a_gap() {
 
 #[test]
 fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
-    let mut scene = Scene::new().guest_sees(&["mgmt"]);
-    let mut inventory = Inventory {
-        ports: [port("mgmt", "vm")].into_iter().collect(),
-        networks: [Default::default()].into_iter().collect(),
-        ..Inventory::default()
-    };
-    inventory.add_subnets(parse(
-        json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
-    ));
-    let document = Document::new(&inventory, &scene.spec, &scene.goal);
-    scene.goal.document = Some(Box::new(document.unwrap()));
+    let mut scene = Scene::new().guest_sees(&["mgmt"]).pushing();
     let holding = |addresses: Vec<String>| Guest::Sees {
         nics: vec![Nic { mac: "mac-mgmt".into(), name: None, addresses: Some(addresses) }],
         boot: None,
@@ -171,9 +160,7 @@ fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
 
     // After a restart, one sweep is not enough to change what the guest has.
     scene.spec.name = "renamed".into();
-    let document = Document::new(&inventory, &scene.spec, &scene.goal);
-    scene.goal.document = Some(Box::new(document.unwrap()));
-    scene.rests(State::ConfigureVm, "waiting for the next sweep");
+    scene.pushing().rests(State::ConfigureVm, "waiting for the next sweep");
 }
 
 #[test]

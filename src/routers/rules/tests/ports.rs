@@ -284,3 +284,126 @@ fn a_server_in_error_is_reported_in_the_words_of_nova() {
     scene.view.server = Some(Arc::new(Server { status: "ERROR".into(), fault, ..server() }));
     scene.rests(State::Blocked, "the server is ERROR; Nova says: No valid host");
 }
+
+#[test]
+fn a_guest_is_asked_first_and_a_silent_one_gets_only_its_management_port() {
+    let mut scene = Scene::new().expecting(port("wan", "")).guest_sees(&[]);
+    scene.goal.management = Some("mgmt".into());
+    scene.view.guest = Guest::NotAsked;
+    assert_eq!(scene.step(), Next::AskGuest);
+    scene.view.guest = Guest::Silent("no route".into());
+    scene.rests(State::Unknown, "no route");
+    assert_eq!(scene.with(port("mgmt", "")).step(), attach("mgmt"));
+}
+
+#[test]
+fn a_pass_tries_each_port_once_and_the_next_pass_waits_for_the_retry_delay() {
+    let mut scene = Scene::new().expecting(port("wan", "")).expecting(port("lan", ""));
+    let start = scene.now;
+    for port in ["wan", "lan"] {
+        assert_eq!(Next::Call(scene.call(refusal(409, "no"))), attach(port));
+        scene.now = start;
+    }
+    assert_eq!(scene.step(), Next::Until(start + scene.settings.retry_delay));
+    assert_eq!(scene.record.replugs.spent(), 1);
+}
+
+#[test]
+fn a_hotplug_is_watched_ever_more_slowly_and_its_failure_keeps_the_best_error() {
+    let attaching = || Scene::new().expecting(port("wan", "")).guest_sees(&["mgmt"]);
+    let detaching = || Scene::new().dropping(port("wan", "vm"), PortStatus::Working);
+    for (mut scene, logged, error, status) in [
+        (attaching(), "", "lost", PortStatus::Listed),
+        (attaching(), "attach_interface", "accepted it and then failed", PortStatus::Listed),
+        (detaching(), "", "no effect within hotplug_timeout", PortStatus::Working),
+        (detaching(), "detach_interface", "accepted it and then failed", PortStatus::Working),
+    ] {
+        let start = scene.now;
+        scene.call(Err(Fault::Lost("lost".into())));
+        scene.now = start + Duration::from_secs(8);
+        assert_eq!(scene.step(), Next::Until(start + Duration::from_secs(10)));
+        scene.log(logged, true);
+        scene.now = start + scene.settings.hotplug_timeout;
+        scene.rests(State::ReplugVm, error);
+        assert_eq!((scene.record.hotplug, scene.record.managed["wan"]), (None, status));
+    }
+}
+
+#[test]
+fn good_news_is_true_a_port_is_doubted_only_if_it_is_unbound_after_a_failed_attach() {
+    let bound = || Port { vif_type: Some("ovs".into()), ..down("wan") };
+    for (wan, action, failed, expected) in [
+        (down("wan"), "attach_interface", true, PortStatus::Doubtful),
+        (bound(), "attach_interface", true, PortStatus::Listed),
+        (down("wan"), "attach_interface", false, PortStatus::Listed),
+        (down("wan"), "reboot", true, PortStatus::Listed),
+    ] {
+        let mut scene = Scene::new().expecting(wan);
+        scene.log(action, failed);
+        scene.step();
+        assert_eq!(scene.record.managed["wan"], expected, "{action} {failed}");
+    }
+}
+
+#[test]
+fn unknown_is_not_missing_a_sweep_asks_for_a_direct_reading_only_where_that_could_tell_more() {
+    let reserved = Port { device_owner: "network:dhcp".into(), ..port("wan", "agent") };
+    for (mut scene, reads) in [
+        (Scene::new().expecting(port("wan", "other")), true),
+        (Scene::new().held_by(Holder::Gone), false),
+        (Scene::new().expecting(reserved.clone()), false),
+        (Scene::new().unbound().with(port("wan", "vm")), true),
+        (Scene::new().overdue(Escalate::Never), true),
+    ] {
+        scene.view.actions = None;
+        assert_eq!(scene.step() == Next::Read, reads, "{:?}", scene.record);
+    }
+    Scene::new().expecting(reserved).rests(State::Blocked, "held by network:dhcp agent");
+}
+
+#[test]
+fn a_port_is_forgotten_once_it_is_off_the_server_and_out_of_the_goal() {
+    let mut scene = Scene::new().dropping(port("old", ""), PortStatus::Working);
+    scene.record.managed.insert("deleted".into(), PortStatus::Working);
+    scene.step();
+    assert_eq!(scene.record.managed.keys().collect::<Vec<_>>(), ["mgmt"]);
+}
+
+#[test]
+fn no_harm_unasked_a_detach_needs_no_operator_only_for_a_port_that_nova_cannot_have_made() {
+    let made_at = |seconds, name: &str| Port {
+        created_at: Some(Time::default() + Duration::from_secs(seconds)),
+        name: name.into(),
+        ..port("wan", "vm")
+    };
+    let own = Port { description: Some(format!("{MADE_FOR}edge")), ..made_at(2, "") };
+    // The server was made in second 1.
+    for (wan, is_detached) in [
+        (made_at(1, "named"), true),
+        (made_at(1, ""), false),
+        (made_at(2, "named"), false),
+        (own, true),
+        (down("wan"), true),
+    ] {
+        let next = Scene::new().dropping(wan.clone(), PortStatus::Working).step();
+        assert_eq!(next == detach("wan"), is_detached, "{wan:?}");
+    }
+}
+
+#[test]
+fn no_harm_unasked_one_working_port_stays_and_exclusive_needs_a_management_port() {
+    let mut both = Scene::new()
+        .dropping(port("mgmt", "vm"), PortStatus::Working)
+        .dropping(port("wan", "vm"), PortStatus::Working);
+    both.hold = Some(Hold::DryRun);
+    both.step();
+    assert_eq!(both.record.would_do.0.as_deref(), Some("detach mgmt"));
+
+    let mut scene = Scene::new().with(port("stray", "vm"));
+    Arc::make_mut(&mut scene.spec.policy).exclusive = true;
+    scene.rests(State::Blocked, "management_port is not set");
+
+    let mut full = Scene::new();
+    full.settings.max_nics = 1;
+    full.rests(State::Configured, "");
+}
