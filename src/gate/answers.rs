@@ -31,7 +31,7 @@ pub fn summarise(response: &Response) -> CallResult {
         (Refusal::NoConductor, 404) => "No valid host was found.",
         (Refusal::NoConductor, _) => "The conductor is temporarily unavailable.",
         (Refusal::NotNow, 409) => "The node is locked by a conductor, or in a state transition.",
-        (Refusal::NoAnswer, 500) => "Unable to establish connection to the conductor.",
+        (Refusal::ConductorUnreachable, _) => "Unable to establish connection to the conductor.",
         _ => response.status().canonical_reason().unwrap_or_default(),
     };
     Err(Fault::Answered { status, message: message.into(), request_id })
@@ -80,7 +80,7 @@ mod tests {
             (404, "No valid host was found", Refusal::NoConductor),
             (409, "Node n is locked by host c", Refusal::NotNow),
             (409, "Node n is associated", Refusal::Final),
-            (500, "MessagingTimeout", Refusal::NoAnswer),
+            (500, "MessagingTimeout", Refusal::ConductorUnreachable),
             (500, "KeyError", Refusal::ServerError),
         ] {
             let mut response = Response::new(format!("{words} hunter2").into_bytes());
