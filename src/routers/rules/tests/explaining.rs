@@ -50,7 +50,7 @@ fn good_news_is_true_each_trouble_of_a_router_has_its_cause_and_its_next_steps()
         (edited(new(), |scene| scene.record.is_in_debug = true), "debug, manage edge"),
         (edited(new(), |scene| scene.goal.refusal = Some("ambiguous".into())), "unresolved_name, say"),
         (edited(new(), |scene| scene.goal.gaps.push("not found".into())), "unresolved_name, say"),
-        (edited(new(), |scene| scene.view.server = None), "no_server"),
+        (new().showing(None).clone(), "no_server"),
         (edited(creating::missing(), |scene| drop(scene.checked_call(Ok(Receipt::default())))), "no_server"),
         (edited(creating::missing(), |scene| scene.record.boots = 3), "no_server, reset edge"),
         (Scene::condemned(), "being_replaced"),

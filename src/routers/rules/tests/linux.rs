@@ -123,8 +123,9 @@ fn routes_and_forwarding_follow_the_document_and_the_routes_of_others_stay() {
         (json!(["/networks/1/subnets/0/gateway_ip", "192.0.2.9"]), &[DROP_DEFAULT]),
         (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "protocol": "213"}]), &["ip route del 10.9.0.1/32"]),
         (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "protocol": "bgp"}]), &[]),
+        (json!(["/routing/routes/-", route("10.0.0.3")]), &["del 10.9.0.0/16", "prepend 10.9.0.0/16 via 10.0.0.3 dev eth2"]),
         (json!(["/routing/routes/-", route("10.8.0.1")]), &["no NIC reaches 10.8.0.1"]),
-        (json!(["/routing/routes", [route("10.0.0.3"), route("10.0.0.4")]]), &["del 10.9.0.0/16", "via 10.0.0.3 dev eth2", "several routes"]),
+        (json!(["/routing/routes", [route("10.0.0.3"), route("10.0.0.4")]]), &["del 10.9.0.0/16", "prepend 10.9.0.0/16", "several routes"]),
         (json!(["/forwarding", ["ipv4/conf/eth1"]]), &["write 1 /proc/sys/net/ipv4/conf/all/", "write 1 /proc/sys/net/ipv4/conf/eth2/"]),
         (
             json!(["/networks/1/interface/addresses/-", "fd00::9/64", "/networks/1/subnets/-", {"gateway_ip": "fd00::1"}]),
