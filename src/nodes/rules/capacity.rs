@@ -398,6 +398,11 @@ mod tests {
             add(&mut load, 2, &a, Stage::Calling);
             assert_eq!([load.may_start(&a), load.may_start(&b)], [Err(Hold::NoThread), Ok(())]);
         }
+        let [a, b] = ["a", "b"].map(|at| applicant(Client::Job, at, None));
+        let mut load = load(&[]);
+        add(&mut load, 2, &a, Stage::Calling);
+        add(&mut load, 1, &b, Stage::Calling);
+        assert_eq!(load.may_start(&b), Err(Hold::NoThread), "it holds as many as are free");
     }
 
     #[test]

@@ -65,6 +65,7 @@ fn each_refusal_is_retried_read_back_or_final() {
         (500, "Unable to establish connection to http://conductor", "read back"),
         (500, "cannot access local variable", "read back"),
         (404, "No valid host was found.", "retry"),
+        (404, "Node x could not be found.", "fail"),
         (400, "can not be performed on node", "fail"),
         (400, "because it's in maintenance mode", "fail"),
         (403, "is protected and cannot be undeployed", "fail"),

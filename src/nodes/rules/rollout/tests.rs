@@ -202,12 +202,14 @@ fn nodes_that_are_down_already_go_first_and_still_keep_the_limit_of_their_rack()
 
 #[test]
 fn with_two_limits_the_group_that_needs_the_most_rounds_goes_first() {
-    // Rack a needs two rounds. Row x has more nodes, but may take them all in one.
-    let places = [("b", "x"), ("c", "x"), ("d", "x"), ("a", "y"), ("a", "z")];
-    let nodes = ["b1", "c1", "d1", "a1", "a2"];
-    let values = places.map(|(rack, row)| vec![Some(rack.to_owned()), Some(row.to_owned())]);
-    let groups = nodes.map(String::from).into_iter().zip(values).collect();
-    let per = vec![("rack".into(), 1), ("row".into(), 3)];
-    let limits = Options { per, parallel: Some(3), ..Options::default() };
-    assert_eq!(rounds(fresh(&limits, &groups), &nodes), "a1 b1 c1 | d1 a2");
+    // Each name is a rack and a row. A rack may have one node down, and a row two.
+    let first = |nodes: &[&'static str]| {
+        let place = |node: &str| vec![Some(node[..1].to_owned()), Some(node[1..].to_owned())];
+        let groups = nodes.iter().map(|node| (node.to_string(), place(node))).collect();
+        let per = vec![("rack".into(), 1), ("row".into(), 2)];
+        let limits = Options { per, ..Options::default() };
+        fresh(&limits, &groups).plan(waiting(nodes))[0].0.uuid.to_owned()
+    };
+    assert_eq!(first(&["bx", "cx", "dx", "ay", "az"]), "ay");
+    assert_eq!(first(&["ay", "az", "bx", "cx", "dx", "ex", "fx"]), "bx");
 }

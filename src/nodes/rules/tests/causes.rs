@@ -488,6 +488,7 @@ fn no_harm_unasked_a_recovered_node_that_showed_no_cleaning_is_taken_back() {
     assert_eq!(outcome(sees(&mut cleaned, &at(Available, 12), 12)), Some(Outcome::Succeeded));
 
     assert_eq!((sees(&mut job, &at(Available, 12), 12), job.verb), (Next::Read, Verb::Manage));
+    assert!(job.side_effect().unwrap().starts_with("it is on offer"));
     job.send(&at(Available, 12));
     job.sent(&Ok(Receipt::default()), &Default::default(), second(13), 0.5);
     assert_eq!(outcome(sees(&mut job, &at(Manageable, 14), 14)), Some(Outcome::Failed));

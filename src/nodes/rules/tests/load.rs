@@ -104,3 +104,12 @@ fn a_node_keeps_its_known_conductor_until_it_changes_its_group_or_is_placed_anew
         assert_eq!((later.conductor.as_deref(), later.is_placed), (expected, expected.is_some()));
     }
 }
+
+#[test]
+fn a_tear_down_shows_in_each_state_from_deleting_to_its_end() {
+    let shows = |state: &&State| progress::shows_tear_down(&node((*state).clone()));
+    assert_eq!(
+        State::KNOWN.iter().filter(shows).cloned().collect::<Vec<_>>(),
+        [Manageable, Available, Deleting, Error, State::Cleaning, CleanWait, CleanFailed]
+    );
+}

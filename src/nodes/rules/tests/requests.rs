@@ -143,6 +143,8 @@ fn a_verb_or_a_flag_is_refused_below_the_api_version_that_brought_it() {
     }
     let drive = payload(json!({"config_drive": "a"}));
     assert_eq!(admit(&plain(Deploy), &drive, &node(Available), true, 11), "ok");
+    let vendor = payload(json!({"config_drive": {"vendor_data": {}}}));
+    assert!(admit(&plain(Deploy), &vendor, &node(Available), true, 56).contains("version 1.59"));
 }
 
 #[test]
@@ -204,6 +206,7 @@ fn good_news_is_true_a_missing_node_counts_as_deleted_only_for_a_login_that_sees
 
 #[test]
 fn a_forbidden_call_is_explained_by_the_projects_part_in_the_node() {
+    assert_eq!(refusal::Refusal::of(&answer(403, "")), refusal::Refusal::Forbidden);
     let project = Access::Project("p1".into());
     for (owner, is_lessee, role) in [("p1", false, "member role"), ("p2", true, "manager or admin")]
     {

@@ -103,3 +103,33 @@ fn good_news_is_true_an_active_server_whose_vm_does_not_run_is_not_configured() 
     let disabled = Port { admin_state_up: Some(false), ..port("wan", "vm") };
     Scene::new().expecting(disabled).rests(State::Blocked, "port wan is disabled");
 }
+
+#[test]
+fn the_last_causes_are_told_from_the_state_and_the_guests_plan() {
+    let Scene { goal, view, .. } = &Scene::new();
+    for (state, obstacles, expected) in [
+        (State::Blocked, vec!["no carrier".into()], "cannot_route"),
+        (State::Unknown, vec![], "router_unreadable"),
+        (State::Cooldown, vec![], "other"),
+    ] {
+        let mut traffic = Traffic::default();
+        traffic.linux.obstacles = obstacles;
+        let record = Record { state, ..Record::default() };
+        let cause = cause::diagnose(goal, view, &record, &Default::default(), &traffic);
+        assert_eq!(cause.unwrap().id, expected);
+    }
+}
+
+#[test]
+fn a_port_that_was_just_plugged_has_hotplug_timeout_to_turn_active_and_a_disabled_one_has_none() {
+    let mut scene = Scene::new().dropping(port("mgmt", ""), PortStatus::Listed);
+    scene = scene.expecting(down("wan")).guest_sees(&["wan"]);
+    let plugged = scene.now;
+    scene.record.last_call = Some(plugged);
+    for (seconds, state) in [(299, State::ConfigureVm), (300, State::Blocked)] {
+        scene.now = plugged + Duration::from_secs(seconds);
+        scene.rests(state, "DOWN in Neutron");
+    }
+    let disabled = Port { admin_state_up: Some(false), ..down("wan") };
+    Scene::new().expecting(disabled).rests(State::Blocked, "port wan is disabled");
+}

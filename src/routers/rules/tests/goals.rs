@@ -116,6 +116,15 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     assert_eq!(Ok(after(&partial)), document(&partial));
     assert_eq!(after(&partial)["floating_ips"], json!([]));
 
+    // What both sweeps have is there once.
+    let mut steady = draft(&inventory);
+    steady.keep_from(&draft(&inventory));
+    assert_eq!(Ok(steady.complete("edge", &view, &nics)), document(&inventory));
+
+    inventory.subnets.get_mut("lan").unwrap().enable_dhcp = false;
+    let leases = &document(&inventory).unwrap()["networks"][1]["allocations"];
+    assert_eq!(leases[0]["ip_addresses"], json!({"10.0.0.7": false}));
+
     inventory.subnets.remove("oob");
     assert_eq!(document(&inventory), Err(Some("subnet oob cannot be read".into())));
 }

@@ -195,6 +195,8 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
             "oifname eth1 meta nfproto ipv4 snat ip to 192.0.2.9",
         ]
     );
+    let with_floating_ip = ruleset(&router(&json!(["/floating_ips/-", floating])));
+    assert!(with_floating_ip.contains("type nat hook prerouting priority -100;"));
     let disabled = json!(["/routing", {"enabled": false, "nat": false, "address": "10.0.0.1"}]);
     assert_eq!(rules(disabled), ["iifname eth1 drop", "iifname eth2 drop"]);
 

@@ -196,6 +196,7 @@ fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
     let mut scene = scene.with(port("wan", "vm"));
     (scene.record.created_by_agent, scene.record.offered) = (true, Some(1));
     scene.record.pushed = Some(Default::default());
+    scene.record.vms_made = 1;
     for needs_nothing in [false, true] {
         assert_eq!((scene.step(), scene.record.reason.as_str()), (Next::Idle, ""));
         assert_eq!(scene.record.needs_nothing(), needs_nothing, "{:?}", scene.record);

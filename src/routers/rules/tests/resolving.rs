@@ -125,6 +125,8 @@ fn a_linux_guests_document_names_its_wan_its_nat_and_the_gateways_that_are_not_i
         hidden.retain(|id| document.hides_sources_behind(id));
         assert_eq!((&*hidden, &*document.foreign_gateways()), (behind_nat, foreign));
         let whole = document.complete("edge", &view, &[]);
+        assert_eq!(whole["networks"][0]["network_type"], "management");
+        assert!(goal.is_management(&Slot::Port("dmz".into())));
         assert_eq!(whole["routing"]["nat"], json!(nat));
         assert_eq!(whole["networks"][0]["mtu"], Value::Null, "zero stands for no MTU");
     }

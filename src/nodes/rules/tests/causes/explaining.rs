@@ -92,6 +92,20 @@ fn good_news_is_true_the_warning_says_whether_the_disks_are_wiped() {
 }
 
 #[test]
+fn the_advice_for_a_deploys_wait_names_the_way_out_on_older_servers() {
+    let names_undeploy = [DeployWait, CleanWait].map(|state| {
+        let step = &advice::next_steps(Scene::of(state).case())[0];
+        step.for_nodes(&["n1"], &Tool::Pointsman).text.contains("only undeploy")
+    });
+    assert_eq!(names_undeploy, [true, false]);
+}
+
+#[test]
+fn an_old_error_names_no_step_of_a_node_that_has_not_failed() {
+    assert_eq!(Scene::failed(Active, "Deploy step deploy.write_image failed").case().step(), None);
+}
+
+#[test]
 fn each_symptom_needs_all_of_its_signs() {
     let undated_lock = |scene: &mut Scene| scene.node.reservation = Some("c1".into());
     let alive = || Ramdisk::Heartbeat(second(NOW));
