@@ -10,6 +10,7 @@ mod gate;
 mod handover;
 mod layout;
 mod linux;
+mod manual;
 mod metal;
 mod nodes;
 mod notify;

@@ -1,4 +1,4 @@
-//! One day with the default budgets, against the bounds in `docs/routers.md`.
+//! One day with the default budgets, against the most calls that they allow.
 
 use std::time::Duration;
 
