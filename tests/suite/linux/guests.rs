@@ -157,7 +157,7 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
     let (wan, wan_addresses) = lab.host(&wan_network);
     let (lan, _) = lab.host(&lan_network);
     let _server = wan.serve();
-    let boot_id = guest.boot_id();
+    let first_boot_id = guest.boot_id();
     let agent = Agent::start(&lab.readme(&guest));
     let routes = || {
         lan.comes_to_reach(&wan_addresses[0], "10.30.0.9");
@@ -180,6 +180,12 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
         lab.cloud.admin("compute", "DELETE", &path, Value::Null);
         eventually("the detach", || lab.cloud.port(&wan_port)["device_id"] == "");
     };
+    recovers_from(&|| {
+        guest.sh("reboot");
+        eventually("the guest to go down", || lan.is_seen_as(&wan_addresses[0]).is_none());
+    });
+    let boot_id = guest.boot_id();
+    assert_ne!(boot_id, first_boot_id);
     recovers_from(&detach_wan);
     recovers_from(&|| drop(guest.sh("ip address flush dev eth1; ip address flush dev eth2")));
     recovers_from(&|| drop(guest.sh("nft flush ruleset")));
@@ -189,11 +195,7 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
     });
     assert!(agent.log().contains("rescanning"));
     assert_eq!(guest.boot_id(), boot_id);
-    recovers_from(&|| {
-        guest.sh("reboot");
-        eventually("the guest to go down", || lan.is_seen_as(&wan_addresses[0]).is_none());
-    });
-    assert_ne!(guest.boot_id(), boot_id);
+    guest.sh("hotplug on");
     println!("$ pointsman explain\n{}", agent.run(&format!("explain {name}")).out);
 
     lab.edit("port", &lan_port, json!({"port_security_enabled": true}));
