@@ -68,6 +68,7 @@ mod openstack;
 mod outcome;
 mod pool;
 mod process;
+mod redact;
 mod routers;
 mod secret;
 mod sim;

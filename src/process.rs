@@ -35,9 +35,10 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     let [output, errors] =
         outputs.map(|bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned());
     match (ended, errors.lines().rfind(|line| !line.trim().is_empty())) {
-        (Err(Fault::Lost(why)), Some(last)) => {
-            Err(Fault::Lost(format!("{why}: {}", text::one_line(last))))
-        }
+        (Err(Fault::Lost(why)), Some(last)) => Err(Fault::Lost(format!(
+            "{why}: {}",
+            text::one_line(&crate::redact::without_secrets(last))
+        ))),
         (ended, _) => ended.map(|()| output),
     }
 }

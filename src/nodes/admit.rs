@@ -16,9 +16,9 @@ use crate::limits;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::Order;
 use crate::nodes::rules::watchdog::Repair;
-use crate::openstack::rest::without_secrets;
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Full;
+use crate::redact::without_secrets;
 use crate::store::{Kind, numbered};
 use crate::time::Time;
 
@@ -360,10 +360,10 @@ impl Admission<'_> {
     }
 }
 
-/// The job lives for as long as any of its batches still wants it.
+/// Each batch keeps its own expiry. At the first, [`super::ending::Ending::expire_shared`] takes that one off.
 fn join(job: &mut Job, batch: &Batch, now: Time) {
     job.batches.push(batch.id);
-    job.expires = job.expires.max(now + batch.lifetime);
+    job.expires = job.expires.min(now + batch.lifetime);
 }
 
 fn secret_flags(submission: &Submission) -> impl Iterator<Item = String> {

@@ -84,6 +84,11 @@ fn result_key(batch: u64, number: u64) -> String {
 }
 
 impl Batch {
+    /// When what it has not sent is dropped.
+    pub fn expires(&self) -> Time {
+        self.created + self.lifetime
+    }
+
     pub fn new(id: u64, order: Order, user: &str, lifetime: Duration, created: Time) -> Self {
         Self {
             id,

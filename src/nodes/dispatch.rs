@@ -125,6 +125,11 @@ impl Dispatch<'_> {
     /// for one of Ironic's limits, or in a paused batch, gets as long again.
     fn expire(&mut self) {
         let (now, limits) = (self.context.now, self.view().reached_limits());
+        let due = self.jobs.expired(self.context).into_iter().chain(self.jobs.started());
+        let shared = due.filter(|job| job.expires <= now && job.batches.len() > 1);
+        for id in shared.map(|job| job.id).collect::<Vec<_>>() {
+            self.ending().expire_shared(id);
+        }
         let started = self.jobs.started().filter(|job| job.expires <= now && job.waits_for_limit());
         let (mut verdicts, mut renewed) = (Vec::new(), Vec::new());
         for job in self.jobs.expired(self.context).into_iter().chain(started) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::batches::Batches;
+use super::batches::{Batch, Batches};
 use super::cache::NodeCache;
 use super::jobs::{Ended, JobTable};
 use super::records;
@@ -82,21 +82,39 @@ impl Ending<'_> {
         for (id, wanted_by) in jobs {
             match wanted_by {
                 None => verdicts.extend(self.cancel(id, why).map(|verdict| (id, verdict))),
-                Some(other) => self.leave_to(other, id, batch, why),
+                Some(other) => self.leave_to(other, id, batch, Outcome::Cancelled.because(why)),
             }
         }
         self.end_jobs(verdicts);
     }
 
+    /// Takes the batches whose time is up off a job that another batch still wants.
+    pub fn expire_shared(&mut self, id: u64) {
+        let Some(job) = self.jobs.get(id) else { return };
+        let batches = job.batches.iter().filter_map(|batch| self.batches.get(*batch).ok());
+        let (over, left): (Vec<_>, Vec<_>) = batches
+            .map(|batch| (batch.expires(), batch.id))
+            .partition(|(expires, _)| *expires <= self.context.now);
+        let Some((next, other)) = left.into_iter().min() else { return };
+        for (_, batch) in over {
+            self.leave_to(other, id, batch, Outcome::Expired.because("not sent in time"));
+        }
+        self.jobs.update(id, self.context, |job| job.expires = next);
+    }
+
     /// Takes `batch` off an unsent job that the batch `other` has asked for too.
-    fn leave_to(&mut self, other: u64, id: u64, batch: u64, why: &str) {
+    fn leave_to(&mut self, other: u64, id: u64, batch: u64, verdict: Verdict) {
+        let Ok(expires) = self.batches.get(other).map(Batch::expires) else { return };
         let leave = |job: &mut Job| {
             if !job.can_end_at_once() {
                 return None;
             }
             job.batches.retain(|id| *id != batch);
-            let reason = format!("{why}; batch {other} still asks for it");
-            Some(NodeResult::of_job(job, Outcome::Cancelled.because(reason)))
+            if job.batches == [other] {
+                job.expires = job.expires.max(expires);
+            }
+            let reason = format!("{}; batch {other} still asks for it", verdict.reason);
+            Some(NodeResult::of_job(job, verdict.outcome.because(reason)))
         };
         if let Some(result) = self.jobs.update(id, self.context, leave).flatten() {
             self.batches.settle(batch, &result, self.jobs.count_in_batch(batch), self.context);
@@ -157,13 +175,30 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::nodes::batches::Batch;
     use crate::nodes::jobs::QueueKind;
     use crate::nodes::jobs::tests::full_table;
     use crate::nodes::rules::Verb;
     use crate::nodes::rules::job::Phase;
     use crate::nodes::rules::order::Order;
     use crate::pool::Choice;
+
+    #[test]
+    fn each_batch_of_a_shared_job_keeps_its_own_expiry() {
+        let context = &mut Context::for_test();
+        let (mut jobs, mut batches) = (full_table(1, context), Batches::load(context).unwrap());
+        let (start, second) = (context.now, Duration::from_secs(1));
+        for (id, lifetime) in [(1, second), (2, 9 * second)] {
+            batches.insert(Batch::new(id, Order::plain(Verb::Deploy), "me", lifetime, start));
+        }
+        jobs.update(1, context, |job| job.batches.push(2));
+        context.tick(start + second);
+
+        Ending { jobs: &mut jobs, batches: &mut batches, context }.expire_shared(1);
+
+        let outcome = |id| batches.report(id, 0, true, &jobs, context).unwrap().results[0].outcome;
+        assert_eq!([1, 2].map(outcome), [Outcome::Expired, Outcome::Queued]);
+        assert_eq!(jobs.audit()[&1].expires, start + 9 * second);
+    }
 
     #[test]
     fn no_harm_unasked_a_failed_batch_cancels_its_queue_and_the_repeat_of_a_call_under_way() {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::nodes::rules::hooks::HookRun;
 use crate::nodes::rules::{Node, fill_in, is_possible_name};
-use crate::openstack::rest::without_secrets;
+use crate::redact::without_secrets;
 use crate::{limits, process, text};
 
 /// The node as `node show --json` gives it, with `more` beside its fields.

@@ -7,7 +7,7 @@ use crate::nodes::rules::image::InstanceInfo;
 use crate::nodes::rules::order::Order;
 use crate::nodes::rules::rollout::Options;
 use crate::nodes::rules::{Node, Verb};
-use crate::openstack::rest::without_secrets;
+use crate::redact::without_secrets;
 
 #[derive(Clone, Copy)]
 pub struct Preflight<'a> {

@@ -22,8 +22,8 @@ use crate::nodes::rules::order::Payload;
 use crate::nodes::rules::rollout::Groups;
 use crate::nodes::rules::watchdog::{Prepare, Repair};
 use crate::nodes::rules::{Node, State, Verb, admission, is_possible_name, recovery, scope};
-use crate::openstack::rest::without_secrets;
 use crate::outcome::{Outcome, Verdict};
+use crate::redact::without_secrets;
 use crate::store::numbered;
 use crate::text::some_of;
 

@@ -1,7 +1,5 @@
 //! What the services have in common: JSON, error bodies and paging.
 
-mod redact;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,9 +14,8 @@ use super::session::{Call, Reply, Session};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Service;
 use crate::http::Method;
+use crate::redact::{scrub, without_secrets};
 use crate::{footprint, limits, text};
-use redact::scrub;
-pub use redact::without_secrets;
 
 /// Metal3's Ironic has `auth_strategy = noauth`, and the web server in front of it asks for a password.
 const LOGIN_WANTED: &str = "the server, or a proxy in front of it, wants a login, and none is set. \

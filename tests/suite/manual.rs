@@ -68,7 +68,7 @@ impl Site {
         let error = format!(
             "Validation of image href {IMAGES}/os-3.qcow2 failed, reason: Got HTTP code 404"
         );
-        for number in (0..6).chain(10..12) {
+        for number in 0..12 {
             let mut patch = vec![
                 add("/extra/rack", format!("r{}", number / 2)),
                 add("/instance_info/image_source", format!("{}/os-1.qcow2", images.url())),
@@ -79,7 +79,13 @@ impl Site {
                 patch.push(add("/driver_info/lab_error", error.clone()));
             }
             call("PATCH", format!("node-{number:04}"), patch.into());
-            call("PUT", format!("node-{number:04}/states/provision"), json!({"target": "active"}));
+            if !(6..10).contains(&number) {
+                call(
+                    "PUT",
+                    format!("node-{number:04}/states/provision"),
+                    json!({"target": "active"}),
+                );
+            }
         }
         let hooks = blocks("docs/rollouts.md")
             .into_iter()

@@ -11,8 +11,9 @@ use crate::call::Fault;
 use crate::nodes::rules::case::{Details, Port};
 use crate::nodes::rules::image::InstanceInfo;
 use crate::nodes::rules::{Node, State};
-use crate::openstack::rest::{Api, Page, escape, without_secrets};
+use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::Reply;
+use crate::redact::without_secrets;
 use crate::time::Time;
 use crate::{limits, text};
 

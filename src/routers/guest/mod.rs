@@ -140,7 +140,7 @@ impl GuestClient {
             200..300 => Ok(text.into()),
             status => Err(Fault::Answered {
                 status,
-                message: text::one_line(&crate::openstack::rest::without_secrets(&text)),
+                message: text::one_line(&crate::redact::without_secrets(&text)),
                 request_id: None,
             }),
         }
