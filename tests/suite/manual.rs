@@ -55,7 +55,8 @@ struct Site {
 
 impl Site {
     fn start() -> Self {
-        let cloud = Simulator::start(&["--nodes=12".into(), "--routers=1".into()]);
+        let cloud =
+            Simulator::start(&["--nodes=12".into(), "--routers=1".into(), "--ramdisk".into()]);
         let (url, images) = (&cloud.url, Proxy::to(&cloud.url));
         images.set_rule(|_| Rule::Answer(200, Value::Null));
         let call = |method, path: String, body| {

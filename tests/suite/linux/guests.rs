@@ -181,7 +181,8 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
         eventually("the detach", || lab.cloud.port(&wan_port)["device_id"] == "");
     };
     recovers_from(&|| {
-        guest.sh("reboot");
+        // The guest may close the connection before the command has ended.
+        guest.shell.command(&["reboot"]).output().unwrap();
         eventually("the guest to go down", || lan.is_seen_as(&wan_addresses[0]).is_none());
     });
     let boot_id = guest.boot_id();

@@ -45,7 +45,9 @@ fn no_harm_unasked_a_rebuild_that_is_stopped_or_refused_is_not_sent_and_leaves_t
     agent.run("node rebuild --manifest m.json --yes").exits(0);
     wait_for("a refused rebuild", || (verbs(&site) > 1).then_some(()));
     assert_eq!(record(&site).get("image_type"), None);
-    agent.run("status").says("max_concurrent_deploy");
+    wait_for("the limit in the status", || {
+        agent.run("status").out.contains("max_concurrent_deploy").then_some(())
+    });
     agent.run("batch cancel 2").exits(0);
     let batch = agent.until("batch show 2", |batch| batch["pending"] == 0);
     assert_eq!((outcomes(&batch), record(&site)), (vec!["cancelled"], before.clone()));

@@ -60,8 +60,10 @@ fn everything_has_a_ceiling_yaml_that_would_swell() {
 #[test]
 fn everything_has_a_ceiling_toml_and_ini_that_would_swell() {
     let agent = capped();
-    agent.configure(&format!("a = {}", "[".repeat(100_000)));
-    agent.run("check").exits(78).says("pointsman.toml:3");
+    for (depth, words) in [(1000, "pointsman.toml:3"), (100_000, "MiB of memory")] {
+        agent.configure(&format!("a = {}", "[".repeat(depth)));
+        agent.run("check").exits(78).says(words);
+    }
 
     agent.configure(CONF);
     let doubling: String = (0..60).map(|n| format!("a{n} = $a{0}$a{0}\n", n + 1)).collect();
