@@ -116,6 +116,16 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     assert_eq!(Ok(after(&partial)), document(&partial));
     assert_eq!(after(&partial)["floating_ips"], json!([]));
 
+    // A new floating IP does not stand for one that is missing.
+    let another = json!({
+        "id": "", "router_id": "nr", "floating_ip_address": "192.0.2.21", "fixed_ip_address": "10.0.0.8",
+    });
+    let mut changed = partial.clone();
+    changed.add_floating_ips(vec![parse(another)]);
+    let mut both = draft(&changed);
+    both.keep_from(&draft(&inventory));
+    assert_eq!(both.complete("edge", &view, &nics)["floating_ips"].as_array().unwrap().len(), 2);
+
     // What both sweeps have is there once.
     let mut steady = draft(&inventory);
     steady.keep_from(&draft(&inventory));
