@@ -79,6 +79,16 @@ impl Admission<'_> {
             }
             return Ok(Results { batch: None, limits, results });
         }
+        // A failed node that is passed over would stop counting as down, and its cause would hit the rest.
+        if matches!(self.submission.work, Work::Resume(_))
+            && let Some(refused) = results.iter().find(|result| result.outcome == Outcome::Refused)
+        {
+            self.roll_back(&draft);
+            return Err(Failure::Failed(format!(
+                "batch {id} stays paused, as {} is refused: {}. Mend that, or put the node in maintenance to go on without it",
+                refused.node, refused.reason
+            )));
+        }
         if self.must_fit_whole() && results.iter().any(|result| result.outcome == Outcome::Busy) {
             self.roll_back(&draft);
             return Err(Failure::Busy(format!(

@@ -249,11 +249,14 @@ impl Batches {
         if let Some(former) =
             job.former.as_ref().filter(|former| has_rebuilt && former.source().is_some())
         {
-            context.store.put(
-                Kind::Rollout,
-                &rollout_key(batch.id, "former", &job.node),
-                &former.restorable(),
-            );
+            // After a `resume`, the record holds the new image already.
+            let key = rollout_key(batch.id, "former", &job.node);
+            if !matches!(
+                context.store.get::<serde::de::IgnoredAny>(Kind::Rollout, &key),
+                Ok(Some(_))
+            ) {
+                context.store.put(Kind::Rollout, &key, &former.restorable());
+            }
         }
         if let (Some(member), Outcome::Succeeded) = (&job.member, outcome) {
             let took = member.started.map(|started| {

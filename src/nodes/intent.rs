@@ -95,6 +95,14 @@ fn rebuilt_nodes(
     jobs: &JobTable,
     context: &Context,
 ) -> Result<Vec<Target>, Failure> {
+    let batch = batches.get(id)?;
+    let mut retries =
+        std::iter::successors(batch.retried_as, |retry| batches.get(*retry).ok()?.retried_as);
+    if let Some(retry) = retries.find(|retry| jobs.count_in_batch(*retry) > 0) {
+        return Err(Failure::Failed(format!(
+            "batch {id} is being retried; run `pointsman batch cancel {retry}` and `pointsman batch wait {retry}` first"
+        )));
+    }
     let report = batches.report_with_retries(id, jobs, context)?;
     if report.under_way > 0 {
         return Err(Failure::Failed(format!(
@@ -123,5 +131,7 @@ fn rebuilt_nodes(
             "batch {id} has replaced no node's image, so there is nothing to undo"
         )));
     }
+    // Nodes that are down already are looked for at the end of the queue.
+    targets.sort_by_key(|target| batch.failed.contains(&target.node));
     Ok(targets)
 }

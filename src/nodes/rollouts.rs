@@ -53,6 +53,8 @@ impl Permits {
 impl<'a> Rollouts<'a> {
     pub fn permits(self) -> Permits {
         let mut permits = Permits { is_empty: true, ..Permits::default() };
+        // The nodes that earlier batches may start in this turn.
+        let mut granted: Vec<&str> = Vec::new();
         for batch in self.jobs.batches().filter_map(|id| self.batches.get(id).ok()) {
             if !batch.is_limited() {
                 permits.is_empty = false;
@@ -65,7 +67,10 @@ impl<'a> Rollouts<'a> {
                 permits.allowed.insert(batch.id, BTreeSet::new());
                 continue;
             }
-            let (progress, waiting) = (self.progress(batch), self.waiting(batch, self.width()));
+            let (mut progress, waiting) = (self.progress(batch), self.waiting(batch, self.width()));
+            progress
+                .others_down
+                .extend(granted.iter().filter(|uuid| batch.groups.contains_key(**uuid)));
             let has_resumed = waiting.iter().any(|node| node.is_resumed);
             let is_held = !has_resumed && progress.blanket_hold().is_some();
             let plan = if is_held { Vec::new() } else { progress.plan(waiting) };
@@ -85,6 +90,8 @@ impl<'a> Rollouts<'a> {
                 .take(room)
                 .map(|node| node.job)
                 .collect();
+            granted
+                .extend(free.iter().filter(|node| ids.contains(&node.job)).map(|node| node.uuid));
             permits.is_empty &= ids.is_empty();
             permits.allowed.insert(batch.id, ids);
         }
@@ -207,8 +214,14 @@ impl<'a> Rollouts<'a> {
     }
 
     fn progress(self, batch: &'a Batch) -> Progress<'a> {
+        let others = self.batches.all().filter(|other| {
+            other.id != batch.id && other.paused.is_some() && other.stopped.is_none()
+        });
+        let failed_elsewhere: BTreeSet<&str> =
+            others.flat_map(|other| &other.failed).map(String::as_str).collect();
         let is_down = |uuid: &&str| {
-            self.cache.find(uuid).is_some_and(|cached| rollout::is_down(&cached.node))
+            failed_elsewhere.contains(uuid)
+                || self.cache.find(uuid).is_some_and(|cached| rollout::is_down(&cached.node))
                 || self.jobs.of_node(uuid).any(|job| job.phase != Phase::Queued)
         };
         Progress {

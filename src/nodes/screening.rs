@@ -206,6 +206,8 @@ impl<'a> Screening<'a> {
         } else if job.request == request
             && job.cancelled.is_none()
             && job.batches.len() < limits::JOINS
+            // A job obeys only its first batch, so a second rollout could neither limit nor pause it.
+            && (self.batch.limits.is_none() || batch == self.batch.id)
         {
             Some(Decision::Join(job))
         } else {
@@ -251,6 +253,13 @@ impl<'a> Screening<'a> {
             return Err(Outcome::Refused.because(why));
         }
 
+        if let (Some(planned), Some(now)) = (&job.image, image_change(job.verb, node, &payload))
+            && planned.to != now.to
+        {
+            let why = format!("its record now names {}, and not {}", now.to, planned.to);
+            return Err(Outcome::Refused.because(why));
+        }
+
         let by_default = conductors.automated_clean(cache, &node.uuid, settings);
         if let Some(Repair { prepare, verb, then }) = steps {
             job.prepare = prepare;
@@ -274,8 +283,11 @@ impl<'a> Screening<'a> {
         job.waits_out_outages = self.batch.limits.is_some() || self.batch.max_failures.is_some();
         if let Some(limits) = &self.batch.limits {
             job.keeps_payload = payload.steps.is_some();
+            // A node on which the undone batch has failed is down already, and goes first.
+            let is_resumed = matches!(self.submission.work, Work::Undo(id)
+                if batches.get(id).is_ok_and(|undone| undone.failed.contains(&*node.uuid)));
             job.member.get_or_insert_with(|| {
-                Box::new(Member { hooks: limits.hooks.clone(), ..Member::default() })
+                Box::new(Member { hooks: limits.hooks.clone(), is_resumed, ..Member::default() })
             });
         }
         let state = &node.provision_state;

@@ -41,6 +41,7 @@ pub fn is_same_server(record: &Record, spec: &Router) -> bool {
 
 /// The record of the router `former_name`, as that of `heir`.
 pub fn hand_over(mut record: Record, former_name: &str, heir: &Router) -> Record {
+    record.first_name.get_or_insert_with(|| former_name.into());
     if let Some((name, _)) = &mut record.server {
         name.clone_from(&heir.server);
     }

@@ -78,7 +78,8 @@ impl Call {
 }
 
 fn host_key(router: &ActiveRouter, clients: &RouterClients, pinning: Pinning) -> HostKey {
-    HostKey::new(clients.known_hosts.clone(), &router.spec.name, router.record.vms_made, pinning)
+    let name = router.record.first_name.as_ref().unwrap_or(&router.spec.name);
+    HostKey::new(clients.known_hosts.clone(), name, router.record.vms_made, pinning)
 }
 
 /// Puts every free worker to use.

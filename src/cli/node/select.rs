@@ -168,6 +168,10 @@ impl Selection {
                 named.push(name);
             }
         }
+        let fleet = || {
+            let everything = NodeRequest::List { filter: Filter::default(), fresh: true };
+            ask!(client, Request::Node(everything), Nodes).map(|reports| other_names(&reports))
+        };
         let plain = |node: String| Target { node, ..Target::default() };
         let mut targets: Option<Vec<Target>> = match manifest {
             Some(entries) if is_named => {
@@ -176,8 +180,14 @@ impl Selection {
                 let lacks = |node: &str| {
                     Failure::Usage(format!("the manifest has no entry for {node}; add one"))
                 };
+                // A list may give UUIDs where the manifest has names, or the other way round.
+                let are_all_there =
+                    named.iter().all(|node| entries.contains_key(&text::node_key(node)));
+                let other_name = if are_all_there { BTreeMap::new() } else { fleet()? };
                 let entry = |node: &String| {
-                    entries.get(&text::node_key(node)).cloned().ok_or_else(|| lacks(node))
+                    let key = text::node_key(node);
+                    let entry = entries.get(&key).or_else(|| entries.get(other_name.get(&key)?));
+                    entry.cloned().ok_or_else(|| lacks(node))
                 };
                 Some(named.iter().map(entry).collect::<Result<_, _>>()?)
             }
@@ -189,9 +199,17 @@ impl Selection {
             let targets = targets.get_or_insert_with(|| {
                 found.iter().map(|report| plain(report.node.uuid.to_string())).collect()
             });
-            for target in targets
+            let left_out: Vec<Target> = targets
                 .extract_if(.., |target| !known.contains(text::node_key(&target.node).as_str()))
-            {
+                .collect();
+            let existing = if left_out.is_empty() { BTreeMap::new() } else { fleet()? };
+            for target in left_out {
+                if !existing.contains_key(&text::node_key(&target.node)) {
+                    return Err(Failure::Failed(format!(
+                        "{} matches no node, so nothing was done",
+                        target.node
+                    )));
+                }
                 out.aside(format_args!(
                     "{} is left out: it is not among the nodes that match",
                     target.node
@@ -207,6 +225,13 @@ impl Selection {
             !is_named || has_glob || !lists.is_empty(),
         ))
     }
+}
+
+/// Each node's name by its UUID, and its UUID by its name.
+fn other_names(reports: &[NodeReport]) -> BTreeMap<String, String> {
+    let pairs =
+        reports.iter().map(|report| (report.node.uuid.to_string(), report.node.label().to_owned()));
+    pairs.flat_map(|(uuid, name)| [(uuid.clone(), name.clone()), (name, uuid)]).collect()
 }
 
 fn read_list(path: &Path, client: &Client, out: &Output) -> Result<Vec<String>, Failure> {

@@ -108,6 +108,8 @@ impl Member {
             Stage::Untouched if !self.is_resumed => Stage::Done,
             _ if self.has_operated => Stage::Check,
             _ if verdict.outcome.is_failure() => Stage::OnFailure,
+            // It is still broken, so `after` must not hand it back to service.
+            _ if self.is_resumed => Stage::Done,
             _ => Stage::After,
         };
         self.verdict = Some(verdict);
@@ -149,6 +151,7 @@ impl Member {
                 self.fail(format!("its {hook} hook failed: {error}{last}"));
             }
             (Stage::Before, None) if self.verdict.is_none() => self.stage = Stage::Operation,
+            (Stage::Before, None) if self.is_resumed => self.stage = Stage::Done,
             (Stage::Before | Stage::Check, None) => self.stage = Stage::After,
             (Stage::After, None) if self.has_operated => {
                 self.stage =

@@ -35,6 +35,7 @@ impl Document {
     pub fn new(inventory: &Inventory, spec: &Router, goal: &Goal) -> Result<Self, String> {
         let is_linux = spec.policy.configures_linux();
         let (mut gateway, mut networks) = (None, Vec::new());
+        let mut external_management = None;
         for slot in &goal.slots {
             // Where a Neutron router is the source, the VM takes that router's addresses.
             let holders: Vec<Port> = match (slot, &goal.neutron_router) {
@@ -100,7 +101,18 @@ impl Document {
                     None => kind == NetworkType::External,
                 });
             }
+            if kind == NetworkType::Management && network.external {
+                external_management = Some(networks.len());
+            }
             networks.push((slot.clone(), entry));
+        }
+        // A router may be managed over its only port on an external network.
+        if let Some(index) = external_management
+            && is_linux
+            && goal.wan.is_none()
+            && !networks.iter().any(|(_, entry)| entry["wan"] == true)
+        {
+            networks[index].1["wan"] = json!(true);
         }
         // Listings promise no order, and an order that changed would look like a new document.
         networks.sort_by_key(|(slot, _)| (!goal.is_management(slot), slot.clone()));

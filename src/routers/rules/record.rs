@@ -266,6 +266,9 @@ pub struct Record {
     pub created_by_agent: bool,
     /// How often the agent has had Nova make or rebuild the VM. Each has an ssh host key of its own.
     pub vms_made: u32,
+    /// Its name before any rename, under which its host key is kept.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_name: Option<String>,
 
     /// The ports that the agent made before a rename still carry these.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
@@ -410,6 +413,7 @@ impl Record {
             offered: self.offered,
             created_by_agent: self.created_by_agent,
             vms_made: self.vms_made,
+            first_name: self.first_name.clone(),
             ..Self::default()
         };
         *self == healthy

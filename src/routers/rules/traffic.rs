@@ -29,7 +29,8 @@ impl<'a> Traffic<'a> {
             } else if !port.is_active() && diagnosis.found.iter().any(|found| found.id == port.id) {
                 traffic.inactive.push(port);
             }
-            let only_manages = goal.management.as_ref() == Some(&port.id);
+            let only_manages =
+                goal.management.as_ref() == Some(&port.id) && goal.wan != goal.management;
             let document = goal.document.as_ref();
             let is_behind_nat = document.is_some_and(|all| all.hides_sources_behind(&port.id));
             if port.drops_forwarded_packets() && !only_manages && !is_behind_nat {

@@ -191,3 +191,15 @@ fn every_node_that_is_named_is_acted_on_or_reported() {
     ironic.patch("node-0002", "/name", "101");
     agent.run("node manage --wait 101 node-0001").exits(2).says("--wait=101");
 }
+
+#[test]
+fn good_news_is_true_a_mistyped_name_fails_beside_a_filter_and_a_manifest_takes_either_name() {
+    let site = Site::start(Options::default(), 1, "");
+    let agent = &site.agent;
+    agent.run("node reboot nod-0000 --state active").exits(1).says("nod-0000 matches no node");
+    agent.run("node reboot node-0000 --state active").exits(0).says("is left out");
+    agent.write("m.json", r#"{"node-0000": {"instance_info": {"image_source": "file:///new"}}}"#);
+    let uuid = site.ironic.node("node-0000")["uuid"].clone();
+    let deploy = format!("node deploy {} --manifest m.json --dry-run", uuid.as_str().unwrap());
+    agent.run(&deploy).exits(0).says("file:///new");
+}

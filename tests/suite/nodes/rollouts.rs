@@ -248,3 +248,47 @@ fn reboots_go_one_rack_after_another_and_a_cancel_hands_a_drained_node_back() {
     site.agent.run("batch wait 3").exits(1).says("1 cancelled");
     assert_eq!((hook_log(&site)[13].0.as_str(), rebuilds(&site).len()), ("after", 0));
 }
+
+#[test]
+fn two_rollouts_keep_one_limit_for_a_rack_and_a_repeat_joins_neither() {
+    let site = fleet(6);
+    let agent = &site.agent;
+    let rebuild = |nodes: &str| {
+        agent.run(&format!(
+            "node rebuild {nodes} --yes --canary 0 --parallel 3 --per extra.rack=1 --hooks app"
+        ))
+    };
+    agent.run("pause").exits(0);
+    rebuild("node-000[012]").exits(0);
+    rebuild("node-000[345]").exits(0);
+    rebuild("node-000[012]").exits(1).says("batch 2, has not ended");
+    agent.run("resume").exits(0);
+    agent.run("batch wait 2").exits(0);
+    agent.run("batch wait 3").exits(0);
+    assert_eq!((assert_one_down_in_each_rack(&site) <= 3, rebuilds(&site).len()), (true, 6));
+}
+
+#[test]
+fn a_resume_that_is_refused_for_the_failed_node_touches_no_other_and_undo_begins_with_it() {
+    let site = fleet(4);
+    let (agent, server) = (&site.agent, Proxy::to(site.ironic.url()));
+    server.set_rule(|_| Rule::Answer(200, Value::Null));
+    let (image, sick) = (format!("{}/new", server.url()), &site.nodes[3]);
+    site.ironic.patch(sick, "/driver_info/lab_deploy", "fail");
+    let flags =
+        format!("--image {image} --checksum {SUM} --per extra.rack=1 --hooks app --yes --wait");
+    agent.run(&format!("node rebuild node-0000 node-0003 node-0001 {flags}")).exits(1);
+    site.ironic.patch(sick, "/driver_info", json!({}));
+    let sent = rebuilds(&site).len();
+
+    server.set_rule(|_| Rule::Answer(404, Value::Null));
+    agent.run("batch resume 2 --yes").exits(1).says("stays paused").says("HTTP 404");
+    server.set_rule(|_| Rule::Answer(200, Value::Null));
+    site.ironic.patch(sick, "/instance_info/image_source", "file:///other");
+    agent.run("batch resume 2 --yes").exits(1).says("now names file:///other");
+    assert_eq!(rebuilds(&site).len(), sent);
+
+    agent.run("batch undo 2 --yes --wait").exits(0);
+    assert_one_down_in_each_rack(&site);
+    assert_eq!(images(&site)[3], "file:///old-3");
+}

@@ -171,10 +171,10 @@ impl<'a> Builder<'a> {
         let range = span.start.byte_offset().zip(span.end.byte_offset());
         let written = range.and_then(|(start, end)| self.text.get(start..end)).unwrap_or_default();
         let first_line = value.lines().next().unwrap_or_default();
-        // A backslash joins the lines of a quoted text on purpose.
+        // A backslash joins the lines of a text in double quotes on purpose.
         value.starts_with('#')
             && written.contains('\n')
-            && !written.contains('\\')
+            && !(written.starts_with('"') && written.contains('\\'))
             && !written.contains(first_line)
     }
 
@@ -197,7 +197,13 @@ impl<'a> Builder<'a> {
         let followed_by =
             span.end.byte_offset().and_then(|end| self.text.get(end..)).unwrap_or(":");
         let value = followed_by.trim_start_matches(|c: char| c.is_whitespace() || c == ':');
-        if name == "user_data" && (value.starts_with("#cloud-config") || value.starts_with("#!")) {
+        let mut comments = value
+            .lines()
+            .map(str::trim)
+            .take_while(|line| line.is_empty() || line.starts_with('#'));
+        if name == "user_data"
+            && comments.any(|line| line.starts_with("#cloud-config") || line.starts_with("#!"))
+        {
             return Err(LOST_LINES.into());
         }
         if let Some(Open { content: Content::Mapping { own, key, .. }, .. }) = self.open.last_mut()
@@ -360,7 +366,12 @@ mod tests {
                 "{written}: {line}: {why}"
             );
         }
-        for text in ["user_data:\n  #cloud-config\n  a: b", "user_data: >\n  #!/bin/sh\n  ls\n"] {
+        for text in [
+            "user_data:\n  #cloud-config\n  a: b",
+            "user_data:\n  ## template: jinja\n  #cloud-config\n  a: b",
+            "user_data: >\n  #!/bin/sh\n  printf 'a\\n'\n",
+            "user_data: >\n  #!/bin/sh\n  ls\n",
+        ] {
             assert_eq!(parse(text), Err((1, LOST_LINES.into())));
         }
         assert!(parse("a: 1\n---\nb: 2").unwrap_err().1.contains("second document"));

@@ -243,8 +243,16 @@ impl<'a> Planner<'a> {
         }
         // Forwarding must not open the management network to the router's other networks.
         let only_manages = wanted.ports.iter().find(|port| !port.forwards());
+        let is_unlisted_way_in = |link: &Link| {
+            !self.ports.iter().any(|(_, listed)| listed.name == link.name)
+                && link
+                    .addresses()
+                    .iter()
+                    .any(|held| Some(held.addr()) == wanted.management_address)
+        };
         if let Some(link) = self.management
-            && only_manages.is_some_and(|port| link.mac() == Some(port.mac.as_str()))
+            && (only_manages.is_some_and(|port| link.mac() == Some(port.mac.as_str()))
+                || is_unlisted_way_in(link))
         {
             for (_, other) in &self.ports {
                 for (from, to) in [(&other.name, &link.name), (&link.name, &other.name)] {
