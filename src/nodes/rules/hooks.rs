@@ -283,13 +283,18 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_may_have_been_drained_is_handed_back_when_it_is_skipped() {
+    fn a_node_that_may_have_been_drained_is_handed_back_when_it_is_skipped_unless_it_had_failed() {
         let earlier = Member { hooks: Some("slurm".into()), ..Member::default() };
         let resumed = earlier.resumed(&State::Active);
         assert_eq!(resumed.hooks, earlier.hooks);
-        for mut member in [resumed, Member { stage: Stage::Before, ..Member::default() }] {
+        let drained = Member { stage: Stage::Before, ..Member::default() };
+        for (mut member, next) in [(resumed, Stage::Done), (drained, Stage::After)] {
+            let mut draining =
+                Member { stage: Stage::Before, is_hook_running: true, ..member.clone() };
             member.end_operation(Outcome::Skipped.because(""));
-            assert_eq!(member.stage, Stage::After);
+            draining.end_operation(Outcome::Skipped.because(""));
+            draining.end_hook(HookRun::default(), SECOND, SECOND, Time::default());
+            assert_eq!([member.stage, draining.stage], [next; 2]);
         }
         let operated = Member { has_operated: true, ..earlier };
         let twice = operated.resumed(&State::Active).resumed(&State::Active);

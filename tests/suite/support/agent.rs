@@ -212,6 +212,8 @@ impl Agent {
     pub fn crash(&mut self) {
         self.signal(Signal::SIGKILL);
         self.ended();
+        // A command that it was just starting has the socket open for a moment longer.
+        wait_for("the socket to close", || UnixStream::connect(self.path("control.sock")).err());
         self.launch(&[]);
     }
 }
