@@ -3,7 +3,6 @@
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions, TryLockError};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use nix::unistd::{AccessFlags, eaccess};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
@@ -34,8 +33,6 @@ const MIGRATION_TO_2: &str = "
     ALTER TABLE history ADD COLUMN reason TEXT;
     PRAGMA user_version = 2;";
 
-const LOCK_PATIENCE: Duration = Duration::from_secs(1);
-
 /// Takes the lock that keeps a second agent out of `folder`, and creates the folder if need be.
 pub fn lock(folder: &Path) -> Result<File, Error> {
     let unusable = |error| Error::Io(folder.into(), error);
@@ -43,14 +40,7 @@ pub fn lock(folder: &Path) -> Result<File, Error> {
     // SQLite would name the file in its error, although it is the folder that cannot be written.
     eaccess(folder, AccessFlags::W_OK).map_err(|errno| unusable(errno.into()))?;
     let lock = private_file(&folder.join("lock"))?;
-    // A command that a killed agent was just starting holds the lock until it has called `exec`.
-    let began = Instant::now();
-    let mut answer = lock.try_lock();
-    while matches!(answer, Err(TryLockError::WouldBlock)) && began.elapsed() < LOCK_PATIENCE {
-        std::thread::sleep(LOCK_PATIENCE / 100);
-        answer = lock.try_lock();
-    }
-    match answer {
+    match lock.try_lock() {
         Ok(()) => Ok(lock),
         Err(TryLockError::WouldBlock) => Err(Error::InUse(folder.into())),
         Err(TryLockError::Error(error)) => Err(Error::Io(folder.join("lock"), error)),

@@ -142,7 +142,8 @@ fn a_failed_check_costs_one_canary_resume_keeps_the_limits_across_a_crash_and_un
     site.agent.until("batch show spring", |batch| {
         batch.to_string().contains("node-0004 of extra.rack=r1 is down")
     });
-    site.agent.crash();
+    site.agent.signal(nix::sys::signal::Signal::SIGKILL);
+    site.agent.ended();
     std::fs::remove_file(site.agent.path("node-0004")).unwrap();
     site.agent.launch(&[]);
     site.agent.run("batch wait spring").exits(0).says("9 succeeded");

@@ -78,7 +78,6 @@ fn good_news_is_true_already_needs_evidence_for_all_that_was_asked() {
     // Ironic stores the target of a redirect.
     site.ironic.patch(NODE, "/instance_info/image_source", "file:///mirror");
     site.agent.crash();
-    site.agent.launch(&[]);
     deploy(&site, "a", "one").exits(0).says("already");
     deploy(&site, "b", "one").exits(1).says("another image_checksum");
     deploy(&site, "a", "two").exits(1).says("another config drive");

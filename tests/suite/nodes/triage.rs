@@ -98,6 +98,7 @@ fn no_harm_unasked_recover_asks_first_and_destroys_only_with_a_goal() {
     );
 
     ironic.patch("node-0000", "/automated_clean", false);
+    agent.until("node show node-0000", |node| node["automated_clean"] == false);
     agent.run("node recover node-0000 --to available --yes").exits(1).says("unwiped");
     agent
         .run("node recover node-0000 --to active --dry-run")

@@ -141,6 +141,7 @@ impl Agent {
 
     /// Starts `pointsman run` with `flags`, and waits for its socket.
     pub fn launch(&mut self, flags: &[&str]) {
+        assert!(self.child.is_none(), "the agent is running already");
         let log = File::options().append(true).create(true).open(self.path("log")).unwrap();
         self.child = Some(self.command(&["run"]).args(flags).stderr(log).spawn().unwrap());
         wait_for("the agent's socket", || {
@@ -212,8 +213,6 @@ impl Agent {
     pub fn crash(&mut self) {
         self.signal(Signal::SIGKILL);
         self.ended();
-        // A command that it was just starting has the socket open for a moment longer.
-        wait_for("the socket to close", || UnixStream::connect(self.path("control.sock")).err());
         self.launch(&[]);
     }
 }
