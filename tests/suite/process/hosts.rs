@@ -1,12 +1,11 @@
 //! A host that freezes the agent, limits its threads, or ends it while a command runs.
 
 use std::fs;
-use std::process::Command;
 
 use nix::sys::signal::Signal;
 
 use super::World;
-use crate::support::{run, wait_for};
+use crate::support::wait_for;
 
 #[test]
 fn a_frozen_agent_is_unreachable_and_does_not_act_on_the_request_later() {
@@ -23,13 +22,14 @@ fn a_frozen_agent_is_unreachable_and_does_not_act_on_the_request_later() {
 #[test]
 fn a_shortage_of_threads_refuses_a_reload_and_gives_a_start_fewer_workers() {
     let mut world = World::start(2, "", "");
-    let limit = "--data=300000000:";
-    run(Command::new("prlimit").arg(format!("--pid={}", world.agent.pid())).arg(limit));
+    // Root has no limit on threads, so a limit on their stacks stands in. The stacks are large, so that
+    // the last one that fits leaves memory for everything else.
+    world.agent.wrapper = vec!["env", "RUST_MIN_STACK=67108864", "prlimit", "--data=4000000000:"];
+    world.agent.crash();
     world.agent.configure(&world.config("workers = 200", ""));
     world.agent.run("reload").exits(78).says("lower `workers`");
     world.agent.run("node deploy node-0000 --wait").exits(0);
 
-    world.agent.wrapper = vec!["prlimit", limit];
     world.agent.crash();
     world.agent.run("status --check").exits(1).says("no lane has more than");
     world.agent.run("node deploy node-0001 --wait").exits(0);
