@@ -257,8 +257,6 @@ fn adopt_new_server(machine: &mut Machine<'_, '_>, server: &Server) {
 
 fn note_new_guest(machine: &mut Machine<'_, '_>) {
     let record = &mut *machine.record;
-    // The answer to the call may have been lost in a crash, and the guest has a new host key.
-    record.vms_made += 1;
     record.pushed = None;
     record.hotplug = None;
     record.boot_is_charged = false;
