@@ -1,0 +1,81 @@
+//! What can be asked of the agent, and what it answers. The reports are also what `--json` prints:
+//! fields may be added, and none may be renamed or removed.
+
+mod batches;
+mod failure;
+mod nodes;
+mod routers;
+mod status;
+
+use serde::{Deserialize, Serialize};
+
+use crate::nodes::rules::hooks::HookRun;
+pub use crate::nodes::rules::triage::Fact;
+use crate::nodes::rules::triage::Group;
+use crate::outcome::Advice;
+use crate::store::{Entry, Excerpt};
+use crate::time::Time;
+pub use batches::{BatchReport, NodeResult, Results, Submission, Target, Work};
+pub use failure::Failure;
+pub use nodes::{Filter, JobReport, NodeReport, NodeRequest};
+pub use routers::{RouterAction, RouterReport, RouterRequest, RouterResult};
+pub use status::{
+    ConductorStatus, Finding, FindingKind, GateStatus, Lane, LeaseStatus, NodesStatus, Pause,
+    RoutersStatus, Status,
+};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    Metrics,
+    History {
+        name: Option<String>,
+        #[serde(default)]
+        since: Time,
+        limit: usize,
+    },
+    Explain {
+        name: String,
+    },
+    Pause,
+    Resume,
+    Reload,
+    Node(NodeRequest),
+    Router(RouterRequest),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Status(Box<Status>),
+    Metrics(String),
+    /// With the warnings about the new settings.
+    Reloaded(Vec<String>),
+    History(Excerpt),
+    Explanation(Explanation),
+    Groups(Vec<Group>),
+    HookRun(HookRun),
+    Nodes(Vec<NodeReport>),
+    Results(Results),
+    Batches(Vec<BatchReport>),
+    Batch(Box<BatchReport>),
+    Routers(Vec<RouterReport>),
+    RouterResults(Vec<RouterResult>),
+}
+
+pub type Answer = Result<Reply, Failure>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub kind: String,
+    pub name: String,
+    pub state: String,
+    pub problem: Option<String>,
+    pub cause: Option<String>,
+    pub evidence: Vec<Fact>,
+    pub since: Option<Time>,
+    pub budget: String,
+    pub tried: Vec<Entry>,
+    pub advice: Vec<Advice>,
+}
