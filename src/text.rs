@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
-
 use crate::limits::{FILE_BYTES, MESSAGE_CHARS};
 
 /// Reads a file of at most [`FILE_BYTES`]: UTF-8, or UTF-16 with a byte order mark, which is dropped.
@@ -14,22 +12,39 @@ pub fn read(path: &Path) -> io::Result<String> {
 }
 
 pub fn read_from(source: impl Read) -> io::Result<String> {
-    let invalid = |why: String| io::Error::new(io::ErrorKind::InvalidData, why);
-    let source = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source);
     let mut bytes = Vec::new();
     if source.take(FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES {
         return Err(invalid(format!("the file is larger than {} MiB", FILE_BYTES >> 20)));
     }
-    let not_text_after = |valid: &[u8]| {
-        let line = valid.split(|&byte| byte == b'\n').count();
-        invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8"))
+    let text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => from_utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => from_utf16(rest, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes).map_err(|error| {
+            not_utf8_after(&error.as_bytes()[..error.utf8_error().valid_up_to()])
+        })?,
     };
-    let text = String::from_utf8(bytes)
-        .map_err(|error| not_text_after(&error.as_bytes()[..error.utf8_error().valid_up_to()]))?;
     match text.split_once('\0') {
-        Some((valid, _)) => Err(not_text_after(valid.as_bytes())),
+        Some((valid, _)) => Err(not_utf8_after(valid.as_bytes())),
         None => Ok(text.trim_start_matches('\u{feff}').to_owned()),
     }
+}
+
+fn from_utf16(bytes: &[u8], to_unit: fn([u8; 2]) -> u16) -> io::Result<String> {
+    let (pairs, odd_byte) = bytes.as_chunks();
+    let units: Vec<u16> = pairs.iter().copied().map(to_unit).collect();
+    match String::from_utf16(&units) {
+        Ok(text) if odd_byte.is_empty() => Ok(text),
+        _ => Err(invalid("the file is damaged or incomplete UTF-16; save it as UTF-8".into())),
+    }
+}
+
+fn not_utf8_after(valid: &[u8]) -> io::Error {
+    let line = valid.split(|&byte| byte == b'\n').count();
+    invalid(format!("line {line} is not UTF-8 text; save the file as UTF-8"))
+}
+
+fn invalid(why: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
 /// Whether a terminal would act on `c`: a control character, or one that changes the direction of text.
@@ -135,6 +150,14 @@ mod tests {
         assert!(read_back(b"a\0b\0").unwrap_err().starts_with("line 1 is not UTF-8"));
         let huge = vec![b'#'; usize::try_from(FILE_BYTES).unwrap() + 1];
         assert_eq!(read_back(&huge).unwrap_err(), "the file is larger than 8 MiB");
+    }
+
+    #[test]
+    fn damaged_utf16_is_refused_and_not_changed() {
+        assert_eq!(read_back(b"\xff\xfe\x3d\xd8\x00\xde").unwrap(), "\u{1f600}");
+        for bytes in [&b"\xff\xfea\0b"[..], b"\xff\xfe\x3d\xd8a\0"] {
+            assert!(read_back(bytes).unwrap_err().contains("damaged or incomplete UTF-16"));
+        }
     }
 
     #[test]
