@@ -1,8 +1,13 @@
 //! Taking secrets out of the messages that a service sends back.
 
+use std::cmp::Reverse;
+
 use serde_json::Value;
 
 use crate::limits;
+
+/// The bytes at the start of a long secret by which it is recognised.
+const START_BYTES: usize = 32;
 
 /// A validation error quotes what it rejects. If the request held secrets, every long word of them
 /// is taken out of the message.
@@ -12,7 +17,11 @@ pub fn scrub(mut message: String, request: Option<&Value>) -> String {
     fn walk<'a>(value: &'a Value, secret: bool, found: &mut Vec<&'a str>) {
         match value {
             Value::String(text) if secret => found.push(text),
-            Value::Array(items) => items.iter().for_each(|item| walk(item, secret, found)),
+            Value::Array(items) => {
+                for item in items {
+                    walk(item, secret, found);
+                }
+            }
             Value::Object(fields) => {
                 for (key, field) in fields {
                     walk(field, secret || SECRET.contains(&key.as_str()), found);
@@ -25,20 +34,33 @@ pub fn scrub(mut message: String, request: Option<&Value>) -> String {
     if let Some(body) = request {
         walk(body, false, &mut secrets);
     }
+    let whole_length = message.len();
     message.truncate(message.floor_char_boundary(8 * limits::MESSAGE_CHARS));
-    let words = secrets
+    let was_cut = message.len() < whole_length;
+    let mut quoted: Vec<&str> = secrets
         .iter()
-        .flat_map(|text| text.split(|c: char| c.is_whitespace() || "'\"\\".contains(c)));
-    for word in words.filter(|word| word.len() >= 4) {
-        // A long secret may be quoted in part, so what follows its beginning goes too.
-        let start = &word[..word.floor_char_boundary(32)];
-        match message.find(start) {
-            Some(at) if start.len() < word.len() => message.replace_range(at.., "******"),
+        .flat_map(|text| text.split(|c: char| c.is_whitespace() || "'\"\\".contains(c)))
+        .filter(|word| word.len() >= 4 && message.contains(start_of(word)))
+        .collect();
+    // One word may be part of another, which could not be found once that part is masked.
+    quoted.sort_by_key(|word| Reverse(word.len()));
+    for word in quoted {
+        match message.find(start_of(word)) {
+            // A long secret may be quoted in part, so what follows its beginning goes too.
+            Some(at) if word.len() > START_BYTES => message.replace_range(at.., "******"),
             Some(_) => message = message.replace(word, "******"),
             None => {}
         }
     }
+    if was_cut && !secrets.is_empty() && !message.ends_with("******") {
+        // The cut may have left too little of a secret to recognise it by.
+        message.truncate(message.floor_char_boundary(message.len().saturating_sub(START_BYTES)));
+    }
     message
+}
+
+fn start_of(word: &str) -> &str {
+    &word[..word.floor_char_boundary(START_BYTES)]
 }
 
 /// The ends of the names whose values are secret, in lower case.
@@ -187,6 +209,17 @@ mod tests {
         for harmless in ["Invalid password: access denied. Why?", "oci://host:5000/a@sha256:00"] {
             assert_eq!(without_secrets(harmless), harmless);
         }
+    }
+
+    #[test]
+    fn secrets_stay_put_no_part_of_a_quoted_secret_is_left() {
+        let request = json!({"configdrive": {"user_data": "user: admin\npassword: admin-hunter2"}});
+        assert_eq!(scrub("bad: admin-hunter2".into(), Some(&request)), "bad: ******");
+
+        let request = json!({"rescue_password": "hunter2-and-more"});
+        let padding = ".".repeat(8 * limits::MESSAGE_CHARS - "hunter2".len());
+        let scrubbed = scrub(format!("{padding}hunter2-and-more"), Some(&request));
+        assert!(scrubbed.starts_with("...") && !scrubbed.contains("hunter"));
     }
 
     #[test]
