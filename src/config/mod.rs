@@ -1,5 +1,6 @@
 //! The configuration file, and the credentials that it points to.
 
+mod drop_ins;
 mod gate;
 mod hooks;
 mod nodes;
@@ -19,7 +20,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::credentials::{Cloud, Env};
-use crate::{limits, text};
+use crate::limits;
 pub use gate::Gate;
 pub use hooks::{Hook, Hooks};
 pub use nodes::{Nodes, Watchdog};
@@ -220,32 +221,21 @@ impl Config {
                 router.span(),
                 "[[router]] does nothing by itself; add a [routers] section",
             ));
+        } else if let Some(path) = drop_ins::list(file)?.first() {
+            return Err(Error::in_file(
+                path,
+                "conf.d holds routers, and does nothing by itself; add a [routers] section, or move the file away",
+            ));
         }
-        check_drop_ins(&file.beside(Path::new("conf.d")), &config)?;
+        // Both sections may use the same cloud.
         let clouds = config.nodes.iter().map(|(_, cloud)| cloud).chain(config.clouds.values());
-        config.warnings.extend(clouds.flat_map(|cloud| cloud.warnings.clone()).collect::<Vec<_>>());
-        config.warnings.dedup();
+        for warning in clouds.flat_map(|cloud| &cloud.warnings) {
+            if !config.warnings.contains(warning) {
+                config.warnings.push(warning.clone());
+            }
+        }
         Ok(config)
     }
-}
-
-/// Refuses a file in `conf.d` that looks like configuration, and would not be read. Backups, notes
-/// and user data may lie there.
-fn check_drop_ins(folder: &Path, config: &Config) -> Result<(), Error> {
-    for entry in folder.read_dir().into_iter().flatten().flatten() {
-        let name = entry.file_name().to_string_lossy().to_lowercase();
-        let problem = if name.starts_with('.') {
-            continue;
-        } else if [".toml.txt", ".tml", ".conf"].iter().any(|ending| name.ends_with(ending)) {
-            "only files whose names end in .toml are read; rename it, or move it away"
-        } else if name.ends_with(".toml") && config.routers.is_none() {
-            "conf.d holds routers, and does nothing by itself; add a [routers] section, or move the file away"
-        } else {
-            continue;
-        };
-        return Err(Error(text::printable(&format!("{}: {problem}", entry.path().display()))));
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -250,7 +250,6 @@ impl Nodes {
         let conf = conf.transpose().map_err(to_text)?;
         if let Some(conf) = &conf {
             let pool = WorkerPool::from(conf);
-
             self.conductor = Some(conf.into());
             if pool.is_too_small() {
                 warnings.push(format!(

@@ -12,7 +12,14 @@ use crate::{footprint, text};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
-pub struct Error(pub(super) String);
+pub struct Error(String);
+
+impl Error {
+    /// About a file or a folder as a whole.
+    pub(super) fn in_file(path: &Path, problem: impl Display) -> Self {
+        Self(text::printable(&format!("{}: {problem}", path.display())))
+    }
+}
 
 pub struct File {
     path: PathBuf,
@@ -82,7 +89,7 @@ fn unreadable(path: &Path, error: &std::io::Error) -> Error {
         NotFound => "; name the configuration with --config or POINTSMAN_CONFIG",
         _ => "",
     };
-    Error(format!("{}: {error}{advice}", path.display()))
+    Error::in_file(path, format!("{error}{advice}"))
 }
 
 /// serde says "unknown field `a`, expected one of `b`, `c`". An operator knows keys, and wants the

@@ -254,3 +254,30 @@ fn a_default_file_may_be_missing_but_not_wrong() {
     std::fs::write(&path, "socket = 7").unwrap();
     assert!(Paths::load_or_default(&path).unwrap_err().to_string().contains("pointsman.toml:1"));
 }
+
+#[test]
+fn no_file_in_conf_d_is_passed_over_in_silence() {
+    let load = |main: &str, name: &str| {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join("conf.d")).unwrap();
+        std::fs::write(folder.path().join("conf.d").join(name), "ports = ['x']").unwrap();
+        Config::parse(&folder.path().join("p.toml"), main.into(), &env())
+            .map(|config| config.routers.map_or(0, |routers| routers.list.len()))
+            .map_err(|error| error.to_string())
+    };
+    assert_eq!(load("[routers]", "edge.TOML"), Ok(1));
+    assert_eq!(load("[routers]", ".edge.toml"), Ok(0));
+    assert_eq!(load(NODES, "edge.toml.bak"), Ok(0));
+    assert!(load("[routers]", "edge.conf").unwrap_err().contains("edge.conf: only files whose"));
+    assert!(load(NODES, "edge.toml").unwrap_err().contains("add a [routers] section"));
+}
+
+#[test]
+fn a_cloud_that_both_sections_use_gives_each_warning_once() {
+    let mut env = env();
+    env.insert("OS_INSECURE".into(), "true".into());
+    env.insert("OS_CA_CERT".into(), "ca.pem".into());
+    let text = "[nodes]\n[routers]\ndiscover_tag = 'router'";
+    let warnings = Config::parse(Path::new("p.toml"), text.into(), &env).unwrap().warnings;
+    assert_eq!(warnings.len(), 2, "{warnings:?}");
+}

@@ -14,7 +14,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::values::{count, duration};
-use super::{Config, Error, File, Logins};
+use super::{Config, Error, File, Logins, drop_ins};
 use crate::budget::Allowance;
 use crate::secret::Secret;
 use crate::text::node_key;
@@ -342,7 +342,7 @@ impl Routers {
             let span = router.span();
             add(router.into_inner(), file, span)?;
         }
-        for path in drop_ins(&file.beside(Path::new("conf.d"))).map_err(fail)? {
+        for path in drop_ins::list(file)? {
             let file = File::read(&path)?;
             for (span, mut router) in parse_drop_in(&file)? {
                 router.name.get_or_insert_with(|| file.stem());
@@ -388,25 +388,6 @@ fn claim(owners: &mut BTreeMap<u64, String>, router: &Router) -> Result<(), Stri
         }
     }
     Ok(())
-}
-
-/// The `.toml` files of `folder`, in order, without the hidden ones that editors leave.
-fn drop_ins(folder: &Path) -> Result<Vec<PathBuf>, String> {
-    let entries =
-        folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-    let mut paths: Vec<PathBuf> = match entries {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-        entries => entries.map_err(|error| format!("{}: {error}", folder.display()))?,
-    };
-    let is_hidden = |path: &Path| {
-        path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-    };
-    paths.retain(|path| {
-        path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
-            && !is_hidden(path)
-    });
-    paths.sort();
-    Ok(paths)
 }
 
 /// A file holds one router's keys, or `[[router]]` tables as the main file does.
