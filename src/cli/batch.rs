@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::node::follow::{self, Progress, Watch};
 use super::node::options::{BatchOptions, Limits, RunOptions};
+use super::node::select::Chosen;
 use super::node::{Secrets, submit};
 use super::output::{Output, or_blank, tally};
 use super::{ask, report};
@@ -105,7 +106,7 @@ impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
         let start = |batch: &BatchReport, work, options, limits, payload, targets| {
             submit::Run { client, out, options, limits, verb: batch.verb, work, payload }
-                .start(targets, true)
+                .start(targets, Chosen::Indirectly)
         };
         let no_limits = Limits::default();
         match self {
@@ -251,7 +252,9 @@ fn print(mut batch: BatchReport, nodes: fn(&BatchReport, &Output), out: &Output)
             batch.created
         ));
         for (name, text) in [("reason", &batch.reason), ("limits", &batch.limits)] {
-            out.lines(text.iter().map(|text| format!("{name}: {text}")).collect());
+            if let Some(text) = text {
+                out.line(format_args!("{name}: {text}"));
+            }
         }
         nodes(batch, out);
         let paused = batch.paused.as_ref().map(|why| format!("paused, as {why}"));

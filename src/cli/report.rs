@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::output::{Colour, Output, or_blank, table, tally};
 use crate::api::{
     ConductorStatus, Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult,
-    Pause, RouterReport, Status,
+    Pause, Results, RouterReport, Status,
 };
 use crate::outcome::{Advice, Outcome};
 use crate::store::Entry;
@@ -316,6 +316,10 @@ pub fn node(
         ("cause", or_blank(cause.as_ref())),
         ("read_at", read_at.to_string()),
     ]);
+}
+
+pub fn nothing_selected(out: &Output) {
+    out.report(&Results::default(), |_| out.line("no node is selected, so there is nothing to do"));
 }
 
 /// One line for each node, and for an error that several nodes have, one for all of them.

@@ -126,7 +126,7 @@ impl Progress {
     ) -> Result<(), Failure> {
         if !self.results.iter().all(has_ended) {
             watch.print_notes();
-            watch.out.lines(self.limits.iter().map(|limits| format!("limits: {limits}")).collect());
+            self.print_limits(watch.out);
         }
         let is_live = watch.out.is_terminal && !watch.out.json;
         let bar = if is_live {
@@ -134,13 +134,17 @@ impl Progress {
         } else {
             ProgressBar::hidden()
         };
-        let (began, mut last_heard, mut was_away) = (Instant::now(), Instant::now(), false);
-        let (mut waits_due, mut last_waits, mut is_at_rest) = (began, String::new(), false);
+        let began = Instant::now();
+        let mut last_heard = began;
+        let mut was_away = false;
+        let mut is_at_rest = false;
+        let mut waits_due = began;
+        let mut last_waits = String::new();
         let ended = loop {
             self.print_news(&bar, is_live, watch.out);
             if self.results.iter().all(has_ended) {
                 break Ok(());
-            } else if let (Some(why), true) = (&self.paused, is_at_rest) {
+            } else if is_at_rest && let Some(why) = &self.paused {
                 break Err(Failure::Failed(self.describe_pause(why)));
             } else if interrupted.load(Ordering::Relaxed) {
                 break Err(Failure::Interrupted(self.leave("interrupted")));
@@ -208,6 +212,12 @@ impl Progress {
         self.take_in(*batch);
         feed(self, room)?;
         Ok(activity)
+    }
+
+    fn print_limits(&self, out: &Output) {
+        if let Some(limits) = &self.limits {
+            out.line(format_args!("limits: {limits}"));
+        }
     }
 
     fn print_news(&mut self, bar: &ProgressBar, is_live: bool, out: &Output) {
@@ -293,7 +303,7 @@ impl Progress {
         let results = &self.results;
         if !has_waited {
             out.lines(report::results(results));
-            out.lines(self.limits.iter().map(|limits| format!("limits: {limits}")).collect());
+            self.print_limits(out);
         }
         let batch = or_blank(self.batch.map(|id| format!(" (batch {id})")));
         let counts = if results.is_empty() {

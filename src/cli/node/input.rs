@@ -199,6 +199,17 @@ fn drive_folder(folder: &Path) -> Result<Value, String> {
     }
 }
 
+pub fn rescue_password(password: &str) -> Result<Secret, Failure> {
+    let problem = if password.trim().is_empty() {
+        "is empty; give --rescue-password or POINTSMAN_RESCUE_PASSWORD"
+    } else if password.contains(['\r', '\n']) {
+        "has a line end in it, which nobody could type; remove it"
+    } else {
+        return Ok(Secret::new(password.into()));
+    };
+    Err(Failure::Usage(format!("the rescue password {problem}")))
+}
+
 /// The `instance_info` for `--image` and `--checksum`.
 pub fn image(source: &str, checksum: Option<&str>) -> Result<Secret<Map<String, Value>>, Failure> {
     let is_http = |text: &str| text.starts_with("http://") || text.starts_with("https://");

@@ -22,7 +22,6 @@ use crate::api::{Failure, NodeRequest, NodeResult, Request, Target, Work};
 use crate::control::Client;
 use crate::nodes::rules::order::{Order, Payload, Recovery};
 use crate::nodes::rules::{State, Verb};
-use crate::secret::Secret;
 use options::BatchOptions;
 use select::Selection;
 
@@ -272,8 +271,14 @@ impl Secrets {
                 "{verb} takes no image, config drive or manifest; leave them out"
             )));
         }
-        let rescue_password = match verb {
-            Verb::Rescue => self.rescue_password.clone().map(Secret::new),
+        let takes_steps =
+            matches!(verb, Verb::Deploy | Verb::Rebuild | Verb::Clean | Verb::Service);
+        if self.steps.is_some() && !takes_steps {
+            return Err(Failure::Usage(format!("{verb} takes no steps; leave them out")));
+        }
+        // The variable may be set for another command's sake.
+        let rescue_password = match (verb, &self.rescue_password) {
+            (Verb::Rescue, Some(password)) => Some(input::rescue_password(password)?),
             _ => None,
         };
         let steps = self.steps.as_deref().map(|steps| input::steps(steps, verb)).transpose()?;
@@ -281,119 +286,189 @@ impl Secrets {
     }
 }
 
+/// What a command asks for, before its nodes are selected.
+struct Change<'a> {
+    order: Order,
+    payloads: Payloads,
+    selection: &'a Selection,
+    options: &'a BatchOptions,
+}
+
+impl<'a> Change<'a> {
+    fn new(order: Order, selection: &'a Selection, options: &'a BatchOptions) -> Self {
+        Self { order, payloads: Payloads::default(), selection, options }
+    }
+
+    fn submit(self, client: &Client, out: &Output) -> Result<(), Failure> {
+        let Self { mut order, payloads: (mut payload, manifest), selection, options } = self;
+        // Arguments may be secret, and the agent keeps an order but not a payload.
+        let has_arguments = |step: &serde_json::Value| {
+            step["args"].as_object().is_some_and(|args| !args.is_empty())
+        };
+        payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
+        let (targets, chosen) = selection.targets(manifest, client, out)?;
+        let run = submit::Run {
+            client,
+            out,
+            options: &options.run,
+            limits: &options.limits,
+            verb: order.verb,
+            work: Work::New(order),
+            payload,
+        };
+        run.start(targets, chosen)
+    }
+}
+
+impl Common {
+    fn change(&self, verb: Verb) -> Change<'_> {
+        let order = Order { override_owner: self.override_owner, ..Order::plain(verb) };
+        Change::new(order, &self.selection, &self.options)
+    }
+
+    fn change_with_steps(&self, verb: Verb, steps: Option<&str>) -> Result<Change<'_>, Failure> {
+        let mut change = self.change(verb);
+        if let Some(steps) = steps {
+            change.order.steps = Some(input::steps(steps, verb)?);
+        }
+        Ok(change)
+    }
+}
+
+impl Deploy {
+    fn change(&self, verb: Verb) -> Result<Change<'_>, Failure> {
+        let mut change = self.common.change_with_steps(verb, self.deploy_steps.as_deref())?;
+        change.payloads = self.images.load()?;
+        Ok(change)
+    }
+}
+
+impl Steps {
+    fn change(&self, verb: Verb, steps: Option<&str>) -> Result<Change<'_>, Failure> {
+        let mut change = self.common.change_with_steps(verb, steps)?;
+        change.order.runbook.clone_from(&self.runbook);
+        change.order.disable_ramdisk = self.disable_ramdisk;
+        Ok(change)
+    }
+}
+
+impl HardPower {
+    fn change(&self, verb: Verb) -> Change<'_> {
+        let mut change = self.common.change(verb);
+        change.order.power_timeout = self.power_timeout;
+        change
+    }
+}
+
+impl SoftPower {
+    fn change(&self, verb: Verb) -> Change<'_> {
+        let mut change = self.power.change(verb);
+        change.order.soft = self.soft;
+        change
+    }
+}
+
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
-        let run_batch = |mut order: Order,
-                         selection: &Selection,
-                         options: &BatchOptions,
-                         (mut payload, manifest): Payloads| {
-            let has_arguments = |step: &serde_json::Value| {
-                step["args"].as_object().is_some_and(|args| !args.is_empty())
-            };
-            payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
-            let (targets, is_indirect) = selection.targets(manifest, client, out)?;
-            let (verb, work) = (order.verb, Work::New(order));
-            submit::Run {
-                client,
-                out,
-                options: &options.run,
-                limits: &options.limits,
-                verb,
-                work,
-                payload,
+        let change = match self {
+            Self::Read(command) => return command.run(&Backend::Agent(client.clone()), out),
+            Self::Cancel(selection) => {
+                let names = selection.names(client, out)?;
+                return ask_and_report(NodeRequest::Cancel { names }, client, out);
             }
-            .start(targets, is_indirect)
-        };
-        let submit = |order: Order, common: &Common, payloads| {
-            let order = Order { override_owner: common.override_owner, ..order };
-            run_batch(order, &common.selection, &common.options, payloads)
-        };
-        let plain = |verb, common| submit(Order::plain(verb), common, Payloads::default());
-        let with_steps = |verb, steps: &Option<String>| {
-            let steps = steps.as_deref().map(|steps| input::steps(steps, verb)).transpose()?;
-            Ok::<_, Failure>(Order { steps, ..Order::plain(verb) })
-        };
-        let deploy = |verb, args: &Deploy| {
-            submit(with_steps(verb, &args.deploy_steps)?, &args.common, args.images.load()?)
-        };
-        let run_steps = |verb, steps, Steps { runbook, disable_ramdisk, common }: &Steps| {
-            submit(
-                Order {
-                    runbook: runbook.clone(),
-                    disable_ramdisk: *disable_ramdisk,
-                    ..with_steps(verb, steps)?
-                },
-                common,
-                Payloads::default(),
-            )
-        };
-        let power = |verb, soft, args: &HardPower| {
-            submit(
-                Order { soft, power_timeout: args.power_timeout, ..Order::plain(verb) },
-                &args.common,
-                Payloads::default(),
-            )
-        };
-        let ask_and_report = |request| {
-            let mut results = ask!(client, Request::Node(request), Results)?;
-            results.results.iter_mut().for_each(NodeResult::make_public);
-            out.report(&results, |results| out.lines(report::results(&results.results)));
-            report::verdict("node", results.results.iter().map(|result| result.outcome))
-        };
-        match self {
-            Self::Read(command) => command.run(&Backend::Agent(client.clone()), out),
+            Self::Reset { conductor: true, .. } => {
+                return ask_and_report(NodeRequest::Reset { names: Vec::new() }, client, out);
+            }
+            Self::Reset { selection, .. } => return reset(selection, client, out),
             Self::Recover { to, mended, selection, options } => {
                 let recovery = Some(Recovery { to: to.clone(), is_mended: *mended });
-                run_batch(Order { recovery, ..Order::plain(Verb::Recover) }, selection, options, Payloads::default())
+                Change::new(Order { recovery, ..Order::plain(Verb::Recover) }, selection, options)
             }
             Self::Maintenance(Maintenance::Set { selection, options }) => {
-                let reason = client.origin.reason.clone();
-                let reason = reason.ok_or(Failure::Usage("say why, with --reason TEXT".into()))?;
-                let order = Order { maintenance_reason: Some(reason), ..Order::plain(Verb::SetMaintenance) };
-                run_batch(order, selection, options, Payloads::default())
+                if client.origin.reason.is_none() {
+                    return Err(Failure::Usage("say why, with --reason TEXT".into()));
+                }
+                let mut order = Order::plain(Verb::SetMaintenance);
+                order.maintenance_reason.clone_from(&client.origin.reason);
+                Change::new(order, selection, options)
             }
             Self::Maintenance(Maintenance::Unset { selection, options }) => {
-                run_batch(Order::plain(Verb::EndMaintenance), selection, options, Payloads::default())
+                Change::new(Order::plain(Verb::EndMaintenance), selection, options)
             }
-            Self::Deploy(args) => deploy(Verb::Deploy, args),
-            Self::Rebuild(args) => deploy(Verb::Rebuild, args),
-            Self::Undeploy(common) => plain(Verb::Undeploy, common),
-            Self::Manage(common) => plain(Verb::Manage, common),
-            Self::Provide(common) => plain(Verb::Provide, common),
-            Self::Inspect(common) => plain(Verb::Inspect, common),
-            Self::Adopt(common) => plain(Verb::Adopt, common),
-            Self::Unrescue(common) => plain(Verb::Unrescue, common),
-            Self::Unhold(common) => plain(Verb::Unhold, common),
-            Self::Abort(common) => plain(Verb::Abort, common),
-            Self::Delete(common) => plain(Verb::Delete, common),
-            Self::Clean { clean_steps, rest } => run_steps(Verb::Clean, clean_steps, rest),
-            Self::Service { service_steps, rest } => run_steps(Verb::Service, service_steps, rest),
-            Self::Rescue { rescue_password, .. } if rescue_password.trim().is_empty() => {
-                Err(Failure::Usage("the rescue password is empty; give --rescue-password or POINTSMAN_RESCUE_PASSWORD".into()))
+            Self::Deploy(args) => args.change(Verb::Deploy)?,
+            Self::Rebuild(args) => args.change(Verb::Rebuild)?,
+            Self::Undeploy(common) => common.change(Verb::Undeploy),
+            Self::Manage(common) => common.change(Verb::Manage),
+            Self::Provide(common) => common.change(Verb::Provide),
+            Self::Inspect(common) => common.change(Verb::Inspect),
+            Self::Adopt(common) => common.change(Verb::Adopt),
+            Self::Unrescue(common) => common.change(Verb::Unrescue),
+            Self::Unhold(common) => common.change(Verb::Unhold),
+            Self::Abort(common) => common.change(Verb::Abort),
+            Self::Delete(common) => common.change(Verb::Delete),
+            Self::Clean { clean_steps, rest } => {
+                rest.change(Verb::Clean, clean_steps.as_deref())?
             }
-            Self::Rescue { rescue_password, .. } if rescue_password.contains(['\r', '\n']) => {
-                Err(Failure::Usage("the rescue password has a line end in it, which nobody could type; remove it".into()))
+            Self::Service { service_steps, rest } => {
+                rest.change(Verb::Service, service_steps.as_deref())?
             }
-            Self::Rescue { rescue_password, common } => submit(
-                Order::plain(Verb::Rescue),
-                common,
-                (
-                    Payload {
-                        rescue_password: Some(Secret::new(rescue_password.clone())),
-                        ..Payload::default()
-                    },
-                    None,
-                ),
-            ),
-            Self::Power(Power::On(args)) => power(Verb::PowerOn, false, args),
-            Self::Power(Power::Off(args)) => power(Verb::PowerOff, args.soft, &args.power),
-            Self::Reboot(args) => power(Verb::Reboot, args.soft, &args.power),
-            Self::Cancel(selection) => ask_and_report(NodeRequest::Cancel { names: selection.names(client, out)? }),
-            Self::Reset { conductor: true, .. } => ask_and_report(NodeRequest::Reset { names: Vec::new() }),
-            Self::Reset { selection, .. } => match selection.names(client, out)? {
-                names if names.is_empty() => Ok(()),
-                names => ask_and_report(NodeRequest::Reset { names }),
-            },
+            Self::Rescue { rescue_password, common } => {
+                let rescue_password = Some(input::rescue_password(rescue_password)?);
+                let payload = Payload { rescue_password, ..Payload::default() };
+                Change { payloads: (payload, None), ..common.change(Verb::Rescue) }
+            }
+            Self::Power(Power::On(args)) => args.change(Verb::PowerOn),
+            Self::Power(Power::Off(args)) => args.change(Verb::PowerOff),
+            Self::Reboot(args) => args.change(Verb::Reboot),
+        };
+        change.submit(client, out)
+    }
+}
+
+fn reset(selection: &Selection, client: &Client, out: &Output) -> Result<(), Failure> {
+    let names = selection.names(client, out)?;
+    // To the agent, a reset with no names means the conductor.
+    if names.is_empty() {
+        report::nothing_selected(out);
+        return Ok(());
+    }
+    ask_and_report(NodeRequest::Reset { names }, client, out)
+}
+
+fn ask_and_report(request: NodeRequest, client: &Client, out: &Output) -> Result<(), Failure> {
+    let mut results = ask!(client, Request::Node(request), Results)?;
+    results.results.iter_mut().for_each(NodeResult::make_public);
+    out.report(&results, |results| out.lines(report::results(&results.results)));
+    report::verdict("node", results.results.iter().map(|result| result.outcome))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Retry {
+        #[command(flatten)]
+        secrets: Secrets,
+    }
+
+    fn load(verb: Verb, flag: &str, value: &str) -> Result<Vec<&'static str>, String> {
+        match Retry::parse_from(["retry", flag, value]).secrets.load(verb) {
+            Ok((payload, _)) => Ok(payload.flags().collect()),
+            Err(failure) => Err(failure.to_string()),
         }
+    }
+
+    #[test]
+    fn a_retry_refuses_what_the_first_command_would() {
+        let flag = "--rescue-password";
+        assert_eq!(load(Verb::Rescue, flag, "hunter2"), Ok(vec![flag]));
+        assert!(load(Verb::Rescue, flag, "").unwrap_err().contains("is empty"));
+        assert!(load(Verb::Rescue, flag, "hunter2\r").unwrap_err().contains("line end"));
+        let steps = r#"[{"interface": "deploy", "step": "erase_devices"}]"#;
+        assert_eq!(load(Verb::Clean, "--steps", steps), Ok(vec!["--steps"]));
+        assert!(load(Verb::Undeploy, "--steps", steps).unwrap_err().contains("takes no steps"));
     }
 }

@@ -47,6 +47,15 @@ pub struct Selection {
     selector: Selector,
 }
 
+/// How the nodes of a command were chosen.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Chosen {
+    /// The operator typed each name.
+    ByName,
+    /// By a glob, a list, a filter or a batch, so the operator may not know them all.
+    Indirectly,
+}
+
 fn state(text: &str) -> Result<State, String> {
     let loose = |text: &str| text.to_lowercase().replace(['_', '-', ' '], "");
     State::KNOWN.iter().find(|state| loose(state.as_str()) == loose(text)).cloned().ok_or_else(
@@ -128,21 +137,20 @@ impl Selection {
         Ok(self.targets(None, client, out)?.0.into_iter().map(|target| target.node).collect())
     }
 
-    /// The targets, and whether any was chosen by other means than its name on the command line.
     /// Each further means of selection narrows the others.
     pub fn targets(
         &self,
         manifest: Option<Vec<Target>>,
         client: &Client,
         out: &Output,
-    ) -> Result<(Vec<Target>, bool), Failure> {
+    ) -> Result<(Vec<Target>, Chosen), Failure> {
         let filter = self.selector.filter();
         let (piped, mut names): (Vec<String>, Vec<String>) =
             self.nodes.iter().cloned().partition(|name| name == "-");
         let lists: Vec<PathBuf> =
             self.file.iter().cloned().chain(piped.first().map(Into::into)).collect();
-        let (is_named, is_filtered) =
-            (!self.nodes.is_empty() || !lists.is_empty(), filter != Filter::default());
+        let is_named = !self.nodes.is_empty() || !lists.is_empty();
+        let is_filtered = filter != Filter::default();
         for path in &lists {
             names.extend(read_list(path, client, out)?);
         }
@@ -220,10 +228,9 @@ impl Selection {
             }
         }
         let nothing = "name the nodes, or select them with --file, --where, --provision-state, --resource-class, --conductor-group or --shard";
-        Ok((
-            targets.ok_or(Failure::Usage(nothing.into()))?,
-            !is_named || has_glob || !lists.is_empty(),
-        ))
+        let targets = targets.ok_or(Failure::Usage(nothing.into()))?;
+        let are_all_typed = is_named && !has_glob && lists.is_empty();
+        Ok((targets, if are_all_typed { Chosen::ByName } else { Chosen::Indirectly }))
     }
 }
 

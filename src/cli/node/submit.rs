@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::follow::{self, Progress, Watch};
 use super::options::{Limits, RunOptions};
+use super::select::Chosen;
 use crate::api::{Failure, NodeRequest, NodeResult, Request, Results, Submission, Target, Work};
 use crate::cli::output::Output;
 use crate::cli::{ask, report};
@@ -36,20 +37,17 @@ enum Mode {
 }
 
 impl Run<'_> {
-    /// `is_indirect`: the operator has not typed these nodes' names, and may not know them all. The
-    /// targets of a `resume` and an `undo` are the agent's to choose.
-    pub fn start(mut self, mut targets: Vec<Target>, is_indirect: bool) -> Result<(), Failure> {
+    /// The targets of a `resume` and an `undo` are the agent's to choose.
+    pub fn start(mut self, mut targets: Vec<Target>, chosen: Chosen) -> Result<(), Failure> {
         let watch = Watch { client: self.client, out: self.out, verb: self.verb };
         let mut seen = BTreeSet::new();
         targets.retain(|target| seen.insert(node_key(&target.node)));
         for target in &mut targets {
-            target.is_named = !is_indirect;
+            target.is_named = chosen == Chosen::ByName;
         }
         let is_resume = matches!(self.work, Work::Resume(_));
         if targets.is_empty() && !is_resume && !matches!(self.work, Work::Undo(_)) {
-            self.out.report(&Results::default(), |_| {
-                self.out.line("no node is selected, so there is nothing to do")
-            });
+            report::nothing_selected(self.out);
             return Ok(());
         }
         if matches!(self.work, Work::Undo(_)) {
@@ -64,7 +62,7 @@ impl Run<'_> {
             return progress.finish(watch, None);
         }
         if let Some(harm) = self.verb.harm()
-            && (is_indirect || self.verb == Verb::Recover)
+            && (chosen == Chosen::Indirectly || self.verb == Verb::Recover)
             && !self.options.yes
         {
             self.confirm(&mut targets, harm)?;
@@ -77,7 +75,7 @@ impl Run<'_> {
             .transpose()?;
         let mut progress = Progress::default();
         self.submit_into(&mut progress, &targets, Mode::Real)?;
-        if let (true, Some(id)) = (is_resume, progress.batch) {
+        if is_resume && let Some(id) = progress.batch {
             progress.take_in(*ask!(
                 self.client,
                 Request::Node(NodeRequest::Batch { id, from: 0, pending: true }),

@@ -25,6 +25,7 @@ fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
         .exits(2)
         .says(":default");
     agent.run("node deploy --resource-class none --yes").exits(0).says("nothing to do");
+    assert_eq!(agent.json("node reset --resource-class none")["results"], json!([]));
     agent
         .feed(&["node", "undeploy", "--yes", "-"], "# none today\n")
         .exits(0)
