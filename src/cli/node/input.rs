@@ -110,7 +110,7 @@ pub fn config_drive(argument: &str) -> Result<Secret<Value>, Failure> {
 /// text is a path, from `folder`.
 fn drive(value: Value, folder: &Path) -> Result<Secret<Value>, String> {
     let value = match value {
-        Value::String(url) if url.starts_with("http://") || url.starts_with("https://") => {
+        Value::String(url) if is_http(&url) => {
             return Ok(Secret::new(url.into()));
         }
         Value::String(image) if is_image(&image) => return Ok(Secret::new(image.into())),
@@ -144,6 +144,10 @@ pub fn checked_drive(value: Value) -> Result<Secret<Value>, String> {
         Some((part, _)) => Err(format!("`{part}` must be a mapping")),
         None => Ok(Secret::new(value)),
     }
+}
+
+fn is_http(text: &str) -> bool {
+    text.starts_with("http://") || text.starts_with("https://")
 }
 
 fn is_image(text: &str) -> bool {
@@ -212,35 +216,49 @@ pub fn rescue_password(password: &str) -> Result<Secret, Failure> {
 
 /// The `instance_info` for `--image` and `--checksum`.
 pub fn image(source: &str, checksum: Option<&str>) -> Result<Secret<Map<String, Value>>, Failure> {
-    let is_http = |text: &str| text.starts_with("http://") || text.starts_with("https://");
     if source.is_empty() || source.contains(char::is_whitespace) {
         return Err(invalid("--image", "give a URL or an image's id, with no spaces"));
     }
     let mut fields = Map::from_iter([("image_source".into(), source.into())]);
-    match checksum.map(str::trim) {
-        None if is_http(source) => {
-            return Err(invalid(
-                "--image",
-                "Ironic needs the checksum of an HTTP image; add --checksum",
-            ));
-        }
-        None => {}
-        Some(url) if is_http(url) => drop(fields.insert("image_checksum".into(), url.into())),
-        Some(sum) => {
-            // As registries and download pages write it: sha256:HEX.
-            let digits = sum.rsplit(':').next().unwrap_or(sum).to_lowercase();
-            if ![32, 64, 128].contains(&digits.len())
-                || !digits.chars().all(|digit| digit.is_ascii_hexdigit())
-            {
-                return Err(invalid(
-                    "--checksum",
-                    "give a SHA-256, SHA-512 or MD5 in hex, or the URL of a file that has it",
-                ));
-            }
-            fields.insert("image_checksum".into(), digits.into());
-        }
+    if let Some(checksum) = checksum {
+        let checksum =
+            checked_checksum(checksum.trim()).map_err(|why| invalid("--checksum", why))?;
+        fields.insert("image_checksum".into(), checksum.into());
+    } else if is_http(source) {
+        return Err(invalid(
+            "--image",
+            "Ironic needs the checksum of an HTTP image; add --checksum",
+        ));
     }
     Ok(Secret::new(fields))
+}
+
+/// A URL, or the digits alone of a sum that may be written as `sha256:HEX`. Ironic tells the
+/// algorithm by their number, and finds a wrong sum only once the node is out of service.
+fn checked_checksum(checksum: &str) -> Result<String, String> {
+    if is_http(checksum) {
+        return Ok(checksum.into());
+    }
+    let checksum = checksum.to_lowercase();
+    let (named, digits) = checksum.rsplit_once(':').unwrap_or(("", &checksum));
+    let is_hex = digits.chars().all(|digit| digit.is_ascii_hexdigit());
+    let algorithm = match digits.len() {
+        32 if is_hex => "md5",
+        64 if is_hex => "sha256",
+        128 if is_hex => "sha512",
+        _ => {
+            return Err(
+                "give a SHA-256, SHA-512 or MD5 in hex, or the URL of a file that has it".into()
+            );
+        }
+    };
+    if !named.is_empty() && !named.replace('-', "").ends_with(algorithm) {
+        return Err(format!(
+            "Ironic takes {} digits for {algorithm}, which is not the algorithm named before them; give a whole SHA-256, SHA-512 or MD5",
+            digits.len()
+        ));
+    }
+    Ok(digits.into())
 }
 
 /// A mapping from each node to its `instance_info` and `config_drive`.
@@ -432,6 +450,18 @@ mod tests {
         assert_eq!(own, [Value::Null, Value::Null, json!({"user_data": "#!/bin/sh"})]);
         // Here c would gain a drive.
         assert!(take_common_drive(&mut load(&format!("{shared}c: {{}}")).unwrap()).is_none());
+    }
+
+    #[test]
+    fn a_checksum_is_not_sent_as_another_algorithm() {
+        let digits = "ab".repeat(32);
+        for named in ["", "sha256:", "SHA-256:"] {
+            assert_eq!(checked_checksum(&format!("{named}{digits}")), Ok(digits.clone()));
+        }
+        for named in ["sha512:", "sha3-256:", "blake2s:"] {
+            let error = checked_checksum(&format!("{named}{digits}")).unwrap_err();
+            assert!(error.contains("64 digits for sha256"), "{error}");
+        }
     }
 
     #[test]
