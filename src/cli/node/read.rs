@@ -32,9 +32,16 @@ impl Command {
     pub fn run(&self, backend: &Backend, out: &Output) -> Result<(), Failure> {
         match self {
             Self::List { nodes: words, names, selector } => {
-                let request = NodeRequest::List { filter: selector.filter(), fresh: false };
-                let mut nodes = ask!(backend, Request::Node(request), Nodes)?;
+                let list = |fresh| {
+                    let request = NodeRequest::List { filter: selector.filter(), fresh };
+                    ask!(backend, Request::Node(request), Nodes)
+                };
+                let mut nodes = list(false)?;
                 selector.require_match(&nodes)?;
+                // An empty list does not show its age, and may be taken for "no node has failed".
+                if nodes.is_empty() && matches!(backend, Backend::Agent(_)) {
+                    nodes = list(true)?;
+                }
                 if !words.is_empty() {
                     let mut wanted = BTreeSet::new();
                     for word in words {

@@ -7,7 +7,7 @@ use nix::unistd::Pid;
 use serde_json::json;
 
 use super::{Site, outcomes};
-use crate::support::{Options, Ran, Rule, text};
+use crate::support::{Options, Ran, Rule, text, wait_for};
 
 #[test]
 fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
@@ -54,6 +54,16 @@ fn no_harm_unasked_selections_are_shown_first_and_lose_no_node() {
         .exits(0)
         .says("2 succeeded");
     assert_eq!(agent.json("node list --state active").as_array().unwrap().len(), 6);
+}
+
+#[test]
+fn good_news_is_true_an_empty_list_is_not_given_from_memory() {
+    let site = Site::start(Options::default(), 1, "");
+    let failed = "node list --state deploy_failed";
+    assert_eq!(site.agent.json(failed), json!([]));
+    site.proxy.set_rule(|_| Rule::Answer(500, json!({})));
+    wait_for("the list to fail", || (site.agent.run(failed).code == 69).then_some(()));
+    site.agent.run("node list").exits(0).says("node-0000");
 }
 
 #[test]
