@@ -44,3 +44,9 @@ impl From<crate::config::Error> for Failure {
         Self::Config(error.to_string())
     }
 }
+
+impl From<crate::credentials::Error> for Failure {
+    fn from(error: crate::credentials::Error) -> Self {
+        Self::Config(error.to_string())
+    }
+}

@@ -5,17 +5,21 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use super::direct::{copy_of_state, run_until_idle};
 use super::output::{Colour, Output, tally};
 use super::report;
 use crate::agent::{Agent, Clients, Event};
-use crate::api::{Failure, Finding, FindingKind, Reply, Request, RouterReport, RouterRequest};
-use crate::config::{Config, Notify, Router, Source};
+use crate::api::{
+    Failure, Finding, FindingKind, NodesStatus, Reply, Request, RouterReport, RouterRequest,
+};
+use crate::config::{Config, Nodes, Notify, Router, Source};
 use crate::credentials::{Cloud, Env, Service};
 use crate::engine::Requester;
+use crate::nodes::ironic::Ironic;
 use crate::notify::Receiver;
 use crate::openstack::session::Session;
-use crate::store::Store;
-use crate::time::Clock;
+use crate::routers::cloud::NOVA_VERSION;
+use crate::time::{Clock, format_duration};
 
 #[derive(Default, Serialize)]
 struct Report {
@@ -53,108 +57,73 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
     if let Some((settings, _)) = &mut config.nodes {
         Arc::make_mut(settings).examines_on_request = true;
     }
-    let clients = Clients::connect(&config, Arc::default())
-        .map_err(|error| Failure::Config(error.to_string()))?;
+    let clients = Clients::connect(&config, Arc::default())?;
     let mut report = Report {
         config: path.display().to_string(),
         warnings: config.warnings.clone(),
         ..Report::default()
     };
-    let (ironic, clouds) = (clients.ironic.clone(), clients.routers.clouds.clone());
+    let ironic = clients.ironic.clone();
+    let clouds = clients.routers.clouds.clone();
     let lease = clients.routers.lease.clone();
     let notified = clients.receivers.clone();
     if receivers == Receivers::Test && notified.is_empty() {
         return Err(Failure::Config("there is nobody to notify; add a [[notify]] section".into()));
     }
-    let store = Store::scratch_copy(&config.paths.state_dir).or_else(|error| {
-        report
-            .warnings
-            .push(format!("the stored state cannot be read, so this check ignores it: {error}"));
-        Store::in_memory()
-    })?;
+    let store = copy_of_state(&config, &mut report.warnings)?;
     let clock = Clock::start();
     let mut agent = Agent::new(&config, clients, store, true, 0, clock.now())?;
-    super::direct::run_until_idle(&mut agent, clock.now());
+    run_until_idle(&mut agent, clock.now());
     let status = agent.status();
 
-    if let (Some((rules, cloud)), Some(ironic), Some(nodes)) =
+    if let (Some((settings, cloud)), Some(ironic), Some(nodes)) =
         (&config.nodes, ironic, &status.nodes)
     {
-        let mut facts = describe(cloud, ironic.session(), &[Service::Baremetal]);
-        if let Some(conductor) = &rules.conductor {
-            facts.push(("ironic_conf", join_paths(&conductor.files)));
+        check_nodes(settings, cloud, &ironic, nodes, &mut report);
+    }
+    if let Some(settings) = &config.routers {
+        for (name, cloud) in &config.clouds {
+            let discovered = settings.discovery.as_ref().map(|(_, model)| model);
+            let all = settings.list.iter().map(Arc::as_ref).chain(discovered);
+            let specs: Vec<&Router> = all.filter(|spec| spec.cloud == *name).collect();
+            check_router_cloud(cloud, clouds[name].session(), &specs, &mut report);
         }
-        facts.extend(nodes.api_version.clone().map(|version| ("API version", version)));
-        facts.extend([
-            ("max_in_flight", nodes.max_in_flight.to_string()),
-            ("pool", rules.explain_cap()),
-            ("nodes", tally(&nodes.states)),
-        ]);
-        if let Some(conductor) = &rules.conductor {
-            let limits = format!(
-                "Ironic runs at most {} deploys and {} cleanings at once; further ones wait",
-                conductor.max_concurrent_deploy, conductor.max_concurrent_clean
-            );
-            facts.push(("limits", limits));
-        }
-        facts.extend(rules.cure_for_cap(nodes.states.values().sum()).map(|cure| ("speed", cure)));
-        report.warnings.extend(nodes.notes.iter().cloned());
-        report.sections.push(Section { name: "nodes".into(), facts });
-        if nodes.lane.error.is_none() {
-            report.warnings.extend(ironic.missing_rights(
-                rules.watchdog.conductor.as_deref(),
-                rules.watchdog.restart_command.is_some(),
-            ));
+        let (requester, answer) = Requester::new("check");
+        agent.handle(Event::Request(Request::Router(RouterRequest::List), requester), clock.now());
+        match answer.try_recv() {
+            Ok(Ok(Reply::Routers(routers))) => report.routers = routers,
+            Ok(Err(failure)) => {
+                report.errors.push(format!("the routers cannot be listed: {failure}"))
+            }
+            _ => report.errors.push("the routers cannot be listed".into()),
         }
     }
-    for (name, cloud) in &config.clouds {
-        let session = clouds[name].session();
-        let mut facts = describe(cloud, session, &[Service::Compute, Service::Network]);
-        facts.push((
-            "API versions",
-            format!("Nova {}, Neutron 2.0", crate::routers::cloud::NOVA_VERSION),
-        ));
-        report.sections.push(Section { name: "routers".into(), facts });
-        let specs = config.routers.iter().flat_map(|rules| {
-            rules
-                .list
-                .iter()
-                .map(Arc::as_ref)
-                .chain(rules.discovery.as_ref().map(|(_, model)| model))
-        });
-        let roles = session.identity().map(|identity| identity.roles).unwrap_or_default();
-        report.warnings.extend(missing_rights(
-            &cloud.name,
-            &roles,
-            &specs.filter(|spec| spec.cloud == *name).collect::<Vec<_>>(),
-        ));
-    }
+    let mut is_reachable = true;
     if let Some(lease) = lease {
-        let holder = lease.holder().map_err(|fault| report.errors.push(format!("etcd: {fault}")));
+        let holder = match lease.holder() {
+            Ok(holder) => holder.unwrap_or("nobody".into()),
+            Err(fault) => {
+                report.errors.push(format!("etcd: {fault}"));
+                is_reachable = false;
+                "unknown".into()
+            }
+        };
         let facts = vec![
             ("group", lease.settings.group.clone()),
             ("endpoints", lease.settings.endpoints.join(", ")),
-            ("ttl", crate::time::format_duration(lease.settings.ttl)),
-            ("holder", holder.map_or("unknown".into(), |name| name.unwrap_or("nobody".into()))),
+            ("ttl", format_duration(lease.settings.ttl)),
+            ("holder", holder),
         ];
         report.sections.push(Section { name: "routers.lease".into(), facts });
     }
-    let (requester, answer) = Requester::new("check");
-    agent.handle(Event::Request(Request::Router(RouterRequest::List), requester), clock.now());
-    if let Ok(Ok(Reply::Routers(routers))) = answer.try_recv() {
-        report.routers = routers;
-    }
     report.would_change = status.would_change;
-    let is_unreadable =
-        |finding: &Finding| matches!(finding.kind, FindingKind::Unreachable | FindingKind::Blind);
-    let is_reachable = report.errors.is_empty() && !status.attention.iter().any(is_unreadable);
     for finding in &status.attention {
-        let line = format!("{}: {}", finding.subject, finding.message);
-        if is_unreadable(finding)
-            || [FindingKind::DeadConductor, FindingKind::NoConductor].contains(&finding.kind)
-        {
-            report.errors.push(line);
+        match finding.kind {
+            FindingKind::Unreachable | FindingKind::Blind => is_reachable = false,
+            FindingKind::DeadConductor | FindingKind::NoConductor => {}
+            _ => continue,
         }
+        report.errors.push(format!("{}: {}", finding.subject, finding.message));
     }
     for receiver in &notified {
         check_receiver(receiver, receivers, &mut report);
@@ -163,9 +132,13 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
         for why in &router.unresolved {
             report.errors.push(format!("router {}: {why}", router.name));
         }
+        // If the whole cloud cannot be read, one error has said that for all of its routers.
+        if is_reachable && let Some(why) = &router.read_error {
+            report.errors.push(format!("router {} cannot be read: {why}", router.name));
+        }
     }
 
-    out.report(&report, |report| show(report, out));
+    out.report(&report, |report| show(report, &config, out));
     match report.errors.len() {
         0 => Ok(()),
         _ if !is_reachable => Err(Failure::Unreachable(
@@ -174,6 +147,56 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
         count => Err(Failure::Failed(format!(
             "the check has failed (errors: {count}); fix them, and check again"
         ))),
+    }
+}
+
+fn check_nodes(
+    settings: &Nodes,
+    cloud: &Cloud,
+    ironic: &Ironic,
+    status: &NodesStatus,
+    report: &mut Report,
+) {
+    let mut facts = describe(cloud, ironic.session(), &[Service::Baremetal]);
+    if let Some(conductor) = &settings.conductor {
+        facts.push(("ironic_conf", join_paths(&conductor.files)));
+    }
+    if let Some(version) = &status.api_version {
+        facts.push(("API version", version.clone()));
+    }
+    facts.extend([
+        ("max_in_flight", status.max_in_flight.to_string()),
+        ("pool", settings.explain_cap()),
+        ("nodes", tally(&status.states)),
+    ]);
+    if let Some(conductor) = &settings.conductor {
+        let limits = format!(
+            "Ironic runs at most {} deploys and {} cleanings at once; further ones wait",
+            conductor.max_concurrent_deploy, conductor.max_concurrent_clean
+        );
+        facts.push(("limits", limits));
+    }
+    if let Some(cure) = settings.cure_for_cap(status.states.values().sum()) {
+        facts.push(("speed", cure));
+    }
+    report.sections.push(Section { name: "nodes".into(), facts });
+    report.warnings.extend(status.notes.iter().cloned());
+    if status.lane.error.is_none() {
+        report.warnings.extend(ironic.missing_rights(
+            settings.watchdog.conductor.as_deref(),
+            settings.watchdog.restart_command.is_some(),
+        ));
+    }
+}
+
+/// `specs` are the routers that use this cloud.
+fn check_router_cloud(cloud: &Cloud, session: &Session, specs: &[&Router], report: &mut Report) {
+    let mut facts = describe(cloud, session, &[Service::Compute, Service::Network]);
+    facts.push(("API versions", format!("Nova {NOVA_VERSION}, Neutron 2.0")));
+    report.sections.push(Section { name: "routers".into(), facts });
+    // The sweep has reported a login that failed.
+    if let Ok(identity) = session.identity() {
+        report.warnings.extend(missing_rights(&cloud.name, &identity.roles, specs));
     }
 }
 
@@ -202,9 +225,7 @@ fn join_paths(paths: &[PathBuf]) -> String {
 
 fn describe(cloud: &Cloud, session: &Session, services: &[Service]) -> Vec<(&'static str, String)> {
     let mut facts = vec![("cloud", cloud.name.clone()), ("files", join_paths(&cloud.files))];
-    facts.extend(
-        cloud.describe().into_iter().filter(|(name, _)| !["cloud", "files"].contains(name)),
-    );
+    facts.extend(cloud.describe());
     facts.extend(session.identity().ok().map(|identity| ("roles", identity.roles.join(", "))));
     facts.extend(
         services
@@ -241,7 +262,7 @@ fn missing_rights(cloud: &str, roles: &[String], specs: &[&Router]) -> Vec<Strin
         .collect()
 }
 
-fn show(report: &Report, out: &Output) {
+fn show(report: &Report, config: &Config, out: &Output) {
     out.line(format_args!("configuration {}", report.config));
     for Section { name, facts } in &report.sections {
         out.line("");
@@ -265,7 +286,7 @@ fn show(report: &Report, out: &Output) {
     if !report.errors.is_empty() {
         return;
     }
-    if report.sections.iter().all(|section| section.name == "notify") {
+    if config.nodes.is_none() && config.clouds.is_empty() {
         out.line("ok, but the agent will do nothing; add a [nodes] or a [routers] section");
     } else {
         out.coloured(Colour::Green, "ok");

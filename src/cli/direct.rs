@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::ProgressBar;
 
+use super::output::progress_bar;
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::{Answer, Explanation, Failure, Request, RouterRequest};
 use crate::config::{self, Config};
@@ -61,6 +62,8 @@ pub struct Direct {
     pub ironic: Option<Arc<Ironic>>,
     /// An operator who has no configuration has no agent to run `pointsman node` commands.
     pub tool: Tool,
+    /// What limits its answers.
+    pub notes: Vec<String>,
 }
 
 impl Direct {
@@ -88,8 +91,7 @@ impl Direct {
                 "no cloud is named; give --os-cloud NAME, or set OS_* variables".into(),
             ));
         }
-        let config =
-            Config::of_cloud(cloud, env).map_err(|error| Failure::Config(error.to_string()))?;
+        let config = Config::of_cloud(cloud, env)?;
         Self::new(config, Tool::Baremetal(cloud.map(String::from)), examine)
     }
 
@@ -104,11 +106,10 @@ impl Direct {
             // Nobody looks again later, so a claim is reported however new it is.
             settings.watchdog.claim_timeout = Duration::ZERO;
         }
-        let clients = Clients::connect(&config, Arc::default())
-            .map_err(|error| Failure::Config(error.to_string()))?;
+        let clients = Clients::connect(&config, Arc::default())?;
         let (ironic, clock) = (clients.ironic.clone(), Clock::start());
         let agent = Agent::new(&config, clients, Store::in_memory()?, true, 0, clock.now())?;
-        Ok(Self { agent: RefCell::new(agent), clock, routers, ironic, tool })
+        Ok(Self { agent: RefCell::new(agent), clock, routers, ironic, tool, notes: Vec::new() })
     }
 
     /// Whether there is a `[routers]` section and no `[nodes]`.
@@ -120,15 +121,14 @@ impl Direct {
     /// state: only that says what has been tried, and how Nova answered.
     pub fn read_routers(&self) -> Result<Option<Self>, Failure> {
         let Some(config) = &self.routers else { return Ok(None) };
-        let clients = Clients::connect(config, Arc::default())
-            .map_err(|error| Failure::Config(error.to_string()))?;
-        // Whoever may not read the state still learns what the cloud and the guests show.
-        let store = Store::scratch_copy(&config.paths.state_dir).or_else(|_| Store::in_memory())?;
+        let clients = Clients::connect(config, Arc::default())?;
+        let mut notes = Vec::new();
+        let store = copy_of_state(config, &mut notes)?;
         let clock = Clock::start();
         let mut agent = Agent::new(config, clients, store, true, 0, clock.now())?;
         run_until_idle(&mut agent, clock.now());
         let agent = RefCell::new(agent);
-        Ok(Some(Self { agent, clock, routers: None, ironic: None, tool: Tool::Pointsman }))
+        Ok(Some(Self { agent, clock, routers: None, ironic: None, tool: Tool::Pointsman, notes }))
     }
 
     /// `None` if `name` is not a router's, and may be a node's.
@@ -179,6 +179,18 @@ impl Direct {
     }
 }
 
+/// The agent's stored state, for a dry run. Whoever may not read it still learns what the cloud and the
+/// guests show, and gets a warning.
+pub fn copy_of_state(config: &Config, warnings: &mut Vec<String>) -> Result<Store, Failure> {
+    match Store::scratch_copy(&config.paths.state_dir) {
+        Ok(store) => Ok(store),
+        Err(error) => {
+            warnings.push(format!("the stored state cannot be read, so it is ignored: {error}"));
+            Ok(Store::in_memory()?)
+        }
+    }
+}
+
 /// Runs the agent's steps until nothing follows from them. Time stands still, so that no timer fires.
 pub fn run_until_idle(agent: &mut Agent, now: Time) {
     let mut bar: Option<ProgressBar> = None;
@@ -219,10 +231,4 @@ fn run_side_by_side(steps: Vec<Step>) -> Vec<Event> {
         events.extend(others.into_iter().filter_map(|thread| thread.join().ok()).flatten());
         events
     })
-}
-
-pub fn progress_bar(message: impl Into<String>, length: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} {elapsed}")
-        .expect("the template is valid");
-    ProgressBar::new(length).with_style(style.progress_chars("=> ")).with_message(message.into())
 }

@@ -14,7 +14,6 @@ mod report;
 mod router;
 mod simulate;
 mod triage;
-mod triage_routers;
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

@@ -7,6 +7,7 @@ use std::io::{self, IsTerminal, Write, stderr, stdout};
 
 pub use console::Color as Colour;
 use console::{Alignment, measure_text_width, pad_str, style};
+use indicatif::{ProgressBar, ProgressStyle};
 use serde::Serialize;
 
 use crate::api::Failure;
@@ -146,6 +147,12 @@ pub fn table<const N: usize>(
             .join("  ")
     };
     rows.iter().map(|row| line(row).trim_end().into()).collect()
+}
+
+pub fn progress_bar(message: impl Into<String>, length: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} [{bar:30}] {pos}/{len} {elapsed}")
+        .expect("the template is valid");
+    ProgressBar::new(length).with_style(style.progress_chars("=> ")).with_message(message.into())
 }
 
 /// The value, or nothing.

@@ -12,8 +12,7 @@ use signal_hook::consts::SIGINT;
 
 use super::TICK;
 use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request};
-use crate::cli::direct::progress_bar;
-use crate::cli::output::{Output, or_blank, tally};
+use crate::cli::output::{Output, or_blank, progress_bar, tally};
 use crate::cli::{ask, report};
 use crate::control::Client;
 use crate::limits;

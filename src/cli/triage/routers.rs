@@ -5,17 +5,17 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::direct::Direct;
-use super::output::{Colour, Output};
-use super::{ask, report};
+use super::{NAMES_SHOWN, show_heading};
 use crate::api::{Fact, Failure, Finding, FindingKind, Request, RouterReport, RouterRequest};
+use crate::cli::direct::Direct;
+use crate::cli::output::Output;
+use crate::cli::{ask, report};
 use crate::hold::Hold;
 use crate::outcome::Advice;
 use crate::routers::rules::cause;
 use crate::text::some_of;
 
-/// The routers of a group that are named, and those whose reasons are given.
-const NAMES_SHOWN: usize = 12;
+/// The routers of a group whose reasons are given.
 const REASONS_SHOWN: usize = 3;
 
 #[derive(Serialize)]
@@ -75,25 +75,20 @@ pub fn triage(routers: &Direct) -> Result<RouterTriage, Failure> {
     groups.sort_by_key(|group| (group.acknowledged, Reverse(group.routers.len())));
     let is_unasked =
         |router: &&RouterReport| router.macs_seen_by_guest.is_none() && router.reason.is_empty();
-    let notes = match all.iter().filter(is_unasked).count() {
-        0 => Vec::new(),
-        count => vec![format!(
-            "of the routers with no guest driver ({count}), only the attachment of the ports is known"
-        )],
-    };
+    let unasked = all.iter().filter(is_unasked).count();
+    let mut notes = routers.notes.clone();
+    if unasked > 0 {
+        notes.push(format!(
+            "of the routers with no guest driver ({unasked}), only the attachment of the ports is known"
+        ));
+    }
     Ok(RouterTriage { count: all.len(), groups, service, notes })
 }
 
 pub fn show_group(group: &RouterGroup, out: &Output) {
-    let (colour, known) =
-        if group.acknowledged { (Colour::Yellow, ", known") } else { (Colour::Red, "") };
     let count = group.routers.len();
     let noun = if count == 1 { "router" } else { "routers" };
-    out.line("");
-    out.coloured(
-        colour,
-        format_args!("{count} {noun}: {} [{}{known}]", group.summary, group.cause),
-    );
+    show_heading(&format!("{count} {noun}"), group.summary, group.cause, group.acknowledged, out);
     let mut rows = Vec::new();
     if count > REASONS_SHOWN {
         rows.push([String::new(), "routers".into(), some_of(&group.routers, count, NAMES_SHOWN)]);

@@ -1,17 +1,19 @@
 //! `pointsman triage`: all that is wrong, by cause.
 
+mod routers;
+
 use serde::Serialize;
 use serde_json::json;
 
 use super::direct::Direct;
 use super::output::{Colour, Output, or_blank, tally};
-use super::triage_routers::{self, RouterGroup};
 use super::{ask, report};
 use crate::api::{Failure, Finding, FindingKind, NodeRequest, Request};
 use crate::nodes::rules::State;
 use crate::nodes::rules::triage::{Group, IMAGE, is_rare};
 use crate::text::some_of;
 use crate::time::{Time, format_duration};
+use routers::RouterGroup;
 
 /// The names of a group that are listed. Its commands, and `--json`, have them all.
 const NAMES_SHOWN: usize = 12;
@@ -59,8 +61,8 @@ pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
         compare_images(&mut report, direct);
     }
     let mut are_routers_unreadable = false;
-    if let Some(routers) = direct.read_routers()? {
-        let found = triage_routers::triage(&routers)?;
+    if let Some(reading) = direct.read_routers()? {
+        let found = routers::triage(&reading)?;
         are_routers_unreadable =
             found.service.iter().any(|finding| finding.kind == FindingKind::Unreachable);
         report.routers = Some(found.count);
@@ -86,7 +88,10 @@ pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
 fn compare_images(report: &mut Report, direct: &Direct) {
     let shares_image =
         report.groups.iter().flat_map(|group| &group.shared).any(|shared| shared.field == IMAGE);
-    let (true, Some(ironic)) = (shares_image, &direct.ironic) else { return };
+    if !shares_image {
+        return;
+    }
+    let Some(ironic) = &direct.ironic else { return };
     let counts = match ironic.count_images() {
         Ok(counts) => counts,
         Err(fault) => {
@@ -145,18 +150,20 @@ fn show(report: &Report, now: Time, out: &Output) {
         show_group(group, now, out);
     }
     for group in &report.router_groups {
-        triage_routers::show_group(group, out);
+        routers::show_group(group, out);
     }
 }
 
-fn show_group(group: &Group, now: Time, out: &Output) {
+/// The first line of a group, whose `members` are given in words.
+fn show_heading(members: &str, summary: &str, cause: &str, acknowledged: bool, out: &Output) {
     let (colour, known) =
-        if group.acknowledged { (Colour::Yellow, ", known") } else { (Colour::Red, "") };
+        if acknowledged { (Colour::Yellow, ", known") } else { (Colour::Red, "") };
     out.line("");
-    out.coloured(
-        colour,
-        format_args!("{}: {} [{}{known}]", tally(&group.states), group.summary, group.cause),
-    );
+    out.coloured(colour, format_args!("{members}: {summary} [{cause}{known}]"));
+}
+
+fn show_group(group: &Group, now: Time, out: &Output) {
+    show_heading(&tally(&group.states), &group.summary, &group.cause, group.acknowledged, out);
     let mut rows =
         vec![("nodes".to_owned(), some_of(&group.nodes, group.nodes.len(), NAMES_SHOWN))];
     rows.extend(
