@@ -142,10 +142,25 @@ fn parse_reason(text: &str) -> Result<String, String> {
     }
 }
 
-fn environment() -> Env {
-    std::env::vars_os()
-        .filter_map(|(name, value)| name.into_string().ok().zip(value.into_string().ok()))
-        .collect()
+fn environment() -> Result<Env, Failure> {
+    as_text(std::env::vars_os())
+}
+
+/// Leaves out the variables that are not UTF-8, unless one is part of a login: without its project or
+/// its cloud, that login would go elsewhere.
+fn as_text(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Env, Failure> {
+    let mut env = Env::new();
+    for (name, value) in variables {
+        let Ok(name) = name.into_string() else { continue };
+        if let Ok(value) = value.into_string() {
+            env.insert(name, value);
+        } else if name.starts_with("OS_") {
+            return Err(Failure::Config(format!(
+                "{name} is not UTF-8 text; save the file that sets it as UTF-8"
+            )));
+        }
+    }
+    Ok(env)
 }
 
 impl Cli {
@@ -157,7 +172,7 @@ impl Cli {
         });
         let is_direct = self.direct || self.os_cloud.is_some();
         let direct = |examine| {
-            Direct::find(self.os_cloud.as_deref(), self.config.as_deref(), &environment(), examine)
+            Direct::find(self.os_cloud.as_deref(), self.config.as_deref(), &environment()?, examine)
         };
         let backend = || direct(Examine::OnRequest).map(|direct| Backend::Direct(Box::new(direct)));
         match &self.command {
@@ -179,7 +194,7 @@ impl Cli {
             Command::Demo => demo::run(out),
             Command::Check { notify } => {
                 let receivers = if *notify { Receivers::Test } else { Receivers::List };
-                check::run(self.config_path(), &environment(), receivers, out)
+                check::run(self.config_path(), &environment()?, receivers, out)
             }
             Command::Agent(command) => command.run(&self.client()?, || self.paths(), out),
             Command::Node(command) => command.run(&self.client()?, out),
@@ -227,7 +242,8 @@ impl Cli {
     fn serve(&self, dry_run: bool) -> Result<(), Failure> {
         let no_signals = |error| Failure::Failed(format!("cannot listen for signals: {error}"));
         let caught = signals::catch().map_err(no_signals)?;
-        let (path, env) = (self.config_path().to_owned(), environment());
+        let path = self.config_path().to_owned();
+        let env = environment()?;
         let running = Config::load(&path, &env)?;
         for warning in &running.warnings {
             log::warn!("{warning}");
@@ -260,3 +276,17 @@ macro_rules! ask {
     };
 }
 use ask;
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStringExt;
+
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_login_is_dropped_for_its_encoding() {
+        let latin1 = |name: &str| as_text([(name.into(), OsString::from_vec(b"caf\xe9".into()))]);
+        assert_eq!(latin1("PWD"), Ok(Env::new()));
+        assert_eq!(latin1("OS_PROJECT_NAME").unwrap_err().exit_code(), 78);
+    }
+}
