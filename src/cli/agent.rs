@@ -163,16 +163,17 @@ fn pause(client: &Client, wait: bool, out: &Output) -> Result<(), Failure> {
     let mut status = ask!(client, Request::Pause, Status)?;
     let mut last_printed = None;
     loop {
-        let in_flight: usize = status.lanes().map(|(_, lane)| lane.in_flight).sum();
-        if last_printed.replace(in_flight) != Some(in_flight) {
-            out.line(format_args!("paused, with {in_flight} operations in flight"));
-        }
         if !status.paused {
             return Err(Failure::Failed(
                 "the agent was resumed during the wait; see who did it with `pointsman history`"
                     .into(),
             ));
-        } else if !wait || in_flight == 0 {
+        }
+        let in_flight: usize = status.lanes().map(|(_, lane)| lane.in_flight).sum();
+        if last_printed.replace(in_flight) != Some(in_flight) {
+            out.line(format_args!("paused, with {in_flight} operations in flight"));
+        }
+        if !wait || in_flight == 0 {
             out.report(&status, |_| ());
             return Ok(());
         }

@@ -80,11 +80,8 @@ pub fn run(out: &Output) -> Result {
     let agent = thread::Builder::new()
         .spawn(move || daemon.run(false))
         .map_err(|error| Failure::Failed(format!("cannot start a thread: {error}")))?;
-    let shown = demo.stranded_nodes().and_then(|nodes| {
-        let routers = demo.hot_plug_loop(failing_server)?;
-        let rollout = demo.bad_image(&inbox, &config)?;
- Ok(json!({"nodes": nodes, "routers": routers, "rollout": rollout, "triage": demo.triage(&config)?}))
-    });
+    let shown = demo.show_all(failing_server, &inbox, &config);
+    // If the agent has ended by itself, the join says why.
     let _ = inbox.send(Event::Stop);
     agent.join().map_err(|_| failed("the agent panicked"))??;
     out.report(&shown?, |_| ());
@@ -115,6 +112,19 @@ fn configure(folder: &Path, url: &str, routers: &[sim::Router]) -> Result<Config
 }
 
 impl Demo<'_> {
+    fn show_all(
+        &self,
+        failing_server: &str,
+        inbox: &Sender<Event>,
+        config: &Config,
+    ) -> Result<Value> {
+        let nodes = self.stranded_nodes()?;
+        let routers = self.hot_plug_loop(failing_server)?;
+        let rollout = self.bad_image(inbox, config)?;
+        let triage = self.triage(config)?;
+        Ok(json!({"nodes": nodes, "routers": routers, "rollout": rollout, "triage": triage}))
+    }
+
     fn stranded_nodes(&self) -> Result<Value> {
         self.out.coloured(
             Colour::Yellow,

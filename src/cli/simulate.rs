@@ -171,7 +171,7 @@ fn write_guests(sim: &mut Sim, dir: &Path) {
             None => Ok(()),
         };
         if let Err(error) = written {
-            log::warn!("cannot update {}: {error}", path.display());
+            eprintln!("pointsman: cannot update {}: {error}", path.display());
         }
     }
 }
