@@ -51,7 +51,12 @@ impl Receiver {
             Destination::Webhook { url, .. } => self.post(url.expose(), text),
             Destination::Command(words) => {
                 let input = format!("{}\n", json!({ "text": text, "changes": changes }));
-                process::run(words.expose(), input.as_bytes(), NOTIFY_TIMEOUT).map(drop)
+                match process::run(words.expose(), input.as_bytes(), NOTIFY_TIMEOUT) {
+                    Ok(_) => Ok(()),
+                    Err(fault) => {
+                        Err(Fault::Lost(without_urls(&fault.to_string(), words.expose())))
+                    }
+                }
             }
         }
     }
@@ -71,5 +76,43 @@ impl Receiver {
             return Ok(());
         }
         Err(Fault::Lost(format!("it answered HTTP {}", response.status())))
+    }
+}
+
+/// A command that posts to a webhook may quote the URL when it fails, or only the URL's path, and
+/// that path is the webhook's secret.
+fn without_urls(error: &str, command: &[String]) -> String {
+    let is_path_of_url = |word: &str| {
+        word.starts_with('/')
+            && command.iter().any(|argument| argument.contains("://") && argument.contains(word))
+    };
+    let words = error
+        .split(' ')
+        .map(|word| if word.contains("://") || is_path_of_url(word) { "******" } else { word });
+    words.collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::secret::Secret;
+
+    #[test]
+    fn secrets_stay_put_a_failing_command_does_not_show_its_webhook() {
+        let script = r#"echo "404 for $0 at ${0#*.test} in /srv" >&2; exit 1"#;
+        let command = ["sh", "-c", script, "https://chat.test/hooks/hunter2"].map(String::from);
+        let settings = Notify {
+            name: "chat".into(),
+            destination: Destination::Command(Secret::new(command.into())),
+            kinds: [].into(),
+            delay: Duration::ZERO,
+        };
+        let fault = Receiver::new(settings).unwrap().send_test().unwrap_err();
+        assert_eq!(
+            fault.to_string(),
+            "sh ended with exit status: 1: 404 for ****** at ****** in /srv"
+        );
     }
 }
