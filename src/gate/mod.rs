@@ -26,7 +26,8 @@ use crate::api::Failure;
 use crate::call::{CallResult, Fault};
 use crate::credentials::Cloud;
 use crate::http::server::{Body, Head, Limits, Reply, Server};
-use crate::http::{Method, NoAnswer, Response, tls};
+use crate::http::{NoAnswer, Response, tls};
+use crate::openstack::rest::{escape, parse_answer};
 use crate::{config, limits};
 use answers::{NO_WORKERS, drop_retry_after_for_ironicclient, refusal, summarise};
 use permits::{Permit, Permits};
@@ -37,6 +38,8 @@ use upstream::Upstream;
 /// How often a waiting caller is checked for a closed connection. It is checked again before its request is
 /// sent, so this only bounds how long it holds a place.
 const HANG_UP_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+const DISCONNECTED: &str = "its caller had disconnected";
 
 struct Gate {
     upstream: Upstream,
@@ -285,23 +288,20 @@ impl Gate {
                 headers.remove("openstack-api-version");
                 // Earlier versions take only host names for the names of nodes.
                 headers.insert("x-openstack-ironic-api-version", HeaderValue::from_static("1.10"));
-                format!("/v1/nodes/{}?fields=uuid,name", crate::openstack::escape(node))
+                format!("/v1/nodes/{}?fields=uuid,name", escape(node))
             }
             None if work.collection == "drivers" => "/v1/drivers".into(),
             None => format!("/v1/{}?limit=1", work.collection),
         };
         // A call goes deep into the stack, and a thread keeps each page that it has touched for as long
         // as it waits. So a short-lived thread makes this one.
-        let read = || {
-            self.upstream.send(&connection, &Method::GET, &path, &headers, Spool::Small(Vec::new()))
-        };
+        let read = || self.upstream.get(&connection, &path, &headers);
         let answer = thread::scope(|scope| {
             thread::Builder::new().spawn_scoped(scope, read).ok()?.join().ok()
         });
         match answer.unwrap_or(Err(NoAnswer::NotSent("the gate is out of threads".into()))) {
             Ok(answer) if answer.status().is_success() => {
-                let node: Value =
-                    crate::openstack::rest::parse_answer(answer.body()).unwrap_or_default();
+                let node: Value = parse_answer(answer.body()).unwrap_or_default();
                 Ok(node["uuid"]
                     .as_str()
                     .map(|uuid| (uuid.into(), node["name"].as_str().unwrap_or(uuid).into())))
@@ -378,5 +378,3 @@ fn is_plain_path(path: &str) -> bool {
     path.starts_with('/')
         && path.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"/-._~%".contains(&byte))
 }
-
-const DISCONNECTED: &str = "its caller had disconnected";

@@ -12,6 +12,7 @@ use crate::credentials::{Cloud, Service};
 use crate::http::client::Client;
 use crate::http::{Method, NoAnswer, Response, Transport, tls};
 use crate::limits::GATE_UPSTREAM_TIMEOUT;
+use crate::openstack::rest::parse_answer;
 use crate::openstack::session::Session;
 use crate::sync::lock;
 
@@ -65,6 +66,15 @@ impl Upstream {
         }
         let root = self.catalog_session.endpoint(Service::Baremetal)?;
         Ok(self.root.get_or_init(|| root))
+    }
+
+    pub fn get(
+        &self,
+        connection: &Permit<'_>,
+        path: &str,
+        headers: &HeaderMap,
+    ) -> Result<Response, NoAnswer> {
+        self.send(connection, &Method::GET, path, headers, Spool::Small(Vec::new()))
     }
 
     pub fn send(
@@ -123,21 +133,24 @@ impl Upstream {
         }
     }
 
+    /// If Ironic does not tell, its last answer stands, so that no link leads past the gate.
     fn public_root(&self, connection: &Permit<'_>) -> Option<String> {
         let known = lock(&self.public_root).clone();
-        if known.as_ref().is_some_and(|(_, since)| since.elapsed() < PUBLIC_ROOT_AGE) {
-            return known.map(|(root, _)| root);
+        if let Some((root, since)) = &known
+            && since.elapsed() < PUBLIC_ROOT_AGE
+        {
+            return Some(root.clone());
         }
-        let answer = self
-            .send(connection, &Method::GET, "/", &HeaderMap::new(), Spool::Small(Vec::new()))
-            .ok()?;
-        let versions: Value = crate::openstack::rest::parse_answer(answer.body())?;
-        let root = versions["default_version"]["links"][0]["href"]
-            .as_str()?
-            .trim_end_matches('/')
-            .strip_suffix("/v1")?;
-        *lock(&self.public_root) = Some((root.into(), Instant::now()));
-        Some(root.into())
+        let root = self.read_public_root(connection).or(known.map(|(root, _)| root))?;
+        *lock(&self.public_root) = Some((root.clone(), Instant::now()));
+        Some(root)
+    }
+
+    fn read_public_root(&self, connection: &Permit<'_>) -> Option<String> {
+        let versions: Value =
+            parse_answer(self.get(connection, "/", &HeaderMap::new()).ok()?.body())?;
+        let link = versions["default_version"]["links"][0]["href"].as_str()?;
+        link.trim_end_matches('/').strip_suffix("/v1").map(String::from)
     }
 }
 
@@ -175,6 +188,30 @@ fn relink(body: &str, root: &str, gate: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::credentials::Env;
+    use crate::gate::permits::Permits;
+    use crate::http::server::{Reply, Server};
+    use crate::limits;
+
+    #[test]
+    fn links_lead_to_the_gate_while_ironic_does_not_tell_its_public_address() {
+        let address = "127.0.0.1:0".parse().unwrap();
+        let ironic = Server::start("ironic", address, limits::GATE, |_, _| Reply::HangUp).unwrap();
+        let url = format!("http://{}", ironic.addr());
+        let cloud = Cloud::open(Service::Baremetal, &url, &Env::new()).unwrap();
+        let upstream = Upstream::new(&cloud).unwrap();
+        *lock(&upstream.public_root) =
+            Some(("http://public".into(), Instant::now() - PUBLIC_ROOT_AGE));
+
+        let connections = Permits::new(1);
+        let mut response = Response::new(r#"{"next": "http://public/v1"}"#.into());
+        upstream.redirect_links(
+            &connections.take(Duration::ZERO).unwrap(),
+            &mut response,
+            "http://gate",
+        );
+        assert_eq!(response.body(), br#"{"next": "http://gate/v1"}"#);
+    }
 
     #[test]
     fn only_links_are_changed() {

@@ -8,4 +8,3 @@ pub mod rest;
 pub mod session;
 
 pub use meter::Meter;
-pub use rest::escape;
