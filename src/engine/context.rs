@@ -34,21 +34,19 @@ pub struct Context {
 impl Context {
     pub fn new(store: Store, dry_run: bool, seed: u64, now: Time) -> Result<Self, store::Error> {
         let paused = store.get(Kind::Agent, "paused")?.unwrap_or(false);
-        let (counters, stopping, store_error, wake, replies) = Default::default();
-        let random = fastrand::Rng::with_seed(seed);
         Ok(Self {
             now,
             store,
-            random,
-            counters,
+            random: fastrand::Rng::with_seed(seed),
+            counters: Counters::new(),
             dry_run,
             paused,
-            stopping,
-            store_error,
+            stopping: false,
+            store_error: None,
             admission_error: None,
-            wake,
+            wake: None,
             next_commit: now,
-            replies,
+            replies: Vec::new(),
         })
     }
 
@@ -174,8 +172,12 @@ impl Context {
             // An empty commit would succeed and prove nothing.
             self.store.put(Kind::Agent, "last_write_failure", &self.now);
         }
-        (self.store_error, self.next_commit) = (error, self.now + COMMIT_DELAY);
-        self.store_error.clone().map_or(Ok(()), |error| Err(Failure::Failed(error)))
+        self.next_commit = self.now + COMMIT_DELAY;
+        self.store_error = error;
+        match &self.store_error {
+            Some(error) => Err(Failure::Failed(error.clone())),
+            None => Ok(()),
+        }
     }
 
     /// Commits if that is due, and gives the answers that waited for it.
@@ -195,10 +197,12 @@ impl Context {
             }
         }
         for (requester, reply) in self.replies.drain(..) {
-            let unstored =
-                |error| Failure::Failed(format!("done, but a restart would undo it: {error}"));
-            requester
-                .answer(self.store_error.as_ref().map_or(Ok(reply), |error| Err(unstored(error))));
+            requester.answer(match &self.store_error {
+                Some(error) => {
+                    Err(Failure::Failed(format!("done, but a restart would undo it: {error}")))
+                }
+                None => Ok(reply),
+            });
         }
     }
 }

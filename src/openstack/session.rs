@@ -331,14 +331,13 @@ impl Session {
                 state.refusal_pause =
                     (state.refusal_pause * 2).clamp(REFUSED_LOGIN_PAUSE.0, REFUSED_LOGIN_PAUSE.1);
                 pause = state.refusal_pause;
-                return Token::read(&response)
-                    .map(Arc::new)
-                    .map_err(|why| self.with_stray_character(why));
+                return Token::read(&response).map_err(|why| self.with_stray_character(why));
             }
-            Token::read(&response).map(Arc::new)
+            Token::read(&response)
         });
         match outcome {
             Ok(token) => {
+                let token = Arc::new(token);
                 *state = State { token: Some((token.clone(), asked)), ..State::default() };
                 Ok(token)
             }
