@@ -25,7 +25,8 @@ pub struct Examiner {
     due: VecDeque<(Arc<Node>, Depth)>,
     /// The nodes that are due or being read.
     pending: BTreeSet<Arc<str>>,
-    under_way: usize,
+    /// The nodes that are being read, each with the greatest depth that has been asked for since.
+    under_way: BTreeMap<Arc<str>, Depth>,
 }
 
 /// Whether two readings show the same episode. Each heartbeat moves the time stamp of a wait.
@@ -69,24 +70,28 @@ impl Examiner {
 
     /// Reads a node again, ahead of the others, for someone who waits.
     pub fn ask(&mut self, node: &Arc<Node>, depth: Depth) {
-        let earlier = self
-            .due
-            .iter()
-            .position(|(due, _)| due.uuid == node.uuid)
-            .and_then(|at| self.due.remove(at));
-        if self.pending.insert(node.uuid.clone()) || earlier.is_some() {
-            self.due.push_front((
-                Arc::clone(node),
-                earlier.map_or(depth, |(_, other)| depth.max(other)),
-            ));
+        if let Some(wanted) = self.under_way.get_mut(&node.uuid) {
+            *wanted = depth.max(*wanted);
+            return;
         }
+        let place = self.due.iter().position(|(due, _)| due.uuid == node.uuid);
+        let earlier = place.and_then(|place| self.due.remove(place));
+        let depth = earlier.map_or(depth, |(_, other)| depth.max(other));
+        self.pending.insert(node.uuid.clone());
+        self.due.push_front((Arc::clone(node), depth));
+    }
+
+    fn start_next(&mut self) -> Option<(Arc<Node>, Depth)> {
+        if self.under_way.len() >= limits::EXAMINATIONS_AT_ONCE {
+            return None;
+        }
+        let (node, depth) = self.due.pop_front()?;
+        self.under_way.insert(node.uuid.clone(), depth);
+        Some((node, depth))
     }
 
     pub fn start(&mut self, ironic: &Arc<Ironic>, outbox: &mut Outbox<Done>) {
-        while self.under_way < limits::EXAMINATIONS_AT_ONCE
-            && let Some((node, depth)) = self.due.pop_front()
-        {
-            self.under_way += 1;
+        while let Some((node, depth)) = self.start_next() {
             let (ironic, read) = (Arc::clone(ironic), Arc::clone(&node));
             let examine = move || ironic.examine(&read, depth).map(Box::new);
             outbox.push(Step::read(PoolKind::NodeWatch, examine, move |details| {
@@ -96,8 +101,12 @@ impl Examiner {
     }
 
     pub fn finish(&mut self, node: Arc<Node>, mut depth: Depth, read: Result<Box<Details>, Fault>) {
-        self.under_way -= 1;
+        // Otherwise it was started by a lane that a reload has since replaced.
+        let Some(wanted) = self.under_way.remove(&node.uuid) else { return };
         self.pending.remove(&node.uuid);
+        if wanted > depth {
+            self.ask(&node, wanted);
+        }
         let old = self.examined.remove(&node.uuid).filter(|old| is_same_episode(&old.node, &node));
         let mut details = read.map(|details| *details).unwrap_or_else(|fault| Details {
             gaps: vec![format!("its details cannot be read: {fault}")],
@@ -123,11 +132,33 @@ mod tests {
     use crate::time::Time;
 
     #[test]
+    fn good_news_is_true_a_shallow_reading_under_way_does_not_answer_a_deeper_question() {
+        let (node, mut examiner) = (Arc::new(Node::default()), Examiner::default());
+        examiner.ask(&node, Depth::Record);
+        examiner.start_next().unwrap();
+        examiner.ask(&node, Depth::Validation);
+        examiner.finish(Arc::clone(&node), Depth::Record, Ok(Box::default()));
+        assert!(examiner.is_pending(&node.uuid));
+
+        let (node, depth) = examiner.start_next().unwrap();
+        assert!(depth == Depth::Validation);
+        examiner.finish(node, depth, Ok(Box::default()));
+        assert_eq!(examiner.pending(), 0);
+    }
+
+    #[test]
+    fn a_reading_that_it_never_started_is_ignored() {
+        let (node, mut examiner) = (Arc::new(Node::default()), Examiner::default());
+        examiner.finish(Arc::clone(&node), Depth::History, Ok(Box::default()));
+        assert_eq!(examiner.details(&node), None);
+    }
+
+    #[test]
     fn a_failure_is_examined_once_and_keeps_its_error_when_the_node_has_lost_it() {
         let failed = Arc::new(Node { last_error: Some("why".into()), ..Node::default() });
         let mut examiner = Examiner::default();
         examiner.review(vec![(Arc::clone(&failed), Depth::History)]);
-        examiner.under_way = examiner.due.drain(..).count();
+        examiner.start_next().unwrap();
         let details = Details { error: failed.last_error.clone(), ..Details::default() };
         examiner.finish(failed, Depth::History, Ok(Box::new(details.clone())));
 

@@ -89,7 +89,8 @@ impl Waiters {
     }
 
     pub fn end_inquiry(&mut self) {
-        self.inquiring -= 1;
+        // It may have been started by a lane that a reload has since replaced.
+        self.inquiring = self.inquiring.saturating_sub(1);
     }
 
     /// Those whose nodes have all been examined.
@@ -144,5 +145,59 @@ impl Waiters {
                     && context.is_due(waiter.since + limits::FRESH_ANSWER_WAIT)
         };
         self.list.extract_if(.., is_overdue).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::api::Filter;
+
+    fn listing(fresh: bool, since: Time) -> Waiter {
+        Waiter {
+            request: NodeRequest::List { filter: Filter::default(), fresh },
+            requester: Requester::new("me").0,
+            since,
+            waits_for: Need::Reading,
+            wants_image: false,
+            answers: None,
+        }
+    }
+
+    #[test]
+    fn good_news_is_true_a_fresh_listing_waits_for_a_sweep_that_began_after_it() {
+        let (context, mut waiters) = (&mut Context::for_test(), Waiters::default());
+        let (earlier, since) = (context.now, context.now + Duration::from_secs(1));
+        waiters.push(listing(true, since));
+        waiters.push(listing(false, since));
+        assert!(waiters.take_covered(&Read { asked: earlier, poll: None }).is_empty());
+        assert!(waiters.take_covered(&Read::poll_for_test(since)).is_empty());
+
+        context.tick(since + limits::FRESH_ANSWER_WAIT);
+        let overdue = waiters.take_overdue(context);
+        assert!(matches!(
+            overdue[..],
+            [Waiter { request: NodeRequest::List { fresh: false, .. }, .. }]
+        ));
+        assert_eq!(waiters.take_covered(&Read { asked: since, poll: None }).len(), 1);
+    }
+
+    #[test]
+    fn everything_has_a_ceiling_only_so_many_inquiries_run_at_once() {
+        let mut waiters = Waiters::default();
+        // One that an earlier lane started makes no extra room.
+        waiters.end_inquiry();
+        for _ in 0..limits::PREFLIGHTS_AT_ONCE + 2 {
+            let waits_for = Need::Inquiry(Inquiry::default());
+            waiters.push(Waiter { waits_for, ..listing(true, Time::default()) });
+        }
+        assert_eq!(
+            std::iter::from_fn(|| waiters.start_inquiry()).count(),
+            limits::PREFLIGHTS_AT_ONCE
+        );
+        waiters.end_inquiry();
+        assert_eq!(std::iter::from_fn(|| waiters.start_inquiry()).count(), 1);
     }
 }
