@@ -197,3 +197,101 @@ impl Conductors {
         self.health = health;
     }
 }
+
+#[cfg(test)]
+pub(super) mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::nodes::gate_queue::GateQueue;
+    use crate::nodes::ironic::Reading;
+    use crate::nodes::jobs::JobTable;
+    use crate::nodes::rules::State;
+    use crate::nodes::view::View;
+
+    /// The owners behind a [`View`], with no work of their own.
+    pub struct Fleet {
+        pub settings: config::Nodes,
+        pub conductors: Conductors,
+        cache: NodeCache,
+        jobs: JobTable,
+        gate: GateQueue,
+    }
+
+    impl Fleet {
+        /// Its conductors have been running for long.
+        pub fn new(hostnames: &[&str], context: &mut Context) -> Self {
+            let mut conductors = Conductors { ring: ring(hostnames), ..Conductors::default() };
+            conductors.health.running.extend(hostnames.iter().map(|name| Arc::from(*name)));
+            Self {
+                settings: config::Nodes::default(),
+                conductors,
+                cache: NodeCache::default(),
+                jobs: JobTable::load(1, context).unwrap(),
+                gate: GateQueue::default(),
+            }
+        }
+
+        /// Lets `pause` pass, and takes in a sweep that shows `nodes`.
+        pub fn sweep_after(&mut self, pause: Duration, nodes: &[Node], context: &mut Context) {
+            context.tick(context.now + pause);
+            let mut reading = Reading::default();
+            reading.version = 90;
+            reading.nodes.extend(nodes.iter().cloned().map(Arc::new));
+            self.cache.note_service(&reading, context.now);
+            self.cache.absorb(
+                &Read { asked: context.now, poll: None },
+                reading,
+                &self.settings,
+                context,
+            );
+        }
+
+        pub fn view(&self) -> View<'_> {
+            let Self { settings, conductors, cache, jobs, gate } = self;
+            View { settings, jobs, gate, cache, conductors }
+        }
+    }
+
+    pub fn node(uuid: &str, provision_state: State) -> Node {
+        Node { uuid: uuid.into(), provision_state, ..Node::default() }
+    }
+
+    fn ring(hostnames: &[&str]) -> Ring {
+        let member = |name: &&str| Member {
+            hostname: (*name).into(),
+            conductor_group: String::new(),
+            alive: true,
+            drivers: [].into(),
+        };
+        Ring(hostnames.iter().map(member).collect())
+    }
+
+    #[test]
+    fn we_never_flood_the_conductor_a_node_may_be_anywhere_until_a_changed_ring_has_settled() {
+        let context = &mut Context::for_test();
+        let mut fleet = Fleet::new(&["a"], context);
+        let placed =
+            Node { conductor: Some("a".into()), is_placed: true, ..node("n", State::Available) };
+        fleet.sweep_after(Duration::ZERO, &[placed], context);
+        let changed = context.now;
+        for (age, expected) in [(Duration::ZERO, None), (RING_LAG / 2, None), (RING_LAG, Some("a"))]
+        {
+            let sweep = Read { asked: changed + age, poll: None };
+            fleet.conductors.note_ring(ring(&["a", "b"]), &sweep, context);
+            assert_eq!(fleet.view().placement("n").as_deref(), expected, "{age:?}");
+        }
+    }
+
+    #[test]
+    fn the_sick_do_not_starve_the_healthy_a_refusal_lowers_only_its_own_conductors_cap() {
+        let context = &mut Context::for_test();
+        let Fleet { settings, mut conductors, .. } = Fleet::new(&["a", "b"], context);
+        let caps = |conductors: &Conductors| {
+            ["a", "b"].map(|name| conductors.cap(&Some(name.into()), &settings, context.now))
+        };
+        let [a, b] = caps(&conductors);
+        conductors.slow_down(Some("a".into()), &settings, context.now);
+        assert_eq!(caps(&conductors), [a / 2, b]);
+    }
+}

@@ -215,11 +215,17 @@ impl JamDetector {
     }
 }
 
-/// The nodes that `conductor` has locked, or with `None` any conductor that is not dead.
+/// The nodes that `conductor` has locked, or with `None` any conductor that is not dead. A busy node
+/// whose lock is hidden from this login counts for every conductor.
 pub fn locks_held(view: View<'_>, conductor: Option<&Arc<str>>) -> usize {
-    let holders = view.cache.kept().filter_map(|cached| cached.node.reservation.as_ref());
-    let live = holders.filter(|holder| !view.conductors.health().dead.contains(*holder));
-    live.filter(|holder| conductor.is_none_or(|name| is_named(name, holder))).count()
+    let is_held = |cached: &&CachedNode| match &cached.node.reservation {
+        Some(holder) => {
+            !view.conductors.health().dead.contains(holder)
+                && conductor.is_none_or(|name| is_named(name, holder))
+        }
+        None => cached.node.is_redacted && cached.node.takes_worker(),
+    };
+    view.cache.kept().filter(is_held).count()
 }
 
 fn record_jam(detail: String, context: &mut Context) {
@@ -231,4 +237,50 @@ fn record_jam(detail: String, context: &mut Context) {
         log: Some(log::Level::Error),
         ..Notice::default()
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nodes::conductors::tests::{Fleet, node};
+    use crate::nodes::rules::State;
+
+    #[test]
+    fn a_refusal_is_a_jam_only_once_the_conductor_is_seen_idle_and_until_it_accepts_work() {
+        let context = &mut Context::for_test();
+        let (mut fleet, mut jam) = (Fleet::new(&["a"], context), JamDetector::default());
+        let confirm_after = fleet.settings.watchdog.confirm_after;
+        fleet.sweep_after(Duration::ZERO, &[node("refused", State::Available)], context);
+        jam.note_refusal(fleet.view(), "refused", context.now);
+
+        let deploying = node("other", State::Deploying);
+        for (pause, other, is_jammed) in [
+            (Duration::ZERO, node("other", State::Available), false),
+            (confirm_after, Node { reservation: Some("a".into()), ..deploying.clone() }, false),
+            (confirm_after, Node { is_redacted: true, ..deploying }, false),
+            (confirm_after, node("other", State::Active), true),
+        ] {
+            fleet.sweep_after(pause, std::slice::from_ref(&other), context);
+            jam.review(fleet.view(), context.now, None, context);
+            assert_eq!(jam.seems_jammed(), is_jammed, "{other:?}");
+        }
+        jam.note_accepted(fleet.view(), "other", context.now);
+        assert!(!jam.seems_jammed());
+    }
+
+    #[test]
+    fn good_news_is_true_work_that_another_conductor_accepts_clears_no_jam() {
+        let context = &mut Context::for_test();
+        let (mut fleet, mut jam) = (Fleet::new(&["a", "b"], context), JamDetector::default());
+        let nodes = [("of-a", "a"), ("of-b", "b")].map(|(uuid, conductor)| Node {
+            conductor: Some(conductor.into()),
+            ..node(uuid, State::Available)
+        });
+        fleet.sweep_after(Duration::ZERO, &nodes, context);
+        jam.note_refusal(fleet.view(), "of-a", context.now);
+        fleet.sweep_after(fleet.settings.watchdog.confirm_after, &nodes, context);
+        jam.review(fleet.view(), context.now, None, context);
+        jam.note_accepted(fleet.view(), "of-b", context.now);
+        assert_eq!(["of-a", "of-b"].map(|uuid| jam.affects(fleet.view(), uuid)), [true, false]);
+    }
 }

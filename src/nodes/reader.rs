@@ -198,3 +198,39 @@ fn wanted(view: View<'_>, waiters: &Waiters, has_work: bool, now: Time) -> Wante
         singly: 4 + view.cache.kept().len() / 50,
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::call::Fault;
+
+    const INTERVAL: Duration = Duration::from_secs(1);
+
+    fn poll_of_load(asked: Time) -> Read {
+        Read { asked, poll: Some(Poll { names: [].into(), sees_load: true }) }
+    }
+
+    #[test]
+    fn we_never_flood_the_conductor_the_load_is_known_only_just_after_a_poll_that_shows_it() {
+        let (mut reader, now) = (NodeReader::new(), Time::default());
+        let error = ReadError::Fault(Fault::Lost("no answer".into()));
+        reader.finish(&poll_of_load(now), Some(&error), INTERVAL, now);
+        reader.finish(&Read::poll_for_test(now), None, INTERVAL, now);
+        assert!(!reader.knows_load(now));
+        reader.finish(&poll_of_load(now), None, INTERVAL, now);
+        assert!(reader.knows_load(now + INTERVAL));
+        assert!(!reader.knows_load(now + 2 * INTERVAL));
+    }
+
+    #[test]
+    fn good_news_is_true_only_a_good_sweep_ends_the_error_of_a_failed_one() {
+        let (mut reader, now) = (NodeReader::new(), Time::default());
+        let error = ReadError::Fault(Fault::Lost("no answer".into()));
+        let sweep = Read { asked: now, poll: None };
+        reader.finish(&sweep, Some(&error), INTERVAL, now);
+        reader.finish(&poll_of_load(now), None, INTERVAL, now);
+        assert_eq!((reader.error(), reader.last_sweep()), (Some(&error), None));
+        reader.finish(&sweep, None, INTERVAL, now);
+        assert_eq!((reader.error(), reader.last_sweep()), (None, Some(now)));
+    }
+}

@@ -60,10 +60,13 @@ impl Restarter {
         jam: &JamDetector,
         context: &mut Context,
     ) -> Option<Step<Done>> {
-        let (conductor, settings, now) =
-            (local_conductor(view, jam), &view.settings.watchdog, context.now);
+        let conductor = local_conductor(view, jam);
+        let settings = &view.settings.watchdog;
+        let now = context.now;
         let is_ailing = conductor.jammed || conductor.orphans > 0;
-        if is_ailing {
+        // While the conductors cannot be read, no orphan and no jam is known to be the local one's.
+        let is_healthy = conductor.running && !is_ailing;
+        if !is_healthy {
             self.healthy_since = None;
         }
         if self.is_restarting || view.cache.in_scope().any(CachedNode::is_suspect) {
@@ -75,6 +78,9 @@ impl Restarter {
             return restart.ok();
         }
         self.obstacle = None;
+        if !is_healthy {
+            return None;
+        }
         let healthy_for = now - *self.healthy_since.get_or_insert(now);
         self.change(context, |restarts| {
             restarts.orphans = None;
@@ -91,8 +97,8 @@ impl Restarter {
         settings: &config::Watchdog,
         context: &mut Context,
     ) -> Result<Step<Done>, NoRestart> {
-        let (command, now) =
-            (settings.restart_command.clone().ok_or(NoRestart::NoCommand)?, context.now);
+        let command = settings.restart_command.clone().ok_or(NoRestart::NoCommand)?;
+        let now = context.now;
         if let Some(hold) = context.held() {
             self.restarts.clone().charge(conductor, settings, now)?;
             return Err(NoRestart::Held(hold));
@@ -160,5 +166,61 @@ fn local_conductor(view: View<'_>, jam: &JamDetector) -> Conductor {
         jammed: jam.jammed_since().is_some() && jam.refused_node().is_some_and(is_local),
         orphans: view.cache.in_scope().filter(is_local_orphan).count(),
         live_work: locks_held(view, local) + view.unseen_calls(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::call::Fault;
+    use crate::nodes::conductors::tests::{Fleet, node};
+    use crate::nodes::ironic::Health;
+    use crate::nodes::rules::{Node, State};
+
+    /// One conductor, which may be restarted, and has a confirmed orphan.
+    fn fleet_with_orphan(context: &mut Context) -> Fleet {
+        let mut fleet = Fleet::new(&["a"], context);
+        fleet.settings.watchdog.restart_command = Some(vec!["true".into()]);
+        let owners = [("orphan".into(), "a".into())].into();
+        fleet.conductors.note_health(Health { owners, ..fleet.conductors.health().clone() });
+        for pause in [Duration::ZERO, fleet.settings.watchdog.confirm_after] {
+            fleet.sweep_after(pause, &[node("orphan", State::Deploying)], context);
+        }
+        fleet
+    }
+
+    #[test]
+    fn no_harm_unasked_a_conductor_is_restarted_only_while_it_works_on_no_node() {
+        let (context, jam) = (&mut Context::for_test(), &JamDetector::default());
+        let mut fleet = fleet_with_orphan(context);
+        let mut restarter = Restarter::load(&fleet.settings.watchdog, context).unwrap();
+        let locked = Node { reservation: Some("a".into()), ..node("other", State::Deploying) };
+        fleet.sweep_after(Duration::ZERO, &[locked], context);
+        assert!(restarter.review(fleet.view(), jam, context).is_none());
+        assert_eq!(restarter.obstacle(), Some(NoRestart::Working(1)));
+
+        fleet.sweep_after(Duration::ZERO, &[node("other", State::Active)], context);
+        assert!(restarter.review(fleet.view(), jam, context).is_some_and(|step| step.changes));
+        let stored = Restarter::load(&fleet.settings.watchdog, context).unwrap();
+        assert_eq!(stored.budget().spent(), 1);
+    }
+
+    #[test]
+    fn no_endless_loop_a_useless_restart_is_not_forgotten_while_the_conductors_cannot_be_read() {
+        let (context, jam) = (&mut Context::for_test(), &JamDetector::default());
+        let mut fleet = fleet_with_orphan(context);
+        let mut restarter = Restarter::load(&fleet.settings.watchdog, context).unwrap();
+        assert!(restarter.review(fleet.view(), jam, context).is_some());
+        restarter.finish(&Ok(Receipt::default()), context);
+
+        let readable = fleet.conductors.health().clone();
+        let unreadable = Health::unreadable(Fault::Lost("no answer".into()));
+        for health in [unreadable.clone(), unreadable, readable] {
+            context.tick(context.now + fleet.settings.watchdog.healthy_after);
+            fleet.conductors.note_health(health);
+            assert!(restarter.review(fleet.view(), jam, context).is_none());
+        }
+        assert_eq!(restarter.obstacle(), Some(NoRestart::Useless));
+        assert_eq!(restarter.budget().spent(), 1);
     }
 }

@@ -8,8 +8,8 @@ use super::view::View;
 use crate::budget::{Breaker, Budget};
 use crate::config::{self, Scope};
 use crate::engine::Context;
+use crate::nodes::rules::Node;
 use crate::nodes::rules::watchdog::{self, Repair, Repairs};
-use crate::nodes::rules::{Node, State};
 use crate::store::{self, Kind};
 use crate::time::Time;
 
@@ -77,16 +77,14 @@ impl Watchdog {
         settings: &config::Watchdog,
         context: &mut Context,
     ) {
-        let is_healthy =
-            |state: &State| !state.is_failed() && !state.is_working() && !state.is_waiting();
         self.repairs.retain(|uuid, repairs| {
-            let state = cache.find(uuid).map(|cached| &cached.node.provision_state);
-            if !state.is_none_or(is_healthy) {
+            let node = cache.find(uuid).map(|cached| &*cached.node);
+            if !node.is_none_or(is_healthy) {
                 repairs.healthy_since = None;
                 return true;
             }
             // A node that has only left the share may come back with the same fault.
-            let is_away = state.is_none() && *cache.scope() != Scope::All;
+            let is_away = node.is_none() && *cache.scope() != Scope::All;
             let needed =
                 if is_away { settings.repairs().max_cooldown } else { settings.healthy_after };
             let is_kept = context.now - *repairs.healthy_since.get_or_insert(context.now) < needed;
@@ -112,6 +110,12 @@ impl Watchdog {
     }
 }
 
+/// Whether the node is seen to be at rest, and has not failed.
+fn is_healthy(node: &Node) -> bool {
+    let state = &node.provision_state;
+    !node.is_unreadable() && !state.is_failed() && !state.is_working() && !state.is_waiting()
+}
+
 /// The repairs that the settings allow for what the last readings show.
 pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Repair)> {
     let View { settings, cache, conductors, .. } = view;
@@ -126,4 +130,50 @@ pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Repair)> {
         Some((Arc::clone(node), repair))
     };
     cache.in_scope().filter_map(repair).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::nodes::conductors::tests::{Fleet, node};
+    use crate::nodes::rules::{State, UNREADABLE};
+
+    #[test]
+    fn no_endless_loop_a_charge_outlasts_a_restart_and_clears_only_on_lasting_health() {
+        let context = &mut Context::for_test();
+        let mut fleet = Fleet::new(&["a"], context);
+        let settings = fleet.settings.watchdog.clone();
+        assert!(Watchdog::load(&settings, context).unwrap().charge("n", &settings, context));
+
+        let mut watchdog = Watchdog::load(&settings, context).unwrap();
+        let unreadable = State::Unknown(UNREADABLE.into());
+        for (state, spent) in [
+            (State::Available, 1),
+            (State::Error, 1),
+            (unreadable.clone(), 1),
+            (unreadable, 1),
+            (State::Available, 1),
+            (State::Available, 0),
+        ] {
+            fleet.sweep_after(settings.healthy_after, &[node("n", state.clone())], context);
+            watchdog.review(fleet.view(), context);
+            assert_eq!(watchdog.budget("n").spent(), spent, "{state}");
+        }
+    }
+
+    #[test]
+    fn no_harm_unasked_a_repair_needs_its_setting_and_stops_when_many_nodes_fail() {
+        let context = &mut Context::for_test();
+        let mut fleet = Fleet::new(&["a"], context);
+        let mut watchdog = Watchdog::load(&fleet.settings.watchdog, context).unwrap();
+        let failed = ["1", "2", "3", "4", "5"].map(|uuid| node(uuid, State::Error));
+        for (is_allowed, failures, repairs) in [(false, 1, 0), (true, 1, 1), (true, 5, 0)] {
+            fleet.settings.watchdog.retry_teardown = is_allowed;
+            fleet.sweep_after(Duration::ZERO, &failed[..failures], context);
+            assert_eq!(watchdog.review(fleet.view(), context).len(), repairs);
+        }
+        assert!(watchdog.is_breaker_open());
+    }
 }
