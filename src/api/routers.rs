@@ -32,6 +32,7 @@ pub enum RouterAction {
     Debug,
     Manage,
     Approve,
+    Confirm,
 }
 
 impl RouterAction {
@@ -44,6 +45,7 @@ impl RouterAction {
             Self::Debug => "debug",
             Self::Manage => "manage",
             Self::Approve => "approve",
+            Self::Confirm => "confirm",
         }
     }
 }

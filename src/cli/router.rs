@@ -38,6 +38,8 @@ pub enum Command {
     Manage(Routers),
     /// Allow the detaches that were held back: too many at once, or of a port that Nova may delete
     Approve(Routers),
+    /// Say that the guest has a port whose attach failed, as it does after a hard reboot
+    Confirm(Routers),
 }
 
 #[derive(clap::Args)]
@@ -78,6 +80,7 @@ impl Command {
             Self::Debug(routers) => each(routers, RouterAction::Debug),
             Self::Manage(routers) => each(routers, RouterAction::Manage),
             Self::Approve(routers) => each(routers, RouterAction::Approve),
+            Self::Confirm(routers) => each(routers, RouterAction::Confirm),
             Self::Rebuild { router, image, wait } => act(
                 client,
                 Some(vec![router.clone()]),

@@ -32,7 +32,7 @@ impl CachedNode {
     }
 
     fn seen(&self) -> Seen<'_> {
-        Seen { node: Some(&self.node), asked: self.age.asked, trouble: self.trouble.as_deref() }
+        Seen::found(&self.node, self.age.asked, self.trouble.as_deref())
     }
 }
 
@@ -48,8 +48,8 @@ pub struct Age {
 #[derive(Clone, Copy)]
 pub enum Lookup<'a> {
     Found(&'a CachedNode),
-    /// Ironic knew no such node when it was asked, at this time.
-    Missing(Time),
+    /// Ironic showed no such node when it was asked for it.
+    Missing(Seen<'a>),
     /// Ironic answers, but fails to show this node.
     Unreadable {
         error: &'a Fault,
@@ -62,7 +62,7 @@ impl<'a> Lookup<'a> {
     pub fn seen(self) -> Option<Seen<'a>> {
         match self {
             Self::Found(cached) => Some(cached.seen()),
-            Self::Missing(asked) => Some(Seen { node: None, asked, trouble: None }),
+            Self::Missing(seen) => Some(seen),
             Self::Unreadable { .. } | Self::Stale => None,
         }
     }
@@ -165,7 +165,7 @@ impl NodeCache {
                 Lookup::Unreadable { error, failing_for: age.asked - *since }
             }
             _ if now <= age.fresh_until && missing.contains(name_or_uuid) => {
-                Lookup::Missing(age.asked)
+                Lookup::Missing(Seen::missing(age.asked, self.access()))
             }
             _ => Lookup::Stale,
         }

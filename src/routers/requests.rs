@@ -3,7 +3,7 @@
 use super::router::ActiveRouter;
 use super::rules::disruption::Stage;
 use super::rules::machine::IN_DEBUG;
-use super::rules::record::{Rebuild, Record, State};
+use super::rules::record::{PortStatus, Rebuild, Record, State};
 use super::{Routers, report};
 use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
 use crate::engine::{Context, Notice, Requester};
@@ -199,6 +199,17 @@ fn changed_record(
         RouterAction::Manage => {
             record.is_in_debug = false;
             "managed again".into()
+        }
+        RouterAction::Confirm => {
+            let unproved = router.diagnose(max_nics).unproved;
+            if unproved.is_empty() {
+                return Err("none of its ports waits for that; see `pointsman explain`".into());
+            }
+            for port in &unproved {
+                record.managed.insert(port.id.clone(), PortStatus::Recovered);
+            }
+            let labels: Vec<&str> = unproved.iter().map(|port| port.label()).collect();
+            format!("the guest counts as having {}", labels.join(" and "))
         }
         RouterAction::Approve => {
             let ports = router.unapproved(max_nics);

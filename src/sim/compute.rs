@@ -269,7 +269,12 @@ impl Compute {
             }
         }
         while let Some((time, job)) = self.agenda.due(now) {
-            if self.down_since.is_some() { self.queued.push(job) } else { self.run(job, time) }
+            // An attach has begun when it is submitted, and ends as its answer says.
+            if self.down_since.is_some() && !matches!(job.work, Work::Attach(_)) {
+                self.queued.push(job);
+            } else {
+                self.run(job, time);
+            }
         }
     }
 
@@ -326,7 +331,8 @@ impl Host<'_> {
             Work::Reboot { hard: false } => self.server.guest.get_or_insert_default().boots += 1,
             Work::Reboot { hard: true } => return self.boot(),
             Work::Rebuild => return self.rebuild(),
-            Work::Start => self.server.vm_state = "active",
+            // libvirt starts a guest by a hard reboot.
+            Work::Start => return self.boot(),
             Work::Stop => self.server.vm_state = "stopped",
             Work::Delete => {
                 self.give_up_all();

@@ -130,7 +130,7 @@ pub struct Sim {
     pub compute: compute::Compute,
     log: VecDeque<Change>,
     /// How many requests Ironic has had, reads included.
-    ironic_requests: u64,
+    pub(crate) ironic_requests: u64,
     pub settings: Settings,
     now: Time,
 }

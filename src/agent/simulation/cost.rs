@@ -26,5 +26,6 @@ fn a_hundred_deploys_take_fewer_than_one_and_a_half_requests_each() {
     }
     let world = host.world();
     assert!(world.sim.conductor.nodes.values().all(|node| node.state == "active"));
-    assert!((100..150).contains(&world.requests), "{}", world.requests);
+    let requests = world.sim.ironic_requests;
+    assert!((100..150).contains(&requests), "{requests}");
 }

@@ -129,13 +129,9 @@ impl Host {
         }
     }
 
-    /// Before a crash: no step that was handed out has got as far as its call.
-    pub fn run_no_steps(&mut self) {
-        self.agenda.clear();
-    }
-
     pub fn crash(&mut self, settings: String) {
         log::debug!("crash, with the clock {:?} ahead and {:?} behind", self.ahead, self.behind);
+        self.agenda.clear();
         let store = self.agent.take().unwrap().crash();
         self.boot(store, settings);
         let is_paused = self.agent().context.paused;

@@ -104,10 +104,7 @@ pub fn play(seed: u64) -> (Duration, Vec<Call>) {
         let index = random.usize(..2);
         let host = &mut group.hosts[index];
         match random.u8(..8) {
-            0 => {
-                host.run_no_steps();
-                host.crash(settings.clone());
-            }
+            0 => host.crash(settings.clone()),
             1 | 2 => {
                 group.frozen_until[index] = host.now() + Duration::from_secs(random.u64(1..60))
             }

@@ -40,7 +40,6 @@ pub struct World {
     /// How long the step that is running has been kept waiting.
     pub delay: Duration,
     pub calls: Vec<Call>,
-    pub requests: usize,
     pub last_cut_list: Time,
     /// The addresses of the guests that do not answer.
     pub silent: BTreeSet<String>,
@@ -62,8 +61,7 @@ impl World {
     pub fn new(settings: Settings, fault_rate: u8) -> Self {
         let now = Time::default() + Duration::from_hours(500_000);
         let (random, sim) = (fastrand::Rng::with_seed(!settings.seed), Sim::new(settings));
-        let (etcd, delay, calls, requests, last_cut_list, silent, configured, late) =
-            Default::default();
+        let (etcd, delay, calls, last_cut_list, silent, configured, late) = Default::default();
         Self {
             sim,
             etcd,
@@ -72,7 +70,6 @@ impl World {
             fault_rate,
             delay,
             calls,
-            requests,
             last_cut_list,
             silent,
             configured,
@@ -237,7 +234,6 @@ fn can_be_checked(call: &Call) -> bool {
 impl Transport for Mutex<World> {
     fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
         let world = &mut *self.lock().unwrap();
-        world.requests += 1;
         let call = world.note(&request);
         let line = log::log_enabled!(log::Level::Debug).then(|| {
             format!(

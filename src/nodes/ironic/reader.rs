@@ -204,7 +204,8 @@ impl<'a> Reader<'a> {
         }
         // The login may have lost its rights since the last sweep, and then every node is missing.
         let is_in_doubt = self.memory.access.is_none() || !self.reading.missing.is_empty();
-        if is_in_doubt && self.reading.access.is_none() && self.project()?.is_some() {
+        let is_answered = self.reading.access.is_some() && self.reading.health.error.is_none();
+        if is_in_doubt && !is_answered && self.project()?.is_some() {
             self.read_ring()?;
         }
         if self.reading.nodes.is_empty()
@@ -260,6 +261,8 @@ impl<'a> Reader<'a> {
             Some(403) => limited,
             // Releases that have no list of conductors hide no nodes.
             _ if self.reading.version < CONDUCTORS => Access::Everything,
+            // The last answer may be out of date, so it cannot prove that a node is gone.
+            _ if limited.hides_nodes() && !self.reading.missing.is_empty() => return Err(fault),
             _ => {
                 self.reading.health = Health::unreadable(fault);
                 self.memory.access.clone().unwrap_or(limited)

@@ -169,7 +169,8 @@ impl Member {
                 && node.power_state.as_deref() == Some("power off")
         };
         let fault = match node {
-            None => Some("it was deleted".into()),
+            None if verb == Verb::Delete => None,
+            None => Some("it was deleted, or hidden from this login".into()),
             Some(node) if node.fault.is_some() => {
                 node.fault.as_ref().map(|fault| format!("it has had a {fault}"))
             }
@@ -180,6 +181,13 @@ impl Member {
             Some(fault) => self.fail(format!("in its soak, {fault}")),
             None if asked >= until => self.stage = Stage::Recheck,
             None => {}
+        }
+    }
+
+    /// After a restart, a clock that was set back does not make the soak longer than was asked.
+    pub fn limit_soak(&mut self, now: Time) {
+        if let (Stage::Soak { until }, Some(soak)) = (&mut self.stage, self.soak) {
+            *until = (*until).min(now + soak);
         }
     }
 
@@ -247,6 +255,16 @@ mod tests {
             (checked(), None, Failed, "check after", Succeeded),
         ] {
             assert_eq!(run(member, failing, outcome), (hooks.into(), end));
+        }
+    }
+
+    #[test]
+    fn only_a_deleted_canary_may_be_gone_in_its_soak() {
+        let until = Time::default();
+        for (verb, stage) in [(Verb::Delete, Stage::Recheck), (Verb::Deploy, Stage::OnFailure)] {
+            let mut member = Member { stage: Stage::Soak { until }, ..Member::default() };
+            member.soak(verb, &(&Node::default()).into(), None, until);
+            assert_eq!(member.stage, stage);
         }
     }
 

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::access::Access;
 use super::erasure::Erasure;
 use super::evidence::Digests;
 use super::hooks::{Member, Stage};
@@ -138,6 +139,18 @@ pub struct Seen<'a> {
     /// When the reading was asked for.
     pub asked: Time,
     pub trouble: Option<&'a Trouble>,
+    /// The login does not see every node, so one that is missing may exist.
+    pub may_be_hidden: bool,
+}
+
+impl<'a> Seen<'a> {
+    pub fn found(node: &'a Node, asked: Time, trouble: Option<&'a Trouble>) -> Self {
+        Self { node: Some(node), asked, trouble, may_be_hidden: false }
+    }
+
+    pub fn missing(asked: Time, access: &Access) -> Self {
+        Self { node: None, asked, trouble: None, may_be_hidden: access.hides_nodes() }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -477,6 +490,9 @@ impl Job {
             Phase::Ready { at } => *at = now.min(*at),
             Phase::Unsure { at, .. } | Phase::Running { at } => *at = now,
         }
+        if let Some(member) = &mut self.member {
+            member.limit_soak(now);
+        }
         self.refused_since = None;
         self.last_call = now.min(self.last_call);
     }
@@ -540,7 +556,7 @@ impl Job {
         settings: &config::Nodes,
         now: Time,
     ) -> Next {
-        let Some(node) = seen.node else { return self.node_is_gone() };
+        let Some(node) = seen.node else { return self.node_is_gone(seen) };
         if self.unclear_calls > 0 && progress::took_effect(self.verb, &self.before, node) {
             self.phase = Phase::Running { at: now };
             return self.follow(seen, now);
@@ -588,7 +604,7 @@ impl Job {
         settings: &config::Nodes,
         now: Time,
     ) -> Next {
-        let Some(node) = seen.node else { return self.node_is_gone() };
+        let Some(node) = seen.node else { return self.node_is_gone(seen) };
         if progress::took_effect(self.verb, &self.before, node) {
             self.phase = Phase::Running { at: now };
             return self.follow(seen, now);
@@ -617,7 +633,7 @@ impl Job {
     }
 
     fn follow(&mut self, seen: Seen<'_>, now: Time) -> Next {
-        let Some(node) = seen.node else { return self.node_is_gone() };
+        let Some(node) = seen.node else { return self.node_is_gone(seen) };
         if node.provision_state == State::CleanWait && self.erasure.is_some() {
             self.erasure = Some(Erasure::On);
         }
@@ -651,14 +667,20 @@ impl Job {
         Next::Read
     }
 
-    fn node_is_gone(&self) -> Next {
-        const GONE: &str = "the node was deleted, or hidden from this login";
+    fn node_is_gone(&self, seen: Seen<'_>) -> Next {
+        let what = if seen.may_be_hidden {
+            "the node was deleted, or hidden from this login"
+        } else {
+            "the node was deleted"
+        };
         Next::End(if self.can_end_at_once() {
-            Outcome::Skipped.because(format!("not sent: {GONE}"))
+            Outcome::Skipped.because(format!("not sent: {what}"))
+        } else if seen.may_be_hidden {
+            Outcome::Unknown.because(what)
         } else if self.verb == Verb::Delete {
             Outcome::Succeeded.because("deleted")
         } else {
-            Outcome::Failed.because(GONE)
+            Outcome::Failed.because(what)
         })
     }
 }

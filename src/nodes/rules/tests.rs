@@ -41,11 +41,7 @@ fn sent(verb: Verb, node: &Node, result: Result<Receipt, Fault>) -> (Job, Option
 }
 
 fn sees(job: &mut Job, node: &Node, at: u64) -> Next {
-    job.step(
-        Some(Seen { node: Some(node), asked: second(at), trouble: None }),
-        &config::Nodes::default(),
-        second(at),
-    )
+    job.step(Some(Seen::found(node, second(at), None)), &config::Nodes::default(), second(at))
 }
 
 fn outcome(next: Next) -> Option<Outcome> {

@@ -96,7 +96,10 @@ fn walk(verb: Verb, from: State, prepare: Option<Prepare>, then: Option<Verb>) -
         {
             let mut job = Job { last_call: day(2), ..job.clone() };
             let asked = now + Duration::from_micros(1);
-            match (job.step(Some(Seen { node, asked, trouble }), &rules, now), node) {
+            match (
+                job.step(Some(Seen { node, asked, trouble, may_be_hidden: false }), &rules, now),
+                node,
+            ) {
                 (Next::End(_), _) => to(None, Step::default()),
                 (Next::Send, Some(node)) => {
                     let kind = if job.prepare.is_some() { "prepare" } else { "verb" };

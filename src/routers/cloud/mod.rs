@@ -18,7 +18,7 @@ use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
 use crate::routers::rules::creation::ServerSpec;
-use crate::routers::rules::facts::{Holder, MADE_FOR, Port, Server, View};
+use crate::routers::rules::facts::{Action, Holder, MADE_FOR, Port, Server, View};
 use crate::routers::rules::goal::Goal;
 use crate::routers::rules::inventory::Inventory;
 use crate::routers::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
@@ -130,11 +130,10 @@ impl RouterCloud {
             self.nova.probe_host(&server.id).map_err(silent)?;
         }
         // The log is read first, so that what it reports as done shows in the ports.
-        let actions = server
-            .as_ref()
-            .map(|server| self.nova.actions(&server.id))
-            .transpose()
-            .map_err(nova)?;
+        let actions = match &server {
+            Some(server) => self.log(&server.id, read_plan).map_err(nova)?,
+            None => Vec::new(),
+        };
         let devices: Vec<&str> = server
             .iter()
             .map(|server| &server.id)
@@ -154,12 +153,8 @@ impl RouterCloud {
         ports.retain(|port| seen.insert(port.id.clone()));
 
         let ports = ports.into_iter().map(Arc::new).collect();
-        let mut view = View {
-            server: server.map(Arc::new),
-            ports,
-            actions: Some(actions.unwrap_or_default()),
-            ..View::default()
-        };
+        let mut view =
+            View { server: server.map(Arc::new), ports, actions: Some(actions), ..View::default() };
         let is_held = |port: &&Arc<Port>| {
             !port.device_id.is_empty()
                 && !view.is_attached(port)
@@ -171,6 +166,17 @@ impl RouterCloud {
             view.holders.extend(self.holder(&id).map_err(nova)?.map(|holder| (id, holder)));
         }
         Ok(view)
+    }
+
+    fn log(&self, server: &str, read_plan: &ReadPlan) -> Result<Vec<Action>, Fault> {
+        let mut actions = self.nova.actions(server)?;
+        if read_plan.follows_attach
+            && let Some(attach) = actions.iter_mut().find(|action| action.is_attach())
+            && attach.message.is_none()
+        {
+            attach.is_running = !self.nova.has_succeeded(server, &attach.request_id)?;
+        }
+        Ok(actions)
     }
 
     fn server(&self, goal: &Goal, read_plan: &ReadPlan) -> Result<Option<Server>, Fault> {

@@ -152,6 +152,14 @@ impl Nova {
             .unwrap_or_default())
     }
 
+    /// False while a step of the action has not ended, or has failed.
+    pub fn has_succeeded(&self, server: &str, request_id: &str) -> Result<bool, Fault> {
+        let action = format!("/os-instance-actions/{}", escape(request_id));
+        let shown: Value = self.0.get(&path(server, &action))?;
+        let mut events = shown["instanceAction"]["events"].as_array().into_iter().flatten();
+        Ok(events.all(|event| event["result"] == "Success"))
+    }
+
     pub fn attach(&self, server: &str, port: &str) -> CallResult {
         self.0.change(
             Method::POST,

@@ -100,6 +100,8 @@ pub fn advise(
             command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
             warning: Some("this interrupts the router's traffic".into()),
         });
+        let text = "Then say that the guest has it, since Nova's log does not tell a hard reboot from a soft one.";
+        steps.push(run(text, "confirm"));
     }
     let out_of_boots = record.state == State::Blocked && record.boots >= max_boots;
     if record.state == State::Cooldown || out_of_boots {

@@ -284,11 +284,20 @@ pub struct Action {
     pub request_id: String,
     /// Set if the action failed.
     pub message: Option<String>,
+    /// The log shows an action from its start, so this is read apart, for an attach that is watched.
+    #[serde(skip)]
+    pub is_running: bool,
 }
 
 impl Action {
     pub fn is_attach(&self) -> bool {
         self.action == "attach_interface"
+    }
+
+    /// Whether it gives the guest every port that names the server. A soft reboot does not, nor does one
+    /// that fails, and the log shows both as it shows a hard one.
+    pub fn plugs_every_port(&self) -> bool {
+        self.is_boot() && self.action != "reboot"
     }
 
     pub fn is_boot(&self) -> bool {

@@ -259,8 +259,8 @@ impl<'a> Machine<'a, '_> {
         let Situation { spec, goal, view, .. } = self.situation;
         self.note_proof();
         // Whoever sent it, Nova's log does not say which port a failed attach was for.
-        let last_plug =
-            self.new_actions().iter().find(|action| action.is_attach() || action.is_boot());
+        let is_plug = |action: &&Action| action.is_attach() || action.plugs_every_port();
+        let last_plug = self.new_actions().iter().find(is_plug);
         let has_failed_attach = self.record.hotplug.is_none()
             && last_plug.is_some_and(|action| action.is_attach() && action.message.is_some());
         let record = &mut *self.record;
@@ -301,6 +301,7 @@ impl<'a> Machine<'a, '_> {
         let view = self.situation.view;
         let done = || self.new_actions().iter().filter(|action| action.message.is_none());
         let has_booted = done().any(Action::is_boot);
+        let has_plugged_all = done().any(Action::plugs_every_port);
         let has_attached = done().any(Action::is_attach);
         let record = &mut *self.record;
         // The log names no port, so an attach is proof only if no other port can have been meant.
@@ -312,9 +313,9 @@ impl<'a> Machine<'a, '_> {
             if !status.needs_proof() || !view.port(id).is_some_and(|port| port.is_active()) {
                 continue;
             }
-            if has_booted || is_attach_proof {
+            if has_plugged_all || is_attach_proof {
                 *status = PortStatus::Recovered;
-            } else if has_attached {
+            } else if has_attached || has_booted {
                 *status = PortStatus::Doubtful;
             }
         }
@@ -349,14 +350,24 @@ impl<'a> Machine<'a, '_> {
             .iter()
             .any(|entry| entry.action == action && entry.message.is_some());
         // A port is ACTIVE before its attach has ended, and Nova's log may yet show that failing.
-        let has_lasted =
-            !failed && *now - since >= settings.retry_delay.min(settings.hotplug_timeout);
+        let mut since_boot =
+            self.new_actions().iter().take_while(|entry| !entry.plugs_every_port());
+        let is_running = port.is_some() && since_boot.any(|entry| entry.is_running);
+        let has_lasted = *now - since >= settings.retry_delay.min(settings.hotplug_timeout);
         let is_done = if attach {
-            has_lasted && port.is_some_and(|port| port.is_active())
+            has_lasted && !is_running && !failed && port.is_some_and(|port| port.is_active())
         } else {
             port.is_none()
         };
-        if !is_done && !failed && *now - since < settings.hotplug_timeout {
+        let is_late = *now - since >= settings.hotplug_timeout;
+        if is_running && is_late && self.record.rebuild.is_none() {
+            let reason = format!(
+                "Nova has not ended the attach of port {id}; check the compute host, and if the \
+                 attach is lost, stop and start the server"
+            );
+            return Some(self.enter(State::Blocked, reason, Next::Idle));
+        }
+        if !is_done && !failed && !is_late {
             let mut reason = format!("waiting for the {verb} of port {id}");
             if attach && let Some(error) = &self.record.last_error {
                 reason += &format!(" ({error})");
@@ -377,7 +388,7 @@ impl<'a> Machine<'a, '_> {
         if !attach || failed || record.last_error.is_none() {
             record.last_error = Some(format!("{verb} {id}: {cause}"));
         }
-        if attach && failed && port.is_some() {
+        if attach && (failed || is_running) && port.is_some() {
             record.managed.insert(id, PortStatus::Doubtful);
         }
         record.last_call = Some(*now);

@@ -110,7 +110,7 @@ pub fn diagnose<'a>(
                 (false, _) if port.is_active() && spec.policy.guest.is_none() => {
                     diagnosis.unproved.push(port);
                     diagnosis.obstacles.push(format!(
-                        "port {} is ACTIVE, but its attach failed, so the guest may lack it; a hard reboot plugs it",
+                        "port {} is ACTIVE, but its attach failed, so the guest may lack it; after a hard reboot, run `pointsman router confirm`",
                         port.label()
                     ));
                 }

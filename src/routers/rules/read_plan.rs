@@ -14,6 +14,8 @@ pub struct ReadPlan {
     pub fallback_name: Option<String>,
     /// Ports to read even if the list of those on the server lacks them.
     pub ports: Vec<String>,
+    /// Whether to find out if the newest attach has ended.
+    pub follows_attach: bool,
 }
 
 impl ReadPlan {
@@ -41,6 +43,7 @@ impl ReadPlan {
                 Some(_) => None,
             },
             ports: listed.chain(known.map(String::as_str)).map(String::from).collect(),
+            follows_attach: record.hotplug.as_ref().is_some_and(|hotplug| hotplug.attach),
         }
     }
 }

@@ -110,6 +110,11 @@ impl Change {
         }
     }
 
+    /// Whether it leaves the router with a new disk, and so with a new ssh host key.
+    pub fn makes_vm(&self) -> bool {
+        matches!(self, Self::Rebuild { .. } | Self::CreateServer { .. })
+    }
+
     pub fn name(&self) -> &'static str {
         match self {
             Self::Attach { .. } => "attach",
@@ -154,7 +159,7 @@ pub enum PortStatus {
     /// Its attach failed, and yet the guest may have it. So it may not be released, and Nova may
     /// still delete it on a detach.
     Doubtful,
-    /// Its attach failed, and a later boot or attach, or the guest, has shown that it is plugged.
+    /// Its attach failed, and a later boot or attach, the guest or an operator says that it is plugged.
     /// Nova may still delete it on a detach.
     Recovered,
 }
@@ -265,6 +270,7 @@ pub struct Record {
     #[serde(rename = "born_here")]
     pub created_by_agent: bool,
     /// How often the agent has had Nova make or rebuild the VM. Each has an ssh host key of its own.
+    /// It is counted before the call, whose answer a crash may lose.
     pub vms_made: u32,
     /// Its name before any rename, under which its host key is kept.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -520,13 +526,14 @@ impl Record {
                 | Change::Push { .. }
                 | Change::Configure { .. }
         );
-        if fault.is_none() || unclear {
-            match change {
-                // A NIC comes back with none of its configuration.
-                Change::Attach { .. } => self.doubt_push(),
-                Change::Rebuild { .. } | Change::CreateServer { .. } => self.vms_made += 1,
-                _ => {}
+        let may_have_acted = fault.is_none() || unclear;
+        match change {
+            // A NIC comes back with none of its configuration.
+            Change::Attach { .. } if may_have_acted => self.doubt_push(),
+            _ if change.makes_vm() && !may_have_acted => {
+                self.vms_made = self.vms_made.saturating_sub(1);
             }
+            _ => {}
         }
         if fault.is_some() || is_paced {
             self.last_call = Some(now);

@@ -180,7 +180,7 @@ impl Scene {
     fn log(&mut self, action: &str, failed: bool) {
         let log = self.view.actions.get_or_insert_default();
         let (request_id, message) = (format!("req-{}", log.len()), failed.then(|| "Error".into()));
-        log.insert(0, Action { action: action.into(), request_id, message });
+        log.insert(0, Action { action: action.into(), request_id, message, is_running: false });
     }
 
     fn decide(&mut self, preflight: Option<&(PreflightPlan, Preflight)>) -> Next {

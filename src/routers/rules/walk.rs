@@ -65,8 +65,12 @@ impl World {
             wan("live", "ACTIVE", "ovs"),
             None,
         ];
-        let new_actions =
-            vec![("attach_interface", true), ("detach_interface", true), ("reboot", false)];
+        let new_actions = vec![
+            ("attach_interface", true),
+            ("detach_interface", true),
+            ("reboot", false),
+            ("start", false),
+        ];
         Self {
             spec,
             passes: PASSES,
@@ -84,6 +88,7 @@ impl World {
                 action: name.to_string(),
                 request_id: "new".into(),
                 message: failed.then(String::new),
+                is_running: false,
             }]
         };
         // A sweep's view has no log.

@@ -49,7 +49,16 @@ fn no_endless_loop_failing_attaches_cool_down_across_a_crash_and_a_reload() {
     // The port has bound at last, but only a boot gives it to the guest.
     agent.run(&format!("router reset {} --wait", unbound.name)).exits(1).says("its attach failed");
     agent.run(&format!("explain {}", unbound.name)).exits(0).says("reboot --hard");
-    rig.act(unbound, json!({"reboot": {"type": "HARD"}}));
+    // Nova's log shows both kinds of reboot alike.
+    for kind in ["SOFT", "HARD"] {
+        rig.act(unbound, json!({"reboot": {"type": kind}}));
+        agent
+            .run(&format!("router update {} --wait", unbound.name))
+            .exits(1)
+            .says("router confirm");
+    }
+    agent.run(&format!("router confirm {}", failing.name)).exits(1).says("none of its ports");
+    agent.run(&format!("router confirm {} --wait", unbound.name)).exits(0);
     agent.settles(unbound, 2);
     assert!(rig.guest(&unbound.server_id).macs.contains(&unbound.ports[0].mac));
 }

@@ -105,9 +105,8 @@ impl Checks {
                 }
                 // A resume may end a node that had failed without running it again.
                 for result in it.results.iter().filter(|result| !result.outcome.is_pending()) {
-                    self.accepted.retain(|(batch, node)| {
-                        Some(*batch) != it.batch || Some(node) != result.uuid.as_ref()
-                    });
+                    let ended = result.uuid.as_ref().unwrap_or(&result.node);
+                    self.accepted.retain(|(batch, node)| Some(*batch) != it.batch || node != ended);
                 }
                 let taken = it.results.into_iter().filter(|result| result.outcome.is_pending());
                 self.accepted.extend(taken.map(|result| (it.batch.unwrap(), result.uuid.unwrap())));

@@ -7,9 +7,19 @@ use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, World};
 use crate::routers::rules::record::{Record, State};
 use crate::store::Kind;
+use crate::time::Time;
 
 /// The oldest that a look at a router can be when a call rests on it: Nova may be that slow.
 const STALENESS: Duration = Duration::from_secs(70);
+
+/// The part of a router's record that is checked after every step.
+#[derive(serde::Deserialize)]
+pub(super) struct Stored {
+    state: State,
+    since: Time,
+    #[serde(rename = "hands_off")]
+    pub is_in_debug: bool,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum CallKind {
@@ -184,35 +194,20 @@ pub(super) fn check_cloud(scene: &mut Routers, world: &mut World) {
 }
 
 /// A router turns `configured` only if its guest has lately been running with every listed port.
-pub(super) fn check_good_news(scene: &mut Routers, host: &mut Host) {
-    for router in &mut scene.routers {
-        let record: Option<Record> =
-            host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
-        let world = &mut *host.world();
-        let (now, listed) = (world.now, router.listed());
-        let is_plugged = router.server(world).is_some_and(|server| {
-            let has =
-                |port: &&String| server.guest.iter().any(|guest| guest.nics.contains_key(*port));
-            server.vm_state == "active" && listed.iter().all(has)
-        });
-        if is_plugged {
-            router.plugged = now;
-        }
-        if let Some(record) = record
-            && record.state == State::Configured
-            && router.configured.insert(record.since)
-            && !is_misled(router, world, scene.policy.guest)
-        {
-            let name = &router.seeded.name;
-            assert!(now - router.plugged < STALENESS, "good news is true: {name} lacks a port");
-        }
+pub(super) fn check_good_news(router: &mut Track, stored: Option<&Stored>, world: &mut World) {
+    let (now, listed) = (world.now, router.listed());
+    let is_plugged = router.server(world).is_some_and(|server| {
+        let has = |port: &&String| server.guest.iter().any(|guest| guest.nics.contains_key(*port));
+        server.vm_state == "active" && listed.iter().all(has)
+    });
+    if is_plugged {
+        router.plugged = now;
     }
-}
-
-/// With no guest driver a reboot counts as plugging every port, though a soft one does not.
-pub(super) fn is_misled(router: &Track, world: &mut World, has_guest_driver: bool) -> bool {
-    let was_rebooted = |server: &mut crate::sim::Server| {
-        server.actions.iter().any(|action| action.name == "reboot")
-    };
-    !has_guest_driver && router.server(world).is_some_and(was_rebooted)
+    if let Some(record) = stored
+        && record.state == State::Configured
+        && router.configured.insert(record.since)
+    {
+        let name = &router.seeded.name;
+        assert!(now - router.plugged < STALENESS, "good news is true: {name} lacks a port");
+    }
 }

@@ -13,7 +13,7 @@ use super::Scene;
 use super::host::Host;
 use super::wire::{Call, Rate, World};
 use crate::api::{Reply, Request, RouterAction, RouterRequest};
-use crate::routers::rules::record::{Record, State};
+use crate::routers::rules::record::State;
 use crate::sim::{self, Work};
 use crate::store::Kind;
 use crate::time::Time;
@@ -281,10 +281,10 @@ impl Scene for Routers {
     }
 
     fn check(&mut self, host: &mut Host) {
-        checks::check_good_news(self, host);
         for router in &mut self.routers {
-            let record: Option<Record> =
+            let record: Option<checks::Stored> =
                 host.agent().store().get(Kind::Router, &router.seeded.name).unwrap();
+            checks::check_good_news(router, record.as_ref(), &mut host.world());
             let is_in_debug = record.is_some_and(|record| record.is_in_debug);
             router.debug_since = is_in_debug.then(|| router.debug_since.unwrap_or(host.now()));
         }
@@ -314,10 +314,10 @@ impl Scene for Routers {
             let is_in_doubt = ["is attached, but", "its attach failed", "binding"]
                 .iter()
                 .any(|words| report.reason.contains(words));
-            let is_blind = report.state == State::Configured
-                && checks::is_misled(router, &mut host.world(), self.policy.guest);
             let is_dead_end = DEAD_ENDS.iter().any(|words| report.reason.contains(words));
-            if is_dead_end || self.bindings_fail && (is_in_doubt || is_blind) {
+            if is_well && report.reason.contains("router confirm") {
+                router.act(host, RouterAction::Confirm);
+            } else if is_dead_end || self.bindings_fail && is_in_doubt {
                 Self::help_out(router, host);
             }
             let guest = router.server(&mut host.world()).map(|it| (it.vm_state, it.guest.clone()));

@@ -1,6 +1,8 @@
 //! How a job ends, by what it reads.
 
 use super::*;
+use crate::nodes::rules::access::Access;
+use crate::nodes::rules::hooks::{Member, Stage};
 use State::*;
 use Verb::*;
 
@@ -63,7 +65,7 @@ fn only_trouble_that_is_for_good_ends_a_running_job() {
     ] {
         let (mut job, after) =
             (sent(Deploy, &node(Available), Ok(Receipt::default())).0, moved(after));
-        let seen = Seen { node: Some(&after), asked: second(20), trouble: Some(&trouble) };
+        let seen = Seen::found(&after, second(20), Some(&trouble));
         assert_eq!(outcome(job.step(Some(seen), &Default::default(), second(20))), expected);
     }
 }
@@ -73,7 +75,7 @@ fn a_power_change_is_followed_to_its_end_on_a_node_whose_wait_is_overdue() {
     let (mut job, _) = sent(PowerOn, &node(DeployWait), Ok(Receipt::default()));
     let changing = Node { target_power_state: Some("power on".into()), ..node(DeployWait) };
     let trouble = Some(&Trouble::NoProgress(Duration::ZERO));
-    let seen = Seen { node: Some(&changing), asked: second(20), trouble };
+    let seen = Seen::found(&changing, second(20), trouble);
     assert_eq!(job.step(Some(seen), &Default::default(), second(20)), Next::Wait);
 }
 
@@ -104,13 +106,32 @@ fn no_harm_unasked_a_node_that_changed_in_the_queue_is_skipped() {
 #[test]
 fn a_node_that_is_gone_ends_its_job() {
     let before = node(Available);
-    for (mut job, expected) in [
-        (ready(Deploy, &before), Outcome::Skipped),
-        (sent(Deploy, &before, lost()).0, Outcome::Failed),
-        (sent(Delete, &before, lost()).0, Outcome::Succeeded),
+    let logins = [Access::Everything, Access::Project("ours".into())];
+    for (job, expected) in [
+        (ready(Deploy, &before), [Outcome::Skipped, Outcome::Skipped]),
+        (sent(Deploy, &before, lost()).0, [Outcome::Failed, Outcome::Unknown]),
+        (sent(Delete, &before, lost()).0, [Outcome::Succeeded, Outcome::Unknown]),
     ] {
-        let seen = Seen { node: None, asked: second(20), trouble: None };
-        assert_eq!(outcome(job.step(Some(seen), &Default::default(), second(20))), Some(expected));
+        let end = |access| {
+            let seen = Seen::missing(second(20), access);
+            outcome(job.clone().step(Some(seen), &Default::default(), second(20))).unwrap()
+        };
+        assert_eq!(logins.each_ref().map(end), expected);
+    }
+}
+
+#[test]
+fn a_clock_that_is_set_back_does_not_lengthen_a_soak() {
+    let soaking = |until| Member {
+        soak: Some(second(5) - second(0)),
+        stage: Stage::Soak { until: second(until) },
+        ..Member::default()
+    };
+    for (until, expected) in [(12, 12), (4000, 15)] {
+        let mut job = ready(Deploy, &node(Available));
+        job.member = Some(Box::new(soaking(until)));
+        job.resume(second(10));
+        assert_eq!(job.member, Some(Box::new(soaking(expected))));
     }
 }
 
@@ -201,7 +222,7 @@ fn a_running_job_fails_once_it_is_stuck_or_has_left_no_trace_for_the_settle_time
         (PowerOn, changing, Trouble::DeadLock("c1".into())),
     ] {
         let (mut job, _) = sent(verb, &node(Active), Ok(Receipt::default()));
-        let seen = Seen { node: Some(&after), asked: second(20), trouble: Some(&trouble) };
+        let seen = Seen::found(&after, second(20), Some(&trouble));
         let next = job.step(Some(seen), &Default::default(), second(20));
         assert_eq!(outcome(next), Some(Outcome::Failed), "{verb}");
     }

@@ -41,7 +41,7 @@ fn we_never_flood_the_conductor_a_job_counts_from_its_start_to_its_end() {
     .into_iter()
     .enumerate()
     {
-        let seen = Seen { node: Some(&node), asked: second(asked), trouble: None };
+        let seen = Seen::found(&node, second(asked), None);
         assert_eq!(capacity::job_stage(&job, Some(seen)), expected, "row {row}");
     }
     let priorities = [Reboot, Undeploy].map(capacity::priority_of);
@@ -60,7 +60,7 @@ fn we_never_flood_the_conductor_the_work_of_others_counts_unless_it_is_stuck() {
         (node(DeployWait), None, [false, false, true]),
         (node(Deploying), Some(&Trouble::Orphan), [false, false, false]),
     ] {
-        let seen = Seen { node: Some(&node), asked: second(1), trouble };
+        let seen = Seen::found(&node, second(1), trouble);
         let keeps_slot = |is_provisioning| capacity::keeps_gate_slot(seen, is_provisioning);
         let found = [capacity::holds_worker(&node, trouble), keeps_slot(false), keeps_slot(true)];
         assert_eq!(found, expected, "{node:?}");

@@ -57,10 +57,10 @@ fn a_port_set_by_hand_to_name_this_server_is_reported_since_down_proves_nothing(
 }
 
 #[test]
-fn no_harm_unasked_a_port_that_a_reboot_gave_the_guest_is_neither_released_nor_lost() {
+fn no_harm_unasked_a_port_that_a_reboot_may_have_plugged_is_neither_released_nor_lost() {
     let mut scene = Scene::new().unbound().with(port("wan", "vm")).releasing();
     scene.log("reboot", false);
-    scene.rests(State::Configured, "");
+    scene.rests(State::Blocked, "the guest may lack it");
     let status = scene.record.managed["wan"];
     scene.dropping(port("wan", "vm"), status).rests(State::Blocked, "Nova would delete it");
 }
@@ -211,7 +211,7 @@ fn good_news_is_true_a_port_whose_attach_failed_is_found_only_on_proof() {
         scene.rests(State::Blocked, "its attach failed");
         scene
     };
-    for action in ["reboot", "rebuild", "attach_interface"] {
+    for action in ["start", "rebuild", "attach_interface"] {
         let mut scene = active();
         scene.log(action, true);
         scene.rests(State::Blocked, "its attach failed");
@@ -407,4 +407,33 @@ fn no_harm_unasked_one_working_port_stays_and_exclusive_needs_a_management_port(
     let mut full = Scene::new();
     full.settings.max_nics = 1;
     full.rests(State::Configured, "");
+}
+
+#[test]
+fn good_news_is_true_an_active_port_counts_only_once_its_attach_has_ended() {
+    let mut scene = Scene::new().expecting(port("wan", ""));
+    scene.call(Err(Fault::Lost("lost".into())));
+    let mut scene = scene.with(port("wan", "vm"));
+    let is_followed =
+        |it: &Scene| ReadPlan::new(&it.spec, &it.goal, &it.record, &it.view).follows_attach;
+    assert!(is_followed(&scene));
+    scene.log("attach_interface", false);
+    scene.view.actions.as_mut().unwrap()[0].is_running = true;
+    scene.rests(State::ReplugVm, "waiting for the attach");
+    scene.now = scene.now + scene.settings.hotplug_timeout;
+    scene.rests(State::Blocked, "has not ended the attach");
+
+    let mut rebooted = scene.clone();
+    rebooted.log("reboot", false);
+    rebooted.rests(State::Blocked, "has not ended the attach");
+    rebooted.log("start", false);
+    rebooted.rests(State::Configured, "");
+
+    let mut rebuilt = scene.clone().asked_to_rebuild();
+    assert_eq!(rebuilt.preflight(), Next::Call(rebuild()));
+    assert_eq!(rebuilt.record.managed["wan"], PortStatus::Doubtful);
+
+    scene.view.actions.as_mut().unwrap()[0].is_running = false;
+    scene.rests(State::Configured, "");
+    assert!(!is_followed(&scene));
 }

@@ -110,7 +110,8 @@ fn a_vm_counts_as_made_and_a_nic_as_replugged_unless_the_call_surely_had_no_effe
         (refusal(403, ""), false, None),
     ] {
         let spec = &Router::default();
-        let mut record = record(json!({"boots": 1, "surgery": disruption("creating", false)}));
+        let mut record =
+            record(json!({"boots": 1, "vms_made": 1, "surgery": disruption("creating", false)}));
         record.pushed = Some(Default::default());
         record.called(spec, &Change::Attach { port: "wan".into() }, &result, Time::default());
         assert_eq!(record.pushed.as_ref().unwrap().superseded, may_have_acted);

@@ -223,3 +223,10 @@ fn good_news_is_true_long_health_does_not_erase_why_a_rebuild_was_refused() {
     scene.rests(State::Configured, "");
     assert_eq!(scene.record.not_escalated.as_deref(), Some("the server is locked"));
 }
+
+#[test]
+fn a_rebuilt_vm_is_counted_once_even_if_a_crash_loses_the_answer() {
+    let sent = Scene::condemned();
+    assert_eq!(sent.record.vms_made, 1);
+    assert_eq!(sent.accepted().record.vms_made, 1);
+}
