@@ -70,7 +70,11 @@ pub const REFUSED_LOGIN_PAUSE: (Duration, Duration) =
 /// Items asked for in one page of a listing, which is also the most that the services give.
 pub const PAGE_ITEMS: usize = 1000;
 
-/// The same for Nova and Neutron, whose items take 2 KiB. A sweep holds one page at a time.
+/// Routers that a sweep lines up for a first reading. The next sweep finds the rest again. In the
+/// simulation, two routers have to be enough to reach it.
+pub const ROUTER_BACKLOG: usize = if cfg!(test) { 1 } else { 400 };
+
+/// Items in one page from Nova or Neutron, whose items take 2 KiB. A sweep holds one page at a time.
 pub const ROUTER_PAGE_ITEMS: usize = 400;
 
 /// Unreadable items in one listing of Nova or Neutron. With more, the listing as a whole is in doubt.

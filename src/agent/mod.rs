@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use crate::api::{
     Answer, Failure, Finding, FindingKind, NodeRequest, Pause, Reply, Request, RouterRequest,
-    Status,
+    Status, subject,
 };
 use crate::config::Config;
 use crate::engine::{Context, Notice, PoolKind, Requester};
@@ -412,7 +412,7 @@ impl Agent {
             (FindingKind::Stale, &idle_jobs),
         ]
         .into_iter()
-        .filter_map(|(kind, error)| Some(Finding::new(kind, "agent", error.clone()?, None)));
+        .filter_map(|(kind, error)| Some(Finding::new(kind, subject::AGENT, error.clone()?, None)));
         let (attention, would_change) = (own.collect(), Vec::new());
         let (version, pid) = (env!("CARGO_PKG_VERSION").into(), std::process::id());
         let mut status = Status {

@@ -21,7 +21,7 @@ pub use nodes::{Filter, JobReport, NodeReport, NodeRequest};
 pub use routers::{RouterAction, RouterReport, RouterRequest, RouterResult};
 pub use status::{
     ConductorStatus, Finding, FindingKind, GateStatus, Lane, LeaseStatus, NodesStatus, Pause,
-    RoutersStatus, Status,
+    RoutersStatus, Status, subject,
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

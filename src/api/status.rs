@@ -97,6 +97,8 @@ pub enum FindingKind {
     NoConductor,
     /// A router's rebuild has been asked for, and has not run.
     Rebuild,
+    /// More routers need work than the agent takes on at once.
+    Backlog,
     /// What a dry run would do to a node, and to a router.
     Node,
     Router,
@@ -110,6 +112,15 @@ impl std::fmt::Display for FindingKind {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.serialize(f)
     }
+}
+
+/// The subjects of the findings that are about no single node, router or batch.
+pub mod subject {
+    pub const AGENT: &str = "agent";
+    pub const CONDUCTORS: &str = "conductors";
+    pub const ETCD: &str = "etcd";
+    pub const IRONIC: &str = "Ironic";
+    pub const ROUTERS: &str = "routers";
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -222,6 +222,10 @@ fn retry_targets(
             }
         }
     }
+    let has_failures = batch.results.iter().any(|result| result.outcome.is_failure());
+    if targets.is_empty() && has_failures {
+        return Err(Failure::Failed(format!("no node of batch {} is retried", batch.id)));
+    }
     Ok(targets)
 }
 

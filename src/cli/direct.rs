@@ -91,7 +91,11 @@ impl Direct {
                 "no cloud is named; give --os-cloud NAME, or set OS_* variables".into(),
             ));
         }
-        let config = Config::of_cloud(cloud, env)?;
+        let mut config = Config::of_cloud(cloud, env)?;
+        if let (Some(path), None) = (named, cloud) {
+            let path = path.display();
+            config.warnings.push(format!("{path} does not exist, so the OS_* variables are used"));
+        }
         Self::new(config, Tool::Baremetal(cloud.map(String::from)), examine)
     }
 
@@ -109,7 +113,14 @@ impl Direct {
         let clients = Clients::connect(&config, Arc::default())?;
         let (ironic, clock) = (clients.ironic.clone(), Clock::start());
         let agent = Agent::new(&config, clients, Store::in_memory()?, true, 0, clock.now())?;
-        Ok(Self { agent: RefCell::new(agent), clock, routers, ironic, tool, notes: Vec::new() })
+        Ok(Self {
+            agent: RefCell::new(agent),
+            clock,
+            routers,
+            ironic,
+            tool,
+            notes: config.warnings,
+        })
     }
 
     /// Whether there is a `[routers]` section and no `[nodes]`.

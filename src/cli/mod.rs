@@ -172,7 +172,12 @@ impl Cli {
         });
         let is_direct = self.direct || self.os_cloud.is_some();
         let direct = |examine| {
-            Direct::find(self.os_cloud.as_deref(), self.config.as_deref(), &environment()?, examine)
+            let (cloud, config) = (self.os_cloud.as_deref(), self.config.as_deref());
+            let direct = Direct::find(cloud, config, &environment()?, examine)?;
+            for note in &direct.notes {
+                out.aside(format_args!("warning: {note}"));
+            }
+            Ok::<_, Failure>(direct)
         };
         let backend = || direct(Examine::OnRequest).map(|direct| Backend::Direct(Box::new(direct)));
         match &self.command {
@@ -210,12 +215,16 @@ impl Cli {
     /// `--wait 101` is ambiguous where a node is called 101.
     fn check_is_no_node(&self, number: &str) -> Result<(), Failure> {
         let show = Request::Node(NodeRequest::Show { name: number.into() });
-        if matches!(self.command, Command::Node(_)) && self.client()?.ask(&show).is_ok() {
-            return Err(Failure::Usage(format!(
-                "{number} is a node, and may also be the time limit of --wait; put --wait after the nodes, or write --wait={number}"
-            )));
+        if !matches!(self.command, Command::Node(_)) {
+            return Ok(());
         }
-        Ok(())
+        match self.client()?.ask(&show) {
+            Ok(_) => Err(Failure::Usage(format!(
+                "{number} is a node, and may also be the time limit of --wait; put --wait after the nodes, or write --wait={number}"
+            ))),
+            Err(unknown @ (Failure::Unreachable(_) | Failure::Busy(_))) => Err(unknown),
+            Err(_) => Ok(()),
+        }
     }
 
     fn config_path(&self) -> &Path {

@@ -147,6 +147,7 @@ fn answer(stream: &UnixStream, link: &Link) -> Answer {
     }
     let (mut requester, answer) = Requester::new(user);
     requester.reason = reason;
+    let _connected = requester.watch_client();
     let stopped = || {
         Failure::Unreachable(
             "the agent is stopping, and nothing was changed; try again when it is back".into(),

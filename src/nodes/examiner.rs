@@ -114,7 +114,10 @@ impl Examiner {
             ..Details::default()
         });
         if let Some(old) = old {
-            if depth < old.depth {
+            if depth < old.depth && details.is_incomplete {
+                depth = old.depth;
+                details = Details { gaps: details.gaps, is_incomplete: true, ..old.details };
+            } else if depth < old.depth {
                 depth = old.depth;
                 details = Details { image: details.image, steps: details.steps, ..old.details };
             } else if details.error.is_none() {

@@ -14,7 +14,7 @@ use super::view::View;
 use super::watchdog::{Watchdog, allowed_repairs};
 use crate::api::{
     ConductorStatus, Explanation, Failure, Filter, Finding, FindingKind, JobReport, Lane,
-    NodeReport, NodesStatus, Status,
+    NodeReport, NodesStatus, Status, subject,
 };
 use crate::config::Scope;
 use crate::engine::Context;
@@ -232,7 +232,11 @@ impl Report<'_> {
                 None,
             ));
         }
-        status.attention.extend(lane.staleness("Ironic", settings.sweep_interval, status.now));
+        status.attention.extend(lane.staleness(
+            subject::IRONIC,
+            settings.sweep_interval,
+            status.now,
+        ));
         if status.dry_run || status.paused {
             status.would_change.extend(self.planned_changes(status.now));
         }
@@ -335,11 +339,11 @@ impl Report<'_> {
     fn reading_findings(&self) -> impl Iterator<Item = Finding> {
         let of_nodes = self.reader.error().map(|error| match error {
             ReadError::Blind(_) => {
-                Finding::new(FindingKind::Blind, "Ironic", error.to_string(), None)
+                Finding::new(FindingKind::Blind, subject::IRONIC, error.to_string(), None)
             }
             ReadError::Fault(_) => Finding::new(
                 FindingKind::Unreachable,
-                "Ironic",
+                subject::IRONIC,
                 error.to_string(),
                 self.reader.last_sweep(),
             ),
@@ -347,7 +351,7 @@ impl Report<'_> {
         let of_conductors = self.view.conductors.health().error.as_ref().map(|error| {
             Finding::new(
                 FindingKind::Unreachable,
-                "conductors",
+                subject::CONDUCTORS,
                 format!("they cannot be listed: {error}"),
                 None,
             )

@@ -66,6 +66,7 @@ pub struct Waiters {
 
 impl Waiters {
     pub fn push(&mut self, waiter: Waiter) {
+        self.list.retain(|other| !other.requester.has_left());
         self.list.push(waiter);
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::api::{Finding, FindingKind, Lane, Status};
+use crate::api::{Finding, FindingKind, Lane, Status, subject};
 use crate::config::{Notify, Topic, Watchdog};
 use crate::limits;
 use crate::nodes::rules::case::Symptom;
@@ -39,12 +39,14 @@ fn classify(finding: &Finding) -> (Topic, Source) {
             (Topic::Agent, Source::Agent)
         }
         // Stored jobs that no lane takes up.
-        (Stale, "agent") => (Topic::Agent, Source::Agent),
-        (Unreachable | Stale | Blind, "etcd") => (Topic::Agent, Source::Lease),
-        (Unreachable | Stale | Blind, "Ironic" | "conductors") => (Topic::Agent, Source::Ironic),
+        (Stale, subject::AGENT) => (Topic::Agent, Source::Agent),
+        (Unreachable | Stale | Blind, subject::ETCD) => (Topic::Agent, Source::Lease),
+        (Unreachable | Stale | Blind, subject::IRONIC | subject::CONDUCTORS) => {
+            (Topic::Agent, Source::Ironic)
+        }
         (Unreachable | Stale | Blind, _) => (Topic::Agent, Source::NovaAndNeutron),
         (BatchFailed | BatchStopped | BatchPaused, _) => (Topic::Batches, Source::Batches),
-        (Breaker, "routers") | (Rebuild | Router | OfRouter(_), _) => {
+        (Breaker, subject::ROUTERS) | (Rebuild | Backlog | Router | OfRouter(_), _) => {
             (Topic::Routers, Source::Routers)
         }
         (Breaker | Jammed | DeadConductor | NoConductor | Node | OfNode(_), _) => {
@@ -111,7 +113,7 @@ impl Observer {
             let is_confirmed =
                 self.nodes_seen_since.map(|first| first + watchdog.confirm_after) <= swept;
             let knows_conductors = !status.attention.iter().any(|finding| {
-                finding.kind == FindingKind::Unreachable && finding.subject == "conductors"
+                finding.kind == FindingKind::Unreachable && finding.subject == subject::CONDUCTORS
             });
             read_at.insert(Source::Batches, Some(status.now));
             read_at.insert(Source::Ironic, swept);

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::membership;
 use super::registry::{Registry, Update};
 use super::router::Origin;
 use super::rules::goal::declared_by;
@@ -52,5 +53,5 @@ pub fn prepare(
             changed.push(Arc::new(spec));
         }
     }
-    registry.prepare_discovery(&found, &changed, settings, context).map(Some)
+    membership::for_tags(registry, &found, &changed, settings, context).map(Some)
 }

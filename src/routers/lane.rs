@@ -149,8 +149,11 @@ impl Routers {
     pub fn advance(&mut self, context: &mut Context) {
         standby::check_deadlines(self, context);
         if !context.stopping && self.is_leader() {
-            self.outbox.extend(self.sweeper.start_if_due(&self.settings, &self.clients, context));
             steps::dispatch(self, context);
+            if self.queue.queued() == 0 && self.queue.has_free_worker() {
+                self.sweeper.fetch_deferred(context.now);
+            }
+            self.outbox.extend(self.sweeper.start_if_due(&self.settings, &self.clients, context));
         }
         steps::send_calls(self, context);
         standby::start_if_due(self, context);

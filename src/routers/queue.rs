@@ -102,6 +102,12 @@ impl WorkQueue {
         }
     }
 
+    pub fn cancel_timer(&mut self, name: &str) {
+        if let Some(Schedule::Due { .. }) = self.schedules.get(name) {
+            self.set(name, None);
+        }
+    }
+
     pub fn forget_all(&mut self) {
         self.remove(&self.schedules.keys().cloned().collect());
     }

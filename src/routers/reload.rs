@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::registry::{Registry, Update};
-use super::{CloudName, RouterClients, Routers};
+use super::{CloudName, RouterClients, Routers, membership};
 use crate::config::Router;
 use crate::engine::Context;
 use crate::{config, store};
@@ -28,11 +28,13 @@ impl Reload {
     ) -> Result<Self, store::Error> {
         let Some(settings) = settings else {
             let registry = Registry::load(context)?;
-            let update = registry.prepare_removal(context)?;
+            let update = membership::for_removal(context)?;
             return Ok(Self(Action::Remove(registry, update)));
         };
         let update_for = |lane: &Routers| {
-            lane.is_leader().then(|| lane.registry.prepare_sync(settings, context)).transpose()
+            lane.is_leader()
+                .then(|| membership::for_settings(&lane.registry, settings, context))
+                .transpose()
         };
         if let Some(lane) = current {
             return Ok(Self(Action::Change(Arc::clone(settings), clients, update_for(lane)?)));

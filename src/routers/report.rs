@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Routers;
 use super::leadership::Leadership;
 use super::registry::Registry;
-use super::router::ActiveRouter;
+use super::router::{ActiveRouter, Condition};
 use super::rules::advice;
 use super::rules::cause::{self, Cause};
 use super::rules::facts::Guest;
@@ -13,11 +13,14 @@ use super::rules::record::State;
 use super::sweeper::Sweeper;
 use crate::api::{
     Explanation, Fact, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
+    subject,
 };
 use crate::config::Escalate;
 use crate::engine::Context;
 use crate::text;
 use crate::time::Time;
+
+const DEFERRED: &str = "its ports may differ from its settings, and many routers are ahead of it";
 
 pub fn no_such_router(registry: &Registry, name: &str) -> Failure {
     let names = registry.specs().map(|(spec, _)| spec.name.as_str());
@@ -53,6 +56,9 @@ fn reason(router: &ActiveRouter, sweeper: &Sweeper) -> String {
     if !router.record.reason.is_empty() {
         parts.push(router.record.reason.clone());
     }
+    if router.is_deferred() {
+        parts.push(DEFERRED.into());
+    }
     parts.extend(pending_rebuild(router));
     if let Some(error) = router.read_error.as_ref().or(sweeper.error_of(&router.spec.cloud)) {
         parts.push(format!("the last reading failed: {}", error.message));
@@ -66,6 +72,7 @@ pub fn show(lane: &Routers, name: &str, context: &Context) -> Result<RouterRepor
     if let Some(idle) = lane.registry.idle(name) {
         let ports = idle.port_summary();
         report.macs_found.clone_from(&ports.macs_expected);
+        report.macs_found.retain(|mac| ports.macs_attached.contains(mac));
         report.macs_expected = ports.macs_expected;
         report.macs_attached = ports.macs_attached;
         report.unmanaged_ports = ports.unmanaged;
@@ -115,6 +122,7 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
         working: lane.queue.pending_since(&spec.name, now).is_some()
             || record.awaits_rebuild()
             || router.awaits_sweep.is_some()
+            || router.is_deferred()
             || lane.sweeper.is_outdated(),
     }
 }
@@ -208,16 +216,28 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
         ));
     }
     if let Some(error) = lease.as_ref().and_then(|lease| lease.error.clone()) {
-        status.attention.push(Finding::new(FindingKind::Unreachable, "etcd", error, None));
+        status.attention.push(Finding::new(FindingKind::Unreachable, subject::ETCD, error, None));
     }
     if registry.is_breaker_open() {
         let message =
             "many routers fail together, so none is rebooted or replaced; look for a common cause";
-        status.attention.push(Finding::new(FindingKind::Breaker, "routers", message.into(), None));
+        status.attention.push(Finding::new(
+            FindingKind::Breaker,
+            subject::ROUTERS,
+            message.into(),
+            None,
+        ));
     }
     let mut states = BTreeMap::new();
     for router in registry.all_idle() {
         *states.entry(router.state).or_default() += 1;
+    }
+    let deferred = registry.all_idle().filter(|idle| idle.condition == Condition::Deferred).count();
+    if deferred > 0 {
+        let message = format!(
+            "{deferred} routers may lack ports, and wait for their turn; if that lasts, raise `workers`"
+        );
+        status.attention.push(Finding::new(FindingKind::Backlog, subject::ROUTERS, message, None));
     }
     for router in registry.all_active() {
         *states.entry(router.state()).or_default() += 1;
@@ -240,7 +260,11 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     };
     // A standby does not sweep.
     if lane.is_leader() {
-        status.attention.extend(summary.staleness("routers", settings.sweep_interval, status.now));
+        status.attention.extend(summary.staleness(
+            subject::ROUTERS,
+            settings.sweep_interval,
+            status.now,
+        ));
     }
     status.paused |= registry.is_group_paused();
     status.routers = Some(RoutersStatus { lane: summary, states, lease });

@@ -7,7 +7,7 @@ use super::rules::cause::{self, Cause};
 use super::rules::document::Document;
 use super::rules::facts::{Port, View};
 use super::rules::goal::Goal;
-use super::rules::inventory::{digest, pack, unpack};
+use super::rules::packing::{Text, digest, pack, unpack};
 use super::rules::ports::{self, Diagnosis};
 use super::rules::record::{Record, State};
 use super::rules::traffic::Traffic;
@@ -47,8 +47,8 @@ pub struct ActiveRouter {
     pub awaits_sweep: Option<Time>,
     /// Why its last direct reading failed. A good sweep does not show that another would succeed.
     pub read_error: Option<ReadError>,
-    /// It was idle and healthy, and no sweep has given it a view since.
-    pub was_healthy: bool,
+    /// What it was while idle, until a sweep has given it a view.
+    pub was: Option<Condition>,
 }
 
 impl ActiveRouter {
@@ -64,7 +64,7 @@ impl ActiveRouter {
             last_request: Time::default(),
             awaits_sweep: None,
             read_error: None,
-            was_healthy: false,
+            was: None,
         })
     }
 
@@ -78,9 +78,24 @@ impl ActiveRouter {
     /// The state to show. A router that needs a reading and cannot get one is not `configured`.
     pub fn state(&self) -> State {
         match self.record.state {
-            State::Configured if self.read_error.is_some() => State::Unknown,
+            State::Configured if self.read_error.is_some() || self.is_deferred() => State::Unknown,
             state => state,
         }
+    }
+
+    pub fn is_deferred(&self) -> bool {
+        self.was == Some(Condition::Deferred)
+    }
+
+    pub fn is_disrupted(&self) -> bool {
+        !matches!(self.was, Some(Condition::Healthy(_))) && self.record.is_disrupted(&self.view)
+    }
+
+    /// Whether all that it waits for is a first look at something that a sweep has found.
+    pub fn can_be_deferred(&self) -> bool {
+        self.spec.policy.guest.is_none()
+            && matches!(self.record.state, State::Configured | State::Unknown)
+            && self.rank() == Rank { is_new_work: true, is_troubled: false }
     }
 
     pub fn diagnose(&self, max_nics: usize) -> Diagnosis<'_> {
@@ -144,45 +159,79 @@ pub struct PortSummary {
     pub unmanaged: Vec<String>,
 }
 
-/// A router that needs nothing. Its record stays in the store, so a large fleet takes little memory.
+/// What the last sweep made of an idle router.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    /// No sweep has seen it yet.
+    Unread,
+    /// With the digest of its goal and its view.
+    Healthy(u64),
+    /// It was healthy until this sweep.
+    Changed,
+    /// It needs a reading of its own, and so do many others that are ahead of it.
+    Deferred,
+}
+
+/// A router with no work in hand. Its record stays in the store, so a large fleet takes little memory.
 pub struct IdleRouter {
     pub spec: Arc<Router>,
     pub origin: Origin,
-    /// `Configured`, or `Unknown` for a router that has no record yet.
+    /// `Configured` or `Unknown`.
     pub state: State,
-    /// Of the goal and the view in which it was found healthy. `None` once they have changed.
-    digest: Option<u64>,
+    pub condition: Condition,
+    /// Since when it has been seen healthy, while it has counters for that to clear.
+    pub healthy_since: Option<Time>,
     claims: Box<[u8]>,
     ports: Box<[u8]>,
 }
 
+fn pack_claims<'a>(ids: impl IntoIterator<Item = &'a str>) -> Box<[u8]> {
+    pack(&Vec::from_iter(ids.into_iter().map(Text::of)))
+}
+
 impl IdleRouter {
-    /// A router that no sweep has seen yet.
     pub fn unread(spec: Arc<Router>, origin: Origin, record: &Record) -> Self {
-        let claims = pack(&Vec::from_iter(record.server_id(&spec)));
-        let ports = pack(&PortSummary::default());
-        Self { spec, origin, state: record.state, digest: None, claims, ports }
+        Self {
+            claims: pack_claims(record.server_id(&spec)),
+            ports: pack(&PortSummary::default()),
+            spec,
+            origin,
+            state: record.state,
+            condition: Condition::Unread,
+            healthy_since: None,
+        }
     }
 
     pub fn healthy(router: &ActiveRouter, goal: &Goal, max_nics: usize) -> Self {
+        let record = &router.record;
+        Self {
+            state: record.state,
+            condition: Condition::Healthy(digest(&(goal, &router.view))),
+            healthy_since: if record.needs_nothing() { None } else { record.healthy_since.0 },
+            ..Self::deferred(router, goal, max_nics)
+        }
+    }
+
+    pub fn deferred(router: &ActiveRouter, goal: &Goal, max_nics: usize) -> Self {
         Self {
             spec: Arc::clone(&router.spec),
             origin: router.origin,
-            state: router.record.state,
-            digest: Some(digest(&(goal, &router.view))),
-            claims: pack(&Vec::from_iter(goal.claims())),
+            state: State::Unknown,
+            condition: Condition::Deferred,
+            healthy_since: None,
+            claims: pack_claims(goal.claims().map(String::as_str)),
             ports: pack(&router.port_summary(&router.diagnose(max_nics))),
         }
     }
 
     /// Whether the last sweep found it as it was when it was healthy.
     pub fn is_unchanged(&self) -> bool {
-        self.digest.is_some()
+        matches!(self.condition, Condition::Healthy(_))
     }
 
     /// The ids that its goal claims, the server's first.
     pub fn claims(&self) -> Vec<String> {
-        unpack(&self.claims)
+        unpack::<Vec<Text<'_>>>(&self.claims).into_iter().map(String::from).collect()
     }
 
     pub fn port_summary(&self) -> PortSummary {
@@ -190,9 +239,12 @@ impl IdleRouter {
     }
 
     pub fn compare(&mut self, goal: &Goal, view: &View) {
-        if self.digest != Some(digest(&(goal, view))) {
-            self.digest = None;
-            self.claims = pack(&Vec::from_iter(goal.claims()));
+        if self.condition == Condition::Healthy(digest(&(goal, view))) {
+            return;
         }
+        if self.is_unchanged() {
+            self.condition = Condition::Changed;
+        }
+        self.claims = pack_claims(goal.claims().map(String::as_str));
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::Routers;
 use super::leadership::{Answer, Due, Event};
-use super::registry::SharingError;
+use super::sharing::{self, SharingError};
 use super::steps::{self, Call};
+use super::{Routers, membership};
 use crate::call::Fault;
 use crate::engine::Context;
 use crate::limits;
@@ -23,7 +23,7 @@ pub fn start_if_due(lane: &mut Routers, context: &mut Context) {
         Due::Renew(term) => {
             let mut names = registry.take_unshared(limits::PAGE_ITEMS);
             names.extend(leadership.waiting_routers());
-            let changes = registry.export(&names, context);
+            let changes = sharing::export(registry, &names, context);
             let changes = changes.map_err(|error| Fault::NotSent(error.to_string()));
             leadership.renew(term, names, changes, registry.has_unshared(), context.now)
         }
@@ -85,8 +85,8 @@ fn load_routers(
     records: &BTreeMap<String, String>,
     context: &mut Context,
 ) -> Result<(), SharingError> {
-    lane.registry.import(records, &lane.settings, context)?;
-    let update = lane.registry.prepare_sync(&lane.settings, context)?;
+    sharing::import(&mut lane.registry, records, &lane.settings, context)?;
+    let update = membership::for_settings(&lane.registry, &lane.settings, context)?;
     lane.apply(update, context);
     lane.sweeper.restart(context.now);
     Ok(())

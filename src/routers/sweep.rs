@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::registry::{Contested, Registry};
-use super::router::{IdleRouter, ReadError};
+use super::router::{ActiveRouter, Condition, IdleRouter, ReadError};
 use super::rules::facts::{Guest, View};
 use super::rules::goal;
 use super::rules::inventory::Inventory;
@@ -51,9 +51,8 @@ fn take_in(
         }
     }
     for (cloud, error) in &errors {
+        lane.registry.restart_health_clocks(cloud);
         for name in lane.registry.active_names(|router| router.spec.cloud == *cloud) {
-            // Health has to be seen to count, so this restarts the `healthy_after` clock.
-            lane.registry.edit(&name, context, |record| record.healthy_since.0 = None);
             lane.registry.note_unreadable(&name, error, context);
         }
     }
@@ -137,19 +136,23 @@ fn wake_changed(
     contested: &Contested,
     context: &mut Context,
 ) -> Vec<String> {
-    let has_changed = |router: &&IdleRouter| {
+    let now = context.now;
+    let is_due = |router: &&IdleRouter| {
         !router.is_unchanged()
+            || router.healthy_since.is_some_and(|since| now - since >= lane.settings.healthy_after)
             || !contested.is_empty() && router.claims().iter().any(|id| contested.contains_key(id))
     };
-    let changed: Vec<_> = lane
+    let due: Vec<_> = lane
         .registry
         .all_idle()
-        .filter(has_changed)
+        .filter(is_due)
         .filter(|router| !lane.registry.is_excluded_from_sweep(&router.spec.name))
-        .map(|router| Arc::clone(&router.spec))
+        .map(|router| (Arc::clone(&router.spec), router.condition))
         .collect();
+    let mut backlog =
+        lane.registry.all_active().filter(|router| is_in_backlog(lane, router, now)).count();
     let mut with_detaches = Vec::new();
-    for (count, spec) in (1..).zip(changed) {
+    for (count, (spec, condition)) in (1..).zip(due) {
         let Some(inventory) = read.get(&spec.cloud) else { continue };
         let name = &spec.name;
         if let Err(error) = lane.registry.activate(name, &lane.settings, context) {
@@ -164,6 +167,7 @@ fn wake_changed(
         let router = lane.registry.active(name);
         if router.is_some_and(|router| router.unapproved(lane.settings.max_nics).is_empty()) {
             steps::evaluate(lane, name, context);
+            admit_or_defer(lane, name, condition, &mut backlog, now);
         } else {
             with_detaches.push(name.clone());
         }
@@ -176,6 +180,26 @@ fn wake_changed(
         }
     }
     with_detaches
+}
+
+fn is_in_backlog(lane: &Routers, router: &ActiveRouter, now: Time) -> bool {
+    router.can_be_deferred() && lane.queue.pending_since(&router.spec.name, now).is_some()
+}
+
+/// Keeps the backlog, and so the routers that are in memory whole, to a limit. One that was healthy
+/// until now has more room, so that it need not wait for a whole fleet to be plugged.
+fn admit_or_defer(lane: &mut Routers, name: &str, was: Condition, backlog: &mut usize, now: Time) {
+    if !lane.registry.active(name).is_some_and(|router| is_in_backlog(lane, router, now)) {
+        return;
+    }
+    let most = limits::ROUTER_BACKLOG * if was == Condition::Changed { 2 } else { 1 };
+    if *backlog < most {
+        *backlog += 1;
+    } else {
+        lane.queue.cancel_timer(name);
+        lane.registry.defer(name, lane.settings.max_nics);
+        lane.sweeper.note_deferred();
+    }
 }
 
 /// Lets detaches through, unless they are so many that the change looks like a mistake. Those stay

@@ -25,6 +25,8 @@ pub struct Sweeper {
     /// The first and the last sweep of the current run of good ones. An outage clears the first.
     first_good: Option<Time>,
     last_good: Option<Time>,
+    /// The last sweep found more work than was taken on.
+    has_deferred: bool,
     errors: BTreeMap<CloudName, ReadError>,
     outage: Outage<String>,
 }
@@ -38,6 +40,7 @@ impl Sweeper {
             is_outdated: true,
             first_good: None,
             last_good: None,
+            has_deferred: false,
             errors: BTreeMap::new(),
             outage: Outage::of("reading Nova and Neutron"),
         }
@@ -54,6 +57,17 @@ impl Sweeper {
         self.is_outdated = true;
         self.first_good = None;
         self.valid_from = now;
+    }
+
+    pub fn note_deferred(&mut self) {
+        self.has_deferred = true;
+    }
+
+    /// The workers have run out of work, so what the last sweep has left is looked for at once.
+    pub fn fetch_deferred(&mut self, now: Time) {
+        if self.has_deferred {
+            self.bring_forward(now);
+        }
     }
 
     pub fn forget_all(&mut self, now: Time) {
@@ -97,6 +111,7 @@ impl Sweeper {
             return None;
         }
         self.is_running = true;
+        self.has_deferred = false;
         self.next = context.now + settings.sweep_interval;
         let mut scopes = BTreeMap::<CloudName, Scope>::new();
         let discovered = settings.discovery.as_ref().map(|(_, model)| model);

@@ -124,10 +124,10 @@ fn no_folder_imports_what_it_must_not() {
 
 #[test]
 fn no_modules_import_each_other_in_a_circle() {
-    // A lane's rules count as a module of their own, since `api` imports them and the lane imports `api`.
+    // A lane's rules, and each of its clients, count as a module of their own.
     let top_level = |path: &str| {
-        let rules = RULES.iter().find(|rules| is_within(path, rules));
-        rules.copied().or(path.split("::").next()).unwrap().to_owned()
+        let folder = RULES.iter().chain(CALLS).find(|folder| is_within(path, folder));
+        folder.copied().or(path.split("::").next()).unwrap().to_owned()
     };
     let mut edges = BTreeSet::new();
     for (module, code) in source() {

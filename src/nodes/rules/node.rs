@@ -67,6 +67,7 @@ pub fn is_possible_name(name: &str) -> bool {
     (1..=255).contains(&name.len())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._~".contains(c))
         && !matches!(name, "." | ".." | "detail" | "validate")
+        && !matches!(name, "maintenance" | "management" | "states" | "vendor_passthru")
 }
 
 /// Puts the node's name and UUID in place of `{name}` and `{uuid}`. A shell's `${name}` and a

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::linux::observed::Observed;
+use super::packing;
 use crate::text;
 use crate::time::Time;
 
@@ -15,11 +16,12 @@ pub const KERNEL_PANIC: &str = "its console shows a kernel panic";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Server {
+    #[serde(with = "packing")]
     pub id: String,
     pub name: String,
     /// A server in a cell that is down has no more than an id and the status `UNKNOWN`.
     pub status: String,
-    #[serde(rename = "tenant_id")]
+    #[serde(rename = "tenant_id", with = "packing")]
     pub project: String,
     #[serde(rename = "OS-EXT-STS:task_state")]
     pub task: Option<String>,
@@ -90,13 +92,16 @@ impl Server {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Port {
+    #[serde(with = "packing")]
     pub id: String,
     pub name: String,
     #[serde(rename = "mac_address")]
     pub mac: String,
+    #[serde(with = "packing")]
     pub network_id: String,
-    #[serde(rename = "project_id")]
+    #[serde(rename = "project_id", with = "packing")]
     pub project: String,
+    #[serde(with = "packing")]
     pub device_id: String,
     pub device_owner: String,
     pub status: String,
@@ -124,6 +129,7 @@ pub struct AddressPair {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FixedIp {
+    #[serde(with = "packing")]
     pub subnet_id: String,
     pub ip_address: String,
 }

@@ -1,13 +1,13 @@
 //! One complete reading of everything that a credential's routers need.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::marker::PhantomData;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::facts::{FloatingIp, Named, Port, Server, Subnet};
+use super::packing::{digest, pack, unpack};
 
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
@@ -63,16 +63,6 @@ pub trait Row: Serialize + DeserializeOwned {
     fn keys(&self) -> Vec<Key<'_>>;
 }
 
-/// `value` in few bytes, for what is kept in memory of a whole fleet.
-pub fn pack(value: &impl Serialize) -> Box<[u8]> {
-    postcard::to_allocvec(value).expect("every list has a known length").as_slice().into()
-}
-
-/// Reads what [`pack`] wrote at the start of `bytes`.
-pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> T {
-    postcard::from_bytes(bytes).expect("this process packed it from the same type")
-}
-
 /// Rows that are packed to save memory, and can be found by their keys.
 #[derive(Clone, Debug, Default)]
 pub struct Table<T> {
@@ -80,11 +70,6 @@ pub struct Table<T> {
     /// A part of each key's hash, with the place of its row. Sorted.
     index: Vec<(u32, u32)>,
     kind: PhantomData<T>,
-}
-
-/// A hash for telling things apart within one run.
-pub fn digest(value: &impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 fn short(key: Key<'_>) -> u32 {

@@ -15,6 +15,7 @@ pub mod goal;
 pub mod inventory;
 pub mod linux;
 pub mod machine;
+pub mod packing;
 pub mod ports;
 pub mod preflight;
 mod push;

@@ -406,6 +406,12 @@ impl Record {
         }
     }
 
+    /// Whether it needs nothing, but for `healthy_after` to clear replugs that have all succeeded.
+    pub fn is_healthy(&self) -> bool {
+        self.replugs.failed_rounds() == 0
+            && Self { replugs: Budget::default(), ..self.clone() }.needs_nothing()
+    }
+
     /// Whether it is healthy, with nothing under way and nothing counted against it.
     pub fn needs_nothing(&self) -> bool {
         let healthy = Self {

@@ -38,7 +38,7 @@ fn accepted_means_finished_once_an_unclear_result_is_read_back() {
     let (calls, ran) = calls_for("node reboot node-0000 --wait", 1);
     assert_eq!(calls, 1);
     ran.says("unknown").says("not sent again");
-    agent.run("batch retry 4 --yes").exits(0).says("may have run");
+    agent.run("batch retry 4 --yes").exits(1).says("may have run");
 
     proxy.set_rule(|it| if it.method == "DELETE" { Rule::DropReply } else { Rule::Pass });
     agent.run("node delete node-0001 --wait").exits(0);

@@ -129,6 +129,10 @@ fn a_failed_check_costs_one_canary_resume_keeps_the_limits_across_a_crash_and_un
     site.agent.run("status --check").exits(1).says("paused with 8 nodes left");
 
     std::fs::remove_file(site.agent.path("sick")).unwrap();
+    // This drain has to last until the crash, however slow the machine is.
+    let config = std::fs::read_to_string(site.agent.path("pointsman.toml")).unwrap();
+    site.agent.write("pointsman.toml", &config.replace(r#""3s""#, r#""5m""#));
+    site.agent.run("reload").exits(0);
     site.agent.write("node-0004", "");
     site.agent.run("batch resume spring").exits(0);
     wait_for("a drain", || {
@@ -292,4 +296,30 @@ fn a_resume_that_is_refused_for_the_failed_node_touches_no_other_and_undo_begins
     agent.run("batch undo 2 --yes --wait").exits(0);
     assert_one_down_in_each_rack(&site);
     assert_eq!(images(&site)[3], "file:///old-3");
+}
+
+#[test]
+fn no_harm_unasked_a_command_that_is_interrupted_during_its_checks_starts_nothing() {
+    let site = fleet(1);
+    let server = Proxy::to(site.ironic.url());
+    let (release, released) = crossbeam_channel::bounded::<()>(0);
+    let (asking, asked) = crossbeam_channel::bounded(1);
+    server.set_rule(move |_| {
+        asking.try_send(()).and(Ok(released.recv())).ok();
+        Rule::Answer(403, Value::Null)
+    });
+    let image = format!("--image {}/new --checksum {SUM}", server.url());
+    let mut command = site.agent.spawn(&format!("node rebuild node-0000 {image}"));
+    asked.recv_timeout(std::time::Duration::from_secs(60)).unwrap();
+    command.kill().unwrap();
+    command.wait().unwrap();
+    let threads = format!("/proc/{}/task", site.agent.pid());
+    wait_for("the agent to notice", || {
+        let mut names =
+            std::fs::read_dir(&threads).unwrap().flatten().map(|it| it.path().join("comm"));
+        (!names.any(|it| std::fs::read(it).is_ok_and(|name| name == b"client\n"))).then_some(())
+    });
+    drop(release);
+    wait_for("the checks", || site.agent.log().contains("the request is dropped").then_some(()));
+    assert_eq!(site.agent.json("batch list").as_array().unwrap().len(), 1);
 }

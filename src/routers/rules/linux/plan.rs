@@ -104,14 +104,11 @@ impl<'a> Planner<'a> {
         };
         let forwarding = wanted.ports.iter().filter(|port| port.forwards());
         let ports: Vec<_> = forwarding.filter_map(|port| Some((port, nic_of(port)?))).collect();
-        let is_reached_by = |link: &&Link| {
-            link.addresses().iter().any(|held| Some(held.addr()) == wanted.management_address)
-        };
         // A VM boots with its management port, so with no other sign that is the first NIC left.
         let is_spare = |link: &&Link| {
             !link.has_flag("LOOPBACK") && !ports.iter().any(|(_, nic)| nic.name == link.name)
         };
-        let management = (observed.links.iter().find(is_reached_by))
+        let management = (observed.links.iter().find(|link| is_reached_by(link, wanted)))
             .or_else(|| nic_of(wanted.ports.iter().find(|port| port.is_management)?))
             .or_else(|| observed.links.iter().find(is_spare));
         for link in ports.iter().map(|(_, link)| *link).chain(management) {
@@ -245,10 +242,7 @@ impl<'a> Planner<'a> {
         let only_manages = wanted.ports.iter().find(|port| !port.forwards());
         let is_unlisted_way_in = |link: &Link| {
             !self.ports.iter().any(|(_, listed)| listed.name == link.name)
-                && link
-                    .addresses()
-                    .iter()
-                    .any(|held| Some(held.addr()) == wanted.management_address)
+                && is_reached_by(link, wanted)
         };
         if let Some(link) = self.management
             && (only_manages.is_some_and(|port| link.mac() == Some(port.mac.as_str()))
@@ -408,4 +402,9 @@ impl<'a> Planner<'a> {
         }
         self.plan.fixes.extend(fixes);
     }
+}
+
+/// Whether the link has the address at which the agent reaches the guest.
+fn is_reached_by(link: &Link, wanted: &Wanted) -> bool {
+    link.addresses().iter().any(|held| Some(held.addr()) == wanted.management_address)
 }

@@ -200,6 +200,11 @@ fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
     for needs_nothing in [false, true] {
         assert_eq!((scene.step(), scene.record.reason.as_str()), (Next::Idle, ""));
         assert_eq!(scene.record.needs_nothing(), needs_nothing, "{:?}", scene.record);
+        let mut once_failed = scene.record.clone();
+        once_failed.replugs.give_up(&scene.settings.allowance(), scene.now);
+        let with_error = Record { had_failure: true, ..scene.record.clone() };
+        let records = [&scene.record, &once_failed, &with_error];
+        assert_eq!(records.map(Record::is_healthy), [true, false, false]);
         scene.now = scene.now + scene.settings.healthy_after;
     }
 }

@@ -1,4 +1,4 @@
-//! Which routers are managed, and what is known of each. Nothing else writes router records.
+//! Which routers are managed, and what is known of each.
 //!
 //! A healthy router is idle: its record stays in the store. A sweep that finds it changed makes it
 //! active, and so does an operator's request.
@@ -7,12 +7,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::CloudName;
-use super::lease::Changes;
-use super::renames::{self, Heirs};
-use super::router::{ActiveRouter, IdleRouter, Origin, ReadError};
+use super::router::{ActiveRouter, Condition, IdleRouter, Origin, ReadError};
 use super::rules::facts::{Guest, MADE_FOR, View};
 use super::rules::goal::{self, Goal};
-use super::rules::inventory::{Inventory, digest};
+use super::rules::inventory::Inventory;
+use super::rules::packing::digest;
 use super::rules::record::{Record, State};
 use crate::budget::Breaker;
 use crate::config::{self, Router};
@@ -22,26 +21,18 @@ use crate::store::{self, Kind};
 use crate::time::Time;
 
 /// The name of [`Group`] among the records in etcd. No router has an empty name.
-const GROUP: &str = "";
+pub const GROUP: &str = "";
 const LEFT: &str = "the router left the configuration";
 
 /// The ids that several routers claim, with the names of those routers.
 pub type Contested = BTreeMap<String, Vec<String>>;
 
-#[derive(Debug, thiserror::Error)]
-pub enum SharingError {
-    /// It leaves out what serde says, which may quote a secret.
-    #[error("the record {0:?} cannot be converted to or from JSON")]
-    Json(String),
-    #[error(transparent)]
-    Store(#[from] store::Error),
-}
-
 /// What the agents of a group share about the fleet as a whole.
-#[derive(serde::Serialize, serde::Deserialize)]
-struct Group {
+#[derive(Clone, Default, serde::Serialize, serde::Deserialize)]
+pub struct Group {
     #[serde(flatten)]
     breaker: Breaker,
+    /// Set only while this agent holds the lease of a group that is paused.
     #[serde(default)]
     paused: bool,
 }
@@ -54,9 +45,7 @@ pub struct Registry {
     pairs: BTreeMap<String, Vec<String>>,
     /// The records of routers that have left, or have not been discovered again yet.
     dropped: BTreeMap<String, Record>,
-    breaker: Breaker,
-    /// The pause of the group whose lease this agent holds.
-    is_group_paused: bool,
+    group: Group,
     /// While the agent holds a lease, the records that have changed and are not in etcd yet.
     unshared: Option<BTreeSet<String>>,
     /// The routers whose settings are newer than the sweep under way.
@@ -67,16 +56,16 @@ pub struct Registry {
 #[derive(Default)]
 pub struct Update {
     /// Routers that stay as they are, but for their settings.
-    staying: Vec<(Arc<Router>, Origin)>,
-    new_active: Vec<ActiveRouter>,
-    new_idle: Vec<IdleRouter>,
-    leaving: BTreeMap<String, Record>,
+    pub staying: Vec<(Arc<Router>, Origin)>,
+    pub new_active: Vec<ActiveRouter>,
+    pub new_idle: Vec<IdleRouter>,
+    pub leaving: BTreeMap<String, Record>,
     /// By their former names. Their records are among `new_active`.
-    renamed: BTreeMap<String, String>,
+    pub renamed: BTreeMap<String, String>,
     /// Stored records that belong to no router.
-    unclaimed: BTreeMap<String, Record>,
+    pub unclaimed: BTreeMap<String, Record>,
     /// Tags may yet declare routers that are missing now, so their work is not cancelled.
-    awaits_discovery: bool,
+    pub awaits_discovery: bool,
 }
 
 fn stored(
@@ -110,7 +99,7 @@ impl Registry {
     /// A registry with the stored breaker, and no routers yet.
     pub fn load(context: &Context) -> Result<Self, store::Error> {
         let breaker = context.store.get(Kind::Agent, "router_breaker")?.unwrap_or_default();
-        Ok(Self { breaker, ..Self::default() })
+        Ok(Self { group: Group { breaker, paused: false }, ..Self::default() })
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -158,109 +147,8 @@ impl Registry {
         }
     }
 
-    // Adding and removing routers.
-
-    /// Reads what it takes to match the configuration.
-    pub fn prepare_sync(
-        &self,
-        settings: &config::Routers,
-        context: &Context,
-    ) -> Result<Update, store::Error> {
-        let listed: BTreeSet<&str> = settings.list.iter().map(|spec| spec.name.as_str()).collect();
-        let awaits_discovery = settings.discovery.is_some();
-        let stays =
-            |name: &str, origin| listed.contains(name) || origin == Origin::Tag && awaits_discovery;
-        let update = Update { awaits_discovery, ..Update::default() };
-        self.prepare(update, &settings.list, Origin::Config, stays, settings, context)
-    }
-
-    /// Reads what it takes to match the tags. `changed` are those of `found` with new settings.
-    pub fn prepare_discovery(
-        &self,
-        found: &BTreeSet<String>,
-        changed: &[Arc<Router>],
-        settings: &config::Routers,
-        context: &Context,
-    ) -> Result<Update, store::Error> {
-        let stays = |name: &str, origin| origin == Origin::Config || found.contains(name);
-        self.prepare(Update::default(), changed, Origin::Tag, stays, settings, context)
-    }
-
-    /// Reads the stored routers that have a disruption to cancel, for when `[routers]` is gone.
-    pub fn prepare_removal(&self, context: &Context) -> Result<Update, store::Error> {
-        let mut update = Update::default();
-        for name in context.store.keys(Kind::Router)? {
-            let record: Record = context.store.get(Kind::Router, &name)?.unwrap_or_default();
-            if record.rebuild.is_some() || record.disruption.is_some() {
-                update.unclaimed.insert(name, record);
-            }
-        }
-        Ok(update)
-    }
-
-    fn prepare(
-        &self,
-        mut update: Update,
-        specs: &[Arc<Router>],
-        origin: Origin,
-        stays: impl Fn(&str, Origin) -> bool,
-        settings: &config::Routers,
-        context: &Context,
-    ) -> Result<Update, store::Error> {
-        let mut unclaimed = context.store.keys(Kind::Router)?;
-        let mut inherited = BTreeMap::new();
-        for (former, heir, record) in
-            self.find_renames(specs, &unclaimed, &stays, settings, context)?
-        {
-            unclaimed.remove(&former);
-            inherited.insert(heir.clone(), record);
-            update.renamed.insert(former, heir);
-        }
-        for (spec, origin) in self.specs() {
-            if !stays(&spec.name, origin) && !update.renamed.contains_key(&spec.name) {
-                update
-                    .leaving
-                    .insert(spec.name.clone(), self.record(&spec.name, settings, context)?);
-            }
-        }
-        for spec in specs.iter().cloned() {
-            let name = &spec.name;
-            let has_record = unclaimed.remove(name);
-            if let Some(record) = inherited.remove(name) {
-                update.new_active.push(*ActiveRouter::new(spec, origin, record));
-                continue;
-            }
-            if update.renamed.contains_key(name) {
-                update.new_idle.push(IdleRouter::unread(spec, origin, &Record::default()));
-                continue;
-            }
-            if self.active.contains_key(name) || self.idle(name).is_some_and(|old| old.spec == spec)
-            {
-                update.staying.push((spec, origin));
-                continue;
-            }
-            let record = match self.dropped.get(name) {
-                Some(record) => record.clone(),
-                None => stored(name, settings, context)?,
-            };
-            if has_record && !record.needs_nothing() {
-                update.new_active.push(*ActiveRouter::new(spec, origin, record));
-            } else {
-                update.new_idle.push(IdleRouter::unread(spec, origin, &record));
-            }
-        }
-        unclaimed.retain(|name| !self.has(name) && !self.dropped.contains_key(name));
-        for name in unclaimed {
-            let record = stored(&name, settings, context)?;
-            // A healthy router that a tag declares again then goes straight back to being idle.
-            if !(update.awaits_discovery && record.needs_nothing()) {
-                update.unclaimed.insert(name, record);
-            }
-        }
-        Ok(update)
-    }
-
-    fn record(
+    /// The router's record, be it in memory, stored or new.
+    pub fn record(
         &self,
         name: &str,
         settings: &config::Routers,
@@ -272,51 +160,11 @@ impl Registry {
         }
     }
 
-    /// Each former name, with the new one and the record that goes over to it.
-    fn find_renames(
-        &self,
-        specs: &[Arc<Router>],
-        stored_names: &BTreeSet<String>,
-        stays: impl Fn(&str, Origin) -> bool,
-        settings: &config::Routers,
-        context: &Context,
-    ) -> Result<Vec<(String, String, Record)>, store::Error> {
-        let mut heirs = Heirs::default();
-        let mut keeping = BTreeSet::new();
-        for spec in specs {
-            let keeps_server = match self.spec(&spec.name) {
-                Some((old, _)) if old.server == spec.server => true,
-                _ => renames::is_same_server(&self.record(&spec.name, settings, context)?, spec),
-            };
-            if keeps_server {
-                keeping.insert(&spec.name);
-            } else {
-                heirs.add(spec);
-            }
-        }
-        let mut found = Vec::new();
-        if heirs.is_empty() {
-            return Ok(found);
-        }
-        let given: BTreeSet<&String> = specs.iter().map(|spec| &spec.name).collect();
-        for name in stored_names.iter().filter(|name| !keeping.contains(name)) {
-            let former = self.spec(name);
-            if !given.contains(name) && former.is_some_and(|(_, origin)| stays(name, origin)) {
-                continue;
-            }
-            let mut record = self.record(name, settings, context)?;
-            if let Some(heir) = heirs.take(&record, former.map(|(spec, _)| spec)) {
-                // As after a restart, the answer to a call that is under way is never taken in.
-                record.resume(settings, context.now);
-                found.push((
-                    name.clone(),
-                    heir.name.clone(),
-                    renames::hand_over(record, name, heir),
-                ));
-            }
-        }
-        Ok(found)
+    pub fn has_dropped(&self, name: &str) -> bool {
+        self.dropped.contains_key(name)
     }
+
+    // Adding and removing routers.
 
     /// Moves the stored records of the routers that `update` renames.
     fn rename(&mut self, update: &Update, context: &mut Context) {
@@ -436,7 +284,8 @@ impl Registry {
 
     /// Forgets every router, since another agent may change them now.
     pub fn forget_all(&mut self) {
-        *self = Self { breaker: self.breaker.clone(), ..Self::default() };
+        let group = Group { breaker: self.group.breaker.clone(), paused: false };
+        *self = Self { group, ..Self::default() };
     }
 
     // Active and idle.
@@ -451,7 +300,8 @@ impl Registry {
         let Some(idle) = self.idle(name) else { return Ok(None) };
         let record = stored(name, settings, context)?;
         let mut router = ActiveRouter::new(Arc::clone(&idle.spec), idle.origin, record);
-        router.was_healthy = idle.is_unchanged();
+        router.was = Some(idle.condition);
+        router.record.healthy_since.0 = idle.healthy_since;
         Ok(Some(router))
     }
 
@@ -474,11 +324,34 @@ impl Registry {
             && let Some(goal) = &router.goal
             && router.spec.policy.guest.is_none()
             && router.awaits_sweep.is_none()
-            && router.record.needs_nothing()
+            && router.record.is_healthy()
         {
             let idle = IdleRouter::healthy(router, goal, max_nics);
             self.active.remove(name);
             self.idle.insert(name.into(), idle);
+        }
+    }
+
+    /// Makes a router idle although it has work, which a later sweep finds again.
+    pub fn defer(&mut self, name: &str, max_nics: usize) {
+        if let Some(router) = self.active(name)
+            && let Some(goal) = &router.goal
+        {
+            let idle = IdleRouter::deferred(router, goal, max_nics);
+            self.active.remove(name);
+            self.idle.insert(name.into(), idle);
+        }
+    }
+
+    /// Health has to be seen to count, so a failed sweep restarts the `healthy_after` clocks.
+    pub fn restart_health_clocks(&mut self, cloud: &CloudName) {
+        for router in self.active.values_mut().filter(|router| router.spec.cloud == *cloud) {
+            router.record.healthy_since.0 = None;
+        }
+        for router in self.idle.values_mut().filter(|router| router.spec.cloud == *cloud) {
+            if router.healthy_since.take().is_some() {
+                router.condition = Condition::Unread;
+            }
         }
     }
 
@@ -569,7 +442,7 @@ impl Registry {
                 document.keep_from(&previous);
             }
             router.goal = Some(Arc::new(goal));
-            router.was_healthy = false;
+            router.was = None;
         }
     }
 
@@ -670,7 +543,7 @@ impl Registry {
     /// The router's partner, if that is down or has not recovered from a repair.
     pub fn disrupted_partner(&self, spec: &Router) -> Option<&String> {
         let is_down = |name: &str| match self.active(name) {
-            Some(router) => !router.was_healthy && router.record.is_disrupted(&router.view),
+            Some(router) => router.is_disrupted(),
             None => self.idle(name).is_some_and(|router| !router.is_unchanged()),
         };
         self.pairs
@@ -680,7 +553,7 @@ impl Registry {
     }
 
     pub fn is_breaker_open(&self) -> bool {
-        self.breaker.is_open()
+        self.group.breaker.is_open()
     }
 
     pub fn review_breaker(&mut self, settings: &config::Routers, context: &mut Context) {
@@ -690,21 +563,32 @@ impl Registry {
         };
         let failing = self.all_active().filter(is_failing).count();
         let fleet = self.active.len() + self.idle.len();
-        let next = self.breaker.next(failing, fleet, settings.breaker, settings.healthy_after, now);
-        if next != self.breaker {
+        let next =
+            self.group.breaker.next(failing, fleet, settings.breaker, settings.healthy_after, now);
+        if next != self.group.breaker {
             self.mark_unshared([GROUP.into()]);
         }
-        context.switch_breaker("router", &mut self.breaker, next, failing);
+        context.switch_breaker("router", &mut self.group.breaker, next, failing);
     }
 
     // Sharing records with the other agents of a group.
 
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// From now on, each record that changes is noted for the group. `unshared` are those that it lacks.
+    pub fn join_group(&mut self, group: Group, unshared: BTreeSet<String>) {
+        self.group = group;
+        self.unshared = Some(unshared);
+    }
+
     pub fn is_group_paused(&self) -> bool {
-        self.is_group_paused
+        self.group.paused
     }
 
     pub fn set_group_paused(&mut self, paused: bool) {
-        self.is_group_paused = paused;
+        self.group.paused = paused;
         self.mark_unshared([GROUP.into()]);
     }
 
@@ -721,164 +605,7 @@ impl Registry {
     pub fn take_unshared(&mut self, most: usize) -> Vec<String> {
         std::iter::from_fn(|| self.unshared.as_mut()?.pop_first()).take(most).collect()
     }
-
-    /// These records as the group may see them. User data stays here, and the next holder has it
-    /// from its own settings.
-    pub fn export(&self, names: &[String], context: &Context) -> Result<Changes, SharingError> {
-        let mut changes = Changes::new();
-        for name in names {
-            let json = if name == GROUP {
-                let group = Group { breaker: self.breaker.clone(), paused: self.is_group_paused };
-                Some(serde_json::to_string(&group))
-            } else if let Some(mut record) = context.store.get::<Record>(Kind::Router, name)? {
-                if let Some(server_spec) = &mut record.server_spec {
-                    server_spec.user_data = None;
-                }
-                Some(serde_json::to_string(&record))
-            } else {
-                None
-            };
-            changes.insert(
-                name.clone(),
-                json.transpose().map_err(|_| SharingError::Json(name.clone()))?,
-            );
-        }
-        Ok(changes)
-    }
-
-    /// The group's records replace ours. Those that only we have become the group's.
-    pub fn import(
-        &mut self,
-        records: &BTreeMap<String, String>,
-        settings: &config::Routers,
-        context: &mut Context,
-    ) -> Result<(), SharingError> {
-        for (name, json) in records {
-            let unreadable = |_| SharingError::Json(name.clone());
-            if name == GROUP {
-                let group: Group = serde_json::from_str(json).map_err(unreadable)?;
-                self.breaker = group.breaker;
-                self.is_group_paused = group.paused;
-                continue;
-            }
-            let mut record: Record = serde_json::from_str(json).map_err(unreadable)?;
-            if let Some(server_spec) = &mut record.server_spec {
-                let spec = settings.list.iter().find(|spec| spec.name == *name);
-                server_spec.user_data = spec.and_then(|spec| spec.user_data.clone().flatten());
-            }
-            context.store.put(Kind::Router, name, &record);
-        }
-        let mut only_ours = context.store.keys(Kind::Router)?;
-        only_ours.retain(|name| !records.contains_key(name));
-        self.unshared = Some(only_ours);
-        // An agent that is paused itself pauses the group, so that the next take-over releases nothing.
-        if context.paused {
-            self.set_group_paused(true);
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn sync(registry: &mut Registry, names: &[&str], context: &mut Context) -> config::Routers {
-        let mut settings = config::Routers::default();
-        for name in names {
-            settings.list.push(Arc::new(Router { name: name.to_string(), ..Router::default() }));
-        }
-        let update = registry.prepare_sync(&settings, context).unwrap();
-        registry.apply(update, context);
-        settings
-    }
-
-    #[test]
-    fn a_router_that_leaves_and_returns_keeps_its_counters_but_not_its_rebuild() {
-        let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let settings = sync(&mut registry, &["edge"], &mut context);
-        registry.activate("edge", &settings, &context).unwrap();
-        registry.edit("edge", &mut context, |record| {
-            record.reboots = 1;
-            record.rebuild = Some(Default::default());
-        });
-        sync(&mut registry, &[], &mut context);
-        assert!(!registry.has("edge"));
-        sync(&mut registry, &["edge"], &mut context);
-        let record = &registry.active("edge").unwrap().record;
-        assert_eq!((record.reboots, &record.rebuild), (1, &None));
-    }
-
-    #[test]
-    fn a_record_follows_its_server_through_a_swap_of_names_and_a_restart() {
-        let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let configure = |registry: &mut Registry,
-                         routers: [(&str, &str); 2],
-                         context: &mut Context| {
-            let mut settings = config::Routers::default();
-            for (name, server) in routers {
-                let spec = Router { name: name.into(), server: server.into(), ..Router::default() };
-                settings.list.push(Arc::new(spec));
-            }
-            registry.apply(registry.prepare_sync(&settings, context).unwrap(), context);
-            routers.map(|(name, _)| {
-                registry.activate(name, &settings, context).unwrap();
-                registry.active(name).unwrap().record.reboots
-            })
-        };
-        configure(&mut registry, [("a", "one"), ("b", "two")], &mut context);
-        for (name, server, reboots) in [("a", "one", 1), ("b", "two", 2)] {
-            registry.edit(name, &mut context, |record| {
-                record.server = Some((server.into(), format!("id-{server}")));
-                record.reboots = reboots;
-            });
-        }
-        assert_eq!(configure(&mut registry, [("a", "two"), ("b", "one")], &mut context), [2, 1]);
-        let restarted = &mut Registry::default();
-        assert_eq!(configure(restarted, [("a", "new"), ("c", "id-two")], &mut context), [0, 2]);
-    }
-
-    #[test]
-    fn a_request_awaits_the_first_sweep_after_it_whatever_others_ask() {
-        let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let settings = sync(&mut registry, &["a", "b"], &mut context);
-        let second = |count| Time::default() + std::time::Duration::from_secs(count);
-        for (name, asked) in [("a", 2), ("b", 4)] {
-            registry.activate(name, &settings, &context).unwrap();
-            registry.await_sweep(name, second(asked));
-        }
-        for (began, waiting) in [(1, &["a", "b"][..]), (3, &["b"]), (4, &[])] {
-            registry.note_sweep_end(second(began));
-            assert_eq!(registry.active_names(|router| router.awaits_sweep.is_some()), waiting);
-        }
-    }
-
-    #[test]
-    fn no_harm_unasked_the_next_holder_finds_the_group_paused() {
-        let (mut first, mut context) = (Registry::default(), Context::for_test());
-        let settings = config::Routers::default();
-        first.import(&BTreeMap::new(), &settings, &mut context).unwrap();
-        for paused in [true, false] {
-            first.set_group_paused(paused);
-            let names = first.take_unshared(10);
-            let changes = first.export(&names, &context).unwrap().into_iter();
-            let records = changes.map(|(name, json)| (name, json.unwrap())).collect();
-            let mut second = Registry::default();
-            second.import(&records, &settings, &mut context).unwrap();
-            assert_eq!(second.is_group_paused(), paused);
-        }
-    }
-
-    #[test]
-    fn a_holder_shares_the_records_that_change_and_no_others() {
-        let (mut registry, mut context) = (Registry::default(), Context::for_test());
-        let settings = sync(&mut registry, &["a", "b"], &mut context);
-        registry.import(&BTreeMap::new(), &settings, &mut context).unwrap();
-        for (name, boots) in [("a", 0), ("b", 1)] {
-            registry.activate(name, &settings, &context).unwrap();
-            registry.edit(name, &mut context, |record| record.boots = boots);
-        }
-        assert_eq!(registry.take_unshared(10), ["b"]);
-        assert!(!registry.has_unshared());
-    }
-}
+mod tests;
