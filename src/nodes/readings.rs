@@ -6,8 +6,10 @@ use std::sync::Arc;
 use super::admit::is_queue_full;
 use super::cache::CachedNode;
 use super::ironic::{Answers, ReadError, Reading};
+use super::lane::{Nodes, view};
 use super::read::Read;
 use super::view::View;
+use super::{records, requests};
 use crate::api::{Failure, Submission, Target, Work};
 use crate::config::Scope;
 use crate::engine::{Context, Notice};
@@ -17,9 +19,6 @@ use crate::nodes::rules::job::Phase;
 use crate::nodes::rules::order::Order;
 use crate::nodes::rules::watchdog::{NoRestart, Repair};
 use crate::time::Time;
-
-use super::lane::{Nodes, view};
-use super::{records, requests};
 
 pub fn finish(
     lane: &mut Nodes,

@@ -63,7 +63,7 @@ fn good_news_is_true_each_trouble_of_a_router_has_its_cause_and_its_next_steps()
         (silent(HOST_KEY_CHANGED), "host_key_changed, say"),
         (silent("no route"), "guest_silent, say"),
         (new().unbound(), "binding_failed, say, reset edge"),
-        (new().unbound().with(port("wan", "vm")), "binding_failed, server reboot --hard vm!"),
+        (new().unbound().with(port("wan", "vm")), "binding_failed, server reboot --hard vm!, confirm edge"),
         (new().held_by(Holder::Gone), "port_held, say"),
         (attaching(), "ports_differ"),
         (refused(attaching(), "No."), "replug_failed"),
