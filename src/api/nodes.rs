@@ -86,7 +86,7 @@ impl Filter {
                 && value.eq_ignore_ascii_case(wanted);
             value == wanted
                 || is_flag
-                || serde_json::from_str::<Vec<String>>(value)
+                || serde_json::from_slice::<Vec<String>>(value.as_bytes())
                     .is_ok_and(|items| items.contains(wanted))
         };
         let allows = |wanted: &Option<String>, value: &Option<Arc<str>>| {

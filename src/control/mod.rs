@@ -5,7 +5,7 @@ mod origin;
 mod pulse;
 pub mod server;
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -63,11 +63,13 @@ impl Client {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Err(error),
             sent => sent,
         };
-        let reader = BufReader::new(Patience { stream, began: Instant::now() });
-        match serde_json::Deserializer::from_reader(reader).into_iter().next() {
-            Some(answer) => Ok(answer?),
-            None => Err(sent.err().unwrap_or(io::ErrorKind::UnexpectedEof.into())),
+        let mut answer = Vec::new();
+        BufReader::new(Patience { stream, began: Instant::now() })
+            .read_until(b'\n', &mut answer)?;
+        if answer.trim_ascii().is_empty() {
+            return Err(sent.err().unwrap_or(io::ErrorKind::UnexpectedEof.into()));
         }
+        Ok(serde_json::from_slice(&answer)?)
     }
 }
 

@@ -36,11 +36,11 @@ impl Odd {
 }
 
 /// Each item of a JSON list. `None` if it is no list.
-pub fn list<T: DeserializeOwned>(json: &str) -> Option<Vec<Result<T, Odd>>> {
-    if let Ok(items) = serde_json::from_str::<Vec<T>>(json) {
+pub fn list<T: DeserializeOwned>(json: &[u8]) -> Option<Vec<Result<T, Odd>>> {
+    if let Ok(items) = serde_json::from_slice::<Vec<T>>(json) {
         return Some(items.into_iter().map(Ok).collect());
     }
-    let items: Vec<Map<String, Value>> = serde_json::from_str(json).ok()?;
+    let items: Vec<Map<String, Value>> = serde_json::from_slice(json).ok()?;
     Some(items.into_iter().map(read).collect())
 }
 
@@ -50,7 +50,8 @@ pub fn read<T: DeserializeOwned>(mut fields: Map<String, Value>) -> Result<T, Od
     // With one field to a line, an error's line tells its field.
     let lines: Vec<String> =
         fields.iter().map(|(key, value)| format!("{}:{value} ", Value::from(&**key))).collect();
-    let error = match serde_json::from_str(&format!("{{{}\n}}", lines.join(",\n"))) {
+    let json = format!("{{{}\n}}", lines.join(",\n"));
+    let error = match serde_json::from_slice(json.as_bytes()) {
         Ok(item) => return Ok(item),
         Err(error) => error,
     };
@@ -84,7 +85,7 @@ mod tests {
     fn an_odd_item_is_named_with_its_field_and_hides_no_other() {
         let json = r#"[{"name": null, "up": true, "locked": null}, {"name": "b", "up": null},
             {"id": "c", "locked": "a secret", "up": true}, {"name": "d", "up": 7}]"#;
-        let items = list::<Thing>(json).unwrap().into_iter();
+        let items = list::<Thing>(json.as_bytes()).unwrap().into_iter();
         let items: Vec<_> = items.map(|item| item.map_err(|odd| odd.describe("thing"))).collect();
         let expected = [
             Ok(Thing { name: String::new(), up: true, locked: false }),

@@ -206,11 +206,11 @@ impl Api {
         let mut odd_items = Vec::new();
         let page = |reply: &Reply| {
             let parts: BTreeMap<String, &serde_json::value::RawValue> = self.decode(reply)?;
-            let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get());
+            let part = |name: &str| parts.get(name).map_or("null", |raw| raw.get()).as_bytes();
             let unreadable =
                 || Fault::Lost(format!("{}'s list of {kind} is unreadable", self.service));
             let links: Option<Vec<Value>> =
-                serde_json::from_str(part(&format!("{kind}_links"))).map_err(|_| unreadable())?;
+                serde_json::from_slice(part(&format!("{kind}_links"))).map_err(|_| unreadable())?;
             let has_more = links.iter().flatten().any(|link| link["rel"] == "next");
             let mut items = Vec::new();
             for item in item::list(part(kind)).ok_or_else(unreadable)? {

@@ -54,10 +54,10 @@ pub fn import(
     for (name, json) in records {
         let unreadable = |_| SharingError::Json(name.clone());
         if name == GROUP {
-            group = serde_json::from_str(json).map_err(unreadable)?;
+            group = serde_json::from_slice(json.as_bytes()).map_err(unreadable)?;
             continue;
         }
-        let mut record: Record = serde_json::from_str(json).map_err(unreadable)?;
+        let mut record: Record = serde_json::from_slice(json.as_bytes()).map_err(unreadable)?;
         if let Some(server_spec) = &mut record.server_spec {
             let spec = settings.list.iter().find(|spec| spec.name == *name);
             server_spec.user_data = spec.and_then(|spec| spec.user_data.clone().flatten());

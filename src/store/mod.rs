@@ -353,7 +353,7 @@ impl Store {
 
     /// The error leaves out what serde says, which may quote a secret.
     fn decode<T: DeserializeOwned>(&self, kind: Kind, key: &str, json: &str) -> Result<T, Error> {
-        serde_json::from_str(json).map_err(|error| {
+        serde_json::from_slice(json.as_bytes()).map_err(|error| {
             let cause = format!("{} {key} is unreadable at byte {}", kind.name(), error.column());
             Error::Damaged(self.path.clone(), cause)
         })

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""What a fleet costs, against the simulator in a process of its own: scale.py [BINARY]
+"""What idling, polling, a refusal and sick neighbours cost, against the simulator: scale.py [BINARY]
 
-It builds the release binary unless it is given one, and prints the tables of docs/cost.md.
+It builds the release binary unless it is given one.
 """
 
 import contextlib
@@ -12,18 +12,12 @@ import statistics
 import threading
 import time
 import urllib.request
-from pathlib import Path
 
 from simulated import Simulated, order
-from support import binary, memory, wait_for
+from support import binary, cpu, memory, wait_for
 
 BINARY = binary()
 SIZES = (1000, 10000)
-
-
-def cpu(process):
-    """Seconds, over the threads that are alive."""
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")) / 1e9
 
 
 def timed(action):
@@ -48,40 +42,6 @@ def idle():
             row("Stripped binary", f"{BINARY.stat().st_size / 1e6:.2f} MB")
             row("Idle memory, 100 of each", f"{memory(agent, 'VmRSS'):.1f} MiB")
             row("Idle CPU, over a minute", f"{(cpu(agent) - before) / 60:.3%}")
-
-
-def fleet(size):
-    """Plugs two ports into each router, restarts, and watches the healthy fleet."""
-    found = {}
-    with Simulated(BINARY, nodes=size, routers=size) as it:
-        it.configure(ports=2, routers="healthy_after = 1")
-        with it.agent() as agent:
-            found["Plugging two ports into every router"] = f"{timed(lambda: it.settle(size)):.0f} s"
-            found["Peak memory while doing so"] = f"{memory(agent, 'VmHWM'):.1f} MiB"
-            for _ in range(2):
-                time.sleep(1)
-                agent.send_signal(signal.SIGUSR2)
-                it.sweep()
-            it.ask("pause")
-            names = [f"node-{number:04}" for number in range(1000)]
-            reading = timed(lambda: it.ask(order(names, dry_run=True)))
-            admission = timed(lambda: it.ask(order(names)))
-            assert it.status()["nodes"]["queued"] == 1000
-            found["Durable admission of 1,000"] = f"{admission * 1000:.0f} ms"
-            found["Reading those nodes first"] = f"{reading * 1000:.0f} ms"
-        it.configure(ports=2, routers="sweep_interval = 5")
-        began = time.perf_counter()
-        with it.agent() as agent:
-            found["Restart to ready, 1,000 jobs stored"] = f"{time.perf_counter() - began:.2f} s"
-            it.sweep(2)
-            before = it.requests("compute", "network"), it.written(), cpu(agent)
-            it.sweep(3)
-            found["Requests in a sweep, for 100 routers"] = f"{(it.requests('compute', 'network') - before[0]) / 3 / size * 100:.1f}"
-            found["State files written in a sweep"] = len(it.written() - before[1])
-            found["CPU time of a sweep"] = f"{(cpu(agent) - before[2]) / 3 * 1000:.0f} ms"
-            found["Memory with the fleet healthy"] = f"{memory(agent, 'VmRSS'):.1f} MiB"
-            found["Its peak, from the restart"] = f"{memory(agent, 'VmHWM'):.1f} MiB"
-    return found
 
 
 @contextlib.contextmanager
@@ -188,7 +148,6 @@ def table(measure, sizes):
 
 if __name__ == "__main__":
     idle()
-    table(fleet, SIZES)
     table(nodes, (100, *SIZES))
     row("Plugging a router while 1,000 others fail", neighbours("fail"))
     row("The same while their calls hang for 5 s", neighbours("3600"))

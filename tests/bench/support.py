@@ -47,6 +47,11 @@ def memory(process, field):
     return next((int(line.split()[1]) for line in lines if line.startswith(field)), 0) / 1024
 
 
+def cpu(process):
+    """Seconds, over the threads that are alive."""
+    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{process.pid}/task").glob("*/schedstat")) / 1e9
+
+
 class Pointsman:
     """The command, with `settings` and its state in `folder`."""
 

@@ -69,10 +69,10 @@ def main(program: Path) -> None:
 
     groups = {group["cause"]: len(group["nodes"]) for group in report["groups"]}
     assert (report["nodes"], groups) == (NODES, dict.fromkeys(ERRORS, BROKEN // len(ERRORS))), groups
-    print(f"| Triage of {NODES:,} nodes, of which {BROKEN} are broken | Result | Target |")
-    print(f"| Time | {seconds:.1f} s | 10 s |")
-    print(f"| Peak memory | {peak:.1f} MiB | 32 MiB |")
-    print(f"| Requests | {requests} | A few listings, and a few for each broken node |")
+    print(f"| Triage of {NODES:,} nodes, of which {BROKEN} are broken | Result |")
+    print(f"| Time | {seconds:.1f} s |")
+    print(f"| Peak memory | {peak:.1f} MiB |")
+    print(f"| Requests | {requests} |")
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ pub fn json(text: &str, source: &str) -> Result<Value, Failure> {
     if !footprint::json_fits(text.as_bytes(), INPUT_MEMORY_BYTES) {
         return Err(Failure::Usage(format!("{source}: {}", too_large(INPUT_MEMORY_BYTES))));
     }
-    let parsed = serde_json::from_str::<Lossless>(text).and_then(|_| serde_json::from_str(text));
+    let parsed = serde_json::from_slice::<Lossless>(text.as_bytes())
+        .and_then(|_| serde_json::from_slice(text.as_bytes()));
     parsed.map_err(|error| {
         let kind = if error.is_data() { "" } else { "this is not JSON: " };
         Failure::Usage(format!("{source}:{}: {kind}{error}", error.line()))

@@ -6,7 +6,8 @@ use crate::routers::rules::facts::Nic;
 
 /// The NICs in `ip -j link`, in the Astara appliance's list, or in any text that holds MACs.
 pub fn nics(text: &str) -> Vec<Nic> {
-    let json: Value = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
+    let json: Value =
+        serde_json::from_slice(text.trim_start_matches('\u{feff}').as_bytes()).unwrap_or_default();
     let interfaces = json.get("interfaces").unwrap_or(&json).as_array().into_iter().flatten();
     let mut nics: Vec<(bool, Nic)> = interfaces.filter_map(interface).collect();
     if nics.is_empty() {

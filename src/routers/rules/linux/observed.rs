@@ -193,6 +193,6 @@ fn section(output: &str, name: &str) -> Result<String, String> {
 }
 
 fn json_section<T: DeserializeOwned>(output: &str, name: &str) -> Result<Vec<T>, String> {
-    serde_json::from_str(&section(output, name)?)
+    serde_json::from_slice(section(output, name)?.as_bytes())
         .map_err(|error| format!("what `ip -j` printed for {name} cannot be read: {error}"))
 }
