@@ -177,6 +177,11 @@ fn evidence(router: &ActiveRouter, cause: Option<&Cause>) -> Vec<Fact> {
         facts.push(fact("not checked", text));
     } else if !policy.configures_linux() {
         facts.push(fact("not checked", "the guest's routes, forwarding and NAT"));
+    } else {
+        facts.push(fact(
+            "not checked",
+            "which traffic a firewall of yours in the guest lets through",
+        ));
     }
     facts
 }

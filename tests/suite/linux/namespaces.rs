@@ -162,6 +162,16 @@ fn good_news_is_true_whatever_the_guest_loses_is_mended_and_the_rest_is_left_alo
     assert!(guest.sh("ip route").contains("192.0.2.0/24 via 10.16.0.1"));
     assert!(!guest.sh("ip address").contains("10.18.7.7"));
 
+    guest.sh(
+        "nft 'add chain inet operator out { type filter hook forward priority 0; policy drop; }'",
+    );
+    guest.sh("nft add rule inet operator out ct state established,related accept");
+    assert_eq!(lan.host.is_seen_as(WAN_HOST), None);
+    let report = reaches(&agent, &site.router.name, "blocked", Some("cannot_route"));
+    assert!(text(&report["reason"]).contains("`inet operator out` drops all"), "{report}");
+    guest.sh("nft add rule inet operator out iifname ens4 accept");
+    site.comes_to_route(&agent);
+
     agent.reload(&site.config("max_replugs = 100", &site.shell(), "nat = false"));
     lan.host.comes_to_reach(WAN_HOST, "10.18.9.9");
     site.wan.sh("ip link set eth0 down");

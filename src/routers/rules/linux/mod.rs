@@ -2,6 +2,7 @@
 //!
 //! Only addresses, numbers and checked interface names reach a command.
 
+mod firewall;
 pub mod observed;
 mod plan;
 mod ruleset;
@@ -32,7 +33,8 @@ mod tests {
     fn guest(name: &str) -> Observed {
         let links = json!([{"ifname": name, "address": "mac", "flags": [], "mtu": 1500}]);
         let empty = "#routes4\n[]\n#routes6\n[]\n#sources4\n[]\n#sources6\n[]\n#forwarding";
-        Observed::parse(&format!("Welcome\n#links\n{links}\n{empty}\n#ruleset\n#end\n")).unwrap()
+        Observed::parse(&format!("Welcome\n#links\n{links}\n{empty}\n#ruleset\n#filters\n#end\n"))
+            .unwrap()
     }
 
     fn document() -> Value {

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::MARK;
+use super::{MARK, firewall};
 use crate::routers::rules::facts::Nic;
 
 /// It changes nothing. The IPv6 commands fail on a kernel without IPv6, which then has no such routes.
@@ -28,6 +28,18 @@ done
 echo '#ruleset'
 tables=$(nft list tables)
 case $tables in *'inet pointsman'*) nft list table inet pointsman || true ;; esac
+echo '#filters'
+nft list chains | while read -r first second rest; do
+    case "$first $second $rest" in
+        'table '*) family=$second table=${rest%% *} ;;
+        'chain '*) chain=$second ;;
+        'type filter hook forward '*)
+            count=0
+            nft list chain "$family" "$table" "$chain" | while [ $((count += 1)) -le 50 ] && read -r line; do
+                echo " $line"
+            done ;;
+    esac
+done
 echo '#end'
 } </dev/null
 "#;
@@ -44,6 +56,8 @@ pub struct Observed {
     pub(super) forwarding: BTreeSet<String>,
     /// Our nftables table, as `nft` lists it.
     pub(super) ruleset: String,
+    /// The chains of other tables that let no new connection be forwarded.
+    pub(super) closed_chains: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Deserialize)]
@@ -123,6 +137,7 @@ impl Observed {
             links: json_section(output, "links")?,
             forwarding: section(output, "forwarding")?.lines().map(Into::into).collect(),
             ruleset: section(output, "ruleset")?,
+            closed_chains: firewall::closed_chains(&section(output, "filters")?),
             ..Self::default()
         };
         // A bridge or VLAN borrows the MAC of a NIC. The NIC comes first, and so is the one found.

@@ -134,6 +134,11 @@ impl<'a> Planner<'a> {
         }
         planner.fix_routes(&routes);
         planner.fix_forwarding();
+        for chain in &observed.closed_chains {
+            planner.plan.obstacles.push(format!(
+                "the guest's nftables chain `{chain}` drops all that is forwarded; let the router's traffic through there"
+            ));
+        }
         Ok(planner.plan)
     }
 

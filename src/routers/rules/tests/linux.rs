@@ -52,7 +52,7 @@ fn observe(router: &Value, ruleset: &str) -> Observed {
     for name in router["forwarding"].as_array().unwrap() {
         output += &format!("/proc/sys/net/{}/forwarding\n", name.as_str().unwrap());
     }
-    Observed::parse(&format!("{output}#ruleset\n{ruleset}#end\n")).unwrap()
+    Observed::parse(&format!("{output}#ruleset\n{ruleset}#filters\n#end\n")).unwrap()
 }
 
 /// The table that a guest with none is sent.
