@@ -135,8 +135,7 @@ pub fn explain(client: &Client, request: Request, out: &Output) -> Result<(), Fa
 fn check(client: &Client, out: &Output) -> Result<(), Failure> {
     let status = ask!(client, Request::Status, Status)?;
     out.report(&status, |status| report::status(out, status));
-    // An agent with no lane has seen nothing, so it cannot vouch for anything.
-    if status.attention.is_empty() && status.lanes().next().is_some() {
+    if status.attention.is_empty() {
         return Ok(());
     }
     Err(Failure::Failed(status.headline()))

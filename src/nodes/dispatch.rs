@@ -70,7 +70,11 @@ impl Dispatch<'_> {
                     self.send_if_room(id, &next, &mut load);
                 }
                 ids = match queue {
-                    QueueKind::Urgent => self.start_jobs(queue, &mut load, &Permits::default()),
+                    QueueKind::Urgent if self.jobs.queue(queue).is_empty() => Vec::new(),
+                    QueueKind::Urgent => {
+                        let permits = self.rollouts().permits();
+                        self.start_jobs(queue, &mut load, &permits)
+                    }
                     QueueKind::Ordinary => self.fill(&mut load),
                 };
                 if ids.is_empty() {
@@ -107,10 +111,7 @@ impl Dispatch<'_> {
         {
             verdict.reason = format!("{why}. {}", verdict.reason);
         }
-        let is_accepted = result.is_ok() && job.prepare.is_none();
-        let mut verdicts = if is_accepted { self.interrupted_by(&job) } else { Vec::new() };
-        verdicts.extend(verdict.map(|verdict| (id, verdict)));
-        self.ending().end_jobs(verdicts);
+        self.ending().end_jobs(Vec::from_iter(verdict.map(|verdict| (id, verdict))));
         Some(job)
     }
 
@@ -204,15 +205,13 @@ impl Dispatch<'_> {
         }
         let (job, now) = (self.jobs.get(id)?, self.context.now);
         // What a reading shows now may be the work of the job that breaks off this one's wait.
-        let is_being_interrupted = |newer: &Job| {
-            newer.id > id && matches!(newer.phase, Phase::Sending | Phase::Unsure { .. })
-        };
-        if self.jobs.of_node(&job.node).any(is_being_interrupted) {
+        if self.jobs.of_node(&job.node).any(|newer| newer.id > id && newer.is_sent()) {
             return None;
         }
         let is_halted = !job.is_sent() && self.is_halted(job);
         let is_held = is_halted || !self.holds(QueueKind::of(job.verb)).is_empty();
         let lookup = self.cache.lookup(&job.node, now);
+        let (verb, waiting) = (job.verb, job.before.state.clone());
         let next = self.jobs.update(id, self.context, |job| {
             let next = match lookup {
                 Lookup::Unreadable { error, failing_for } => {
@@ -235,11 +234,10 @@ impl Dispatch<'_> {
             }
             next
         })?;
-        // After a lost answer, a wait may also have ended by itself. Only a tear-down shows that it has not.
-        if let Some(job @ Job { phase: Phase::Running { .. }, verb: Verb::Undeploy, .. }) =
-            self.jobs.get(id)
+        let has_run = |job: &&Job| matches!(job.phase, Phase::Running { .. }) || job.verb != verb;
+        if let Some(job) = self.jobs.get(id).filter(has_run)
             && let Some(node) = lookup.seen().and_then(|seen| seen.node)
-            && progress::shows_tear_down(node)
+            && progress::has_interrupted(verb, &waiting, node)
         {
             let verdicts = self.interrupted_by(job);
             self.ending().end_jobs(verdicts);

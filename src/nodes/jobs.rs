@@ -39,7 +39,7 @@ pub struct Ended {
 pub struct JobTable {
     jobs: BTreeMap<u64, Job>,
     /// The admission marks: each node's jobs by UUID, oldest first. A job whose wait a later one
-    /// breaks off lives until Ironic has accepted the later one.
+    /// breaks off lives until the node shows that.
     marks: BTreeMap<String, Vec<u64>>,
     queue: Queue<u64>,
     urgent: Queue<u64>,

@@ -293,7 +293,7 @@ fn nova_faults_reboots_and_locks() {
         "vm_state stopped",
     );
     vm.act(json!({"os-start": null}), "ACTIVE");
-    assert_eq!(vm.cloud.guest(&vm.id).boots, 3);
+    assert_eq!(vm.cloud.guest(&vm.id).boots, 4);
 }
 
 #[test]

@@ -26,6 +26,11 @@ pub fn verdict(
         outcome.because(if node.maintenance { "in maintenance" } else { "not in maintenance" })
     } else if state.is_held() {
         Outcome::Succeeded.because(format!("{state}; `pointsman node unhold` continues"))
+    } else if verb == Verb::Abort
+        && before.state.is_waiting()
+        && !has_interrupted(verb, &before.state, node)
+    {
+        Outcome::Failed.because(format!("it went on to {state} before the abort took effect"))
     } else if verb.has_reached(node) {
         Outcome::Succeeded.because(state.as_str())
     } else if state.is_failed() || *state == before.state {
@@ -67,6 +72,19 @@ pub fn took_effect(verb: Verb, before: &Snapshot, node: &Node) -> bool {
             node.target_power_state.is_some() || verb.has_reached(node)
         }
         _ => before.has_moved(node),
+    }
+}
+
+/// Whether the abort or undeploy of a node that was `waiting` has broken off what it waited for.
+/// Ironic only notes the abort of some steps, and the operation may then end well after all.
+pub fn has_interrupted(verb: Verb, waiting: &State, node: &Node) -> bool {
+    let state = &node.provision_state;
+    match verb {
+        Verb::Undeploy => shows_tear_down(node),
+        // This goes on to `active`, as a service that succeeds does.
+        Verb::Abort if *waiting == State::ServiceWait => !state.is_waiting() && !state.is_working(),
+        Verb::Abort => state.is_failed(),
+        _ => false,
     }
 }
 

@@ -281,6 +281,8 @@ impl<'a> Machine<'a, '_> {
         // a sweep's view lacks may only be missing from a listing.
         let is_kept = |id: &String| match view.port(id) {
             _ if record.server_spec.as_ref().is_some_and(|saved| saved.ports.contains(id)) => true,
+            // Its attach may yet arrive.
+            _ if record.hotplug.as_ref().is_some_and(|hotplug| hotplug.port == *id) => true,
             Some(port) => view.is_attached(port) || expected.iter().any(|wanted| wanted.id == *id),
             None => !view.is_direct() || goal.slots.iter().any(|slot| slot.port() == Some(id)),
         };

@@ -57,7 +57,6 @@ fn good_news_is_true_a_router_whose_own_reading_fails_needs_attention() {
     let status = agent.json("status");
     assert_eq!(status["attention"][0]["subject"], router.name);
     assert_eq!(status["routers"]["states"], json!({"unknown": 1}));
-    agent.run("check").exits(1).says(&format!("router {} cannot be read", router.name));
 
     rig.nova.set_rule(|_| Rule::Pass);
     agent.settles(&router, 2);

@@ -113,3 +113,20 @@ fn a_tear_down_shows_in_each_state_from_deleting_to_its_end() {
         [Manageable, Available, Deleting, Error, State::Cleaning, CleanWait, CleanFailed]
     );
 }
+
+#[test]
+fn good_news_is_true_a_wait_counts_as_broken_off_only_once_the_node_shows_it() {
+    for (verb, waiting, state, is_broken_off) in [
+        (Undeploy, DeployWait, Deleting, true),
+        (Undeploy, DeployWait, Active, false),
+        (Abort, CleanWait, CleanFailed, true),
+        (Abort, CleanWait, Available, false),
+        (Abort, ServiceWait, Active, true),
+        (Abort, ServiceWait, ServiceWait, false),
+        (Abort, ServiceWait, Servicing, false),
+        (Reboot, CleanWait, CleanFailed, false),
+    ] {
+        let shown = progress::has_interrupted(verb, &waiting, &node(state.clone()));
+        assert_eq!(shown, is_broken_off, "{verb} {waiting} {state}");
+    }
+}

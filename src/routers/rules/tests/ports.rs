@@ -442,3 +442,12 @@ fn good_news_is_true_an_active_port_counts_only_once_its_attach_has_ended() {
     scene.rests(State::Configured, "");
     assert!(!is_followed(&scene));
 }
+
+#[test]
+fn a_port_that_leaves_the_list_while_its_attach_is_on_the_way_stays_ours_to_detach() {
+    let mut scene = Scene::new().expecting(port("wan", ""));
+    scene.call(Err(Fault::Lost("lost".into())));
+    scene.goal.slots.pop();
+    scene.rests(State::ReplugVm, "waiting for the attach");
+    scene.with(port("wan", "vm")).rests(State::Blocked, "waits for approval");
+}
