@@ -24,9 +24,9 @@ use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::hooks;
 use crate::nodes::rules::job::{Job, Next, Phase};
 use crate::nodes::rules::order::{Order, Payload};
+use crate::nodes::rules::progress;
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::Prepare;
-use crate::nodes::rules::{Verb, progress};
 use crate::outcome::{Outcome, Verdict};
 use crate::pool::Choice;
 

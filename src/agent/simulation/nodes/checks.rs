@@ -50,6 +50,8 @@ pub struct Track {
     pub other: Option<(Time, bool)>,
     /// Whether that was a tear-down.
     pub other_tore_down: bool,
+    /// When it was last seen in a wait that had lasted too long.
+    overdue: Option<Time>,
     pub changed_hands: Option<Time>,
     pub off_limits_since: Option<Time>,
     pub repairs: Rate,
@@ -189,13 +191,20 @@ impl Checks {
 
     /// Our own operations count from send to end, waits included, until they are given up as stuck.
     /// Only power changes and the gate's tear-downs may exceed the cap, and each only by their share.
-    pub fn check_load(&self, host: &Host, conductor: usize) {
+    pub fn check_load(&mut self, host: &Host, conductor: usize) {
         let now = host.now();
+        for (node, track) in &mut self.nodes {
+            let is_overdue = |node: &mut crate::sim::Node| {
+                node.state.contains("wait") && node.moved.is_some_and(|at| now - at >= WAIT_TIMEOUT)
+            };
+            if truth(host, node, is_overdue) == Some(true) {
+                track.overdue = Some(now);
+            }
+        }
         let (mut ordinary, mut priority) = (Vec::new(), Vec::new());
         for (node, track) in &self.nodes {
             let is_busy = |node: &mut crate::sim::Node| {
-                let is_young = node.moved.is_some_and(|moved| now - moved < WAIT_TIMEOUT);
-                node.host == conductor && (node.locked || node.state.contains("wait") && is_young)
+                node.host == conductor && (node.locked || node.state.contains("wait"))
             };
             if truth(host, node, is_busy) != Some(true) {
                 continue;
@@ -203,6 +212,11 @@ impl Checks {
             let lives: Vec<_> = self.jobs.values().filter(|life| life.node == *node).collect();
             let granted: Vec<_> =
                 lives.iter().map(|life| life.grants(&host.world()).max()).collect();
+            // It may wake up again, and no client can prevent that.
+            let began = granted.iter().copied().max().flatten().max(track.other.map(|(at, _)| at));
+            if track.overdue >= began {
+                continue;
+            }
             match track.other {
                 Some((at, gated)) if granted.iter().all(|grant| *grant <= Some(at)) => {
                     if !gated || at <= host.started {

@@ -165,6 +165,10 @@ impl Routers {
         let mut guard = host.world();
         let (world, listed, mut cure) = (&mut *guard, router.listed(), RouterAction::Reset);
         if let Some(server) = router.server(world) {
+            if server.task.is_some() {
+                return;
+            }
+            server.metadata.remove("lab:reboot");
             let id = server.id.clone();
             server.ports = server.ports.keys().map(|port| (port.clone(), true)).collect();
             let surplus = server.ports.extract_if(.., |port, _| !listed.contains(port)).last();
