@@ -63,6 +63,8 @@ pub struct Life {
     pub batches: Vec<u64>,
     pub seen: Time,
     pub ended: Option<Time>,
+    /// Whether its node was in a failed state then.
+    left_failed: bool,
     /// Its verbs, as places in [`World::calls`].
     pub calls: Vec<usize>,
 }
@@ -126,8 +128,16 @@ impl Checks {
                     let repairs = &mut self.nodes.get_mut(node).unwrap().repairs;
                     assert!(repairs.admits(credited, MAX_REPAIRS, COOLDOWN), "no endless loop");
                 }
-                let (batches, ended, calls) = Default::default();
-                Life { node: node.clone(), verb: *verb, batches, seen: now, ended, calls }
+                let (batches, ended, left_failed, calls) = Default::default();
+                Life {
+                    node: node.clone(),
+                    verb: *verb,
+                    batches,
+                    seen: now,
+                    ended,
+                    left_failed,
+                    calls,
+                }
             });
             life.batches.clone_from(batches);
             self.joiners.extend(&batches[1..]);
@@ -135,7 +145,11 @@ impl Checks {
             life.ended = None;
         }
         for (_, life) in self.jobs.iter_mut().filter(|(id, _)| !jobs.contains_key(id)) {
-            life.ended.get_or_insert(now);
+            if life.ended.is_none() {
+                life.ended = Some(now);
+                life.left_failed =
+                    truth(host, &life.node, |node| node.state.ends_with("failed")) == Some(true);
+            }
         }
     }
 
@@ -209,7 +223,11 @@ impl Checks {
             if truth(host, node, is_busy) != Some(true) {
                 continue;
             }
-            let lives: Vec<_> = self.jobs.values().filter(|life| life.node == *node).collect();
+            // A power change that has ended does not make another's wait ours.
+            let is_powering = truth(host, node, |node| node.target_power.is_some()) == Some(true);
+            let counts =
+                |life: &&Life| life.node == *node && (is_powering || !life.verb.is_power());
+            let lives: Vec<_> = self.jobs.values().filter(counts).collect();
             let granted: Vec<_> =
                 lives.iter().map(|life| life.grants(&host.world()).max()).collect();
             // It may wake up again, and no client can prevent that.
@@ -232,9 +250,7 @@ impl Checks {
                 // An abort has a cap of its own.
                 _ if lives.iter().zip(&granted).max_by_key(|(_, at)| **at).unwrap().0.verb
                     == Verb::Abort => {}
-                _ if truth(host, node, |node| node.target_power.is_some()) == Some(true) => {
-                    priority.push(node)
-                }
+                _ if is_powering => priority.push(node),
                 _ => ordinary.push(node),
             }
         }
@@ -299,13 +315,18 @@ impl Checks {
         }
     }
 
-    /// Whether Ironic granted a later abort or undeploy of ours before the job ended.
+    /// Whether Ironic granted a later abort or undeploy of ours before the job ended. A wait that fails
+    /// by itself just as an abort is sent cannot be told from that.
     fn was_broken_off(&self, life: &Life, host: &Host) -> bool {
         let mut later =
             self.jobs.values().filter(|other| other.node == life.node && other.seen > life.seen);
         later.any(|other| {
-            matches!(other.verb, Verb::Abort | Verb::Undeploy)
-                && other.grants(&host.world()).any(|at| Some(at) <= life.ended)
+            let is_granted = other.grants(&host.world()).any(|at| Some(at) <= life.ended);
+            match other.verb {
+                Verb::Abort => is_granted || life.left_failed && !other.calls.is_empty(),
+                Verb::Undeploy => is_granted,
+                _ => false,
+            }
         })
     }
 
