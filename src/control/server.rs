@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -11,6 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::Sender;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use nix::unistd::Gid;
 use serde::Deserialize;
@@ -114,6 +115,7 @@ fn serve_client(stream: UnixStream, client_guard: Arc<()>, link: Link) -> io::Re
         );
         return Ok(());
     }
+    let stream = Arc::new(stream);
     let serve = Arc::new(move || {
         let _counted = &client_guard;
         let _ = super::send(&stream, &answer(&stream, &link));
@@ -127,7 +129,13 @@ fn serve_client(stream: UnixStream, client_guard: Arc<()>, link: Link) -> io::Re
     Ok(())
 }
 
-fn answer(stream: &UnixStream, link: &Link) -> Answer {
+fn has_hung_up(stream: &UnixStream) -> bool {
+    // With no event asked for, only a hang-up or an error is reported.
+    let mut client = [PollFd::new(stream.as_fd(), PollFlags::empty())];
+    poll(&mut client, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+}
+
+fn answer(stream: &Arc<UnixStream>, link: &Link) -> Answer {
     let (request, origin) =
         read_request(DeadlineReader { stream, until: Instant::now() + CONTROL_TIMEOUT })?;
     let user = origin::identify(stream, &origin).map_err(|error| {
@@ -147,7 +155,8 @@ fn answer(stream: &UnixStream, link: &Link) -> Answer {
     }
     let (mut requester, answer) = Requester::new(user);
     requester.reason = reason;
-    let _connected = requester.watch_client();
+    let client = Arc::downgrade(stream);
+    requester.watch_client(move || client.upgrade().is_none_or(|stream| has_hung_up(&stream)));
     let stopped = || {
         Failure::Unreachable(
             "the agent is stopping, and nothing was changed; try again when it is back".into(),

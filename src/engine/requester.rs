@@ -1,7 +1,5 @@
 //! The way back to whoever sent a request.
 
-use std::sync::{Arc, Weak};
-
 use crossbeam_channel::{Receiver, Sender, bounded};
 
 use super::Notice;
@@ -14,24 +12,22 @@ pub struct Requester {
     pub reason: Option<String>,
     reply: Sender<Answer>,
     /// Set if its client may leave before the answer.
-    client: Option<Weak<()>>,
+    has_left: Option<Box<dyn Fn() -> bool + Send>>,
 }
 
 impl Requester {
     pub fn new(user: impl Into<String>) -> (Self, Receiver<Answer>) {
         let (reply, answer) = bounded(1);
-        (Self { user: user.into(), reason: None, reply, client: None }, answer)
+        (Self { user: user.into(), reason: None, reply, has_left: None }, answer)
     }
 
-    /// The client counts as having left once the returned value is dropped.
-    pub fn watch_client(&mut self) -> Arc<()> {
-        let connected = Arc::default();
-        self.client = Some(Arc::downgrade(&connected));
-        connected
+    /// `has_left` must not block.
+    pub fn watch_client(&mut self, has_left: impl Fn() -> bool + Send + 'static) {
+        self.has_left = Some(Box::new(has_left));
     }
 
     pub fn has_left(&self) -> bool {
-        self.client.as_ref().is_some_and(|client| client.strong_count() == 0)
+        self.has_left.as_ref().is_some_and(|has_left| has_left())
     }
 
     /// The start of a history entry that says who asked, and why.

@@ -72,7 +72,7 @@ impl Dispatch<'_> {
                 ids = match queue {
                     QueueKind::Urgent if self.jobs.queue(queue).is_empty() => Vec::new(),
                     QueueKind::Urgent => {
-                        let permits = self.rollouts().permits();
+                        let permits = self.permits();
                         self.start_jobs(queue, &mut load, &permits)
                     }
                     QueueKind::Ordinary => self.fill(&mut load),
@@ -117,7 +117,8 @@ impl Dispatch<'_> {
 
     /// The older jobs, whose wait `job` has ended.
     fn interrupted_by(&self, job: &Job) -> Vec<(u64, Verdict)> {
-        let older = self.jobs.of_node(&job.node).filter(|other| other.id < job.id);
+        let older =
+            self.jobs.of_node(&job.node).filter(|other| other.id < job.id && other.is_operating());
         let why = || format!("interrupted by {} in batch {}", job.verb, job.batches[0]);
         older.map(|older| (older.id, Outcome::Cancelled.because(why()))).collect()
     }
@@ -322,7 +323,7 @@ impl Dispatch<'_> {
     /// what is left to the gate. Returns the jobs that have started.
     fn fill(&mut self, load: &mut Load) -> Vec<u64> {
         self.grant(load, |load, caller| load.may_pass(caller));
-        let permits = self.permits(load);
+        let permits = self.permits_if_any_can_start(load);
         let mut started = permits
             .as_ref()
             .map(|permits| self.start_passing_jobs(load, permits))
@@ -355,22 +356,25 @@ impl Dispatch<'_> {
         started
     }
 
-    /// `None` if no queued job can start, so that the queue need not be looked through.
-    fn permits(&mut self, load: &Load) -> Option<Permits> {
+    /// Which queued jobs their batches let start. A batch that could never go on is paused.
+    fn permits(&mut self) -> Permits {
+        let permits = self.rollouts().permits();
+        for id in &permits.stuck {
+            let why = "its failed nodes are down, and keep the rest from starting";
+            self.batches.pause(*id, why.into(), self.context);
+        }
+        permits
+    }
+
+    /// `None` spares a look through the queue.
+    fn permits_if_any_can_start(&mut self, load: &Load) -> Option<Permits> {
         if self.jobs.queue(QueueKind::Ordinary).is_empty()
             || !load.has_thread_for_jobs()
             || self.jobs.is_stalled(load)
         {
             return None;
         }
-        let permits = self.rollouts().permits();
-        for id in &permits.stuck {
-            self.batches.pause(
-                *id,
-                "its failed nodes are down, and keep the rest from starting".into(),
-                self.context,
-            );
-        }
+        let permits = self.permits();
         if permits.is_empty {
             self.jobs.note_stall(load.clone());
             return None;

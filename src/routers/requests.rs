@@ -73,6 +73,9 @@ fn act_on_each(
         RouterAction::Approve => lane
             .registry
             .active_names(|router| !router.unapproved(lane.settings.max_nics).is_empty()),
+        RouterAction::Confirm => lane
+            .registry
+            .active_names(|router| !router.diagnose(lane.settings.max_nics).unproved.is_empty()),
         _ => all_names(lane),
     });
     let mut results = Vec::new();

@@ -167,7 +167,10 @@ fn wake_changed(
         let router = lane.registry.active(name);
         if router.is_some_and(|router| router.unapproved(lane.settings.max_nics).is_empty()) {
             steps::evaluate(lane, name, context);
-            admit_or_defer(lane, name, condition, &mut backlog, now);
+            // A dry run is asked about every router, and each further sweep would read them all again.
+            if !context.dry_run {
+                admit_or_defer(lane, name, condition, &mut backlog, now);
+            }
         } else {
             with_detaches.push(name.clone());
         }

@@ -313,12 +313,6 @@ fn no_harm_unasked_a_command_that_is_interrupted_during_its_checks_starts_nothin
     asked.recv_timeout(std::time::Duration::from_secs(60)).unwrap();
     command.kill().unwrap();
     command.wait().unwrap();
-    let threads = format!("/proc/{}/task", site.agent.pid());
-    wait_for("the agent to notice", || {
-        let mut names =
-            std::fs::read_dir(&threads).unwrap().flatten().map(|it| it.path().join("comm"));
-        (!names.any(|it| std::fs::read(it).is_ok_and(|name| name == b"client\n"))).then_some(())
-    });
     drop(release);
     wait_for("the checks", || site.agent.log().contains("the request is dropped").then_some(()));
     assert_eq!(site.agent.json("batch list").as_array().unwrap().len(), 1);

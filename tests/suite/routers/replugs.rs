@@ -58,7 +58,7 @@ fn no_endless_loop_failing_attaches_cool_down_across_a_crash_and_a_reload() {
             .says("router confirm");
     }
     agent.run(&format!("router confirm {}", failing.name)).exits(1).says("none of its ports");
-    agent.run(&format!("router confirm {} --wait", unbound.name)).exits(0);
+    agent.run("router confirm --all --wait").exits(0);
     agent.settles(unbound, 2);
     assert!(rig.guest(&unbound.server_id).macs.contains(&unbound.ports[0].mac));
 }

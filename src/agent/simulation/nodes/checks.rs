@@ -144,7 +144,8 @@ impl Checks {
             // A crash takes back an end that had not been committed.
             life.ended = None;
         }
-        for (_, life) in self.jobs.iter_mut().filter(|(id, _)| !jobs.contains_key(id)) {
+        let ids: Vec<u64> = jobs.keys().copied().collect();
+        for (_, life) in self.jobs.iter_mut().filter(|(id, _)| !ids.contains(id)) {
             if life.ended.is_none() {
                 life.ended = Some(now);
                 life.left_failed =

@@ -95,7 +95,8 @@ pub(super) fn check_call(scene: &mut Routers, host: &mut Host, call: &Call) {
     if let Some(request) = record.disruption.as_ref().and_then(|it| it.request.as_ref()) {
         let is_as_shown = request.server.as_ref().is_none_or(|id| call.path.contains(id));
         assert!(is_as_shown, "a request is for the server as it was shown: {call:?}");
-        assert!(record.since < request.expires(), "a stop stops: {call:?} after {request:?}");
+        let is_expired = host.clock() - request.expires() > LATENCY;
+        assert!(!is_expired, "a stop stops: {call:?} after {request:?}");
     }
     let (charges, most, span) = match kind {
         CallKind::Attach | CallKind::Detach | CallKind::Release => {

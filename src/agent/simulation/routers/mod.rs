@@ -1,5 +1,6 @@
 //! What operators, other clients, the hypervisor and the guests do to two routers.
 
+mod backlog;
 mod checks;
 mod reloads;
 

@@ -9,7 +9,7 @@ use crate::api::{FindingKind, Reply, Request, RouterAction, RouterRequest};
 use crate::sim::Settings;
 use crate::store::Kind;
 
-fn run_for(host: &mut Host, span: Duration) {
+pub(super) fn run_for(host: &mut Host, span: Duration) {
     let end = host.now() + span;
     host.advance();
     while host.step(end) {

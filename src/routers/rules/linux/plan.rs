@@ -134,7 +134,9 @@ impl<'a> Planner<'a> {
         }
         planner.fix_routes(&routes);
         planner.fix_forwarding();
-        for chain in &observed.closed_chains {
+        let mut addresses = planner.ports.iter().flat_map(|(port, _)| &port.addresses);
+        let forwards_ipv4 = addresses.any(|address| address.addr().is_ipv4());
+        if forwards_ipv4 && let Some(chain) = observed.closed_chains.first() {
             planner.plan.obstacles.push(format!(
                 "the guest's nftables chain `{chain}` drops all that is forwarded; let the router's traffic through there"
             ));

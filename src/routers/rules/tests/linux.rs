@@ -52,7 +52,8 @@ fn observe(router: &Value, ruleset: &str) -> Observed {
     for name in router["forwarding"].as_array().unwrap() {
         output += &format!("/proc/sys/net/{}/forwarding\n", name.as_str().unwrap());
     }
-    Observed::parse(&format!("{output}#ruleset\n{ruleset}#filters\n#end\n")).unwrap()
+    let filters = router["filters"].as_str().unwrap_or_default();
+    Observed::parse(&format!("{output}#ruleset\n{ruleset}#filters\n{filters}\n#end\n")).unwrap()
 }
 
 /// The table that a guest with none is sent.
@@ -253,4 +254,20 @@ fn a_missing_nic_gets_one_rescan_and_the_other_ports_are_configured_meanwhile() 
         .guest_sees(&["mgmt"])
         .pushing()
         .rests(State::Blocked, "is held by");
+}
+
+#[test]
+fn good_news_is_true_a_closed_firewall_blocks_a_router_that_forwards_ipv4() {
+    let closed =
+        "table ip own {\nchain out {\ntype filter hook forward priority 0; policy drop;\n}";
+    check(&[(json!(["/filters", closed]), &["`ip own out` drops all"])]);
+    let only_ipv6 = json!([
+        "/filters",
+        closed,
+        "/networks/1/interface/addresses",
+        ["fd00::9/64"],
+        "/networks/2/interface/addresses",
+        ["fd01::1/64"],
+    ]);
+    assert!(!plan(&only_ipv6).obstacles.concat().contains("drops all"));
 }
