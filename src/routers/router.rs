@@ -94,6 +94,7 @@ impl ActiveRouter {
     /// Whether all that it waits for is a first look at something that a sweep has found.
     pub fn can_be_deferred(&self) -> bool {
         self.spec.policy.guest.is_none()
+            && self.last_step == Time::default()
             && matches!(self.record.state, State::Configured | State::Unknown)
             && self.rank() == Rank { is_new_work: true, is_troubled: false }
     }
