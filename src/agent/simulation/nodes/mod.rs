@@ -90,7 +90,7 @@ impl Nodes {
             _ => Options::default(),
         };
         let submission = Submission {
-            rollout: if verb == Abort { Options::default() } else { rollout },
+            rollout,
             payload,
             max_failures: (random.u8(..8) == 0).then(|| random.u32(1..3)),
             expire_after: (random.u8(..8) == 0).then_some(Duration::from_secs(5)),
