@@ -318,6 +318,13 @@ impl NodeCache {
         if let Some(old) = old.as_ref().filter(|old| old.node.is_placed && !node.is_placed) {
             Arc::make_mut(&mut node).inherit_place(&old.node);
         }
+        // One wait may follow another with no reading between them, and has steps of its own.
+        if node.provision_state.is_waiting()
+            && old.as_ref().is_some_and(|old| old.node.provision_state != node.provision_state)
+            && self.steps.get(&*node.uuid).is_some_and(|timed| timed.last_seen < age.asked)
+        {
+            self.steps.remove(&*node.uuid);
+        }
         let unmoved =
             old.as_ref().filter(|old| old.node.provision_updated_at == node.provision_updated_at);
         let orphaned_since = watchdog::looks_orphaned(&node)
@@ -415,6 +422,26 @@ impl NodeCache {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::nodes::rules::State;
+
+    #[test]
+    fn a_new_wait_is_not_judged_by_the_step_of_the_last() {
+        let (context, settings) = (&mut Context::for_test(), config::Nodes::default());
+        let mut cache = NodeCache::default();
+        let (first_seen, last_seen) = (context.now, context.now);
+        for (state, has_steps) in
+            [(State::DeployWait, true), (State::DeployWait, true), (State::CleanWait, false)]
+        {
+            let steps = TimedSteps { steps: Steps::default(), first_seen, last_seen };
+            cache.steps.insert("id".into(), steps);
+            let node = Node { uuid: "id".into(), provision_state: state, ..Node::default() };
+            let mut reading = Reading::default();
+            reading.nodes.push(Arc::new(node));
+            context.tick(context.now);
+            cache.absorb(&Read::poll_for_test(context.now), reading, &settings, context);
+            assert_eq!(cache.steps("id").is_some(), has_steps);
+        }
+    }
 
     #[test]
     fn unknown_is_not_missing_and_another_letter_case_finds_the_node() {

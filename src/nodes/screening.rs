@@ -194,8 +194,8 @@ impl<'a> Screening<'a> {
         let ends_its_wait = matches!(self.batch.order.verb, Verb::Abort | Verb::Undeploy)
             && node.provision_state.is_waiting()
             && matches!(job.phase, Phase::Running { .. })
-            && verb != Verb::Abort;
-        if ends_its_wait && job.request != request {
+            && ![Verb::Abort, self.batch.order.verb].contains(&verb);
+        if ends_its_wait {
             None
         } else if batches.get(batch).is_ok_and(|batch| batch.paused.is_some())
             && batch != self.batch.id

@@ -259,6 +259,15 @@ mod tests {
     }
 
     #[test]
+    fn a_failure_before_any_hook_is_reported_only_for_a_node_that_is_down_already() {
+        for (is_resumed, stage) in [(false, Stage::Done), (true, Stage::OnFailure)] {
+            let mut member = Member { is_resumed, ..Member::default() };
+            member.end_operation(Outcome::Failed.because(""));
+            assert_eq!(member.stage, stage);
+        }
+    }
+
+    #[test]
     fn only_a_deleted_canary_may_be_gone_in_its_soak() {
         let until = Time::default();
         for (verb, stage) in [(Verb::Delete, Stage::Recheck), (Verb::Deploy, Stage::OnFailure)] {

@@ -124,6 +124,14 @@ fn a_node_that_is_gone_ends_its_job() {
 }
 
 #[test]
+fn a_job_that_ends_in_the_queue_runs_no_hook() {
+    let member = Some(Box::new(Member { is_resumed: true, ..Member::default() }));
+    let mut job = Job { member, phase: Phase::Queued, ..ready(Deploy, &node(Available)) };
+    let verdict = Outcome::Failed.because("no");
+    assert_eq!(job.conclude(verdict.clone()), Some(verdict));
+}
+
+#[test]
 fn a_clock_that_is_set_back_does_not_lengthen_a_soak() {
     let soaking = |until| Member {
         soak: Some(second(5) - second(0)),

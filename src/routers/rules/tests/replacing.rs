@@ -229,4 +229,7 @@ fn a_rebuilt_vm_is_counted_once_even_if_a_crash_loses_the_answer() {
     let sent = Scene::condemned();
     assert_eq!(sent.record.vms_made, 1);
     assert_eq!(sent.accepted().record.vms_made, 1);
+
+    let mut rebooted = Scene::new().overdue(Escalate::Reboot);
+    assert_eq!((rebooted.preflight(), rebooted.record.vms_made), (Next::Call(Change::Reboot), 0));
 }
