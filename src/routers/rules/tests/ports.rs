@@ -197,6 +197,7 @@ fn a_router_needs_nothing_once_it_is_healthy_and_its_counters_have_cleared() {
     (scene.record.created_by_agent, scene.record.offered) = (true, Some(1));
     scene.record.pushed = Some(Default::default());
     scene.record.vms_made = 1;
+    scene.record.first_name = Some("former".into());
     for needs_nothing in [false, true] {
         assert_eq!((scene.step(), scene.record.reason.as_str()), (Next::Idle, ""));
         assert_eq!(scene.record.needs_nothing(), needs_nothing, "{:?}", scene.record);
@@ -280,6 +281,18 @@ fn port_security_is_named_unless_the_port_may_send_from_a_range() {
         let mut scene = Scene::new().expecting(lan);
         scene.rests(State::Configured, "");
         assert_eq!(scene.record.reason.contains("port security is on for lan"), is_named);
+    }
+}
+
+#[test]
+fn port_security_on_the_management_port_counts_only_if_that_is_the_wan() {
+    for (wan, is_named) in [(None, false), (Some("mgmt"), true)] {
+        let secured = Port { port_security_enabled: Some(true), ..port("mgmt", "vm") };
+        let mut scene = Scene::new().with(secured);
+        scene.goal.management = Some("mgmt".into());
+        scene.goal.wan = wan.map(Into::into);
+        scene.rests(State::Configured, "");
+        assert_eq!(scene.record.reason.contains("port security"), is_named);
     }
 }
 
