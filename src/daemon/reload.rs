@@ -16,6 +16,9 @@ use crate::sync::lock;
 const NEEDS_RESTART: &str = "state_dir, socket, operator_group, [metrics] and [gate] change only \
     at a restart; restart the agent to apply them";
 
+const GATE_KEEPS_TRUST: &str = "the gate still checks Ironic's certificate by the old settings; \
+    restart the agent to apply the new ones there";
+
 /// Where a reload gets its settings.
 pub struct Source {
     pub path: PathBuf,
@@ -40,6 +43,10 @@ impl Source {
         }
         if fixed(&config) != fixed(&self.running) {
             config.warnings.push(NEEDS_RESTART.into());
+        }
+        let trust = |config: &Config| Some(config.nodes.as_ref()?.1.tls.trust.clone());
+        if self.running.gate.is_some() && trust(&config) != trust(&self.running) {
+            config.warnings.push(GATE_KEEPS_TRUST.into());
         }
         Ok(Box::new((config, clients)))
     }

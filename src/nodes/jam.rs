@@ -16,6 +16,8 @@ use crate::time::Time;
 /// [`OUTLIVED_BY`], is taken to be from an earlier run of the conductor.
 const REFUSAL_AGE: Duration = Duration::from_hours(24);
 const OUTLIVED_BY: Duration = Duration::from_mins(10);
+/// Ironic stores the new state before it looks for a worker, and has rolled it back within this time.
+const ROLLBACK_TIME: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct Silence {
@@ -32,6 +34,8 @@ struct Refused {
     noted: Time,
     /// The conductor has since been seen idle, so it is jammed.
     is_confirmed: bool,
+    /// A node that has since entered a working state. That may yet be rolled back.
+    attempt: Option<Arc<str>>,
 }
 
 #[derive(Default)]
@@ -111,7 +115,8 @@ impl JamDetector {
         let local = view.conductors.local(view.settings).map(|member| &member.hostname);
         let is_local = |uuid: &str| local.is_some() && view.placement(uuid).as_ref() == local;
         if self.refused_node().is_none_or(|earlier| is_local(uuid) && !is_local(earlier)) {
-            self.refused = Some(Refused { uuid: uuid.into(), noted: now, is_confirmed: false });
+            self.refused =
+                Some(Refused { uuid: uuid.into(), noted: now, is_confirmed: false, attempt: None });
         }
         Some(now + view.settings.watchdog.confirm_after)
     }
@@ -131,6 +136,7 @@ impl JamDetector {
         let mut refused = Vec::new();
         for node in nodes {
             let Some(moved_at) = node.provision_updated_at else { continue };
+            self.follow_attempt(view, node, moved_at, ironic_now);
             let old = view.cache.find(&node.uuid);
             if old.is_some_and(|old| old.node.provision_updated_at >= Some(moved_at)) {
                 continue;
@@ -143,14 +149,30 @@ impl JamDetector {
                     refused.push(node.uuid.clone());
                 }
             } else if let Some(old) = old.filter(|old| !old.node.provision_state.is_working()) {
-                if self.refused.as_ref().is_some_and(|refused| old.age.asked >= refused.noted) {
-                    self.note_accepted(view, &node.uuid, moved_at);
-                } else if !node.provision_state.is_failed() {
-                    self.note_activity(view, &node.uuid, moved_at);
+                match self.refused.as_mut().filter(|refused| old.age.asked >= refused.noted) {
+                    Some(refused) if node.provision_state.is_working() => {
+                        refused.attempt = Some(node.uuid.clone());
+                        self.follow_attempt(view, node, moved_at, ironic_now);
+                    }
+                    Some(_) => self.note_accepted(view, &node.uuid, moved_at),
+                    None if node.provision_state.is_failed() => {}
+                    None => drop(self.note_activity(view, &node.uuid, moved_at)),
                 }
             }
         }
         refused
+    }
+
+    /// An attempt was accepted if it has lasted, or has moved on without a refusal.
+    fn follow_attempt(&mut self, view: View<'_>, node: &Node, moved_at: Time, ironic_now: Time) {
+        let is_working = node.provision_state.is_working();
+        let is_decided = !is_working || ironic_now - moved_at >= ROLLBACK_TIME;
+        if let Some(refused) = &mut self.refused
+            && refused.attempt.take_if(|uuid| *uuid == node.uuid && is_decided).is_some()
+            && (is_working || !node.was_refused())
+        {
+            self.note_accepted(view, &node.uuid, moved_at);
+        }
     }
 
     /// After a restart of the conductor, ours or the operator's, what was seen before says nothing.
@@ -266,6 +288,39 @@ mod tests {
         }
         jam.note_accepted(fleet.view(), "other", context.now);
         assert!(!jam.seems_jammed());
+    }
+
+    #[test]
+    fn good_news_is_true_a_refusal_that_is_seen_before_its_rollback_clears_no_jam() {
+        let refusal = Some("No free conductor workers available");
+        for (seconds, state, error, is_jammed) in [
+            (1, State::Available, refusal, true),
+            (1, State::Deploying, None, true),
+            (11, State::Deploying, None, false),
+            (1, State::DeployWait, None, false),
+        ] {
+            let context = &mut Context::for_test();
+            let (mut fleet, mut jam) = (Fleet::new(&["a"], context), JamDetector::default());
+            let confirm_after = fleet.settings.watchdog.confirm_after;
+            fleet.sweep_after(Duration::ZERO, &[node("one", State::Available)], context);
+            jam.note_refusal(fleet.view(), "one", context.now);
+            fleet.sweep_after(confirm_after, &[node("one", State::Available)], context);
+            jam.review(fleet.view(), context.now, None, context);
+
+            let provision_updated_at = Some(context.now);
+            let attempt = Node { provision_updated_at, ..node("one", State::Deploying) };
+            let later = Node {
+                provision_state: state,
+                last_error: error.map(Into::into),
+                ..attempt.clone()
+            };
+            for (pause, seen) in [(0, attempt), (seconds, later)] {
+                let pause = Duration::from_secs(pause);
+                jam.find_refusals(fleet.view(), &[seen.clone().into()], None, context.now + pause);
+                fleet.sweep_after(pause, &[seen], context);
+            }
+            assert_eq!(jam.seems_jammed(), is_jammed, "after {seconds} s");
+        }
     }
 
     #[test]

@@ -199,6 +199,9 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
     let mut unlisted = router(&json!(["/routing/address", "172.16.0.5"]));
     unlisted["networks"].as_array_mut().unwrap().remove(0);
     assert!(ruleset(&unlisted).contains(r#"iifname "eth2" oifname "eth0" drop"#));
+    unlisted["networks"].as_array_mut().unwrap().remove(0);
+    unlisted["routing"]["address"] = json!("10.0.0.1");
+    assert!(!ruleset(&unlisted).contains("drop"), "it is reached by a port that forwards");
     let with_floating_ip = ruleset(&router(&json!(["/floating_ips/-", floating])));
     assert!(with_floating_ip.contains("type nat hook prerouting priority -100;"));
     let disabled = json!(["/routing", {"enabled": false, "nat": false, "address": "10.0.0.1"}]);
