@@ -22,7 +22,7 @@ from support import ROOT, Pointsman, free_port, memory, running
 LAB = ROOT / "tests/lab"
 NODES = [f"node-{number:04}" for number in range(100)]
 CONCURRENCY, WORKERS, DELAY = 25, 40, 3
-RUNS = 3
+RUNS, TRIES = 3, 3
 REQUEST = re.compile(r" - (?:GET|PUT|POST|PATCH|DELETE) /")
 
 
@@ -79,10 +79,13 @@ def run(*command):
 def by_sdk():
     # Installing and compiling it is no part of its cost.
     run(LAB / "clients", "python", "-c", "import openstack")
-    with ironic() as (url, requests):
-        cost = run(LAB / "clients", "python", LAB / "sdk_deploy.py", url, str(CONCURRENCY), *NODES)
-        cost.requests = requests()
-        return cost
+    # Ironic at times resets a connection in the SDK's first burst, which ends the SDK. That run does not count.
+    for _ in range(TRIES):
+        with ironic() as (url, requests), contextlib.suppress(SystemExit):
+            cost = run(LAB / "clients", "python", LAB / "sdk_deploy.py", url, str(CONCURRENCY), *NODES)
+            cost.requests = requests()
+            return cost
+    sys.exit(f"openstacksdk has failed {TRIES} times")
 
 
 def by_pointsman(binary):
