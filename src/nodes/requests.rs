@@ -7,8 +7,10 @@ use super::admit::is_queue_full;
 use super::cache::Lookup;
 use super::ending::Ending;
 use super::ironic::{Depth, Inquiry};
+use super::lane::Nodes;
 use super::preflight::Preflight;
 use super::waiters::{Need, Waiter};
+use super::{hook_runner, intent};
 use crate::api::{Failure, NodeRequest, NodeResult, Reply, Results};
 use crate::config::Hook;
 use crate::engine::{Context, Notice, PoolKind, Requester, Step};
@@ -16,9 +18,6 @@ use crate::hold::Hold;
 use crate::limits;
 use crate::nodes::rules::{Verb, triage};
 use crate::outcome::Outcome;
-
-use super::lane::Nodes;
-use super::{hook_runner, intent};
 
 pub fn take(
     lane: &mut Nodes,
