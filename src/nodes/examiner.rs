@@ -114,12 +114,13 @@ impl Examiner {
             ..Details::default()
         });
         if let Some(old) = old {
-            if depth < old.depth && details.is_incomplete {
+            if depth < old.depth {
                 depth = old.depth;
-                details = Details { gaps: details.gaps, is_incomplete: true, ..old.details };
-            } else if depth < old.depth {
-                depth = old.depth;
-                details = Details { image: details.image, steps: details.steps, ..old.details };
+                details = if details.is_incomplete {
+                    Details { gaps: details.gaps, is_incomplete: true, ..old.details }
+                } else {
+                    Details { image: details.image, steps: details.steps, ..old.details }
+                };
             } else if details.error.is_none() {
                 // Without a history, this is the only copy once power sync has erased the node's.
                 details.error = old.details.error;

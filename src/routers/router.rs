@@ -163,7 +163,7 @@ pub struct PortSummary {
 /// What the last sweep made of an idle router.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
-    /// No sweep has seen it yet.
+    /// No sweep has seen it yet, or one has failed while its counters waited to be cleared.
     Unread,
     /// With the digest of its goal and its view.
     Healthy(u64),

@@ -326,9 +326,7 @@ impl Registry {
             && router.awaits_sweep.is_none()
             && router.record.is_healthy()
         {
-            let idle = IdleRouter::healthy(router, goal, max_nics);
-            self.active.remove(name);
-            self.idle.insert(name.into(), idle);
+            self.make_idle(IdleRouter::healthy(router, goal, max_nics));
         }
     }
 
@@ -337,10 +335,13 @@ impl Registry {
         if let Some(router) = self.active(name)
             && let Some(goal) = &router.goal
         {
-            let idle = IdleRouter::deferred(router, goal, max_nics);
-            self.active.remove(name);
-            self.idle.insert(name.into(), idle);
+            self.make_idle(IdleRouter::deferred(router, goal, max_nics));
         }
+    }
+
+    fn make_idle(&mut self, router: IdleRouter) {
+        self.active.remove(&router.spec.name);
+        self.idle.insert(router.spec.name.clone(), router);
     }
 
     /// Health has to be seen to count, so a failed sweep restarts the `healthy_after` clocks.
