@@ -81,9 +81,12 @@ impl Rig {
         success(self.call("routers", service, method, path, body))
     }
 
+    /// Returns when Nova has carried the action out, which is some time after it has accepted it.
     #[track_caller]
     pub fn act(&self, router: &Router, action: Value) {
         self.by_hand("POST", &format!("/servers/{}/action", router.server_id), action);
+        let has_ended = || self.server(&router.server_id)["OS-EXT-STS:task_state"].is_null();
+        wait_for("the action to end", || has_ended().then_some(()));
     }
 
     #[track_caller]
