@@ -1,7 +1,6 @@
 //! Two agents and a real etcd, which has to be in `PATH`.
 
 use std::fs;
-use std::net::TcpListener;
 use std::process::{Child, Command};
 
 use nix::sys::signal::Signal;
@@ -10,6 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::rig::{Rig, Watch, declare};
+use crate::support::http::free_address;
 use crate::support::{Agent, Proxy, Router, Rule, text, wait_for};
 
 /// It listens in the clear, and with TLS for clients that have a certificate.
@@ -35,9 +35,8 @@ impl Etcd {
         {
             fs::write(folder.path().join(name), pem).unwrap();
         }
-        let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
-        let [plain, secure] = listeners.map(|it| it.local_addr().unwrap());
-        let (plain, secure) = (format!("http://{plain}"), format!("https://{secure}"));
+        let plain = format!("http://{}", free_address());
+        let secure = format!("https://{}", free_address());
         let child = Command::new("etcd")
             .current_dir(&folder)
             .args(["--listen-peer-urls=http://127.0.0.1:0", "--client-cert-auth"])

@@ -22,9 +22,12 @@ fn no_endless_loop_failing_attaches_cool_down_across_a_crash_and_a_reload() {
     agent.when(failing, |it| it["replugs"] != 0);
     agent.reload(&config);
     let cooling = agent.reaches_for(failing, "cooldown", "Failed to attach");
+    // This is answered only once the cooldown is stored.
+    let update = format!("router update {}", failing.name);
+    agent.run(&update).exits(0).says("cools down");
     agent.crash();
     agent.reload(&config);
-    agent.run(&format!("router update {}", failing.name)).exits(0).says("cools down");
+    agent.run(&update).exits(0).says("cools down");
     agent.idle();
 
     let after = agent.show(failing);
@@ -49,6 +52,9 @@ fn no_endless_loop_failing_attaches_cool_down_across_a_crash_and_a_reload() {
     // The port has bound at last, but only a boot gives it to the guest.
     agent.run(&format!("router reset {} --wait", unbound.name)).exits(1).says("its attach failed");
     agent.run(&format!("explain {}", unbound.name)).exits(0).says("reboot --hard");
+    // A reboot plugs the ports in Nova's cache, which hears of this one a little later.
+    let cached = || rig.server(&unbound.server_id)["addresses"].to_string();
+    wait_for("Nova to list the port", || cached().contains(&unbound.ports[0].mac).then_some(()));
     // Nova's log shows both kinds of reboot alike.
     for kind in ["SOFT", "HARD"] {
         rig.act(unbound, json!({"reboot": {"type": kind}}));

@@ -1,6 +1,6 @@
 //! Plain HTTP to loopback.
 
-use std::net::{SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -22,7 +22,7 @@ impl Answer {
 }
 
 pub fn free_address() -> SocketAddr {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap()
+    format!("127.0.0.1:{}", super::ironic::free_ports()).parse().unwrap()
 }
 
 /// Sends a request on a connection of its own, past any proxy in the environment.
