@@ -103,6 +103,8 @@ pub fn main() -> ExitCode {
     if let Some(folder) = std::env::var_os("POINTSMAN_WRITE_MANUAL") {
         return manual::write(Path::new(&folder));
     }
+    // A core would hold passwords. Lowering a limit cannot fail.
+    let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
     let (cli, wait_number) = parse_arguments();
     let out = Output::new(cli.json);
     let checked = wait_number.map_or(Ok(()), |number| cli.check_is_no_node(&number));

@@ -9,8 +9,8 @@ use serde_json::Value;
 use crate::time::{Clocks, Time};
 
 /// The fields that hold the cloud's times or the user's data, which are not by our clock.
-const FOREIGN: [&str; 6] =
-    ["moved_at", "server_updated", "refusals_void_until", "order", "former", "image"];
+const FOREIGN: [&str; 7] =
+    ["moved_at", "server_updated", "refusals_void_until", "order", "former", "image", "payload"];
 
 /// The clocks at the last commit.
 pub fn read(db: &Connection) -> rusqlite::Result<Option<Clocks>> {

@@ -208,7 +208,7 @@ impl Store {
         let stored = self.db.query_row("SELECT count FROM commits", (), |row| row.get(0))?;
         let copy = commits::read(folder);
         // The count never goes back, so every older file stays behind it.
-        self.commits = copy.unwrap_or(0).max(stored);
+        self.commits = copy.map_or(0, |copy| copy.count).max(stored);
         if commits::is_restored(stored, copy) {
             let sql = "SELECT EXISTS (SELECT 1 FROM records)";
             // A file with no records, such as a new one, has nothing to run twice.
@@ -222,9 +222,9 @@ impl Store {
             }
             self.write_transaction()?;
         }
-        let written = match copy {
+        let written = match copy.filter(|copy| !copy.is_restored) {
             None => commits::create(folder, self.commits),
-            Some(copy) if copy != self.commits => commits::update(folder, self.commits),
+            Some(copy) if copy.count != self.commits => commits::update(folder, self.commits),
             Some(_) => Ok(()),
         };
         written.map_err(|error| Error::Io(folder.join(commits::FILE), error))

@@ -144,19 +144,15 @@ pub fn for_reading(path: &Path) -> Result<Option<Connection>, Error> {
 
 pub fn in_memory() -> Result<Connection, Error> {
     let db = Connection::open_in_memory()?;
-    create_schema(&db)?;
+    db.execute_batch(&format!(
+        "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION}; {MIGRATION_TO_2} COMMIT;"
+    ))?;
     Ok(db)
 }
 
 fn private_file(path: &Path) -> Result<File, Error> {
     let opened = OpenOptions::new().append(true).create(true).mode(0o600).open(path);
     opened.map_err(|error| Error::Io(path.into(), error))
-}
-
-fn create_schema(db: &Connection) -> rusqlite::Result<()> {
-    db.execute_batch(&format!(
-        "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION}; {MIGRATION_TO_2} COMMIT;"
-    ))
 }
 
 /// Checks the file through a connection that cannot write to it.

@@ -188,6 +188,26 @@ fn no_harm_unasked_a_restored_backup_is_paused_each_time_and_in_any_folder() {
 }
 
 #[test]
+fn no_harm_unasked_a_restore_of_the_whole_folder_is_paused_too() {
+    let (home, restored) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    drop(filled(home.path()));
+    let made = |folder: &Path| fs::metadata(folder.join(commits::FILE)).unwrap().created().unwrap();
+    // File times move in ticks of some milliseconds.
+    for _try in 0..100_000 {
+        let _ = fs::remove_file(restored.path().join(commits::FILE));
+        for (path, bytes) in files(home.path()) {
+            fs::write(restored.path().join(path.file_name().unwrap()), bytes).unwrap();
+        }
+        if made(restored.path()) != made(home.path()) {
+            break;
+        }
+    }
+    assert!(is_paused(&Store::open(restored.path()).unwrap()));
+    commit_once_more(restored.path());
+    assert!(!is_paused(&Store::open(restored.path()).unwrap()));
+}
+
+#[test]
 fn a_crash_before_the_count_a_failed_commit_and_a_new_file_are_no_restore() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
