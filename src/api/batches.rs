@@ -29,6 +29,10 @@ pub struct Submission {
     #[serde(default)]
     pub skips_preflight: bool,
     pub dry_run: bool,
+    /// For a `resume` and an `undo`: the plan that the operator has agreed to, as whether each of its
+    /// nodes was to run, by UUID.
+    #[serde(default)]
+    pub agreed: Option<BTreeMap<String, bool>>,
 }
 
 impl Submission {
@@ -52,6 +56,7 @@ impl Submission {
             max_failures: None,
             expire_after: None,
             dry_run: false,
+            agreed: None,
         }
     }
 }
@@ -88,14 +93,15 @@ pub struct Target {
 
 impl Target {
     /// Why the request no longer holds for `node`, if it does not.
-    pub fn lapse(&self, node: &Node) -> Option<String> {
+    pub fn lapse(&self, node: &Node, work: &Work) -> Option<String> {
         let now = &node.provision_state;
         match &self.selected_in {
             Some(then) if then != now => {
                 Some(format!("it was {then} when selected, and is now {now}"))
             }
             _ if self.was_left_out => Some("it was not eligible when the plan was shown".into()),
-            _ => self.shown.as_ref()?.change(node),
+            _ if matches!(work, Work::New(_) | Work::More(_)) => self.shown.as_ref()?.change(node),
+            _ => self.shown.as_ref()?.change_since_failure(node),
         }
     }
 }
@@ -108,6 +114,9 @@ pub struct Results {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<String>,
     pub results: Vec<NodeResult>,
+    /// What the preflight could not check, in words.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unchecked: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -105,8 +105,17 @@ impl Batch {
 impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
         let start = |batch: &BatchReport, work, options, limits, payload, targets| {
-            submit::Run { client, out, options, limits, verb: batch.verb, work, payload }
-                .start(targets, Chosen::Indirectly)
+            submit::Run {
+                client,
+                out,
+                options,
+                limits,
+                verb: batch.verb,
+                work,
+                payload,
+                agreed: None,
+            }
+            .start(targets, Chosen::Indirectly)
         };
         let no_limits = Limits::default();
         match self {
@@ -160,7 +169,8 @@ impl Command {
                 );
             }
             Self::Retry { batch, secrets, include_unknown, options } => {
-                let batch = batch.fetch(client)?;
+                // A node that an earlier retry has done must not run again.
+                let batch = batch.ask(client, |id| NodeRequest::BatchWithRetries { id })?;
                 let (payload, manifest) = secrets.load(batch.verb)?;
                 let given: Vec<_> =
                     payload.flags().chain(manifest.as_ref().map(|_| "--manifest")).collect();
@@ -221,6 +231,12 @@ fn retry_targets(
                 });
             }
         }
+    }
+    if let (Some(later), []) = (batch.retried_as, &targets[..]) {
+        let id = batch.id;
+        return Err(Failure::Failed(format!(
+            "batch {id} has been retried as batch {later}, and no node is left to retry; see `pointsman batch report {id}`"
+        )));
     }
     let has_failures = batch.results.iter().any(|result| result.outcome.is_failure());
     if targets.is_empty() && has_failures {

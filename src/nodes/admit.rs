@@ -13,6 +13,7 @@ use super::screening::{Decision, Screening};
 use crate::api::{Failure, NodeResult, Results, Submission, Target, Work};
 use crate::engine::{Context, Notice};
 use crate::limits;
+use crate::nodes::rules::Verb;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::order::Order;
 use crate::nodes::rules::watchdog::Repair;
@@ -63,7 +64,9 @@ impl Admission<'_> {
             ));
         }
         // With nothing else pending, a roll-back can discard all that is.
-        let is_full = is_queue_full(self.submission, self.jobs, self.batches);
+        // A recovery may still get in by the queue of aborts.
+        let is_full = is_queue_full(self.submission, self.jobs, self.batches)
+            && self.batches.verb_of(&self.submission.work) != Some(Verb::Recover);
         if !self.is_dry_run() && !is_full {
             self.flush()?;
         }
@@ -71,13 +74,14 @@ impl Admission<'_> {
         let mut results = self.admit_all(&mut draft)?;
         let (id, order, limits) =
             (draft.batch.id, draft.batch.order.clone(), draft.batch.describe_limits());
+        let unchecked = self.answers.unchecked.clone();
         if self.is_dry_run() {
             if limits.is_some() && !matches!(self.submission.work, Work::Resume(_)) {
                 let Diagnosis { settings, cache, conductors, .. } = self.diagnosis;
                 Rollouts { settings, cache, conductors, jobs: self.jobs, batches: self.batches }
                     .order_plan(&draft.batch, &mut results);
             }
-            return Ok(Results { batch: None, limits, results });
+            return Ok(Results { batch: None, limits, results, unchecked });
         }
         // A failed node that is passed over would stop counting as down, and its cause would hit the rest.
         if matches!(self.submission.work, Work::Resume(_))
@@ -99,9 +103,9 @@ impl Admission<'_> {
         let is_kept =
             !draft.jobs.is_empty() || !draft.joins.is_empty() || self.batches.get(id).is_ok();
         if is_kept {
-            self.keep(draft, &results, is_full)?;
+            self.store_batch(draft, &results, is_full)?;
         }
-        let results = Results { batch: is_kept.then_some(id), limits, results };
+        let results = Results { batch: is_kept.then_some(id), limits, results, unchecked };
         record_request(&order, self.submission, &results, user, reason, self.context);
         Ok(results)
     }
@@ -168,7 +172,7 @@ impl Admission<'_> {
     }
 
     /// Stores the batch with its work. `is_unflushed`: other writes may still be pending.
-    fn keep(
+    fn store_batch(
         &mut self,
         mut draft: Draft,
         results: &[NodeResult],
@@ -182,7 +186,7 @@ impl Admission<'_> {
         }
         match work {
             Work::Resume(_) => draft.batch.resume(self.context),
-            Work::Undo(_) => {}
+            _ if draft.batch.undoes.is_some() => {}
             _ => draft.batch.secrets.extend(secret_flags(self.submission)),
         }
         if !draft.batch.groups.is_empty() {
@@ -193,7 +197,7 @@ impl Admission<'_> {
         }
         draft.batch.save(self.context);
         let mut retried = match work {
-            Work::Retry(id) => self.batches.get(*id).ok().cloned(),
+            Work::Retry(id) => self.batches.with_retries(*id).last().cloned(),
             _ => None,
         };
         if let Some(earlier) = &mut retried {
@@ -242,14 +246,6 @@ impl Admission<'_> {
 
     fn draft(&self, user: &str, reason: Option<&str>) -> Result<Draft, Failure> {
         let mut serial: Serial = self.context.store.get(Kind::Agent, "serial")?.unwrap_or_default();
-        // Its results are out of date, and would have a rebuild run again.
-        if let Work::Retry(id) = self.submission.work
-            && let Some(later) = self.batches.get(id)?.retried_as
-        {
-            return Err(Failure::Failed(format!(
-                "batch {id} has been retried as batch {later}; retry that one"
-            )));
-        }
         let batch = match self.submission.work {
             Work::More(id) | Work::Resume(id) => self.batches.get(id)?.clone(),
             Work::New(_) | Work::Retry(_) | Work::Undo(_) => {
@@ -289,6 +285,11 @@ impl Admission<'_> {
         );
         batch.max_failures = max_failures;
         batch.limits = limits;
+        batch.undoes = match self.submission.work {
+            Work::Undo(undone) => Some(undone),
+            Work::Retry(earlier) => self.batches.get(earlier)?.undoes,
+            Work::New(_) | Work::More(_) | Work::Resume(_) => None,
+        };
         Ok(batch)
     }
 

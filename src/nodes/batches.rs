@@ -34,6 +34,7 @@ pub struct Batch {
     pub max_failures: Option<u32>,
     /// Since it began, or was last resumed.
     pub failures: u32,
+    /// `None` again once retries have repaired every node that failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     last_failure: Option<Time>,
     /// Why it takes no more nodes.
@@ -41,6 +42,9 @@ pub struct Batch {
     /// The flags that gave it secrets, which a retry has to give again.
     pub secrets: BTreeSet<String>,
     pub retried_as: Option<u64>,
+    /// The batch whose former images it puts back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub undoes: Option<u64>,
     /// Results are numbered as they come. A later one for a node replaces an earlier one.
     results: u64,
     #[serde(default)]
@@ -63,7 +67,8 @@ pub struct Batch {
 #[derive(Serialize, Deserialize)]
 pub struct FailedJob {
     pub job: Job,
-    pub payload: Payload,
+    /// `None` if the state file has lost them.
+    pub payload: Option<Payload>,
 }
 
 fn rollout_key(batch: u64, kind: &str, uuid: &str) -> String {
@@ -103,6 +108,7 @@ impl Batch {
             stopped: None,
             secrets: BTreeSet::new(),
             retried_as: None,
+            undoes: None,
             results: 0,
             succeeded: 0,
             limits: None,
@@ -236,12 +242,12 @@ impl Batches {
         self.0.insert(batch.id, batch);
     }
 
-    /// Keeps what `undo` and `resume` need of a job that has ended. `payload` is that of a failed one.
-    pub fn keep(
+    /// Keeps what `undo` and `resume` need of a job that has ended.
+    pub fn note_end(
         &mut self,
         job: &Job,
         outcome: Outcome,
-        payload: Option<Payload>,
+        failed: Option<FailedJob>,
         context: &mut Context,
     ) {
         let Some(batch) = self.0.get_mut(&job.batches[0]) else { return };
@@ -251,11 +257,10 @@ impl Batches {
         {
             // After a `resume`, the record holds the new image already.
             let key = rollout_key(batch.id, "former", &job.node);
-            if !matches!(
-                context.store.get::<serde::de::IgnoredAny>(Kind::Rollout, &key),
-                Ok(Some(_))
-            ) {
-                context.store.put(Kind::Rollout, &key, &former.restorable());
+            match context.store.get::<IgnoredAny>(Kind::Rollout, &key) {
+                Ok(None) => context.store.put(Kind::Rollout, &key, &former.restorable()),
+                Ok(Some(_)) => {}
+                Err(error) => log::error!("{error}"),
             }
         }
         if let (Some(member), Outcome::Succeeded) = (&job.member, outcome) {
@@ -264,13 +269,9 @@ impl Batches {
             });
             batch.node_time = took.or(batch.node_time);
         }
-        if let (Some(payload), None) = (payload, &batch.stopped) {
+        if let (Some(failed), None) = (failed, &batch.stopped) {
             batch.failed.insert(job.node.clone());
-            context.store.put(
-                Kind::Rollout,
-                &rollout_key(batch.id, "failed", &job.node),
-                &FailedJob { job: job.clone(), payload },
-            );
+            context.store.put(Kind::Rollout, &rollout_key(batch.id, "failed", &job.node), &failed);
         }
     }
 
@@ -313,7 +314,7 @@ impl Batches {
     }
 
     /// The batch and its retries, oldest first.
-    fn with_retries(&self, id: u64) -> impl Iterator<Item = &Batch> {
+    pub fn with_retries(&self, id: u64) -> impl Iterator<Item = &Batch> {
         std::iter::successors(self.0.get(&id), |earlier| self.0.get(&earlier.retried_as?))
     }
 
@@ -338,10 +339,17 @@ impl Batches {
         context: &Context,
     ) -> Result<BatchReport, Failure> {
         let mut report = self.report(id, 0, true, jobs, context)?;
+        // The retries of one batch form a chain, so a later link may have nodes that this one has not.
+        let names =
+            |result: &NodeResult| result.uuid.clone().into_iter().chain([result.node.clone()]);
+        let own: BTreeSet<String> = report.results.iter().flat_map(names).collect();
         for retry in self.with_retries(id).skip(1) {
             let before: BTreeMap<String, NodeResult> =
                 report.results.iter().map(|result| (result.node.clone(), result.clone())).collect();
             for mut result in self.report(retry.id, 0, true, jobs, context)?.results {
+                if !names(&result).any(|name| own.contains(&name)) {
+                    continue;
+                }
                 if let Some(earlier) = before.get(&result.node) {
                     result.reason = format!(
                         "{} (in batch {}, after {}: {})",
@@ -399,11 +407,7 @@ impl Batches {
         if with_pending {
             results.extend(jobs.of_batch(id).map(|job| {
                 let outcome = if is_under_way(job) { Outcome::Running } else { Outcome::Queued };
-                let stage = job.member.as_ref().and_then(|member| member.describe());
-                NodeResult::of_job(
-                    job,
-                    outcome.because(stage.or(job.last_problem.clone()).unwrap_or_default()),
-                )
+                NodeResult::of_job(job, outcome.because(job.detail().unwrap_or_default()))
             }));
         }
         keep_latest(&mut results);
@@ -447,12 +451,12 @@ impl Batches {
     }
 
     /// The batches in which a node has failed lately, and which no retry has completed. Newest first.
-    pub fn failures(&self, jobs: &JobTable, now: Time) -> Vec<Finding> {
+    pub fn failures(&self, now: Time) -> Vec<Finding> {
         let mut findings = Vec::new();
         for batch in self.all().rev() {
             let Batch { id, user, failures, last_failure, .. } = batch;
             let is_recent = last_failure.is_some_and(|at| now - at < limits::FAILED_BATCH_SHOWN);
-            if !is_recent || self.has_successful_retry(batch, jobs) {
+            if !is_recent {
                 continue;
             }
             let mut add = |kind, what: String| {
@@ -471,11 +475,32 @@ impl Batches {
         findings
     }
 
-    fn has_successful_retry(&self, batch: &Batch, jobs: &JobTable) -> bool {
-        let last = self.with_retries(batch.id).skip(1).last();
-        last.is_some_and(|retry| {
-            retry.failures == 0 && retry.stopped.is_none() && jobs.count_in_batch(retry.id) == 0
-        })
+    /// Batch `ended` has no job left. Of the batches that it retries, those whose failed nodes have
+    /// now all succeeded are no longer shown as failed.
+    pub fn clear_repaired(
+        &mut self,
+        ended: u64,
+        jobs: &JobTable,
+        context: &mut Context,
+    ) -> Result<(), Failure> {
+        let is_retried = |batch: &&Batch| {
+            batch.last_failure.is_some()
+                && self.with_retries(batch.id).skip(1).any(|retry| retry.id == ended)
+        };
+        for id in self.all().filter(is_retried).map(|batch| batch.id).collect::<Vec<_>>() {
+            let latest = self.report_with_retries(id, jobs, context)?.results.into_iter();
+            let successes = latest.filter(|result| result.outcome.is_success());
+            let repaired: BTreeSet<String> = successes.filter_map(|result| result.uuid).collect();
+            let own = self.report(id, 0, false, jobs, context)?.results.into_iter();
+            let mut failed = own.filter(|result| result.outcome.is_failure());
+            if failed.all(|result| result.uuid.is_some_and(|uuid| repaired.contains(&uuid)))
+                && let Some(batch) = self.0.get_mut(&id)
+            {
+                batch.last_failure = None;
+                batch.save(context);
+            }
+        }
+        Ok(())
     }
 
     /// Forgets the oldest finished batches, down to the limits. The newest always stays.

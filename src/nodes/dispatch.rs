@@ -19,6 +19,7 @@ use crate::call::CallResult;
 use crate::config;
 use crate::engine::{Context, Notice, Outbox, PoolKind, Step};
 use crate::hold::Hold;
+use crate::nodes::rules::Verb;
 use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
 use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::hooks;
@@ -120,7 +121,10 @@ impl Dispatch<'_> {
         let older =
             self.jobs.of_node(&job.node).filter(|other| other.id < job.id && other.is_operating());
         let why = || format!("interrupted by {} in batch {}", job.verb, job.batches[0]);
-        older.map(|older| (older.id, Outcome::Cancelled.because(why()))).collect()
+        // A rollout's node is left half done, so it must count as down, and not get its `after` hook.
+        let outcome =
+            |older: &Job| if older.member.is_some() { Outcome::Failed } else { Outcome::Cancelled };
+        older.map(|older| (older.id, outcome(older).because(why()))).collect()
     }
 
     /// Ends the queued jobs whose time is up. Unless the operator has set that time, a job that waits
@@ -241,6 +245,10 @@ impl Dispatch<'_> {
             && progress::has_interrupted(verb, &waiting, node)
         {
             let verdicts = self.interrupted_by(job);
+            // A resume, a retry or an undo starts from the node as the abort has left it.
+            for (older, _) in verdicts.iter().filter(|_| verb == Verb::Abort) {
+                self.jobs.update(*older, self.context, |older| older.before = node.into());
+            }
             self.ending().end_jobs(verdicts);
         }
         if let Some(&Job { phase: Phase::Ready { at }, expires, .. }) = self.jobs.get(id) {
@@ -329,16 +337,16 @@ impl Dispatch<'_> {
             .map(|permits| self.start_passing_jobs(load, permits))
             .unwrap_or_default();
 
-        let gets_odd_slot = self.gate.gets_odd_slot();
-        let mut is_owed_everywhere = false;
+        let is_gates_turn = self.gate.has_turn();
+        let mut has_unplaced_caller = false;
         self.grant(load, |load, caller| {
-            let is_owed = load.is_owed_to_gate(&caller.placement, gets_odd_slot);
+            let is_owed = load.is_owed_to_gate(&caller.placement, is_gates_turn);
             let fits = load.may_start(caller).is_ok();
-            is_owed_everywhere |= is_owed && !fits && caller.placement.is_none();
+            has_unplaced_caller |= is_owed && !fits && caller.placement.is_none();
             is_owed && fits
         });
         // A caller who needs room at every conductor would never find it if each slot were refilled.
-        if is_owed_everywhere && self.conductors.ring().is_shared() {
+        if has_unplaced_caller && self.conductors.ring().is_shared() {
             load.add(&None, Cost { client: Client::Gate, stage: Stage::Ready, ..Cost::OF_OTHER });
         }
 

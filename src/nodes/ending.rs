@@ -1,14 +1,13 @@
 //! Ending jobs and stopping batches, each of which can lead to the other.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::batches::{Batch, Batches};
+use super::batches::{Batch, Batches, FailedJob};
 use super::cache::NodeCache;
 use super::jobs::{Ended, JobTable};
 use super::records;
 use crate::api::{NodeResult, Results};
 use crate::engine::Context;
-use crate::nodes::rules::Node;
 use crate::nodes::rules::job::Job;
 use crate::outcome::{Outcome, Verdict};
 
@@ -21,7 +20,7 @@ pub struct Ending<'a> {
 impl Ending<'_> {
     /// A job of a rollout runs its hooks first, and is ended again after them.
     pub fn end_jobs(&mut self, verdicts: Vec<(u64, Verdict)>) {
-        let (mut ends, mut payloads) = (Vec::new(), BTreeMap::new());
+        let (mut ends, mut failed) = (Vec::new(), BTreeMap::new());
         for (id, verdict) in verdicts {
             let Some(verdict) =
                 self.jobs.update(id, self.context, |job| job.conclude(verdict)).flatten()
@@ -32,23 +31,26 @@ impl Ending<'_> {
             if let Some(job) =
                 self.jobs.get(id).filter(|job| job.member.is_some() && verdict.outcome.is_failure())
             {
-                let node = Node {
-                    uuid: job.node.as_str().into(),
-                    name: Some(job.name.as_str().into()),
-                    ..Node::default()
-                };
-                payloads.insert(id, records::payload(job, &node, self.context).unwrap_or_default());
+                let payload = records::payload(job, &job.bare_node(), self.context);
+                failed.insert(id, FailedJob { job: job.clone(), payload });
             }
             ends.push((id, verdict));
         }
+        let mut batches = BTreeSet::new();
         for Ended { job, result } in self.jobs.finish(ends, self.context) {
-            self.batches.keep(&job, result.outcome, payloads.remove(&job.id), self.context);
+            self.batches.note_end(&job, result.outcome, failed.remove(&job.id), self.context);
             for id in job.batches {
+                batches.insert(id);
                 if let Some(why) =
                     self.batches.settle(id, &result, self.jobs.count_in_batch(id), self.context)
                 {
                     self.stop_batch(id, &why);
                 }
+            }
+        }
+        for id in batches.into_iter().filter(|id| self.jobs.count_in_batch(*id) == 0) {
+            if let Err(failure) = self.batches.clear_repaired(id, self.jobs, self.context) {
+                log::error!("{failure}");
             }
         }
     }

@@ -118,7 +118,7 @@ pub struct GateQueue {
     slots: BTreeMap<u64, Slot>,
     last_refusal: Option<(Time, Shortage)>,
     /// Whether a job, and not a caller, was the last to get a slot.
-    gets_odd_slot: bool,
+    is_gates_turn: bool,
 }
 
 impl GateQueue {
@@ -144,12 +144,12 @@ impl GateQueue {
         self.slots().filter_map(|slot| slot.caller.uuid())
     }
 
-    pub fn gets_odd_slot(&self) -> bool {
-        self.gets_odd_slot
+    pub fn has_turn(&self) -> bool {
+        self.is_gates_turn
     }
 
     pub fn note_job_started(&mut self) {
-        self.gets_odd_slot = true;
+        self.is_gates_turn = true;
     }
 
     pub fn arrive(&mut self, caller: Caller, context: &mut Context) {
@@ -189,7 +189,7 @@ impl GateQueue {
                 // A caller who has gone is heard of through `GateEvent::Ended`.
                 let _ = caller.verdict.try_send(());
                 self.slots.insert(caller.ticket, Slot { caller, sent: None });
-                self.gets_odd_slot = false;
+                self.is_gates_turn = false;
             }
         }
     }

@@ -5,9 +5,9 @@ use super::cache::NodeCache;
 use super::jobs::JobTable;
 use crate::api::{Failure, Submission, Target, Work};
 use crate::engine::Context;
+use crate::nodes::rules::State;
 use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::rollout::Options;
-use crate::nodes::rules::{State, Verb};
 use crate::secret::Secret;
 
 pub struct Intent {
@@ -52,19 +52,67 @@ pub fn of(
     Ok(Intent { limits: asked.resolve(order.verb, in_service, max_failures), order, max_failures })
 }
 
-/// Fills in the targets of a `resume` or an `undo`, which only the agent knows.
+/// Fills in what only the agent knows of the targets of a `resume`, an `undo` or a `retry`. It runs
+/// when the request arrives, and again just before admission, since the batch may have moved on.
 pub fn complete(
     submission: &mut Submission,
     batches: &Batches,
     jobs: &JobTable,
     context: &Context,
 ) -> Result<(), Failure> {
-    match submission.work {
-        Work::Resume(id) => submission.targets = failed_nodes(id, batches, context)?,
-        Work::Undo(id) => submission.targets = rebuilt_nodes(id, batches, jobs, context)?,
-        Work::New(_) | Work::More(_) | Work::Retry(_) => {}
+    let (id, mut targets) = match submission.work {
+        Work::New(_) => return Ok(()),
+        Work::More(id) | Work::Retry(id) => {
+            return add_former_images(submission, id, batches, context);
+        }
+        Work::Resume(id) => (id, failed_nodes(id, batches, context)?),
+        Work::Undo(id) => (id, rebuilt_nodes(id, batches, jobs, context)?),
+    };
+    let all_planned = || targets.iter().map(|target| (target.node.clone(), true)).collect();
+    let agreed = submission.agreed.get_or_insert_with(all_planned);
+    for target in &mut targets {
+        let Some(was_planned) = agreed.get(&target.node) else {
+            return Err(Failure::Failed(format!(
+                "another node of batch {id} has ended meanwhile, so nothing was done; see `pointsman batch show {id}`, and ask again"
+            )));
+        };
+        target.was_left_out = !was_planned;
+    }
+    submission.targets = targets;
+    Ok(())
+}
+
+/// If batch `id` is an undo, gives each target its former image. The node's record may still name the
+/// image that is being undone.
+fn add_former_images(
+    submission: &mut Submission,
+    id: u64,
+    batches: &Batches,
+    context: &Context,
+) -> Result<(), Failure> {
+    let Some(undone) = batches.get(id)?.undoes else { return Ok(()) };
+    for target in &mut submission.targets {
+        let former = former_payload(undone, &target.node, batches, context)?;
+        let given = target.payload.as_ref().unwrap_or(&submission.payload);
+        if former.is_none() || !given.is_empty() && Some(given) != former.as_ref() {
+            return Err(Failure::Failed(format!(
+                "batch {id} undoes batch {undone}, so its retry takes no image or config drive, and needs that batch to be still listed; use `pointsman node rebuild`"
+            )));
+        }
+        target.payload = former;
     }
     Ok(())
+}
+
+fn former_payload(
+    id: u64,
+    uuid: &str,
+    batches: &Batches,
+    context: &Context,
+) -> Result<Option<Payload>, Failure> {
+    let former = batches.former_image(id, uuid, context)?;
+    Ok(former
+        .map(|image| Payload { instance_info: Some(Secret::new(image.0)), ..Payload::default() }))
 }
 
 fn failed_nodes(id: u64, batches: &Batches, context: &Context) -> Result<Vec<Target>, Failure> {
@@ -77,11 +125,11 @@ fn failed_nodes(id: u64, batches: &Batches, context: &Context) -> Result<Vec<Tar
     let mut targets = Vec::new();
     for uuid in &batch.failed {
         let Some(failed) = batch.failed_job(uuid, context)? else { continue };
-        let payload = (!failed.payload.is_empty()).then_some(failed.payload);
+        let payload = failed.payload.filter(|payload| !payload.is_empty());
         targets.push(Target {
             node: uuid.clone(),
-            shown: Some(failed.job.before),
             is_named: failed.job.is_named,
+            shown: Some(failed.job.before),
             payload,
             ..Target::default()
         });
@@ -96,8 +144,7 @@ fn rebuilt_nodes(
     context: &Context,
 ) -> Result<Vec<Target>, Failure> {
     let batch = batches.get(id)?;
-    let mut retries =
-        std::iter::successors(batch.retried_as, |retry| batches.get(*retry).ok()?.retried_as);
+    let mut retries = batches.with_retries(id).skip(1).map(|retry| retry.id);
     if let Some(retry) = retries.find(|retry| jobs.count_in_batch(*retry) > 0) {
         return Err(Failure::Failed(format!(
             "batch {id} is being retried; run `pointsman batch cancel {retry}` and `pointsman batch wait {retry}` first"
@@ -113,11 +160,7 @@ fn rebuilt_nodes(
     let mut targets = Vec::new();
     for result in report.results {
         let Some(uuid) = result.uuid else { continue };
-        if let (Some(former), Verb::Rebuild) =
-            (batches.former_image(id, &uuid, context)?, report.verb)
-        {
-            let payload =
-                Payload { instance_info: Some(Secret::new(former.0)), ..Payload::default() };
+        if let Some(payload) = former_payload(id, &uuid, batches, context)? {
             targets.push(Target {
                 node: uuid,
                 shown: result.snapshot,

@@ -296,7 +296,7 @@ impl JobTable {
             {
                 result.reason = format!("{}; {erasure}", result.reason);
             }
-            records::keep(&job, result.outcome, context);
+            records::save_evidence(&job, result.outcome, context);
             record_end(job.verb, &result, context);
             ended.push(Ended { job, result });
         }

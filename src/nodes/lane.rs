@@ -223,6 +223,7 @@ impl Nodes {
             Done::Restarted(result) => {
                 self.restarter.finish(&result, context);
                 if result.is_ok() {
+                    self.forget_jam(context);
                     self.resume(context);
                 }
                 self.conductors.restore_caps();
@@ -245,10 +246,9 @@ impl Nodes {
         }
     }
 
-    /// After a pause, the conductor may be another release, and is no longer known to be jammed.
+    /// After a pause, the conductor may be another release.
     pub fn resume(&mut self, context: &mut Context) {
         self.ironic.forget_version();
-        self.forget_jam(context);
         self.reader.distrust_load();
         self.reader.sweep_by(context.now);
     }
@@ -276,7 +276,7 @@ impl Nodes {
     pub fn report(&self, status: &mut Status) {
         self.reporting().add_to(status);
         status.attention.extend(self.batches.pauses(&self.jobs));
-        status.failed_batches = self.batches.failures(&self.jobs, status.now);
+        status.failed_batches = self.batches.failures(status.now);
     }
 
     #[cfg(test)]

@@ -27,7 +27,7 @@ pub fn digests(node: &Node, context: &Context) -> Digests {
 }
 
 /// Stores what a job that has ended leaves known.
-pub fn keep(job: &Job, outcome: Outcome, context: &mut Context) {
+pub fn save_evidence(job: &Job, outcome: Outcome, context: &mut Context) {
     let has_run = matches!(job.phase, Phase::Running { .. });
     let digests = match outcome {
         Outcome::Succeeded if matches!(job.verb, Verb::Undeploy | Verb::Delete) => {

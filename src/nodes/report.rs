@@ -61,11 +61,7 @@ impl Report<'_> {
             batch: job.batches[0],
             phase: phase(job).into(),
             accepted: job.accepted,
-            detail: job
-                .member
-                .as_ref()
-                .and_then(|member| member.describe())
-                .or(job.last_problem.clone()),
+            detail: job.detail(),
         });
         let trouble = cached.trouble.as_ref().map(ToString::to_string);
         let case = self.diagnosis.case(cached);
@@ -128,7 +124,7 @@ impl Report<'_> {
         let mut problems: Vec<String> = cause.iter().map(|cause| cause.summary.into()).collect();
         problems.extend(self.other_problems(cached, case, context.now));
         let mut advice = Vec::new();
-        if self.jam.seems_jammed() {
+        if self.jam.affects(self.view, &node.uuid) {
             advice.push(Advice::say("The conductor is jammed, and only a restart of the conductor helps: it refuses all work until then."));
         }
         advice.extend(cause.into_iter().flat_map(|cause| triage::advise(cause, &[case], tool)));
@@ -159,7 +155,7 @@ impl Report<'_> {
         if cached.is_suspect() {
             problems.push("no conductor holds it; if that lasts, it is stuck".into());
         }
-        if node.is_redacted && (state.is_working() || state.is_waiting()) {
+        if node.is_redacted && state.is_busy() {
             problems.push("not known: its lock and its error are hidden from this login".into());
         }
         if case.symptom().is_none()
@@ -177,8 +173,11 @@ impl Report<'_> {
                 phase(job)
             ));
         }
-        if self.jam.seems_jammed() {
+        let placement = self.view.placement(&node.uuid);
+        if self.jam.affects(self.view, &node.uuid) {
             problems.push("the conductor is jammed".into());
+        } else if self.jam.silences().any(|(silent, _)| *silent == placement) {
+            problems.push("the conductor seems jammed, or its ramdisks' network is down".into());
         }
         if self.view.conductors.health().is_unserved(node) {
             problems.push("no running conductor serves it".into());

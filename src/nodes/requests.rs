@@ -169,8 +169,10 @@ pub fn serve(
         NodeRequest::Explain { name, tool } => {
             lane.reporting().explain(&name, &tool, context).map(Reply::Explanation)
         }
-        NodeRequest::Submit(submission) => {
-            lane.admit(&submission, &answers, None, user, reason, context).map(Reply::Results)
+        NodeRequest::Submit(mut submission) => {
+            intent::complete(&mut submission, &lane.batches, &lane.jobs, context)
+                .and_then(|()| lane.admit(&submission, &answers, None, user, reason, context))
+                .map(Reply::Results)
         }
         NodeRequest::Batches { limit } => {
             lane.batches.list(limit, &lane.jobs, context).map(Reply::Batches)

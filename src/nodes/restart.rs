@@ -63,16 +63,16 @@ impl Restarter {
         let conductor = local_conductor(view, jam);
         let settings = &view.settings.watchdog;
         let now = context.now;
-        let is_ailing = conductor.jammed || conductor.orphans > 0;
+        let needs_restart = conductor.jammed || conductor.orphans > 0;
         // While the conductors cannot be read, no orphan and no jam is known to be the local one's.
-        let is_healthy = conductor.running && !is_ailing;
+        let is_healthy = conductor.running && !needs_restart;
         if !is_healthy {
             self.healthy_since = None;
         }
         if self.is_restarting || view.cache.in_scope().any(CachedNode::is_suspect) {
             return None;
         }
-        if is_ailing {
+        if needs_restart {
             let restart = self.restart(conductor, settings, context);
             self.obstacle = restart.as_ref().err().copied();
             return restart.ok();

@@ -19,7 +19,7 @@ use crate::nodes::rules::hooks::Member;
 use crate::nodes::rules::image::{ImageChange, InstanceInfo};
 use crate::nodes::rules::job::{Job, Phase, Wipe};
 use crate::nodes::rules::order::Payload;
-use crate::nodes::rules::rollout::Groups;
+use crate::nodes::rules::rollout::{Groups, is_down};
 use crate::nodes::rules::watchdog::{Prepare, Repair};
 use crate::nodes::rules::{Node, State, Verb, admission, is_possible_name, recovery, scope};
 use crate::outcome::{Outcome, Verdict};
@@ -158,7 +158,9 @@ impl<'a> Screening<'a> {
     fn lookup(&self, target: &Target, is_full: bool, context: &Context) -> Lookup<'a> {
         let (Diagnosis { cache, conductors, .. }, name) = (self.diagnosis, &target.node);
         // A repair comes straight from a sweep, and a recovery from an examination, however long that took.
+        let lookup = cache.lookup(name, context.now);
         if let Some(cached) = cache.find(name)
+            && !matches!(lookup, Lookup::Unreadable { .. })
             && (self.repair.is_some() || self.batch.order.verb == Verb::Recover && !is_full)
         {
             return Lookup::Found(cached);
@@ -170,7 +172,7 @@ impl<'a> Screening<'a> {
             .any(|payload| payload.instance_info.is_some());
         let needs_groups =
             self.batch.limits.as_ref().is_some_and(|limits| !limits.fields().is_empty());
-        match cache.lookup(name, context.now) {
+        match lookup {
             Lookup::Found(cached) if has_image && cached.node.instance_info.is_none() => {
                 Lookup::Stale
             }
@@ -191,8 +193,14 @@ impl<'a> Screening<'a> {
         let job = jobs.newest_of(&node.uuid)?;
         let (verb, batch) = (job.verb, job.batches[0]);
         let refuse = |reason: String| Some(Decision::End(Outcome::Refused.because(reason)));
-        let ends_its_wait = matches!(self.batch.order.verb, Verb::Abort | Verb::Undeploy)
-            && node.provision_state.is_waiting()
+        let state = &node.provision_state;
+        let is_awaited = match self.batch.order.verb {
+            Verb::Abort => state.is_waiting() || state.is_held(),
+            Verb::Undeploy => state.is_waiting(),
+            Verb::Unhold => state.is_held(),
+            _ => false,
+        };
+        let ends_its_wait = is_awaited
             && matches!(job.phase, Phase::Running { .. })
             && ![Verb::Abort, self.batch.order.verb].contains(&verb);
         if ends_its_wait {
@@ -229,10 +237,8 @@ impl<'a> Screening<'a> {
         if let Some(why) = scope::exclusion(cache.scope(), node) {
             return Err(Outcome::Refused.because(why));
         }
-        let lapse = || target.lapse(node).map_or(Ok(()), |why| Err(Outcome::Skipped.because(why)));
-        let earlier = self.failed_job(node, jobs, batches, context)?;
+        let earlier = self.failed_job(cached, jobs, batches, context)?;
         if let Some(FailedJob { job: failed, .. }) = &earlier {
-            lapse()?;
             job.image.clone_from(&failed.image);
             job.digests = failed.digests.clone();
             job.member = failed
@@ -246,7 +252,9 @@ impl<'a> Screening<'a> {
         let payload =
             target.payload.clone().unwrap_or_default().for_node(&self.submission.payload, node);
         let steps = self.steps(target, cached, &payload, earlier.is_some(), context)?;
-        lapse()?;
+        if let Some(why) = target.lapse(node, &self.submission.work) {
+            return Err(Outcome::Skipped.because(why));
+        }
         if let Some(why) =
             self.preflight().objection(target, node, self.answers, conductors.health())
         {
@@ -305,11 +313,12 @@ impl<'a> Screening<'a> {
     /// The job that a `resume` takes up again on this node.
     fn failed_job(
         &self,
-        node: &Node,
+        cached: &'a CachedNode,
         jobs: &JobTable,
         batches: &Batches,
         context: &Context,
     ) -> Result<Option<FailedJob>, Verdict> {
+        let node = &cached.node;
         let Work::Resume(id) = self.submission.work else { return Ok(None) };
         let unreadable = |error: Failure| Outcome::Refused.because(error.to_string());
         if self.batch.retried_as.is_some() {
@@ -321,7 +330,26 @@ impl<'a> Screening<'a> {
                 return Err(Outcome::Already.because("a retry has done it"));
             }
         }
-        self.batch.failed_job(&node.uuid, context).map_err(|error| unreadable(error.into()))
+        if self.diagnosis.case(cached).is_in_persons_maintenance() {
+            return Err(
+                Outcome::Skipped.because("it is in maintenance, so the rest goes on without it")
+            );
+        }
+        let stored = self.batch.failed_job(&node.uuid, context);
+        let Some(failed) = stored.map_err(|error| unreadable(error.into()))? else {
+            return Ok(None);
+        };
+        if let Some(why) = failed.job.before.change_since_failure(node) {
+            // One that is passed over stops counting as down, so only a person may decide that.
+            let outcome = if is_down(node) { Outcome::Refused } else { Outcome::Skipped };
+            return Err(outcome.because(why));
+        }
+        if failed.payload.is_none() {
+            return Err(
+                Outcome::Refused.because("its arguments cannot be read from the state file")
+            );
+        }
+        Ok(Some(failed))
     }
 
     /// Returns the steps of a repair, a recovery or a repeat. Any other request is its own one step.

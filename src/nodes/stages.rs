@@ -1,6 +1,7 @@
 //! Taking a rollout's job through its hooks and its soak.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::json;
 
@@ -12,7 +13,6 @@ use crate::config::{self, Hook};
 use crate::engine::{Context, Notice, Outbox, PoolKind, Step};
 use crate::hold::Hold;
 use crate::limits;
-use crate::nodes::rules::Node;
 use crate::nodes::rules::hooks::{HookRun, Member, Stage};
 use crate::nodes::rules::job::Job;
 use crate::outcome::Verdict;
@@ -51,20 +51,15 @@ impl Stages<'_> {
 
     fn start_hook(&mut self, job: &Job, member: &Member, hook: Hook) {
         let now = self.context.now;
-        let hooks =
-            match member.hooks.as_deref().map(|name| self.settings.hooks_named(name)).transpose() {
-                Ok(hooks) => hooks,
-                Err(why) => {
-                    self.change(job.id, |member| member.output = vec![why]);
-                    return;
-                }
-            };
+        let section = member.hooks.as_deref().map(|name| self.settings.hooks_named(name));
+        let found = section.as_ref().and_then(|section| section.as_ref().ok());
         let Some((hooks, command)) =
-            hooks.and_then(|hooks| Some((hooks, hooks.command(hook)?.to_vec())))
+            found.and_then(|hooks| Some((hooks, hooks.command(hook)?.to_vec())))
         else {
-            self.change(job.id, |member| {
-                member.end_hook(HookRun::default(), Default::default(), Default::default(), now)
-            });
+            // A hook that is not set passes. One whose whole section has gone fails, so that the
+            // rollout pauses and says so.
+            let run = HookRun { error: section.and_then(Result::err), last_lines: Vec::new() };
+            self.change(job.id, |member| member.end_hook(run, Duration::ZERO, Duration::ZERO, now));
             return;
         };
         // A pause lets a node that is down come back.
@@ -83,15 +78,10 @@ impl Stages<'_> {
         else {
             return;
         };
-        let unread = || {
-            Arc::new(Node {
-                uuid: job.node.as_str().into(),
-                name: Some(job.name.as_str().into()),
-                ..Node::default()
-            })
+        let node = match self.cache.find(&job.node) {
+            Some(cached) => Arc::clone(&cached.node),
+            None => Arc::new(job.bare_node()),
         };
-        let node =
-            self.cache.find(&job.node).map_or_else(unread, |cached| Arc::clone(&cached.node));
         let reason = member.verdict.as_ref().map(|verdict| &verdict.reason);
         let more = json!({"hook": hook, "verb": job.verb, "batch": job.batches[0], "image": job.image, "reason": reason});
         let (id, input) = (job.id, hook_runner::input(&node, more));

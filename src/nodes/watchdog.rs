@@ -113,7 +113,7 @@ impl Watchdog {
 /// Whether the node is seen to be at rest, and has not failed.
 fn is_healthy(node: &Node) -> bool {
     let state = &node.provision_state;
-    !node.is_unreadable() && !state.is_failed() && !state.is_working() && !state.is_waiting()
+    !node.is_unreadable() && !state.is_failed() && !state.is_busy()
 }
 
 /// The repairs that the settings allow for what the last readings show.

@@ -268,6 +268,11 @@ impl Conductor {
             Some(work) => {
                 self.record_error(number, format!("By request, the {work} was aborted."), now);
             }
+            None if state == "active" => {
+                self.edit(number, |node| (node.target, node.run) = (Some(target), None));
+                let error = "By request, the service operation was aborted";
+                self.record_error(number, error.into(), now);
+            }
             None => self.edit(number, |node| (node.target, node.run) = (Some(target), None)),
         }
         self.enter(number, state, now);

@@ -315,6 +315,7 @@ impl<'a> Change<'a> {
             verb: order.verb,
             work: Work::New(order),
             payload,
+            agreed: None,
         };
         run.start(targets, chosen)
     }

@@ -26,6 +26,8 @@ pub struct Run<'a> {
     pub verb: Verb,
     pub work: Work,
     pub payload: Payload,
+    /// See [`Submission::agreed`].
+    pub agreed: Option<BTreeMap<String, bool>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,7 +107,7 @@ impl Run<'_> {
         targets: &[Target],
         mode: Mode,
     ) -> Result<(), Failure> {
-        let Results { batch, limits, results } = self.submit(targets, mode)?;
+        let Results { batch, limits, results, .. } = self.submit(targets, mode)?;
         progress.batch = batch.or(progress.batch);
         progress.limits = limits;
         progress.update(results);
@@ -123,6 +125,7 @@ impl Run<'_> {
             };
             let count = targets.iter().take(limits::REQUEST_NODES).take_while(fits).count();
             let (part, rest) = targets.split_at(count.max(1).min(targets.len()));
+            let is_first = !matches!(self.work, Work::More(_));
             let submission = Submission {
                 payload: self.payload.clone(),
                 max_failures: self.limits.max_failures,
@@ -131,6 +134,7 @@ impl Run<'_> {
                 more_to_come: rest.len(),
                 skips_preflight: self.options.no_preflight || mode == Mode::Snapshot,
                 dry_run: mode != Mode::Real,
+                agreed: self.agreed.clone(),
                 ..Submission::new(self.work.clone(), part.into())
             };
             let answer = ask!(
@@ -145,6 +149,11 @@ impl Run<'_> {
             if let Some(id) = answer.batch {
                 self.work = Work::More(id);
                 all.batch = Some(id);
+            }
+            if self.agreed.is_none() && is_first {
+                for gap in &answer.unchecked {
+                    self.out.aside(format_args!("note: {gap}"));
+                }
             }
             all.limits = all.limits.or(answer.limits);
             all.results.append(&mut answer.results);
@@ -177,6 +186,11 @@ impl Run<'_> {
     /// Shows what the verb would do, and asks. Only what was shown goes ahead.
     fn confirm(&mut self, targets: &mut [Target], harm: &str) -> Result<(), Failure> {
         let Results { limits, results, .. } = self.plan(targets, Mode::Plan)?;
+        let entry = |result: &NodeResult| {
+            let node = result.uuid.as_ref().unwrap_or(&result.node);
+            (node.clone(), result.outcome == Outcome::Planned)
+        };
+        self.agreed = Some(results.iter().map(entry).collect());
         let planned: Vec<&NodeResult> =
             results.iter().filter(|result| result.outcome == Outcome::Planned).collect();
         if planned.iter().all(|result| result.is_check_only) {

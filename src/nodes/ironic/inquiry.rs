@@ -16,6 +16,8 @@ use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::rollout::Groups;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::Reply;
+use crate::redact::without_secrets;
+use crate::text::some_of;
 
 const IMAGE_SERVER_TIMEOUT: Duration = Duration::from_secs(3);
 const REDIRECTS: usize = 5;
@@ -44,7 +46,7 @@ pub enum ImageFrom {
     Nowhere,
 }
 
-/// Only definite answers. The conductor may reach what the agent cannot.
+/// Only a definite answer refuses a node. The conductor may reach what the agent cannot.
 #[derive(Debug, Default)]
 pub struct Answers {
     pub fields: Groups,
@@ -53,6 +55,8 @@ pub struct Answers {
     pub lacks_runbook: bool,
     /// Why a node is sure to be refused, by UUID.
     pub rejections: BTreeMap<String, String>,
+    /// What got no definite answer, in words.
+    pub unchecked: Vec<String>,
 }
 
 impl Inquiry {
@@ -75,22 +79,39 @@ impl Inquiry {
         let began = Instant::now();
         let has_time = || began.elapsed() < limits::PREFLIGHT_TIME;
         let mut silent_hosts = BTreeSet::new();
-        for url in self.urls.into_iter().take_while(|_| has_time()) {
-            if let Some(status @ (404 | 410)) = head(web, &url, &mut silent_hosts) {
-                answers.missing_urls.insert(url, status);
+        let mut unchecked_urls = Vec::new();
+        for url in self.urls {
+            match has_time().then(|| head(web, &url, &mut silent_hosts)).flatten() {
+                Some(200..300) => {}
+                Some(status @ (404 | 410)) => drop(answers.missing_urls.insert(url, status)),
+                _ if url.starts_with("http") => unchecked_urls.push(without_secrets(&url)),
+                _ => {}
             }
+        }
+        if !unchecked_urls.is_empty() {
+            let urls = some_of(&unchecked_urls, unchecked_urls.len(), 3);
+            answers.unchecked.push(format!(
+                "the agent cannot tell whether {urls} exists, so a wrong address shows only when a node fails"
+            ));
         }
         if let Some(name) = &self.runbook {
             answers.lacks_runbook =
                 matches!(api.find::<Value>(&format!("/v1/runbooks/{}", escape(name))), Ok(None));
         }
+        let mut unvalidated = self.validations.len();
         for validation in self.validations.into_iter().take_while(|_| has_time()) {
             match rejection(api, &validation) {
-                Ok(Some(why)) => drop(answers.rejections.insert(validation.uuid, why)),
+                Ok(why) => {
+                    unvalidated -= 1;
+                    answers.rejections.extend(why.map(|why| (validation.uuid, why)));
+                }
                 // Each further call would wait as long.
                 Err(Fault::Lost(_)) => break,
-                Ok(None) | Err(_) => {}
+                Err(_) => {}
             }
+        }
+        if unvalidated > 0 {
+            answers.unchecked.push(format!("Ironic has not validated {unvalidated} of the nodes"));
         }
         Ok(answers)
     }

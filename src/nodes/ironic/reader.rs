@@ -453,7 +453,7 @@ pub fn children(version: u32) -> &'static str {
 /// Whether a node that runs no operation is locked, or is available and claimed.
 fn is_held_at_rest(node: &Node) -> bool {
     let state = &node.provision_state;
-    node.reservation.is_some() && !state.is_working() && !state.is_waiting()
+    node.reservation.is_some() && !state.is_busy()
         || node.instance_uuid.is_some() && *state == State::Available
 }
 

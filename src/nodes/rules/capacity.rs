@@ -62,7 +62,9 @@ pub fn priority_of(verb: Verb) -> Option<Priority> {
 
 /// `None` if the job costs nothing. `last` is the last reading of its node, however old.
 pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
-    let is_locked = last.and_then(|seen| seen.node).is_some_and(|node| node.reservation.is_some());
+    let node = last.and_then(|seen| seen.node);
+    let is_locked = node.is_some_and(|node| node.reservation.is_some());
+    let is_held = node.is_some_and(|node| node.provision_state.is_held());
     match job.phase {
         _ if !job.is_operating() => None,
         Phase::Queued => None,
@@ -73,6 +75,8 @@ pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
         Phase::Sending => Some(Stage::Calling),
         // Ironic only notes an abort of a step that cannot be broken off.
         Phase::Running { .. } if job.verb == Verb::Abort && !is_locked => None,
+        // The `unhold` that it waits for needs the slot.
+        Phase::Running { .. } if is_held && !job.before.state.is_held() => None,
         Phase::Running { at } if !job.verb.is_power() => Some(sent_stage(at, last)),
         Phase::Running { .. } | Phase::Unsure { .. } => Some(Stage::Working),
     }
@@ -234,10 +238,10 @@ impl Load {
     }
 
     /// While jobs wait too, the gate gets half of the slots that other clients leave.
-    pub fn is_owed_to_gate(&self, placement: &Placement, gets_odd_slot: bool) -> bool {
+    pub fn is_owed_to_gate(&self, placement: &Placement, is_gates_turn: bool) -> bool {
         self.conductors.get(placement).is_some_and(|usage| {
             let slots = usage.cap.saturating_sub(usage.slots(Client::Other, Stage::Ready));
-            let half = if gets_odd_slot { slots.div_ceil(2) } else { slots / 2 };
+            let half = if is_gates_turn { slots.div_ceil(2) } else { slots / 2 };
             usage.slots(Client::Gate, Stage::Ready) < half
         })
     }
@@ -447,7 +451,7 @@ mod tests {
 
     #[test]
     fn the_gate_is_owed_half_of_the_slots_that_other_clients_leave() {
-        for (others, callers, gets_odd_slot, is_owed) in [
+        for (others, callers, is_gates_turn, is_owed) in [
             (0, 3, false, true),
             (0, 4, false, false),
             (3, 1, false, true),
@@ -463,7 +467,7 @@ mod tests {
             add(&mut load, 2, &applicant(Client::Job, "a", None), Stage::Working);
             add(&mut load, 2, &caller, Stage::Blocked);
             load.admit(&Applicant { shares_slot: true, ..caller.clone() });
-            let found = load.is_owed_to_gate(&caller.placement, gets_odd_slot);
+            let found = load.is_owed_to_gate(&caller.placement, is_gates_turn);
             assert_eq!(found, is_owed, "{others} others, {callers} callers");
         }
     }

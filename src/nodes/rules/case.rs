@@ -123,18 +123,13 @@ impl<'a> Case<'a> {
         self.persons_reason().is_some() || self.symptom() == Some(Symptom::Hold)
     }
 
-    /// A person who sets a reason on a faulted node leaves its `fault` as it is.
     pub fn persons_reason(self) -> Option<&'a str> {
-        let node = self.node;
-        let reason =
-            node.maintenance_reason.as_deref().filter(|reason| !reason.trim().is_empty())?;
-        let recorded = self.details.and_then(|details| details.error.as_deref());
-        let is_ironics = node.fault.is_some()
-            && (node.is_redacted
-                || [node.last_error.as_deref(), recorded].contains(&Some(reason))
-                || reason.contains(&*node.uuid)
-                || IRONICS_REASONS.iter().any(|start| reason.starts_with(start)));
-        (node.maintenance && !is_ironics).then_some(reason)
+        persons_reason(self.node, self.details.and_then(|details| details.error.as_deref()))
+    }
+
+    /// Whether a person has put it in maintenance, with a reason or without. Only a person ends that.
+    pub fn is_in_persons_maintenance(self) -> bool {
+        self.node.maintenance && (self.node.fault.is_none() || self.persons_reason().is_some())
     }
 
     /// What went wrong, in Ironic's own words.
@@ -201,9 +196,8 @@ impl<'a> Case<'a> {
 
     pub fn is_locked_for_long(self) -> bool {
         let state = &self.node.provision_state;
-        let is_at_rest = !state.is_working() && !state.is_waiting();
         self.node.reservation.is_some()
-            && (is_at_rest && self.node.updated_at.is_some() || *state == State::Verifying)
+            && (!state.is_busy() && self.node.updated_at.is_some() || *state == State::Verifying)
             && self.untouched_for() > BMC_TIME
     }
 
@@ -336,6 +330,18 @@ impl<'a> Case<'a> {
         }
         lines
     }
+}
+
+/// The reason for the node's maintenance, unless Ironic wrote it. A person who sets a reason on a
+/// faulted node leaves its `fault` as it is. `recorded` is the last error in its history, if known.
+pub fn persons_reason<'a>(node: &'a Node, recorded: Option<&str>) -> Option<&'a str> {
+    let reason = node.maintenance_reason.as_deref().filter(|reason| !reason.trim().is_empty())?;
+    let is_ironics = node.fault.is_some()
+        && (node.is_redacted
+            || [node.last_error.as_deref(), recorded].contains(&Some(reason))
+            || reason.contains(&*node.uuid)
+            || IRONICS_REASONS.iter().any(|start| reason.starts_with(start)));
+    (node.maintenance && !is_ironics).then_some(reason)
 }
 
 /// The name in "Deploy step deploy.write_image failed", or in a step's dictionary.

@@ -213,6 +213,12 @@ impl Job {
         }
     }
 
+    /// Its node with only a name and a UUID, for where there is no reading.
+    pub fn bare_node(&self) -> Node {
+        let (uuid, name) = (self.node.as_str().into(), Some(self.name.as_str().into()));
+        Node { uuid, name, ..Node::default() }
+    }
+
     /// Whether the verb is on its way to Ironic, or there.
     pub fn is_sent(&self) -> bool {
         !matches!(self.phase, Phase::Queued | Phase::Ready { .. })
@@ -230,6 +236,12 @@ impl Job {
 
     pub fn tears_down_a_wait(&self) -> bool {
         self.verb == Verb::Undeploy && self.before.state.is_waiting()
+    }
+
+    /// What it waits for, if there is more to say than its phase.
+    pub fn detail(&self) -> Option<String> {
+        let stage = self.member.as_ref().and_then(|member| member.describe());
+        stage.or(self.last_problem.clone())
     }
 
     /// Its next call, in words.
@@ -636,6 +648,12 @@ impl Job {
         let Some(node) = seen.node else { return self.node_is_gone(seen) };
         if node.provision_state == State::CleanWait && self.erasure.is_some() {
             self.erasure = Some(Erasure::On);
+        }
+        // A rollout must not hand a node back to service, or start the next, while it is held.
+        if self.member.is_some() && node.provision_state.is_held() {
+            self.last_problem =
+                Some("it is at a hold step; `pointsman node unhold` continues".into());
+            return Next::Wait;
         }
         let Some(verdict) = progress::verdict(self.verb, &self.before, node, seen.trouble) else {
             return Next::Wait;

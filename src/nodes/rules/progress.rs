@@ -31,9 +31,11 @@ pub fn verdict(
         && !has_interrupted(verb, &before.state, node)
     {
         Outcome::Failed.because(format!("it went on to {state} before the abort took effect"))
-    } else if verb.has_reached(node) {
-        Outcome::Succeeded.because(state.as_str())
-    } else if state.is_failed() || *state == before.state {
+    } else if verb.has_reached(node) && !has_failed_service(verb, before, node) {
+        let is_unsure = node.is_redacted && verb == Verb::Service;
+        let caveat = if is_unsure { "; an abort by others is hidden from this login" } else { "" };
+        Outcome::Succeeded.because(format!("{state}{caveat}"))
+    } else if state.is_failed() || *state == before.state || verb.has_reached(node) {
         Outcome::Failed.because(node.condition())
     } else {
         Outcome::Unknown.because(format!("it ended in {state}; someone else may have moved it"))
@@ -46,16 +48,38 @@ fn is_under_way(verb: Verb, before: &Snapshot, node: &Node) -> bool {
         Verb::SetMaintenance | Verb::EndMaintenance => false,
         // Ironic answers first and changes the state later.
         Verb::Abort | Verb::Unhold if !before.has_moved(node) => true,
-        _ => node.provision_state.is_working() || node.provision_state.is_waiting(),
+        // After an abort, the node is `active` before Ironic has booted it back into its instance.
+        _ if ends_service(verb, before) && node.provision_state == State::Active => {
+            node.reservation.is_some()
+        }
+        _ => node.provision_state.is_busy(),
     }
+}
+
+fn ends_service(verb: Verb, before: &Snapshot) -> bool {
+    use State::{ServiceFailed, ServiceHold, ServiceWait};
+    verb == Verb::Service || matches!(before.state, ServiceWait | ServiceHold | ServiceFailed)
+}
+
+/// A service that is aborted leaves the node `active` too, and so does an abort that fails.
+fn has_failed_service(verb: Verb, before: &Snapshot, node: &Node) -> bool {
+    let Some(error) = node.last_error.as_deref() else { return false };
+    let is_as_asked = verb == Verb::Abort && error.starts_with("By request");
+    ends_service(verb, before) && !is_as_asked && !node.was_refused()
 }
 
 fn power_verdict(verb: Verb, node: &Node) -> Verdict {
     let power = node.power_state.as_deref().unwrap_or("power unknown");
-    // Ironic clears `last_error` when a power change begins, and a failed reboot may leave the power on.
-    let has_failed = verb == Verb::Reboot && node.last_error.is_some();
+    // Ironic clears `last_error` when a power change begins. If the BMC then fails, the record keeps
+    // its old power state, which may be the one that was asked for, and stale.
+    let has_failed = match node.last_error.as_deref() {
+        Some(error) => verb == Verb::Reboot || error.contains("power"),
+        None => false,
+    };
     if verb.has_reached(node) && !has_failed {
-        return Outcome::Succeeded.because(power);
+        let caveat =
+            if node.is_redacted { "; a BMC's error is hidden from this login" } else { "" };
+        return Outcome::Succeeded.because(format!("{power}{caveat}"));
     }
     let cause = node.last_error.as_deref().unwrap_or("Ironic gives no cause");
     Outcome::Failed.because(format!("{power}: {cause}"))
@@ -82,7 +106,9 @@ pub fn has_interrupted(verb: Verb, waiting: &State, node: &Node) -> bool {
     match verb {
         Verb::Undeploy => shows_tear_down(node),
         // This goes on to `active`, as a service that succeeds does.
-        Verb::Abort if *waiting == State::ServiceWait => !state.is_waiting() && !state.is_working(),
+        Verb::Abort if matches!(waiting, State::ServiceWait | State::ServiceHold) => {
+            !state.is_busy() && !state.is_held()
+        }
         Verb::Abort => state.is_failed(),
         _ => false,
     }

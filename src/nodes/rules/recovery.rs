@@ -14,15 +14,12 @@ pub fn plan(case: Case<'_>, wanted: &Recovery, version: u32) -> Result<Repair, V
     let (node, state) = (case.node, &case.node.provision_state);
     let refuse = |reason: String| Err(Outcome::Refused.because(reason));
     let Some(cause) = cause::diagnose(case) else {
-        if wanted.to.as_ref().is_none_or(|goal| goal == state)
-            && !state.is_working()
-            && !state.is_waiting()
-        {
+        if wanted.to.as_ref().is_none_or(|goal| goal == state) && !state.is_busy() {
             return Err(Outcome::Already.because(format!("{state}, and nothing is wrong with it")));
         }
         return refuse(format!("it is {state} and has not failed; use the verb that you mean"));
     };
-    if node.maintenance && (node.fault.is_none() || case.persons_reason().is_some()) {
+    if case.is_in_persons_maintenance() {
         return refuse(
             "a person has put it in maintenance; `pointsman node maintenance unset` ends that"
                 .into(),
@@ -68,11 +65,10 @@ pub fn plan(case: Case<'_>, wanted: &Recovery, version: u32) -> Result<Repair, V
 /// The steps that repeat a `verb` which has failed, where the verb alone will not do.
 pub fn repeat(case: Case<'_>, verb: Verb) -> Option<Repair> {
     let node = case.node;
-    let is_ironics = node.maintenance && node.fault.is_some() && case.persons_reason().is_none();
-    if node.maintenance && !is_ironics {
+    if case.is_in_persons_maintenance() {
         return None;
     }
-    let prepare = is_ironics.then_some(Prepare::EndMaintenance);
+    let prepare = node.maintenance.then_some(Prepare::EndMaintenance);
     match (&node.provision_state, verb) {
         (State::CleanFailed, Verb::Clean | Verb::Provide) => {
             Some(Repair { prepare, verb: Verb::Manage, then: Some(verb) })

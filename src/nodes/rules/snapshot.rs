@@ -77,6 +77,20 @@ impl Snapshot {
         if self.has_moved(node) {
             return Some(format!("someone else has moved it, and it is {now} again"));
         }
+        self.change_of_hands(node)
+    }
+
+    /// The same for the node of a job that has failed. If it was stuck then, it may since have been
+    /// moved to a failed state, by a restart of its conductor or by an abort.
+    pub fn change_since_failure(&self, node: &Node) -> Option<String> {
+        if self.state.is_busy() && node.provision_state.is_failed() {
+            self.change_of_hands(node)
+        } else {
+            self.change(node)
+        }
+    }
+
+    fn change_of_hands(&self, node: &Node) -> Option<String> {
         if let Some(Projects { owner, lessee }) = &self.projects {
             for (role, then, now) in
                 [("owner", owner, &node.owner), ("lessee", lessee, &node.lessee)]

@@ -97,6 +97,11 @@ impl State {
         matches!(self, DeployWait | CleanWait | InspectWait | RescueWait | ServiceWait)
     }
 
+    /// An operation is under way.
+    pub fn is_busy(&self) -> bool {
+        self.is_working() || self.is_waiting()
+    }
+
     /// The node waits for a person.
     pub fn is_held(&self) -> bool {
         matches!(self, Self::DeployHold | Self::CleanHold | Self::ServiceHold)

@@ -173,6 +173,10 @@ fn no_harm_unasked_repairs_never_undeploy_an_active_node_or_skip_a_wipe() {
     assert_eq!(repair(&Node { automated_clean: Some(false), ..failed.clone() }), None);
     let parked = Node { maintenance: true, ..failed };
     assert_eq!(repair(&parked), None);
+    let maintenance_reason = Some("disk on order".into());
+    let fault = Some("clean failure".into());
+    let taken_over = Node { uuid: "0a1b".into(), fault, maintenance_reason, ..parked.clone() };
+    assert_eq!(repair(&taken_over), None);
     assert_eq!(
         repair(&Node { fault: Some("clean failure".into()), ..parked }).unwrap().0,
         Some(Prepare::EndMaintenance)

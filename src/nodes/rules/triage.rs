@@ -68,7 +68,7 @@ pub fn group<'a>(cases: impl Iterator<Item = Case<'a>>, tool: &Tool) -> Vec<Grou
             continue;
         };
         let kind_of_error = (cause.remedy == Remedy::Unknown).then(|| signature(case));
-        let key = (cause.id, case.persons_reason(), kind_of_error);
+        let key = (cause.id, case.is_acknowledged(), case.persons_reason(), kind_of_error);
         unwell.entry(key).or_insert((cause, Vec::new())).1.push(case);
     }
     let mut groups: Vec<_> = unwell.into_values().collect();

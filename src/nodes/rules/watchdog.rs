@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::case::Symptom;
+use super::case::{Symptom, persons_reason};
 use super::steps::Step;
 use super::{Node, State, Verb};
 use crate::budget::{Budget, Cooling};
@@ -81,9 +81,7 @@ pub fn diagnose(
         _ if looks_orphaned(node) => {
             (orphaned_for >= rules.confirm_after).then_some(Trouble::Orphan)
         }
-        _ if (state.is_waiting() || state.is_working()) && still > time_limit => {
-            Some(Trouble::NoProgress(time_limit))
-        }
+        _ if state.is_busy() && still > time_limit => Some(Trouble::NoProgress(time_limit)),
         _ if state.is_waiting() => {
             let (step, running_for) = step?;
             let time_limit = step.time_limit(rules.wait_timeout);
@@ -123,8 +121,9 @@ pub fn repair(
     rules: &Watchdog,
 ) -> Option<Repair> {
     let state = &node.provision_state;
-    let by_ironic =
-        *trouble == Trouble::FailedClean && node.fault.as_deref() == Some("clean failure");
+    let by_ironic = *trouble == Trouble::FailedClean
+        && node.fault.as_deref() == Some("clean failure")
+        && persons_reason(node, None).is_none();
     if node.claim().is_some() || node.protected || node.maintenance && !by_ironic {
         return None;
     }

@@ -214,3 +214,30 @@ fn good_news_is_true_a_mistyped_name_fails_beside_a_filter_and_a_manifest_takes_
     let deploy = format!("node deploy {} --manifest m.json --dry-run", uuid.as_str().unwrap());
     agent.run(&deploy).exits(0).says("file:///new");
 }
+
+#[test]
+fn good_news_is_true_a_node_that_fails_after_a_retry_is_shown_and_can_be_retried_too() {
+    let site = Site::start(Options::default(), 2, "");
+    let Site { agent, ironic, .. } = &site;
+    let failed_batches = || agent.json("status")["failed_batches"].as_array().unwrap().len();
+    ironic.patch("node-0000", "/driver_info/lab_deploy", "fail");
+    ironic.patch("node-0001", "/driver_info/lab_deploy", "wait");
+    agent.run("node deploy node-0000 node-0001").exits(0);
+    agent.until("batch show 1", |batch| batch["pending"] == 1);
+    let mend = |node| {
+        wait_for("its lock to go", || ironic.node(node)["reservation"].is_null().then_some(()));
+        ironic.patch(node, "/driver_info", json!({}));
+    };
+    mend("node-0000");
+    agent.run("batch retry 1 --yes --wait").exits(0).says("1 succeeded");
+    assert_eq!(failed_batches(), 0);
+
+    wait_for("the wait", || (site.state("node-0001") == "wait call-back").then_some(()));
+    assert_eq!(ironic.provision("node-0001", "abort").0, 202);
+    agent.run("batch wait 1").exits(1);
+    assert_eq!(failed_batches(), 1);
+    mend("node-0001");
+    agent.run("batch retry 1 --yes --wait").exits(0).says("1 succeeded");
+    assert_eq!((failed_batches(), site.changes("node-0000").len()), (0, 2));
+    assert_eq!(agent.json("batch report 2")["results"].as_array().unwrap().len(), 1);
+}

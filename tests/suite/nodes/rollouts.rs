@@ -32,6 +32,18 @@ fn fleet(count: usize) -> Site {
     site
 }
 
+fn change_settings(site: &Site, old: &str, new: &str) {
+    let config = std::fs::read_to_string(site.agent.path("pointsman.toml")).unwrap();
+    site.agent.write("pointsman.toml", &config.replace(old, new));
+    site.agent.run("reload").exits(0);
+}
+
+/// Makes the node's drain last until its file is removed, however slow the machine is.
+fn prolong_drain(site: &Site, node: &str) {
+    change_settings(site, r#""3s""#, r#""5m""#);
+    site.agent.write(node, "");
+}
+
 fn rebuilds(site: &Site) -> Vec<String> {
     let requests = site.proxy.requests().into_iter();
     requests
@@ -92,6 +104,7 @@ fn no_harm_unasked_a_slip_costs_no_node() {
     // The conductor may have a login that the agent has not.
     rebuild(&format!("--image {} --checksum {SUM} --dry-run", url("private")))
         .exits(0)
+        .says("cannot tell whether http")
         .says("round 3: active; file:///old-2 -> http")
         .says("1 first as a canary; at most 1 down at once");
     assert!(server.requests().iter().all(|call| call.method == "HEAD"));
@@ -129,11 +142,7 @@ fn a_failed_check_costs_one_canary_resume_keeps_the_limits_across_a_crash_and_un
     site.agent.run("status --check").exits(1).says("paused with 8 nodes left");
 
     std::fs::remove_file(site.agent.path("sick")).unwrap();
-    // This drain has to last until the crash, however slow the machine is.
-    let config = std::fs::read_to_string(site.agent.path("pointsman.toml")).unwrap();
-    site.agent.write("pointsman.toml", &config.replace(r#""3s""#, r#""5m""#));
-    site.agent.run("reload").exits(0);
-    site.agent.write("node-0004", "");
+    prolong_drain(&site, "node-0004");
     site.agent.run("batch resume spring").exits(0);
     wait_for("a drain", || {
         hook_log(&site).iter().any(|(_, node)| node == "node-0004").then_some(())
@@ -221,6 +230,7 @@ fn a_rollout_waits_for_a_person_a_neighbour_and_its_conductor() {
         (proxy.requests().iter().filter(|call| call.status == Some(503)).count() > 2).then_some(())
     });
     agent.run("batch pause 3").exits(0).says("has paused it");
+    agent.until("status", |status| status["nodes"]["busy_workers"] == 0);
     proxy.set_rule(|_| Rule::Pass);
     agent.await_sweeps("nodes", 3);
     assert_eq!(rebuilds(&site).len(), 1);
@@ -245,7 +255,7 @@ fn reboots_go_one_rack_after_another_and_a_cancel_hands_a_drained_node_back() {
         .collect();
     assert_eq!(order, ["0", "3", "1", "4", "2", "5"]);
 
-    site.agent.write("node-0000", "");
+    prolong_drain(&site, "node-0000");
     site.agent.run("node rebuild node-0000 --hooks app").exits(0);
     wait_for("the drain", || (hook_log(&site).len() == 13).then_some(()));
     site.agent.run("batch cancel 3").exits(0);
@@ -316,4 +326,83 @@ fn no_harm_unasked_a_command_that_is_interrupted_during_its_checks_starts_nothin
     drop(release);
     wait_for("the checks", || site.agent.log().contains("the request is dropped").then_some(()));
     assert_eq!(site.agent.json("batch list").as_array().unwrap().len(), 1);
+}
+
+/// Three nodes, whose rollout is batch 2 and has paused, as its canary was aborted.
+fn aborted_rollout() -> Site {
+    let site = fleet(3);
+    let Site { agent, ironic, .. } = &site;
+    ironic.patch("node-0000", "/driver_info/lab_deploy", "wait");
+    agent.run("node rebuild node-* --hooks app --yes").exits(0);
+    agent.until("node show node-0000", |node| {
+        node["provision_state"] == "wait call-back" && node["job"]["phase"] == "running"
+    });
+    agent.run("node abort node-0000 --wait").exits(0);
+    agent.run("batch wait 2").exits(1).says("interrupted by abort").says("is paused");
+    let hooks: Vec<String> = hook_log(&site).into_iter().map(|(hook, _)| hook).collect();
+    assert_eq!((hooks.join(" "), rebuilds(&site).len()), ("before failed".into(), 1));
+    wait_for("its lock to go", || ironic.node("node-0000")["reservation"].is_null().then_some(()));
+    ironic.patch("node-0000", "/driver_info", json!({}));
+    site
+}
+
+#[test]
+fn an_aborted_node_pauses_its_rollout_and_a_resume_takes_it_up() {
+    let site = aborted_rollout();
+    site.agent.run("batch resume 2 --yes --wait").exits(0).says("3 succeeded");
+    assert_eq!(rebuilds(&site).len(), 4);
+}
+
+#[test]
+fn no_harm_unasked_a_rollout_goes_on_without_a_node_in_maintenance_which_a_retry_takes_up_later() {
+    let site = aborted_rollout();
+    let agent = &site.agent;
+    agent.run("node maintenance set node-0000 --reason disk").exits(0);
+    agent.run("batch resume 2 --yes --wait").exits(1).says("2 succeeded, 1 skipped");
+    assert_eq!(rebuilds(&site).len(), 3);
+    agent.run("node maintenance unset node-0000").exits(0);
+    agent.run("batch retry 2 --yes --wait").exits(0).says("1 succeeded");
+}
+
+#[test]
+fn no_harm_unasked_a_node_that_someone_has_rebuilt_is_skipped_by_the_resume_and_then_by_the_undo() {
+    let site = fleet(2);
+    let agent = &site.agent;
+    agent.write("sick", "");
+    agent.run("node rebuild node-* --image file:///new --hooks app --yes --wait").exits(1);
+    std::fs::remove_file(agent.path("sick")).unwrap();
+    agent.run("node rebuild node-0000 --image file:///theirs --wait").exits(0);
+    agent.run("batch resume 2 --yes --wait").says("1 succeeded, 1 skipped");
+    agent.run("batch undo 2 --yes --wait").says("1 succeeded, 1 skipped");
+    assert_eq!(images(&site), ["file:///theirs", "file:///old-1"]);
+}
+
+#[test]
+fn good_news_is_true_the_retry_of_an_undo_writes_the_former_image() {
+    let site = fleet(2);
+    let (agent, old) = (&site.agent, images(&site));
+    agent.run("node rebuild node-* --image file:///bad --yes --wait").exits(0);
+    agent.run("pause").exits(0);
+    agent.run("batch undo 2 --yes").exits(0);
+    agent.run("batch cancel 3").exits(0);
+    agent.run("resume").exits(0);
+    agent.run("batch retry 3 --yes --image file:///other").exits(1).says("undoes batch 2");
+    agent.run("batch retry 3 --yes --wait").exits(0).says("2 succeeded");
+    assert_eq!(images(&site), old);
+}
+
+#[test]
+fn good_news_is_true_a_rollout_whose_hooks_have_left_the_settings_pauses_and_can_be_resumed() {
+    let site = fleet(2);
+    let agent = &site.agent;
+    prolong_drain(&site, "node-0000");
+    agent.run("node rebuild node-* --hooks app --yes").exits(0);
+    wait_for("the drain", || hook_log(&site).pop());
+    change_settings(&site, "[hooks.app]", "[hooks.renamed]");
+    std::fs::remove_file(agent.path("node-0000")).unwrap();
+    agent.run("batch wait 2").exits(1).says("[hooks.app]").says("is paused");
+    agent.run("status --check").exits(1);
+    change_settings(&site, "[hooks.renamed]", "[hooks.app]");
+    agent.run("batch resume 2 --wait").exits(0).says("2 succeeded");
+    assert_eq!(rebuilds(&site).len(), 2);
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Site, outcomes};
-use crate::support::{Agent, Options, Rule};
+use crate::support::{Agent, Options, Rule, wait_for};
 
 /// A shell with a `clouds.yaml`, and no agent or configuration.
 fn shell(site: &Site) -> Agent {
@@ -20,6 +20,9 @@ fn fail(site: &Site, step: &str, verb: &str, nodes: &str) {
     }
     site.agent.run(&format!("node {verb} {nodes} --wait")).exits(1);
     for node in nodes.split(' ') {
+        wait_for("its lock to go", || {
+            site.ironic.node(node)["reservation"].is_null().then_some(())
+        });
         site.ironic.patch(node, "/driver_info", json!({}));
     }
 }

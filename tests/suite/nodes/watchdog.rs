@@ -75,6 +75,8 @@ fn a_jammed_conductor_is_one_finding_and_a_restart_cures_it() {
     let status = agent.until("status", |status| status["nodes"]["jammed"] == true);
     assert_eq!(status["attention"].as_array().unwrap().len(), 1);
     assert_eq!(ironic.provision(refused[0], "active").0, 503);
+    agent.run("pause").exits(0);
+    agent.run("resume").exits(0);
     agent.run(&format!("explain {}", refused[0])).says("only a restart of the conductor helps");
 
     // A restart that does not help is not repeated past its budget.

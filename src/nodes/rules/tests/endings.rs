@@ -28,8 +28,11 @@ fn lost() -> Result<Receipt, Fault> {
 #[test]
 fn an_accepted_verb_ends_as_the_node_does() {
     use Outcome::{Failed, Succeeded};
+    const ABORTED: &str = "By request, the service operation was aborted";
     let changing =
         Node { target_power_state: Some("power on".into()), ..powered("power off", None) };
+    let locked = |state| Node { reservation: Some("a".into()), ..moved(state) };
+    let with_error = |error: &str| Node { last_error: Some(error.into()), ..moved(Active) };
     for (verb, before, after, expected) in [
         (Deploy, Available, moved(Deploying), None),
         (Deploy, Available, moved(DeployWait), None),
@@ -46,7 +49,24 @@ fn an_accepted_verb_ends_as_the_node_does() {
         (Abort, ServiceFailed, moved(Active), Some(Succeeded)),
         (Abort, ServiceFailed, node(ServiceFailed), None),
         (Abort, ServiceFailed, moved(ServiceFailed), Some(Failed)),
+        (Abort, ServiceFailed, locked(Active), None),
+        (Abort, ServiceFailed, with_error(ABORTED), Some(Succeeded)),
+        (Abort, ServiceWait, with_error("Failed to tear down service"), Some(Failed)),
+        (Abort, DeployWait, locked(DeployFailed), Some(Succeeded)),
+        (Service, Active, locked(Active), None),
+        (Service, Active, locked(ServiceFailed), Some(Failed)),
+        (Service, Active, moved(Active), Some(Succeeded)),
+        (Service, Active, with_error(ABORTED), Some(Failed)),
+        (Service, Active, with_error(NO_WORKERS), Some(Succeeded)),
+        (Deploy, Available, locked(Active), Some(Succeeded)),
+        (Deploy, Available, with_error("a later error"), Some(Succeeded)),
         (PowerOn, Active, changing, None),
+        (
+            PowerOff,
+            Active,
+            powered("power off", Some("Failed to change power state")),
+            Some(Failed),
+        ),
         (PowerOn, Active, powered("power on", Some("old")), Some(Succeeded)),
         (PowerOn, Active, powered("power off", None), Some(Failed)),
         (Reboot, Active, powered("power on", None), Some(Succeeded)),
@@ -365,4 +385,28 @@ fn secrets_stay_put_a_job_names_each_payload_that_has_to_be_erased_with_it() {
     let (payload, shared_payload) = (Some("own".into()), Some("shared".into()));
     let job = Job { payload, shared_payload, ..ready(Deploy, &node(Available)) };
     assert_eq!(job.payload_keys().collect::<Vec<_>>(), ["own", "shared"]);
+}
+
+#[test]
+fn no_harm_unasked_a_rollouts_node_is_not_done_at_a_hold_step_and_leaves_its_slot_meanwhile() {
+    let (mut plain, _) = sent(Service, &node(Active), Ok(Receipt::default()));
+    let mut job = Job { member: Some(Box::default()), ..plain.clone() };
+    let held = moved(ServiceHold);
+    assert_eq!(outcome(sees(&mut plain, &held, 30)), Some(Outcome::Succeeded));
+    assert_eq!(sees(&mut job, &held, 30), Next::Wait);
+    let last = Some(Seen::found(&held, second(30), None));
+    assert_eq!(crate::nodes::rules::capacity::job_stage(&job, last), None);
+    let (unhold, _) = sent(Unhold, &held, Ok(Receipt::default()));
+    assert!(crate::nodes::rules::capacity::job_stage(&unhold, last).is_some());
+    assert_eq!(outcome(sees(&mut job, &moved(Active), 40)), Some(Outcome::Succeeded));
+}
+
+#[test]
+fn a_node_that_was_stuck_and_has_since_been_failed_by_ironic_is_still_the_rollouts() {
+    let change = |then: State, now: Node| Snapshot::from(&node(then)).change_since_failure(&now);
+    assert_eq!(change(Deploying, moved(DeployFailed)), None);
+    assert!(change(Deploying, moved(Active)).is_some());
+    assert!(change(DeployFailed, moved(DeployFailed)).is_some());
+    let sold = Node { owner: Some("another project".into()), ..moved(DeployFailed) };
+    assert!(change(Deploying, sold).is_some());
 }

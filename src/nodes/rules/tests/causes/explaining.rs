@@ -245,6 +245,14 @@ fn a_group_shares_a_value_only_if_all_of_several_have_it_and_most_healthy_nodes_
 }
 
 #[test]
+fn good_news_is_true_a_held_node_does_not_make_another_with_its_error_known() {
+    let error = "Failed to change power state to 'power on': timed out";
+    let scenes = [DeployHold, Active].map(|state| Scene::of(state).with(with_error(error)));
+    let known: Vec<bool> = groups(&scenes).iter().map(|group| group.acknowledged).collect();
+    assert_eq!(known, [false, true]);
+}
+
+#[test]
 fn a_group_counts_its_states_and_heads_each_path_where_there_are_several() {
     let headings = |group: &triage::Group| {
         group.advice.iter().filter(|advice| advice.text.starts_with("For ")).count()
