@@ -133,3 +133,10 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Routers that are blocked or cooling down: {{ $value }}."
+
+      - alert: PointsmanRoutersUnwell
+        expr: pointsman_routers_unwell > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Routers need attention: {{ $value }} with the cause {{ $labels.cause }}."

@@ -314,3 +314,8 @@ pub const ETCD_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Records in one transaction. etcd allows 128 operations by default.
 pub const ETCD_WRITES: usize = 100;
+
+/// How long a sweep vouches for the fleet: until a second one is overdue.
+pub fn sweep_validity(sweep_interval: Duration) -> Duration {
+    2 * sweep_interval + FRESH_ANSWER_WAIT
+}

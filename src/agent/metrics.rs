@@ -8,6 +8,7 @@ use crate::engine::Counters;
 use crate::nodes::rules as node;
 use crate::nodes::rules::case::Symptom;
 use crate::openstack::Meter;
+use crate::routers::rules::cause as router_cause;
 use crate::routers::rules::record::State;
 
 const COUNTERS: [(&str, &str); 8] = [
@@ -43,6 +44,19 @@ impl Page {
         self.family("gauge", name, help);
         samples.into_iter().for_each(|(labels, value)| self.sample(name, &labels, value));
     }
+}
+
+/// One sample for each of `causes`: its findings of the kinds that count.
+fn by_cause(
+    status: &Status,
+    causes: impl Iterator<Item = &'static str>,
+    counts: fn(FindingKind) -> bool,
+) -> impl Iterator<Item = (String, usize)> {
+    causes.map(move |cause| {
+        let findings = status.attention.iter().filter(|finding| counts(finding.kind));
+        let count = findings.filter(|finding| finding.cause.as_deref() == Some(cause)).count();
+        (format!("cause=\"{cause}\""), count)
+    })
 }
 
 pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
@@ -132,13 +146,8 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             "Nodes that the watchdog reports.",
             troubles.map(|kind| (format!("kind=\"{kind}\""), found(kind))),
         );
-        let unwell = node::cause::all().map(|cause| {
-            let has_it = |finding: &&crate::api::Finding| {
-                matches!(finding.kind, FindingKind::OfNode(_))
-                    && finding.cause.as_deref() == Some(cause.id)
-            };
-            (format!("cause=\"{}\"", cause.id), status.attention.iter().filter(has_it).count())
-        });
+        let causes = node::cause::all().map(|cause| cause.id);
+        let unwell = by_cause(status, causes, |kind| matches!(kind, FindingKind::OfNode(_)));
         page.gauge("nodes_unwell", "Nodes that need attention, by cause.", unwell);
         page.gauge(
             "gate_full",
@@ -198,6 +207,9 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
             (format!("state=\"{state}\""), routers.states.get(&state).copied().unwrap_or(0))
         });
         page.gauge("routers", "Routers by state.", states);
+        let causes = router_cause::ALL.iter().map(|cause| cause.id);
+        let unwell = by_cause(status, causes, |kind| matches!(kind, FindingKind::OfRouter(_)));
+        page.gauge("routers_unwell", "Routers that need attention, by cause.", unwell);
     }
     // A series that begins at 1 hides its first event from `increase()`.
     let lanes = status.lanes().map(|(lane, _)| ("refusals_total", format!("lane=\"{lane}\"")));

@@ -160,7 +160,7 @@ impl Lane {
         let message = match self.last_sweep {
             _ if self.error.is_some() => return None,
             None => "it has not been read yet, so nothing is known; ask again in a moment",
-            Some(swept) if now - swept > 2 * sweep_interval + limits::FRESH_ANSWER_WAIT => {
+            Some(swept) if now - swept > limits::sweep_validity(sweep_interval) => {
                 "its answer is overdue, so what is shown here may be out of date; see whether it hangs"
             }
             Some(_) => return None,

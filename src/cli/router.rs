@@ -108,6 +108,9 @@ fn act(
     };
     let mut read_error = None;
     let mut results: Vec<RouterResult> = submit(names)?;
+    if results.is_empty() {
+        out.aside(format_args!("{} applies to no router, so nothing was done", action.name()));
+    }
     for index in 0..results.len() {
         while wait && results[index].outcome == Outcome::Busy {
             sleep(TICK);

@@ -15,7 +15,7 @@ use crate::api::{
     Explanation, Fact, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
     subject,
 };
-use crate::config::Escalate;
+use crate::config::{Escalate, Router};
 use crate::engine::Context;
 use crate::text;
 use crate::time::Time;
@@ -51,7 +51,14 @@ fn pending_rebuild(router: &ActiveRouter) -> Option<String> {
     Some(format!("a rebuild is pending until {expires}; `router debug` cancels it"))
 }
 
-fn reason(router: &ActiveRouter, sweeper: &Sweeper) -> String {
+/// `configured` is shown only on a recent reading.
+fn shown_state(lane: &Routers, spec: &Router, state: State, now: Time) -> State {
+    let is_fresh = lane.sweeper.is_fresh(&spec.cloud, &lane.settings, now);
+    if state == State::Configured && !is_fresh { State::Unknown } else { state }
+}
+
+fn reason(lane: &Routers, router: &ActiveRouter, now: Time) -> String {
+    let sweeper = &lane.sweeper;
     let mut parts = Vec::new();
     if !router.record.reason.is_empty() {
         parts.push(router.record.reason.clone());
@@ -62,6 +69,8 @@ fn reason(router: &ActiveRouter, sweeper: &Sweeper) -> String {
     parts.extend(pending_rebuild(router));
     if let Some(error) = router.read_error.as_ref().or(sweeper.error_of(&router.spec.cloud)) {
         parts.push(format!("the last reading failed: {}", error.message));
+    } else if router.awaits_guest() || !sweeper.is_fresh(&router.spec.cloud, &lane.settings, now) {
+        parts.push("there is no recent reading of it; ask again in a moment".into());
     }
     parts.join("; ")
 }
@@ -96,8 +105,8 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
     let read_error = read_errors.find(|error| error.began > router.last_request);
     RouterReport {
         name: spec.name.clone(),
-        state: router.state(),
-        reason: reason(router, &lane.sweeper),
+        state: shown_state(lane, spec, router.state(), now),
+        reason: reason(lane, router, now),
         cause: router.cause(lane.settings.max_nics).map(|cause| cause.id.into()),
         since: record.since,
         server_id: record.server_id(spec).map(Into::into),
@@ -138,8 +147,8 @@ pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanat
             evidence: evidence(router, cause),
             kind: "router".into(),
             name: name.into(),
-            state: router.state().to_string(),
-            problem: Some(reason(router, &lane.sweeper)).filter(|reason| !reason.is_empty()),
+            state: shown_state(lane, &router.spec, router.state(), context.now).to_string(),
+            problem: Some(reason(lane, router, context.now)).filter(|reason| !reason.is_empty()),
             since: Some(router.record.since),
             budget: budget(lane, router, context.now),
             tried,
@@ -235,7 +244,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     }
     let mut states = BTreeMap::new();
     for router in registry.all_idle() {
-        *states.entry(router.state).or_default() += 1;
+        *states.entry(shown_state(lane, &router.spec, router.state, status.now)).or_default() += 1;
     }
     let deferred = registry.all_idle().filter(|idle| idle.condition == Condition::Deferred).count();
     if deferred > 0 {
@@ -244,8 +253,10 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
         );
         status.attention.push(Finding::new(FindingKind::Backlog, subject::ROUTERS, message, None));
     }
+    status.attention.extend(blind_spot(lane));
     for router in registry.all_active() {
-        *states.entry(router.state()).or_default() += 1;
+        *states.entry(shown_state(lane, &router.spec, router.state(), status.now)).or_default() +=
+            1;
         add_findings(router, sweeper, settings.max_nics, status);
     }
     let is_changing = |router: &&ActiveRouter| {
@@ -273,6 +284,27 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     }
     status.paused |= registry.is_group_paused();
     status.routers = Some(RoutersStatus { lane: summary, states, lease });
+}
+
+/// What a good sweep still leaves unknown.
+fn blind_spot(lane: &Routers) -> Option<Finding> {
+    lane.sweeper.last_good().filter(|_| lane.is_leader())?;
+    let finding = |kind, message| Some(Finding::new(kind, subject::ROUTERS, message, None));
+    if let Some((tag, _)) = &lane.settings.discovery
+        && lane.registry.specs().next().is_none()
+    {
+        let message = format!(
+            "the login sees no server with the tag {tag}, so no router is managed; check the tag and the login's project"
+        );
+        return finding(FindingKind::Blind, message);
+    }
+    match lane.registry.all_active().filter(|router| router.awaits_guest()).count() {
+        0 => None,
+        count => finding(
+            FindingKind::Stale,
+            format!("{count} guests have not been asked yet; ask again in a moment"),
+        ),
+    }
 }
 
 fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, max_nics: usize, status: &mut Status) {

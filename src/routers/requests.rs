@@ -116,6 +116,7 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
     if lacks_goal {
         lane.sweeper.bring_forward(context.now);
     }
+    let is_unresolved = router.goal.as_ref().is_none_or(|goal| goal.refusal.is_some());
     let (record, message) = match changed_record(router, action, lane.settings.max_nics, context) {
         Ok(changed) => changed,
         Err(why) => return Outcome::Refused.because(why),
@@ -133,7 +134,7 @@ fn act(lane: &mut Routers, name: &str, action: &RouterAction, context: &mut Cont
         }
     };
     // Names and tags may stand for other ports by now.
-    if *action == RouterAction::Update || lacks_goal {
+    if *action == RouterAction::Update || is_unresolved {
         lane.sweeper.bring_forward(context.now);
         lane.registry.await_sweep(name, context.now);
     }
@@ -164,6 +165,7 @@ fn changed_record(
         },
         RouterAction::Reset => {
             record.clear_counters();
+            record.place = None;
             "its counters are cleared".into()
         }
         RouterAction::Rebuild { image } => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::queue::Rank;
 use super::rules::cause::{self, Cause};
 use super::rules::document::Document;
-use super::rules::facts::{Port, View};
+use super::rules::facts::{Guest, Port, View};
 use super::rules::goal::Goal;
 use super::rules::packing::{Text, digest, pack, unpack};
 use super::rules::ports::{self, Diagnosis};
@@ -77,18 +77,27 @@ impl ActiveRouter {
 
     /// The state to show. A router that needs a reading and cannot get one is not `configured`.
     pub fn state(&self) -> State {
+        let lacks_reading = self.read_error.is_some() || self.is_deferred() || self.awaits_guest();
         match self.record.state {
-            State::Configured if self.read_error.is_some() || self.is_deferred() => State::Unknown,
+            State::Configured if lacks_reading => State::Unknown,
             state => state,
         }
+    }
+
+    /// Whether it is stored as `configured`, and its guest has not been asked since the start.
+    pub fn awaits_guest(&self) -> bool {
+        self.record.state == State::Configured
+            && self.spec.policy.guest.is_some()
+            && matches!(self.view.guest, Guest::NotAsked)
     }
 
     pub fn is_deferred(&self) -> bool {
         self.was == Some(Condition::Deferred)
     }
 
-    pub fn is_disrupted(&self) -> bool {
-        !matches!(self.was, Some(Condition::Healthy(_))) && self.record.is_disrupted(&self.view)
+    pub fn is_disrupted(&self, partner: &Record) -> bool {
+        let is_unchanged = matches!(self.was, Some(Condition::Healthy(_)));
+        self.read_error.is_some() || !is_unchanged && self.record.is_disrupted(&self.view, partner)
     }
 
     /// Whether all that it waits for is a first look at something that a sweep has found.

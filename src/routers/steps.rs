@@ -313,7 +313,7 @@ fn decide(
     } else {
         None
     };
-    let partner = lane.registry.disrupted_partner(spec);
+    let partner = lane.registry.disrupted_partner(name);
     let pair_veto = partner.map(|name| format!("its partner {name} is down, or has not recovered"));
     let situation = Situation {
         spec,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::registry::{Contested, Registry};
 use super::router::{ActiveRouter, Condition, IdleRouter, ReadError};
 use super::rules::facts::{Guest, View};
-use super::rules::goal;
+use super::rules::goal::{self, Goal};
 use super::rules::inventory::Inventory;
 use super::rules::machine::Next;
 use super::sweeper::{Inventories, Sweeper};
@@ -43,6 +43,7 @@ fn take_in(
     for (cloud, inventory) in inventories {
         match accept(lane, &cloud, inventory, context) {
             Ok(inventory) => {
+                lane.sweeper.note_read(&cloud, context.now);
                 read.insert(cloud, inventory);
             }
             Err(message) => {
@@ -90,6 +91,13 @@ fn accept(
     Ok(inventory)
 }
 
+fn resolve(inventory: &Inventory, router: &ActiveRouter) -> (Goal, View) {
+    let ActiveRouter { spec, record, .. } = router;
+    let (mut goal, view) = goal::resolve(inventory, spec, record.server_id(spec));
+    goal.refuse_another_cloud(spec, record, &view);
+    (goal, view)
+}
+
 /// Gives each active router its goal, and the sweep's view unless it has a newer one. Returns those
 /// that took the view.
 fn refresh_active(
@@ -104,8 +112,7 @@ fn refresh_active(
             continue;
         }
         let Some(router) = lane.registry.active(&name) else { continue };
-        let known = router.record.server_id(&router.spec);
-        let (goal, view) = goal::resolve(&read[&router.spec.cloud], &router.spec, known);
+        let (goal, view) = resolve(&read[&router.spec.cloud], router);
         let is_newest = router.last_step < began && !lane.queue.is_working(&name);
         let is_new_goal = router.goal.as_ref().is_none_or(|old| old.slots != goal.slots);
         lane.registry.set_goal(&name, goal);
@@ -159,8 +166,8 @@ fn wake_changed(
             log::error!("router {name} is skipped in this sweep: {error}");
             continue;
         }
-        let known = lane.registry.server_id(name);
-        let (mut goal, view) = goal::resolve(inventory, &spec, known.as_deref());
+        let Some(router) = lane.registry.active(name) else { continue };
+        let (mut goal, view) = resolve(inventory, router);
         goal.drop_contested(contested);
         lane.registry.set_goal(name, goal);
         lane.registry.set_view(name, view);

@@ -28,6 +28,8 @@ pub struct Sweeper {
     /// The last sweep found more work than was taken on.
     has_deferred: bool,
     errors: BTreeMap<CloudName, ReadError>,
+    /// When each cloud was last read whole.
+    read_at: BTreeMap<CloudName, Time>,
     outage: Outage<String>,
 }
 
@@ -42,6 +44,7 @@ impl Sweeper {
             last_good: None,
             has_deferred: false,
             errors: BTreeMap::new(),
+            read_at: BTreeMap::new(),
             outage: Outage::of("reading Nova and Neutron"),
         }
     }
@@ -99,6 +102,16 @@ impl Sweeper {
 
     pub fn error_of(&self, cloud: &CloudName) -> Option<&ReadError> {
         self.errors.get(cloud)
+    }
+
+    pub fn note_read(&mut self, cloud: &CloudName, now: Time) {
+        self.read_at.insert(cloud.clone(), now);
+    }
+
+    /// Whether the last good sweep of the cloud is recent enough to vouch for its routers.
+    pub fn is_fresh(&self, cloud: &CloudName, settings: &config::Routers, now: Time) -> bool {
+        let oldest = limits::sweep_validity(settings.sweep_interval);
+        self.read_at.get(cloud).is_some_and(|read_at| now - *read_at <= oldest)
     }
 
     pub fn start_if_due(

@@ -184,6 +184,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'pointsman_routers_unwell{cause="guest_panic"}', values: 0x9 1x60}
+      - {series: 'pointsman_routers_unwell{cause="port_held"}', values: 0x70}
+    alert_rule_test:
+      - {alertname: PointsmanRoutersUnwell, eval_time: 14m}
+      - alertname: PointsmanRoutersUnwell
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, cause: guest_panic}
+            exp_annotations: {summary: "Routers need attention: 1 with the cause guest_panic."}
+
+  - interval: 1m
+    input_series:
       - {series: 'pointsman_lease_held{group="edge",instance="a"}', values: "1x9 0x10"}
       - {series: 'pointsman_lease_held{group="edge",instance="b"}', values: "0x20"}
     alert_rule_test:

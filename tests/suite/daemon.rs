@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{Read, Write};
-use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixDatagram, UnixStream};
 use std::sync::{Arc, Mutex};
@@ -134,9 +133,7 @@ fn bad_configuration_exits_78_with_the_file_the_line_and_the_cure() {
 
 #[test]
 fn it_starts_without_a_cloud_and_reports_to_systemd_and_prometheus() {
-    let [absent, metrics] = [(); 2]
-        .map(|()| TcpListener::bind("127.0.0.1:0").unwrap())
-        .map(|it| it.local_addr().unwrap());
+    let (absent, metrics) = (http::free_address(), http::free_address());
     let agent = Agent::new(&format!(
         "[metrics]\nlisten = '{metrics}'\n[nodes]\nendpoint = 'http://{absent}'\npoll_interval = '10ms'"
     ));
@@ -202,7 +199,8 @@ fn keystone_logins_by_application_credential_and_password_are_renewed() {
         agent.launch(&[]);
         // On the simulator, these outlast several tokens.
         agent.await_sweeps("routers", if real() { 1 } else { 6 });
-        let checked = agent.run("check").exits(0).says(cloud.url("compute"));
+        let checked =
+            agent.run("check").exits(69).says(cloud.url("compute")).says("the tag unused");
         let told = agent.log() + &checked.out + &checked.err;
         assert!(
             !told.contains("cannot be read")

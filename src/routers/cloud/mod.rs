@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::call::{CallResult, Fault};
+use crate::call::{CallResult, Fault, fingerprint};
 use crate::config::{Router, Source};
 use crate::credentials::Service;
 use crate::openstack::Meter;
@@ -75,8 +75,14 @@ impl RouterCloud {
         &self.nova.0.session
     }
 
+    /// A digest of the cloud and the login's project. An application credential does not name its
+    /// project, so that is taken from the token.
+    fn place(&self) -> Result<u64, Fault> {
+        Ok(fingerprint(&(self.session().place(), self.session().identity()?.project_id)))
+    }
+
     pub fn inventory(&self, scope: &Scope) -> Result<Inventory, Fault> {
-        let mut inventory = Inventory::default();
+        let mut inventory = Inventory { place: self.place()?, ..Inventory::default() };
         for name in &scope.projects {
             inventory.projects.insert(name.clone(), self.session().project_id(name)?);
         }
@@ -121,6 +127,9 @@ impl RouterCloud {
         read_plan: &ReadPlan,
     ) -> Result<View, Fault> {
         let (nova, neutron) = (name_service("Nova"), name_service("Neutron"));
+        if self.place()? != goal.place {
+            return Err(Fault::NotSent("its login has changed since the last sweep".into()));
+        }
         let server = self.server(goal, read_plan).map_err(nova)?;
         if let Some(server) = &server
             && server.may_hide_dead_host()

@@ -541,10 +541,11 @@ impl Registry {
         contested
     }
 
-    /// The router's partner, if that is down or has not recovered from a repair.
-    pub fn disrupted_partner(&self, spec: &Router) -> Option<&String> {
+    /// The router's partner, if that is down, lacks a port, or has not recovered from a repair.
+    pub fn disrupted_partner(&self, name: &str) -> Option<&String> {
+        let ActiveRouter { spec, record, .. } = self.active(name)?;
         let is_down = |name: &str| match self.active(name) {
-            Some(router) => router.is_disrupted(),
+            Some(partner) => partner.is_disrupted(record),
             None => self.idle(name).is_some_and(|router| !router.is_unchanged()),
         };
         self.pairs

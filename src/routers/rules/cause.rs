@@ -18,7 +18,7 @@ pub struct Cause {
 macro_rules! causes {
     ($($name:ident: $id:literal, $summary:literal, $advice:literal;)*) => {
         $(pub const $name: Cause = Cause { id: $id, summary: $summary, advice: $advice };)*
-        const ALL: &[&Cause] = &[$(&$name),*];
+        pub const ALL: &[&Cause] = &[$(&$name),*];
     };
 }
 
@@ -64,6 +64,8 @@ causes! {
         "Detach the port. The agent attaches it again, and the new NIC takes the new MTU.";
     ROUTING: "cannot_route", "its guest cannot route as Neutron describes", "";
     PORT_SECURITY: "port_security", "port security drops what it forwards", "";
+    FIREWALL: "guest_firewall", "a firewall in its guest drops what it forwards",
+        "Let the router's traffic through the guest's firewall; `nft list ruleset` and `iptables -S FORWARD` show its rules.";
     OTHER: "other", "something else is in the way", "";
 }
 
@@ -81,6 +83,7 @@ pub fn diagnose(
 ) -> Option<&'static Cause> {
     match record.state {
         State::Configured if record.reason.is_empty() => return None,
+        State::Configured if !traffic.linux.dropped_versions.is_empty() => return Some(&FIREWALL),
         State::Configured => return Some(&PORT_SECURITY),
         State::Debug => return Some(&DEBUG),
         State::Rebooting | State::Replacing if view.server.is_some() => return Some(&NEW_VM),

@@ -221,6 +221,10 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
             Some(start_when_allowed(machine, server, Stage::Deleting, Change::ForceDeleteServer))
         }
         // A repeat of a delete that hangs would complete without the host, whose guest may still run.
+        Stage::Deleting if !is_idle && late => {
+            let reason = "Nova has not deleted the failed server within boot_timeout; check its compute host";
+            Some(machine.enter(State::Blocked, reason, Next::Idle))
+        }
         Stage::Deleting if !is_idle || !(refused || late) => {
             wait(machine, State::Replacing, "be deleted")
         }
@@ -277,17 +281,23 @@ fn check_boot(
     since: Time,
     late: bool,
 ) -> Option<Next> {
-    let Situation { view, settings, .. } = machine.situation;
+    let Situation { spec, goal, view, settings, .. } = machine.situation;
     let rebuilt_with = machine.record.disruption.as_ref()?.image.clone();
     let image =
         rebuilt_with.or(machine.record.server_spec.as_ref().map(|saved| saved.image.clone()));
     let is_up = server.outage().is_none();
     let answers = !matches!(view.guest, Guest::Silent(_));
-    let failed = server.status == "ERROR" || late && is_up && !answers;
-    if is_up && answers || machine.record.rebuild.is_some() || image.is_none() && (failed || late) {
+    let management = goal.management.as_deref().and_then(|id| view.port(id));
+    let lacks_management = management.is_some_and(|port| !view.is_attached(port));
+    // A silent guest that may not be replaced can be mended by hand. Were its boot still followed, a
+    // later ERROR would count as that boot's failure, and cost the disk.
+    let is_kept = late && spec.policy.escalate != Escalate::Replace;
+    let has_booted = is_up && (answers || lacks_management || is_kept);
+    let failed = server.status == "ERROR" || late && is_up;
+    if has_booted || machine.record.rebuild.is_some() || image.is_none() && (failed || late) {
         machine.record.disruption = None;
         machine.record.unseen_since = None;
-        if is_up && answers {
+        if has_booted {
             machine.record.server_spec = None;
         }
         return None;
@@ -317,18 +327,13 @@ fn boot_again(
     server: &Server,
     image: Option<String>,
 ) -> Result<Next, String> {
-    // A server that runs may be routing, whatever its driver says.
-    let is_up = server.outage().is_none();
-    if is_up && machine.situation.spec.policy.escalate != Escalate::Replace {
-        return Err("escalate does not allow it".into());
-    }
     escalation::veto(machine, server, false)?;
     let next = if server.has_never_booted() && machine.record.server_spec.is_some() {
         start_when_allowed(machine, server, Stage::Deleting, Change::DeleteServer)
     } else if let Some(next) = machine.wait_before_call(State::Replacing, "rebuild", Some(server)) {
         next
     } else {
-        let probe = if is_up { Probe::Required } else { Probe::Skip };
+        let probe = if server.outage().is_none() { Probe::Required } else { Probe::Skip };
         let plan =
             PreflightPlan { purpose: Purpose::Rebuild { image }, probe, networks: Vec::new() };
         let Some(preflight) = machine.preflight_result(&plan) else {

@@ -154,6 +154,12 @@ impl Document {
         foreign
     }
 
+    pub fn is_wan(&self, port: &str) -> bool {
+        self.networks
+            .iter()
+            .any(|(slot, network)| slot.port() == Some(port) && network["wan"] == true)
+    }
+
     /// Whether all that leaves by this port has the port's own address, because of source NAT.
     pub fn hides_sources_behind(&self, port: &str) -> bool {
         let Some((_, network)) = self.networks.iter().find(|(slot, _)| slot.port() == Some(port))

@@ -1,8 +1,10 @@
 //! What Nova, Neutron and the guest have said.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use super::linux::observed::Observed;
@@ -147,14 +149,16 @@ impl Port {
         self.admin_state_up == Some(false)
     }
 
-    /// Whether port security lets it send only from single addresses, and not from a whole range.
-    pub fn drops_forwarded_packets(&self) -> bool {
-        let is_range = |pair: &AddressPair| {
-            let range = pair.ip_address.parse::<ipnet::IpNet>();
-            range.is_ok_and(|range| range.prefix_len() < range.max_prefix_len())
-        };
-        self.port_security_enabled == Some(true)
-            && !self.allowed_address_pairs.iter().flatten().any(is_range)
+    /// The ranges from which port security lets it send. `None` if it has no port security.
+    pub fn allowed_ranges(&self) -> Option<Vec<IpNet>> {
+        let pairs = self.allowed_address_pairs.iter().flatten();
+        let ranges = pairs.filter_map(|pair| pair.ip_address.parse::<IpNet>().ok());
+        let ranges = ranges.filter(|range| range.prefix_len() < range.max_prefix_len()).collect();
+        (self.port_security_enabled == Some(true)).then(|| IpNet::aggregate(&ranges))
+    }
+
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.fixed_ips.iter().filter_map(|ip| ip.ip_address.parse().ok())
     }
 
     /// Nova would also take a port that has only an owner, but someone has reserved that one.

@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::document::Document;
 use super::facts::{Holder, Named, Port, View};
 use super::inventory::{Inventory, Key, Table};
+use super::record::Record;
 use crate::config::{Router, Source};
 
 /// Marks the management port of a router that is declared by tags.
@@ -24,6 +25,8 @@ pub enum Slot {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub struct Goal {
+    /// That of the inventory.
+    pub place: u64,
     pub server: Option<String>,
     pub project: Option<String>,
     pub slots: Vec<Slot>,
@@ -60,6 +63,20 @@ impl Goal {
         self.server.iter().chain(&self.neutron_router).chain(ports)
     }
 
+    /// A login may have changed by mistake, to a cloud or project that has the same names. Nothing
+    /// there is touched or created, unless it shows the router's own server.
+    pub fn refuse_another_cloud(&mut self, spec: &Router, record: &Record, view: &View) {
+        if record.place.is_some_and(|place| place != self.place)
+            && let Some(known) = record.server_id(spec)
+            && view.server_id() != Some(known)
+        {
+            self.refusal = Some(format!(
+                "its login has changed, and the new one does not show its server {known}; put the old \
+                 one back, or run `pointsman router reset` if the router has moved"
+            ));
+        }
+    }
+
     /// Gives up what several routers claim: a port alone, and a server with all its ports.
     pub fn drop_contested(&mut self, contested: &BTreeMap<String, Vec<String>>) {
         let lost: Vec<_> = self.claims().filter_map(|id| contested.get_key_value(id)).collect();
@@ -77,7 +94,7 @@ impl Goal {
 
 /// The router's goal and view. `known` is the id of the server that the router had when it was last read.
 pub fn resolve(inventory: &Inventory, spec: &Router, known: Option<&str>) -> (Goal, View) {
-    let mut goal = Goal::default();
+    let mut goal = Goal { place: inventory.place, ..Goal::default() };
     let filled = fill(inventory, &mut goal, spec, known);
     goal.refusal = unreadable_part(inventory, spec, &goal).or(filled.err());
     let server = goal.server.as_deref().and_then(|id| inventory.server(id));
@@ -162,7 +179,8 @@ fn fill(
             slots
         }
         Source::NeutronRouter(name) => {
-            let router = &existing("Neutron router", name, &inventory.routers)?.id;
+            let Named { id: router, external_gateway_info, .. } =
+                &existing("Neutron router", name, &inventory.routers)?;
             let interfaces = || {
                 inventory.ports.find(Key::Device(router)).filter(|port| port.is_router_interface())
             };
@@ -170,6 +188,13 @@ fn fill(
                 return Err(format!(
                     "another back end serves Neutron router {name}: its port {} is bound",
                     port.id
+                ));
+            }
+            if external_gateway_info.is_some()
+                && !interfaces().any(|port| port.device_owner == "network:router_gateway")
+            {
+                goal.gaps.push(format!(
+                    "this login cannot see the gateway port of Neutron router {name}; give it the admin role"
                 ));
             }
             goal.neutron_router = Some(router.clone());

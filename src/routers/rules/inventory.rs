@@ -11,6 +11,8 @@ use super::packing::{digest, pack, unpack};
 
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
+    /// A digest of the cloud and the project of the login that has read it.
+    pub place: u64,
     pub servers: Table<Server>,
     pub ports: Table<Port>,
     /// The ids of the projects that the configuration names.

@@ -73,6 +73,7 @@ impl<'a> Machine<'a, '_> {
             self.record.give_up_rebuild(refusal);
             return self.enter(State::Blocked, refusal, Next::Idle);
         }
+        self.record.place = Some(goal.place);
         // A port is ours to take off once it has been listed, even if that was between two VMs.
         for port in goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)) {
             if !self.record.managed.contains_key(&port.id) {
@@ -519,7 +520,7 @@ impl<'a> Machine<'a, '_> {
         {
             record.clear_counters();
         }
-        self.enter(State::Configured, traffic.warning().unwrap_or_default(), Next::Idle)
+        self.enter(State::Configured, traffic.warnings().join("; "), Next::Idle)
     }
 }
 

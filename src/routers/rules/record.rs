@@ -210,6 +210,9 @@ pub struct Record {
     pub is_in_debug: bool,
     /// The configuration's name for the server, and the id that it stands for.
     pub server: Option<(String, String)>,
+    /// The [`crate::credentials::Cloud::place`] of the login that last showed it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<u64>,
     /// The fingerprint of the last complete goal.
     pub goal: Option<u64>,
     pub managed: BTreeMap<String, PortStatus>,
@@ -418,6 +421,7 @@ impl Record {
             state: State::Configured,
             since: self.since,
             server: self.server.clone(),
+            place: self.place,
             goal: self.goal,
             managed: self.managed.clone(),
             last_action: self.last_action.clone(),
@@ -450,11 +454,18 @@ impl Record {
         !self.is_in_debug && (self.is_troubled() || has_vanished || is_overdue || is_in_repair)
     }
 
-    /// Whether it may be out of service, so that its partner must not be disrupted.
-    pub fn is_disrupted(&self, view: &View) -> bool {
-        let is_down = view.server.as_ref().is_none_or(|server| server.outage().is_some())
-            || self.state == State::Unknown;
-        is_down
+    /// Whether it may be out of service, so that `partner` must not be disrupted.
+    pub fn is_disrupted(&self, view: &View, partner: &Self) -> bool {
+        let needs_reboot =
+            |record: &Self| record.unseen_since.is_some() || record.hypervisor_refused;
+        let may_lack_a_port = match self.state {
+            State::Configured | State::Debug => false,
+            // If both need a reboot, one of them has to go first.
+            State::Cooldown => !(needs_reboot(self) && needs_reboot(partner)),
+            _ => true,
+        };
+        may_lack_a_port
+            || view.server.as_ref().is_none_or(|server| server.outage().is_some())
             || self.disruption.is_some()
             || self.reboots + self.boots > 0 && self.state != State::Configured
     }

@@ -1,5 +1,9 @@
 //! What stops a router's traffic although its ports are plugged.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
 use super::facts::{Guest, Port, View};
 use super::goal::Goal;
 use super::linux::{self, Plan};
@@ -29,11 +33,12 @@ impl<'a> Traffic<'a> {
             } else if !port.is_active() && diagnosis.found.iter().any(|found| found.id == port.id) {
                 traffic.inactive.push(port);
             }
-            let only_manages =
-                goal.management.as_ref() == Some(&port.id) && goal.wan != goal.management;
             let document = goal.document.as_ref();
             let is_behind_nat = document.is_some_and(|all| all.hides_sources_behind(&port.id));
-            if port.drops_forwarded_packets() && !only_manages && !is_behind_nat {
+            if forwards(goal, port)
+                && !is_behind_nat
+                && is_filtered(goal, port, &diagnosis.expected)
+            {
                 traffic.filtered.push(port);
             }
         }
@@ -61,14 +66,47 @@ impl<'a> Traffic<'a> {
         all
     }
 
-    /// Port security needs attention. It is no obstacle, since no API says whether it is enforced.
-    pub fn warning(&self) -> Option<String> {
+    /// These need attention, but are no obstacles: no API says whether port security is enforced, and a
+    /// firewall may be meant to drop what it has dropped.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut all = Vec::new();
         let labels: Vec<_> = self.filtered.iter().map(|port| port.label()).collect();
-        (!labels.is_empty()).then(|| {
-            format!(
+        if !labels.is_empty() {
+            all.push(format!(
                 "port security is on for {}, so the cloud drops what the router forwards there",
                 labels.join(", ")
-            )
-        })
+            ));
+        }
+        for version in &self.linux.dropped_versions {
+            all.push(format!(
+                "a firewall in the guest has lately dropped every new TCP connection over {version}"
+            ));
+        }
+        all
     }
+}
+
+fn is_wan(goal: &Goal, port: &Port) -> bool {
+    goal.wan.as_ref() == Some(&port.id)
+        || goal.document.as_ref().is_some_and(|document| document.is_wan(&port.id))
+}
+
+fn forwards(goal: &Goal, port: &Port) -> bool {
+    goal.management.as_ref() != Some(&port.id) || is_wan(goal, port)
+}
+
+/// Whether port security on `port` drops what comes from one of the router's other `ports`. What comes
+/// from the WAN may have any source.
+fn is_filtered(goal: &Goal, port: &Port, ports: &[&Port]) -> bool {
+    let Some(ranges) = port.allowed_ranges() else { return false };
+    let is_dropped = |other: &Port, source: IpAddr| {
+        let is_allowed = |range: &IpNet| {
+            range.contains(&source) && (range.prefix_len() == 0 || !is_wan(goal, other))
+        };
+        port.addresses().any(|own| own.is_ipv4() == source.is_ipv4())
+            && !ranges.iter().any(is_allowed)
+    };
+    let mut others = ports.iter().filter(|other| other.id != port.id && forwards(goal, other));
+    ranges.is_empty()
+        || others.any(|other| other.addresses().any(|source| is_dropped(other, source)))
 }

@@ -246,6 +246,7 @@ fn a_neutron_router_carries_a_floating_ip_ipv6_and_its_own_routes() {
     let floating = lab.create("floatingip", fields);
     wan.comes_to_reach("10.32.0.7", &outside[0]);
     lan.comes_to_reach(&outside[0], "10.32.0.7");
+    lan.comes_to_reach("10.32.0.7", "10.33.0.1");
     lab.edit("floatingip", &floating, json!({"port_id": null}));
     lan.comes_to_reach(&outside[0], "10.32.0.9");
     assert_eq!(wan.is_seen_as("10.32.0.7"), None);

@@ -181,6 +181,28 @@ fn good_news_is_true_whatever_the_guest_loses_is_mended_and_the_rest_is_left_alo
 
 #[test]
 #[ignore = "needs root and nft"]
+fn good_news_is_true_a_firewall_that_jumps_to_other_chains_is_judged_by_the_traffic() {
+    let site = Site::new();
+    let Site { guest, lan, .. } = &site;
+    guest.sh(
+        "nft add table ip filter; nft add chain ip filter user
+         nft 'add chain ip filter FORWARD { type filter hook forward priority 0; policy drop; }'
+         nft add rule ip filter FORWARD jump user; nft add rule ip filter user ip protocol icmp accept",
+    );
+    let agent = Agent::start(&site.config("", &site.shell(), ""));
+    reaches(&agent, &site.router.name, "configured", None);
+    assert_eq!(lan.host.is_seen_as(WAN_HOST), None);
+    let report = reaches(&agent, &site.router.name, "configured", Some("guest_firewall"));
+    agent.run("status --check").exits(1);
+    assert!(text(&report["reason"]).contains("every new TCP connection over IPv4"), "{report}");
+    agent.run("metrics").says("routers_unwell{cause=\"guest_firewall\"} 1");
+    guest.sh("nft add rule ip filter user accept");
+    site.comes_to_route(&agent);
+    assert_eq!(pushes(&agent), 1);
+}
+
+#[test]
+#[ignore = "needs root and nft"]
 fn no_endless_loop_a_fight_with_the_guest_ends_in_a_cooldown_with_a_reason() {
     let site = Site::new();
     let script = "sh; status=$?; nft flush ruleset; exit $status";

@@ -95,3 +95,20 @@ fn unknown_is_not_missing_a_silent_guest_is_not_replugged() {
     assert_eq!((&report["replugs"], &report["macs_seen_by_guest"]), (&json!(0), &Value::Null));
     rig.assert_untouched();
 }
+
+#[test]
+fn good_news_is_true_after_a_start_a_router_is_unknown_until_its_guest_has_answered() {
+    let (rig, [router]) = Rig::new();
+    let observe = ["sh", "-c", "while test -e hang; do sleep 0.05; done; cat links"];
+    let guest = format!("guest = {{ driver = 'command', observe = {observe:?} }}");
+    let mut agent = rig.start(&(guest + &declare(&router, &[&router.management])));
+    agent.write("links", &router.management.mac);
+    agent.settles(&router, 1);
+    agent.write("hang", "");
+    agent.crash();
+    agent.await_sweeps("routers", 1);
+    assert_eq!(agent.show(&router)["state"], "unknown");
+    agent.run("status --check").exits(1);
+    fs::remove_file(agent.path("hang")).unwrap();
+    agent.settles(&router, 1);
+}

@@ -50,10 +50,33 @@ fn unknown_is_not_missing_with_neutron_down_erroring_or_empty_nothing_is_changed
     more_readings(&rig.neutron);
     let report = agent.when(&router, |it| text(&it["reason"]).contains("reading failed"));
     assert_eq!((&report["replugs"], rig.changes().len()), (&json!(1), 1));
+    assert_eq!(report["state"], "unknown", "it has not been read since the start");
 
     rig.neutron.set_rule(|_| Rule::Pass);
     agent.when(&router, |it| it["state"] == "configured" && it["macs_found"][1] == second.mac);
     assert_eq!(rig.changes().len(), 3);
+}
+
+#[test]
+fn no_harm_unasked_a_login_for_another_project_changes_nothing_there_until_a_reset() {
+    let (rig, [router]) = Rig::new();
+    rig.seed_as("other", 1);
+    let declared = declare(&router, &[&router.management]);
+    let mut agent = rig.start(&declared);
+    agent.settles(&router, 1);
+
+    let mistaken = rig.config(&format!("cloud = 'other'{declared}"));
+    agent.configure(&mistaken);
+    agent.crash();
+    agent.reaches_for(&router, "blocked", "its login has changed");
+    agent.reload(&rig.config(&declared));
+    agent.settles(&router, 1);
+
+    agent.reload(&mistaken);
+    agent.reaches_for(&router, "blocked", "its login has changed");
+    let ran = agent.run(&format!("router reset {} --wait", router.name)).exits(1);
+    assert!(!ran.out.contains("its login has changed"), "{}", ran.out);
+    rig.assert_untouched();
 }
 
 /// Routers whose guests see none of their NICs, and which may be replaced for that.
@@ -67,7 +90,12 @@ fn failing(routers: &[Router], settings: &str) -> String {
 #[test]
 fn no_harm_unasked_the_breaker_opens_when_many_guests_fail_and_closes_after_calm() {
     let (rig, routers) = Rig::new::<3>();
-    let mut agent = rig.start(&failing(&routers, ""));
+    // The pause keeps one router from being rebooted before the others have been read.
+    let mut agent = rig.start("");
+    agent.run("pause").exits(0);
+    agent.reload(&rig.config(&failing(&routers, "")));
+    agent.until("status", |status| status["routers"]["breaker_open"] == true);
+    agent.run("resume").exits(0);
     routers.iter().for_each(|it| drop(agent.reaches_for(it, "cooldown", "breaker is open")));
     agent.crash();
     agent.idle();

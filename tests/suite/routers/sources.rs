@@ -51,6 +51,7 @@ fn tags_declare_a_router_and_its_ports() {
     rig.nova.set_rule(|_| Rule::Pass);
     rig.by_hand("DELETE", &on_server, Value::Null);
     agent.until("router list", |all| *all == json!([]));
+    agent.run("status --check").exits(1).says("no router is managed");
     assert_eq!((rig.holder(second), rig.changes().len()), (router.server_id.clone(), 3));
 }
 

@@ -1,5 +1,37 @@
-//! Finding a firewall of the operator's that surely stops all traffic. In nftables, a packet that one
-//! table drops is not saved by another, so no rule of ours could help.
+//! Finding a firewall of the operator's that stops all traffic: by its rules where those are plain,
+//! and otherwise by the traffic. In nftables, a packet that one table drops is not saved by another, so
+//! no rule of ours could help.
+
+/// Our table notes in these sets, by IP version, whether a TCP connection was lately offered to the
+/// guest's firewall, and whether one has passed it. A pass is remembered for longer, so that it never
+/// expires before its offer.
+pub const SETS: &str = "\
+set offered {\ntype nf_proto; flags dynamic,timeout; timeout 2m; size 4;\n}
+set passed {\ntype nf_proto; flags dynamic,timeout; timeout 10m; size 4;\n}
+";
+
+const NEW_CONNECTION: &str = "tcp flags & (syn | ack) == syn";
+
+/// With a WAN, only what leaves by it counts: a firewall may rightly drop all else.
+pub fn note_offered(lan: &str, wan: Option<&str>) -> String {
+    let outward = wan.map(|wan| format!(" oifname \"{wan}\"")).unwrap_or_default();
+    format!("iifname \"{lan}\"{outward} {NEW_CONNECTION} update @offered {{ meta nfproto }}")
+}
+
+pub fn note_passed() -> String {
+    format!("{NEW_CONNECTION} update @passed {{ meta nfproto }}")
+}
+
+/// The IP versions of which connections were offered and none has passed, by our table's `listing`.
+/// This finds any firewall, whatever its rules and whichever tool has made them.
+pub fn dropped_versions(listing: &str) -> Vec<&'static str> {
+    let has = |set: &str, version: &str| {
+        let rest = listing.split_once(&format!("set {set} {{")).map_or("", |(_, rest)| rest);
+        rest.split('}').next().is_some_and(|body| body.contains(&version.to_lowercase()))
+    };
+    let versions = ["IPv4", "IPv6"].into_iter();
+    versions.filter(|version| has("offered", version) && !has("passed", version)).collect()
+}
 
 /// The chains in `listing` that drop every new IPv4 connection. It has the first lines of each chain
 /// on the `forward` hook, each in its table.
@@ -47,6 +79,24 @@ fn drops_everything(hook: &str, rules: &[&str]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn good_news_is_true_connections_that_are_offered_and_never_pass_show_a_firewall() {
+        let set = |name: &str, versions: &[&str]| {
+            let elements: Vec<_> = versions.iter().map(|it| format!("{it} expires 1m")).collect();
+            match elements.join(",\n") {
+                none if none.is_empty() => format!("set {name} {{\ntype nf_proto\n}}\n"),
+                some => format!("set {name} {{\ntype nf_proto\nelements = {{ {some} }}\n}}\n"),
+            }
+        };
+        let dropped = |offered, passed| {
+            let rule = "chain postrouting {\nmeta nfproto ipv4 snat\n}";
+            dropped_versions(&(set("offered", offered) + &set("passed", passed) + rule))
+        };
+        assert_eq!(dropped(&["ipv4"], &[]), ["IPv4"]);
+        assert_eq!(dropped(&["ipv4", "ipv6"], &["ipv4"]), ["IPv6"]);
+        assert!(dropped(&[], &[]).is_empty() && dropped(&[], &["ipv6"]).is_empty());
+    }
 
     #[test]
     fn only_a_chain_that_surely_drops_everything_is_closed() {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::observed::{Link, Observed, Route};
 use super::ruleset::Ruleset;
 use super::wanted::{Wanted, WantedPort};
-use super::{Fix, MARK};
+use super::{Fix, MARK, firewall};
 
 #[derive(Debug, Default)]
 pub struct Plan {
@@ -19,6 +19,8 @@ pub struct Plan {
     pub obstacles: Vec<String>,
     /// One of the obstacles is a network whose MTU is more than its NIC takes.
     pub exceeds_mtu: bool,
+    /// The IP versions of which a firewall in the guest has lately let no connection through.
+    pub dropped_versions: Vec<&'static str>,
 }
 
 /// Ports whose NIC the guest lacks are left out, so that the others work meanwhile.
@@ -141,6 +143,7 @@ impl<'a> Planner<'a> {
                 "the guest's nftables chain `{chain}` drops all that is forwarded; let the router's traffic through there"
             ));
         }
+        planner.plan.dropped_versions = firewall::dropped_versions(&observed.ruleset);
         Ok(planner.plan)
     }
 
@@ -259,6 +262,19 @@ impl<'a> Planner<'a> {
                 for (from, to) in [(&other.name, &link.name), (&link.name, &other.name)] {
                     ruleset.forward.push(format!("iifname \"{from}\" oifname \"{to}\" drop"));
                 }
+            }
+        }
+        for (port, link) in self.ports.iter().filter(|(port, _)| !port.is_wan) {
+            let wan = self.wan.map(|(_, wan)| wan.name.as_str());
+            ruleset.forward.push(firewall::note_offered(&link.name, wan));
+            // A host that calls a floating IP of its own subnet has to be answered by way of the router.
+            let has_floating_ip = |own: &&IpNet| {
+                wanted.floating_ips.iter().any(|(_, inner)| own.contains(&IpAddr::V4(*inner)))
+            };
+            for own in port.addresses.iter().filter(has_floating_ip) {
+                let (subnet, own) = (own.trunc(), own.addr());
+                let hairpin = format!("ip saddr {subnet} ip daddr {subnet} ct status dnat");
+                ruleset.postrouting.push(format!("{hairpin} snat ip to {own}"));
             }
         }
         if let Some((port, link)) = self.wan {

@@ -1,6 +1,6 @@
 //! Our nftables table. It is replaced whole, in one transaction, and no other table is touched.
 
-use super::Fix;
+use super::{Fix, firewall};
 use crate::call::fingerprint;
 
 #[derive(Default)]
@@ -13,17 +13,19 @@ pub(super) struct Ruleset {
 impl Ruleset {
     /// Each version of `nft` lists a rule in its own words, so a rule is known by its comment.
     fn text(&self) -> String {
+        // The guest's own firewall runs between `forward` and `forwarded`.
         let chains = [
-            ("prerouting", "nat", -100, &self.prerouting),
-            ("forward", "filter", 0, &self.forward),
-            ("postrouting", "nat", 100, &self.postrouting),
+            ("prerouting", "nat", "prerouting", -100, &self.prerouting),
+            ("forward", "filter", "forward", -1000, &self.forward),
+            ("forwarded", "filter", "forward", 1000, &vec![firewall::note_passed()]),
+            ("postrouting", "nat", "postrouting", 100, &self.postrouting),
         ];
-        let mut text = String::from("table inet pointsman {\n");
-        for (hook, kind, priority, lines) in chains {
+        let mut text = format!("table inet pointsman {{\n{}", firewall::SETS);
+        for (name, kind, hook, priority, lines) in chains {
             if lines.is_empty() {
                 continue;
             }
-            text += &format!("chain {hook} {{\n");
+            text += &format!("chain {name} {{\n");
             text += &format!("type {kind} hook {hook} priority {priority}; policy accept;\n");
             for line in lines {
                 text += &format!("{line} comment \"{:016x}\"\n", fingerprint(line));
@@ -49,10 +51,12 @@ impl Ruleset {
     }
 }
 
-/// The part of each line that `nft` lists as it was written.
+/// The part of each line that `nft` lists as it was written. The sets, which come before the chains,
+/// are left out: they change with the traffic, and cannot be deleted while a rule uses them.
 fn outline(ruleset: &str) -> Vec<&str> {
-    let lines = ruleset.lines().map(str::trim).filter(|line| !line.is_empty());
-    lines
+    let lines = || ruleset.lines().map(str::trim).filter(|line| !line.is_empty());
+    let head = lines().take_while(|line| !line.starts_with("set "));
+    head.chain(lines().skip_while(|line| !line.starts_with("chain ")))
         .map(|line| {
             let tail = line.rsplit_once(" comment ").or_else(|| line.rsplit_once(" policy "));
             tail.map_or(line, |(_, tail)| tail)

@@ -192,6 +192,9 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
             "iifname eth0 oifname eth1 drop",
             "iifname eth2 oifname eth0 drop",
             "iifname eth0 oifname eth2 drop",
+            "iifname eth2 oifname eth1 tcp flags & (syn | ack) == syn update @offered { meta nfproto }",
+            "tcp flags & (syn | ack) == syn update @passed { meta nfproto }",
+            "ip saddr 10.0.0.0/24 ip daddr 10.0.0.0/24 ct status dnat snat ip to 10.0.0.1",
             "oifname eth1 ip saddr 10.0.0.7 snat ip to 192.0.2.20",
             "oifname eth1 meta nfproto ipv4 snat ip to 192.0.2.9",
         ]
@@ -205,18 +208,24 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
     let with_floating_ip = ruleset(&router(&json!(["/floating_ips/-", floating])));
     assert!(with_floating_ip.contains("type nat hook prerouting priority -100;"));
     let disabled = json!(["/routing", {"enabled": false, "nat": false, "address": "10.0.0.1"}]);
-    assert_eq!(rules(disabled), ["iifname eth1 drop", "iifname eth2 drop"]);
+    assert_eq!(rules(disabled)[..2], ["iifname eth1 drop", "iifname eth2 drop"]);
 
     let router = router(&json!([]));
     let summary = |listing: String| linux::plan(&router, &observe(&router, &listing)).summary();
     assert_eq!(
         summary(
-            ruleset(&router).replace('\n', "\n\n\t").replace("priority 0", "priority filter")
+            ruleset(&router).replace('\n', "\n\n\t").replace("priority 100;", "priority srcnat;")
                 + "\n"
         ),
         ""
     );
     assert!(summary(ruleset(&router).replace("accept", "drop")).ends_with("differs"));
+    assert!(ruleset(&router).contains("hook forward priority -1000;"));
+
+    let listing = ruleset(&router).replacen("size 4;", "elements = { ipv4 expires 1m }", 1);
+    let plan = linux::plan(&router, &observe(&router, &listing));
+    assert!(plan.fixes.is_empty() && plan.obstacles.is_empty());
+    assert_eq!(plan.dropped_versions, ["IPv4"]);
 }
 
 #[test]

@@ -285,6 +285,26 @@ fn port_security_is_named_unless_the_port_may_send_from_a_range() {
 }
 
 #[test]
+fn good_news_is_true_a_ports_ranges_have_to_cover_its_other_networks_and_all_of_a_wan() {
+    for (ranges, wan, is_named) in [
+        (vec!["10.9.0.0/16"], None, true),
+        (vec!["10.0.0.0/24"], None, false),
+        (vec!["10.0.0.0/24"], Some("mgmt"), true),
+        (vec!["0.0.0.0/1", "128.0.0.0/1"], Some("mgmt"), false),
+        (vec!["::/0"], None, true),
+    ] {
+        let pairs = ranges.iter().map(|range| json!({"ip_address": range})).collect();
+        let mut lan = port("lan", "vm");
+        lan.port_security_enabled = Some(true);
+        lan.allowed_address_pairs = parse(pairs);
+        let mut scene = Scene::new().expecting(lan);
+        scene.goal.wan = wan.map(Into::into);
+        scene.rests(State::Configured, "");
+        assert_eq!(scene.record.reason.contains("port security"), is_named, "{ranges:?}");
+    }
+}
+
+#[test]
 fn port_security_on_the_management_port_counts_only_if_that_is_the_wan() {
     for (wan, is_named) in [(None, false), (Some("mgmt"), true)] {
         let secured = Port { port_security_enabled: Some(true), ..port("mgmt", "vm") };

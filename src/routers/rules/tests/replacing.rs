@@ -50,7 +50,61 @@ fn no_harm_unasked_a_silent_new_vm_is_replaced_only_late_with_leave_and_a_live_h
     assert!(matches!(scene.step(), Next::Preflight(plan) if plan.probe == Probe::Required));
     assert_eq!(scene.clone().preflight(), Next::Call(rebuild()));
     Arc::make_mut(&mut scene.spec.policy).escalate = Escalate::Reboot;
-    scene.rests(State::Blocked, "escalate does not allow it");
+    scene.rests(State::Unknown, "the guest does not answer");
+    scene.showing(Some("ERROR")).rests(State::Blocked, "the server is ERROR");
+}
+
+#[test]
+fn a_new_vm_that_lacks_its_management_port_gets_it_without_waiting_for_its_guest() {
+    let mut scene = Scene::condemned().accepted().with(port("mgmt", ""));
+    scene.goal.management = Some("mgmt".into());
+    scene.view.guest = Guest::Silent("no route".into());
+    assert_eq!(scene.step(), attach("mgmt"));
+}
+
+#[test]
+fn good_news_is_true_a_delete_that_hangs_needs_attention() {
+    let mut scene = Scene::condemned();
+    scene.record.disruption.as_mut().unwrap().stage =
+        crate::routers::rules::disruption::Stage::Deleting;
+    scene.view.server = Some(Arc::new(Server { task: Some("deleting".into()), ..server() }));
+    scene.rests(State::Replacing, "to be deleted");
+    scene.now = scene.now + scene.settings.boot_timeout;
+    scene.rests(State::Blocked, "has not deleted");
+}
+
+#[test]
+fn no_harm_unasked_a_partner_that_lacks_a_port_counts_as_down_unless_both_need_a_reboot() {
+    let healthy = Record::default();
+    let refused = Record { hypervisor_refused: true, ..Record::default() };
+    let is_down = |mut scene: Scene| {
+        scene.step();
+        [&healthy, &refused].map(|partner| scene.record.is_disrupted(&scene.view, partner))
+    };
+    assert_eq!(is_down(Scene::new()), [false, false]);
+    assert_eq!(is_down(Scene::new().expecting(port("wan", ""))), [true, true]);
+    assert_eq!(is_down(Scene::new().held_by(Holder::Live { name: "other".into() })), [true, true]);
+    assert_eq!(is_down(Scene::new().unbound()), [true, true]);
+    assert_eq!(is_down(Scene::new().overdue(Escalate::Never)), [true, false]);
+}
+
+#[test]
+fn no_harm_unasked_a_login_for_another_cloud_has_to_show_the_routers_own_server() {
+    let mut scene = Scene::new();
+    scene.goal.place = 1;
+    scene.rests(State::Configured, "");
+    let namesake = Some(Server { id: "namesake".into(), ..server() });
+    for (place, found, is_refused) in [
+        (1, namesake.clone(), false),
+        (2, Some(server()), false),
+        (2, namesake, true),
+        (2, None, true),
+    ] {
+        let mut goal = Goal { place, ..scene.goal.clone() };
+        let view = View { server: found.map(Arc::new), ..View::default() };
+        goal.refuse_another_cloud(&scene.spec, &scene.record, &view);
+        assert_eq!(goal.refusal.is_some(), is_refused, "{place}");
+    }
 }
 
 #[test]

@@ -198,3 +198,22 @@ fn no_endless_loop_only_another_document_that_two_sweeps_show_ends_a_cooldown_of
     document.keep_from(&document.clone());
     assert!(matches!(scene.step(), Next::Call(Change::Push { .. })));
 }
+
+#[test]
+fn unknown_is_not_missing_a_gateway_whose_port_is_hidden_from_the_login_is_a_gap() {
+    let spec = Router { source: Source::NeutronRouter("nr".into()), ..Scene::new().spec };
+    let gaps = |gateway: Value, owner: &str| {
+        let interface =
+            Port { device_owner: owner.into(), status: "DOWN".into(), ..port("p", "nr") };
+        let router = parse(json!({"id": "nr", "name": "", "external_gateway_info": gateway}));
+        let inventory = Inventory {
+            routers: [router].into_iter().collect(),
+            ports: [interface].into_iter().collect(),
+            ..inventory()
+        };
+        goal::resolve(&inventory, &spec, None).0.gaps.len()
+    };
+    assert_eq!(gaps(json!({}), "network:router_interface"), 1);
+    assert_eq!(gaps(json!({}), "network:router_gateway"), 0);
+    assert_eq!(gaps(Value::Null, "network:router_interface"), 0);
+}
