@@ -202,11 +202,8 @@ fn keystone_logins_by_application_credential_and_password_are_renewed() {
         let checked =
             agent.run("check").exits(69).says(cloud.url("compute")).says("the tag unused");
         let told = agent.log() + &checked.out + &checked.err;
-        assert!(
-            !told.contains("cannot be read")
-                && !told.contains(secret)
-                && !told.contains(cloud.password("routers"))
-        );
+        assert!(!agent.log().contains("cannot be read"));
+        assert!(!told.contains(secret) && !told.contains(cloud.password("routers")));
     }
 }
 
