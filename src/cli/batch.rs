@@ -114,6 +114,7 @@ impl Command {
                 work,
                 payload,
                 agreed: None,
+                noted: Default::default(),
             }
             .start(targets, Chosen::Indirectly)
         };

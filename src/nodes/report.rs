@@ -300,13 +300,18 @@ impl Report<'_> {
     }
 
     fn lane(&self) -> Lane {
-        let View { settings, jobs, gate, .. } = self.view;
+        let View { settings, cache, jobs, gate, .. } = self.view;
+        // `pause --wait` waits for these, and no hold ends during a pause.
+        let is_in_flight = |job: &&Job| {
+            job.is_sent()
+                && !cache.find(&job.node).is_some_and(|cached| job.has_reached_hold(&cached.node))
+        };
         Lane {
             workers: settings.workers,
             busy_workers: jobs.started().filter(|job| job.phase == Phase::Sending).count(),
             queue: settings.queue,
             queued: jobs.queue(QueueKind::Ordinary).len(),
-            in_flight: jobs.started().filter(|job| job.is_sent()).count()
+            in_flight: jobs.started().filter(is_in_flight).count()
                 + gate.slots().count()
                 + usize::from(self.restarter.is_restarting()),
             oldest_job: jobs.all().next().map(|job| job.accepted),

@@ -252,7 +252,8 @@ impl<'a> Screening<'a> {
         let payload =
             target.payload.clone().unwrap_or_default().for_node(&self.submission.payload, node);
         let steps = self.steps(target, cached, &payload, earlier.is_some(), context)?;
-        if let Some(why) = target.lapse(node, &self.submission.work) {
+        let lapse = target.lapse(node, &self.submission.work);
+        if let (Some(why), None) = (&lapse, &earlier) {
             return Err(Outcome::Skipped.because(why));
         }
         if let Some(why) =
@@ -265,6 +266,10 @@ impl<'a> Screening<'a> {
             && planned.to != now.to
         {
             let why = format!("its record now names {}, and not {}", now.to, planned.to);
+            return Err(Outcome::Refused.because(why));
+        }
+        // To skip a rollout's failed node would let the rest go on without it.
+        if let Some(why) = lapse {
             return Err(Outcome::Refused.because(why));
         }
 

@@ -316,6 +316,7 @@ impl<'a> Change<'a> {
             work: Work::New(order),
             payload,
             agreed: None,
+            noted: Default::default(),
         };
         run.start(targets, chosen)
     }

@@ -28,6 +28,8 @@ pub struct Run<'a> {
     pub payload: Payload,
     /// See [`Submission::agreed`].
     pub agreed: Option<BTreeMap<String, bool>>,
+    /// The notes that have been printed. The plan and each part of the request may repeat them.
+    pub noted: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -125,7 +127,6 @@ impl Run<'_> {
             };
             let count = targets.iter().take(limits::REQUEST_NODES).take_while(fits).count();
             let (part, rest) = targets.split_at(count.max(1).min(targets.len()));
-            let is_first = !matches!(self.work, Work::More(_));
             let submission = Submission {
                 payload: self.payload.clone(),
                 max_failures: self.limits.max_failures,
@@ -150,8 +151,8 @@ impl Run<'_> {
                 self.work = Work::More(id);
                 all.batch = Some(id);
             }
-            if self.agreed.is_none() && is_first {
-                for gap in &answer.unchecked {
+            for gap in &answer.unchecked {
+                if self.noted.insert(gap.clone()) {
                     self.out.aside(format_args!("note: {gap}"));
                 }
             }

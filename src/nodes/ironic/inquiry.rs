@@ -95,8 +95,12 @@ impl Inquiry {
             ));
         }
         if let Some(name) = &self.runbook {
-            answers.lacks_runbook =
-                matches!(api.find::<Value>(&format!("/v1/runbooks/{}", escape(name))), Ok(None));
+            match api.find::<Value>(&format!("/v1/runbooks/{}", escape(name))) {
+                Ok(found) => answers.lacks_runbook = found.is_none(),
+                Err(fault) => answers
+                    .unchecked
+                    .push(format!("the agent cannot tell whether runbook {name} exists: {fault}")),
+            }
         }
         let mut unvalidated = self.validations.len();
         for validation in self.validations.into_iter().take_while(|_| has_time()) {

@@ -64,7 +64,7 @@ pub fn priority_of(verb: Verb) -> Option<Priority> {
 pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
     let node = last.and_then(|seen| seen.node);
     let is_locked = node.is_some_and(|node| node.reservation.is_some());
-    let is_held = node.is_some_and(|node| node.provision_state.is_held());
+    let is_held = node.is_some_and(|node| job.has_reached_hold(node));
     match job.phase {
         _ if !job.is_operating() => None,
         Phase::Queued => None,
@@ -76,7 +76,7 @@ pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
         // Ironic only notes an abort of a step that cannot be broken off.
         Phase::Running { .. } if job.verb == Verb::Abort && !is_locked => None,
         // The `unhold` that it waits for needs the slot.
-        Phase::Running { .. } if is_held && !job.before.state.is_held() => None,
+        Phase::Running { .. } if is_held => None,
         Phase::Running { at } if !job.verb.is_power() => Some(sent_stage(at, last)),
         Phase::Running { .. } | Phase::Unsure { .. } => Some(Stage::Working),
     }

@@ -224,6 +224,13 @@ impl Job {
         !matches!(self.phase, Phase::Queued | Phase::Ready { .. })
     }
 
+    /// Whether its own operation has stopped at a hold step, where only a person can move it on.
+    pub fn has_reached_hold(&self, node: &Node) -> bool {
+        matches!(self.phase, Phase::Running { .. })
+            && node.provision_state.is_held()
+            && !self.before.state.is_held()
+    }
+
     /// Whether Ironic is sure not to have the verb, so that the job can end without a reading.
     pub fn can_end_at_once(&self) -> bool {
         !self.is_sent() && self.unclear_calls == 0
@@ -650,11 +657,12 @@ impl Job {
             self.erasure = Some(Erasure::On);
         }
         // A rollout must not hand a node back to service, or start the next, while it is held.
-        if self.member.is_some() && node.provision_state.is_held() {
+        if self.member.is_some() && self.has_reached_hold(node) {
             self.last_problem =
                 Some("it is at a hold step; `pointsman node unhold` continues".into());
             return Next::Wait;
         }
+        self.last_problem = None;
         let Some(verdict) = progress::verdict(self.verb, &self.before, node, seen.trouble) else {
             return Next::Wait;
         };

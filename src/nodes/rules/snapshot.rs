@@ -81,9 +81,9 @@ impl Snapshot {
     }
 
     /// The same for the node of a job that has failed. If it was stuck then, it may since have been
-    /// moved to a failed state, by a restart of its conductor or by an abort.
+    /// moved to that operation's failed state, by a restart of its conductor or by an abort.
     pub fn change_since_failure(&self, node: &Node) -> Option<String> {
-        if self.state.is_busy() && node.provision_state.is_failed() {
+        if self.state.fails_into(&node.provision_state) {
             self.change_of_hands(node)
         } else {
             self.change(node)

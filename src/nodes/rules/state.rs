@@ -110,6 +110,22 @@ impl State {
     pub fn is_failed(&self) -> bool {
         *self == Self::Error || self.as_str().ends_with(" failed")
     }
+
+    /// Whether an operation that is under way in this state ends in `failed` if it fails.
+    pub fn fails_into(&self, failed: &Self) -> bool {
+        use State::*;
+        matches!(
+            (self, failed),
+            (Deploying | DeployWait, DeployFailed)
+                | (Deleting | Deleted, Error | CleanFailed)
+                | (Cleaning | CleanWait, CleanFailed)
+                | (Inspecting | InspectWait, InspectFailed)
+                | (Adopting, AdoptFailed)
+                | (Rescuing | RescueWait, RescueFailed)
+                | (Unrescuing, UnrescueFailed)
+                | (Servicing | ServiceWait, ServiceFailed)
+        )
+    }
 }
 
 impl From<String> for State {

@@ -298,9 +298,11 @@ fn a_resume_that_is_refused_for_the_failed_node_touches_no_other_and_undo_begins
 
     server.set_rule(|_| Rule::Answer(404, Value::Null));
     agent.run("batch resume 2 --yes").exits(1).says("stays paused").says("HTTP 404");
+    agent.run("batch resume 2").exits(1).says("stays paused").says("HTTP 404");
     server.set_rule(|_| Rule::Answer(200, Value::Null));
     site.ironic.patch(sick, "/instance_info/image_source", "file:///other");
     agent.run("batch resume 2 --yes").exits(1).says("now names file:///other");
+    agent.run("batch resume 2").exits(1).says("now names file:///other");
     assert_eq!(rebuilds(&site).len(), sent);
 
     agent.run("batch undo 2 --yes --wait").exits(0);

@@ -398,7 +398,17 @@ fn no_harm_unasked_a_rollouts_node_is_not_done_at_a_hold_step_and_leaves_its_slo
     assert_eq!(crate::nodes::rules::capacity::job_stage(&job, last), None);
     let (unhold, _) = sent(Unhold, &held, Ok(Receipt::default()));
     assert!(crate::nodes::rules::capacity::job_stage(&unhold, last).is_some());
+    assert!(job.detail().unwrap().contains("hold step"));
+    assert_eq!((sees(&mut job, &moved(Servicing), 35), job.detail()), (Next::Wait, None));
     assert_eq!(outcome(sees(&mut job, &moved(Active), 40)), Some(Outcome::Succeeded));
+}
+
+#[test]
+fn accepted_means_finished_a_rollout_does_not_wait_for_a_hold_that_it_found() {
+    let held = Node { power_state: Some("power on".into()), ..node(CleanHold) };
+    let (reboot, _) = sent(Reboot, &held, Ok(Receipt::default()));
+    let mut job = Job { member: Some(Box::default()), ..reboot };
+    assert_eq!(outcome(sees(&mut job, &held, 30)), Some(Outcome::Succeeded));
 }
 
 #[test]
@@ -406,6 +416,7 @@ fn a_node_that_was_stuck_and_has_since_been_failed_by_ironic_is_still_the_rollou
     let change = |then: State, now: Node| Snapshot::from(&node(then)).change_since_failure(&now);
     assert_eq!(change(Deploying, moved(DeployFailed)), None);
     assert!(change(Deploying, moved(Active)).is_some());
+    assert!(change(CleanWait, moved(ServiceFailed)).is_some(), "it has been deployed since");
     assert!(change(DeployFailed, moved(DeployFailed)).is_some());
     let sold = Node { owner: Some("another project".into()), ..moved(DeployFailed) };
     assert!(change(Deploying, sold).is_some());
