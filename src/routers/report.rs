@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Routers;
 use super::leadership::Leadership;
 use super::registry::Registry;
-use super::router::{ActiveRouter, Condition};
+use super::router::{ActiveRouter, Condition, IdleRouter};
 use super::rules::advice;
 use super::rules::cause::{self, Cause};
 use super::rules::facts::Guest;
@@ -15,7 +15,7 @@ use crate::api::{
     Explanation, Fact, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
     subject,
 };
-use crate::config::{Escalate, Router};
+use crate::config::Escalate;
 use crate::engine::Context;
 use crate::text;
 use crate::time::Time;
@@ -52,9 +52,24 @@ fn pending_rebuild(router: &ActiveRouter) -> Option<String> {
 }
 
 /// `configured` is shown only on a recent reading.
-fn shown_state(lane: &Routers, spec: &Router, state: State, now: Time) -> State {
-    let is_fresh = lane.sweeper.is_fresh(&spec.cloud, &lane.settings, now);
-    if state == State::Configured && !is_fresh { State::Unknown } else { state }
+fn shown_state(lane: &Routers, router: &ActiveRouter, now: Time) -> State {
+    let is_read =
+        router.read_error.is_none() && !router.is_deferred() && is_fresh(lane, router, now);
+    match router.record.state {
+        State::Configured if !is_read => State::Unknown,
+        state => state,
+    }
+}
+
+fn shown_idle_state(lane: &Routers, router: &IdleRouter, now: Time) -> State {
+    let is_read = router.condition != Condition::Unread
+        && lane.sweeper.is_fresh(&router.spec.cloud, &lane.settings, now);
+    if is_read { router.state } else { State::Unknown }
+}
+
+fn is_fresh(lane: &Routers, router: &ActiveRouter, now: Time) -> bool {
+    lane.sweeper.is_fresh(&router.spec.cloud, &lane.settings, now)
+        && !router.awaits_reading(lane.settings.sweep_interval, now)
 }
 
 fn reason(lane: &Routers, router: &ActiveRouter, now: Time) -> String {
@@ -69,7 +84,7 @@ fn reason(lane: &Routers, router: &ActiveRouter, now: Time) -> String {
     parts.extend(pending_rebuild(router));
     if let Some(error) = router.read_error.as_ref().or(sweeper.error_of(&router.spec.cloud)) {
         parts.push(format!("the last reading failed: {}", error.message));
-    } else if router.awaits_guest() || !sweeper.is_fresh(&router.spec.cloud, &lane.settings, now) {
+    } else if !is_fresh(lane, router, now) {
         parts.push("there is no recent reading of it; ask again in a moment".into());
     }
     parts.join("; ")
@@ -105,7 +120,7 @@ pub fn describe(lane: &Routers, router: &ActiveRouter, now: Time) -> RouterRepor
     let read_error = read_errors.find(|error| error.began > router.last_request);
     RouterReport {
         name: spec.name.clone(),
-        state: shown_state(lane, spec, router.state(), now),
+        state: shown_state(lane, router, now),
         reason: reason(lane, router, now),
         cause: router.cause(lane.settings.max_nics).map(|cause| cause.id.into()),
         since: record.since,
@@ -147,7 +162,7 @@ pub fn explain(lane: &Routers, name: &str, context: &Context) -> Result<Explanat
             evidence: evidence(router, cause),
             kind: "router".into(),
             name: name.into(),
-            state: shown_state(lane, &router.spec, router.state(), context.now).to_string(),
+            state: shown_state(lane, router, context.now).to_string(),
             problem: Some(reason(lane, router, context.now)).filter(|reason| !reason.is_empty()),
             since: Some(router.record.since),
             budget: budget(lane, router, context.now),
@@ -244,7 +259,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     }
     let mut states = BTreeMap::new();
     for router in registry.all_idle() {
-        *states.entry(shown_state(lane, &router.spec, router.state, status.now)).or_default() += 1;
+        *states.entry(shown_idle_state(lane, router, status.now)).or_default() += 1;
     }
     let deferred = registry.all_idle().filter(|idle| idle.condition == Condition::Deferred).count();
     if deferred > 0 {
@@ -253,10 +268,9 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
         );
         status.attention.push(Finding::new(FindingKind::Backlog, subject::ROUTERS, message, None));
     }
-    status.attention.extend(blind_spot(lane));
+    status.attention.extend(blind_spot(lane, status.now));
     for router in registry.all_active() {
-        *states.entry(shown_state(lane, &router.spec, router.state(), status.now)).or_default() +=
-            1;
+        *states.entry(shown_state(lane, router, status.now)).or_default() += 1;
         add_findings(router, sweeper, settings.max_nics, status);
     }
     let is_changing = |router: &&ActiveRouter| {
@@ -287,7 +301,7 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
 }
 
 /// What a good sweep still leaves unknown.
-fn blind_spot(lane: &Routers) -> Option<Finding> {
+fn blind_spot(lane: &Routers, now: Time) -> Option<Finding> {
     lane.sweeper.last_good().filter(|_| lane.is_leader())?;
     let finding = |kind, message| Some(Finding::new(kind, subject::ROUTERS, message, None));
     if let Some((tag, _)) = &lane.settings.discovery
@@ -298,11 +312,18 @@ fn blind_spot(lane: &Routers) -> Option<Finding> {
         );
         return finding(FindingKind::Blind, message);
     }
-    match lane.registry.all_active().filter(|router| router.awaits_guest()).count() {
+    let idle = lane.registry.all_idle().filter(|router| router.condition == Condition::Unread);
+    let active = lane.registry.all_active();
+    let active = active.filter(|router| router.awaits_reading(lane.settings.sweep_interval, now));
+    let unread = idle.map(|router| &router.spec).chain(active.map(|router| &router.spec));
+    // A cloud that cannot be read has a finding of its own.
+    match unread.filter(|spec| lane.sweeper.error_of(&spec.cloud).is_none()).count() {
         0 => None,
         count => finding(
             FindingKind::Stale,
-            format!("{count} guests have not been asked yet; ask again in a moment"),
+            format!(
+                "{count} routers have no recent reading; ask again in a moment, and if that lasts, raise `workers`"
+            ),
         ),
     }
 }

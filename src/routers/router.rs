@@ -1,6 +1,7 @@
 //! One router in memory. Only the registry changes these.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::queue::Rank;
 use super::rules::cause::{self, Cause};
@@ -12,6 +13,7 @@ use super::rules::ports::{self, Diagnosis};
 use super::rules::record::{Record, State};
 use super::rules::traffic::Traffic;
 use crate::config::Router;
+use crate::limits;
 use crate::time::Time;
 
 /// What declares a router.
@@ -75,20 +77,15 @@ impl ActiveRouter {
         }
     }
 
-    /// The state to show. A router that needs a reading and cannot get one is not `configured`.
-    pub fn state(&self) -> State {
-        let lacks_reading = self.read_error.is_some() || self.is_deferred() || self.awaits_guest();
-        match self.record.state {
-            State::Configured if lacks_reading => State::Unknown,
-            state => state,
-        }
-    }
-
-    /// Whether it is stored as `configured`, and its guest has not been asked since the start.
-    pub fn awaits_guest(&self) -> bool {
-        self.record.state == State::Configured
-            && self.spec.policy.guest.is_some()
-            && matches!(self.view.guest, Guest::NotAsked)
+    /// Whether no sweep has seen it with its present settings, or it is stored as `configured` and its
+    /// guest has not been asked lately.
+    pub fn awaits_reading(&self, sweep_interval: Duration, now: Time) -> bool {
+        let is_unswept = self.goal.is_none() && matches!(self.was, None | Some(Condition::Unread));
+        let is_guest_overdue = self.spec.policy.guest.as_ref().is_some_and(|guest| {
+            matches!(self.view.guest, Guest::NotAsked)
+                || now - self.last_step > limits::sweep_validity(sweep_interval) + guest.timeout
+        });
+        is_unswept || self.record.state == State::Configured && is_guest_overdue
     }
 
     pub fn is_deferred(&self) -> bool {

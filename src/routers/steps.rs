@@ -314,7 +314,8 @@ fn decide(
         None
     };
     let partner = lane.registry.disrupted_partner(name);
-    let pair_veto = partner.map(|name| format!("its partner {name} is down, or has not recovered"));
+    let pair_veto =
+        partner.map(|name| format!("its partner {name} is down, in debug, or has not recovered"));
     let situation = Situation {
         spec,
         settings: &lane.settings,

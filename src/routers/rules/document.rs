@@ -155,17 +155,26 @@ impl Document {
     }
 
     pub fn is_wan(&self, port: &str) -> bool {
-        self.networks
-            .iter()
-            .any(|(slot, network)| slot.port() == Some(port) && network["wan"] == true)
+        // Only the `linux` driver is told which port is the WAN.
+        self.network_of(port).is_some_and(|network| {
+            network["wan"].as_bool().unwrap_or(network["network_type"] == "external")
+        })
+    }
+
+    fn network_of(&self, port: &str) -> Option<&Value> {
+        self.networks.iter().find(|(slot, _)| slot.port() == Some(port)).map(|(_, network)| network)
+    }
+
+    /// The subnets in which this port has an address.
+    pub fn subnets_of(&self, port: &str) -> Vec<IpNet> {
+        let subnets = self.network_of(port).and_then(|network| network["subnets"].as_array());
+        let cidr = |subnet: &Value| subnet["cidr"].as_str()?.parse().ok();
+        subnets.into_iter().flatten().filter_map(cidr).collect()
     }
 
     /// Whether all that leaves by this port has the port's own address, because of source NAT.
     pub fn hides_sources_behind(&self, port: &str) -> bool {
-        let Some((_, network)) = self.networks.iter().find(|(slot, _)| slot.port() == Some(port))
-        else {
-            return false;
-        };
+        let Some(network) = self.network_of(port) else { return false };
         let mut addresses = network["interface"]["addresses"].as_array().into_iter().flatten();
         let has_ipv6 = addresses.any(|address| address.as_str().is_some_and(|ip| ip.contains(':')));
         network["wan"] == true && self.head["routing"]["nat"] != false && !has_ipv6

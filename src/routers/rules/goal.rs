@@ -66,15 +66,20 @@ impl Goal {
     /// A login may have changed by mistake, to a cloud or project that has the same names. Nothing
     /// there is touched or created, unless it shows the router's own server.
     pub fn refuse_another_cloud(&mut self, spec: &Router, record: &Record, view: &View) {
-        if record.place.is_some_and(|place| place != self.place)
-            && let Some(known) = record.server_id(spec)
-            && view.server_id() != Some(known)
-        {
-            self.refusal = Some(format!(
-                "its login has changed, and the new one does not show its server {known}; put the old \
-                 one back, or run `pointsman router reset` if the router has moved"
-            ));
+        if record.place.is_none_or(|place| place == self.place) {
+            return;
         }
+        let doubt = match record.server_id(spec) {
+            Some(known) if view.server_id() != Some(known) => {
+                format!("and the new one does not show its server {known}")
+            }
+            None if record.server_spec.is_some() => "and its server is still to be created".into(),
+            _ => return,
+        };
+        self.refusal = Some(format!(
+            "its login has changed, {doubt}; put the old one back, or run `pointsman router reset` \
+             if the router has moved"
+        ));
     }
 
     /// Gives up what several routers claim: a port alone, and a server with all its ports.

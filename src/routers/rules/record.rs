@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::creation::ServerSpec;
 use super::disruption::{Disruption, Stage};
-use super::facts::View;
+use super::facts::{Port, View};
 use super::refusal::Refusal;
 use crate::budget::Budget;
 use crate::call::{CallResult, Fault, request_id};
@@ -454,20 +454,25 @@ impl Record {
         !self.is_in_debug && (self.is_troubled() || has_vanished || is_overdue || is_in_repair)
     }
 
+    /// Whether a port does not show in the guest, or the hypervisor has refused to attach one.
+    fn lacks_nic(&self) -> bool {
+        let is_unplugged =
+            |status: &PortStatus| *status == PortStatus::Listed || status.needs_proof();
+        self.unseen_since.is_some()
+            || self.hypervisor_refused && self.managed.values().any(is_unplugged)
+    }
+
     /// Whether it may be out of service, so that `partner` must not be disrupted.
     pub fn is_disrupted(&self, view: &View, partner: &Self) -> bool {
-        let needs_reboot =
-            |record: &Self| record.unseen_since.is_some() || record.hypervisor_refused;
-        let may_lack_a_port = match self.state {
-            State::Configured | State::Debug => false,
-            // If both need a reboot, one of them has to go first.
-            State::Cooldown => !(needs_reboot(self) && needs_reboot(partner)),
-            _ => true,
-        };
-        may_lack_a_port
+        // If both lack a port that a reboot may bring, one of them has to go first.
+        let can_wait = self.state == State::Cooldown
+            && self.lacks_nic()
+            && self.reboots + self.boots == 0
+            && partner.lacks_nic()
+            && view.attached().all(Port::is_active);
+        self.state != State::Configured && !can_wait
             || view.server.as_ref().is_none_or(|server| server.outage().is_some())
             || self.disruption.is_some()
-            || self.reboots + self.boots > 0 && self.state != State::Configured
     }
 
     /// Whether its next step continues work that has begun.

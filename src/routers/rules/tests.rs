@@ -146,10 +146,14 @@ impl Scene {
     }
 
     /// Its guest is to be handed a document with the address of `mgmt`.
-    fn pushing(mut self) -> Self {
+    fn pushing(self) -> Self {
+        self.pushing_for(port("mgmt", "vm"))
+    }
+
+    fn pushing_for(mut self, only_port: Port) -> Self {
         Arc::make_mut(&mut self.spec.policy).guest.as_mut().unwrap().push = true;
         let mut inventory = Inventory {
-            ports: [port("mgmt", "vm")].into_iter().collect(),
+            ports: [only_port].into_iter().collect(),
             networks: [Default::default()].into_iter().collect(),
             ..Inventory::default()
         };

@@ -1,7 +1,5 @@
 //! What stops a router's traffic although its ports are plugged.
 
-use std::net::IpAddr;
-
 use ipnet::IpNet;
 
 use super::facts::{Guest, Port, View};
@@ -99,14 +97,22 @@ fn forwards(goal: &Goal, port: &Port) -> bool {
 /// from the WAN may have any source.
 fn is_filtered(goal: &Goal, port: &Port, ports: &[&Port]) -> bool {
     let Some(ranges) = port.allowed_ranges() else { return false };
-    let is_dropped = |other: &Port, source: IpAddr| {
+    let is_dropped = |other: &Port, source: IpNet| {
         let is_allowed = |range: &IpNet| {
             range.contains(&source) && (range.prefix_len() == 0 || !is_wan(goal, other))
         };
-        port.addresses().any(|own| own.is_ipv4() == source.is_ipv4())
+        port.addresses().any(|own| own.is_ipv4() == source.addr().is_ipv4())
             && !ranges.iter().any(is_allowed)
     };
     let mut others = ports.iter().filter(|other| other.id != port.id && forwards(goal, other));
     ranges.is_empty()
-        || others.any(|other| other.addresses().any(|source| is_dropped(other, source)))
+        || others
+            .any(|other| sources(goal, other).into_iter().any(|source| is_dropped(other, source)))
+}
+
+/// The port's subnets. Those are read only for a guest that is configured; otherwise its own addresses
+/// stand for them.
+fn sources(goal: &Goal, port: &Port) -> Vec<IpNet> {
+    let subnets = goal.document.iter().flat_map(|document| document.subnets_of(&port.id));
+    subnets.chain(port.addresses().map(IpNet::from)).collect()
 }

@@ -103,6 +103,23 @@ fn a_reload_keeps_the_sweep_under_way() {
 }
 
 #[test]
+fn good_news_is_true_a_router_whose_settings_have_changed_is_unknown_until_the_next_sweep() {
+    let (mut host, name, settings) = one_router();
+    let news = |host: &mut Host| {
+        let show = Request::Router(RouterRequest::Show { name: name.clone() });
+        let Reply::Routers(reports) = host.ask_now(show) else { unreachable!() };
+        let report = &reports[0];
+        let status = host.agent().status();
+        assert_eq!(status.routers.unwrap().states[&report.state], 1);
+        (report.state.to_string(), status.attention.len())
+    };
+    host.reload(settings + "\npair = 'edge'");
+    assert_eq!(news(&mut host), ("unknown".into(), 1));
+    run_for(&mut host, Duration::from_secs(10));
+    assert_eq!(news(&mut host), ("configured".into(), 0));
+}
+
+#[test]
 fn a_reload_that_fails_changes_nothing() {
     let (mut host, name, _) = one_router();
     host.agent().context.store.put(Kind::Router, "new", &"not a record");

@@ -18,8 +18,10 @@ pub fn note_offered(lan: &str, wan: Option<&str>) -> String {
     format!("iifname \"{lan}\"{outward} {NEW_CONNECTION} update @offered {{ meta nfproto }}")
 }
 
-pub fn note_passed() -> String {
-    format!("{NEW_CONNECTION} update @passed {{ meta nfproto }}")
+/// Only what passes between the router's `nics` counts, and not, say, what a container in it sends.
+pub fn note_passed(nics: &[&str]) -> String {
+    let nics = format!("{{ \"{}\" }}", nics.join("\", \""));
+    format!("iifname {nics} oifname {nics} {NEW_CONNECTION} update @passed {{ meta nfproto }}")
 }
 
 /// The IP versions of which connections were offered and none has passed, by our table's `listing`.

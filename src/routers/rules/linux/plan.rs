@@ -264,6 +264,10 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        let nics: Vec<&str> = self.ports.iter().map(|(_, link)| link.name.as_str()).collect();
+        if !nics.is_empty() {
+            ruleset.forwarded.push(firewall::note_passed(&nics));
+        }
         for (port, link) in self.ports.iter().filter(|(port, _)| !port.is_wan) {
             let wan = self.wan.map(|(_, wan)| wan.name.as_str());
             ruleset.forward.push(firewall::note_offered(&link.name, wan));

@@ -7,6 +7,7 @@ use crate::call::fingerprint;
 pub(super) struct Ruleset {
     pub prerouting: Vec<String>,
     pub forward: Vec<String>,
+    pub forwarded: Vec<String>,
     pub postrouting: Vec<String>,
 }
 
@@ -17,7 +18,7 @@ impl Ruleset {
         let chains = [
             ("prerouting", "nat", "prerouting", -100, &self.prerouting),
             ("forward", "filter", "forward", -1000, &self.forward),
-            ("forwarded", "filter", "forward", 1000, &vec![firewall::note_passed()]),
+            ("forwarded", "filter", "forward", 1000, &self.forwarded),
             ("postrouting", "nat", "postrouting", 100, &self.postrouting),
         ];
         let mut text = format!("table inet pointsman {{\n{}", firewall::SETS);

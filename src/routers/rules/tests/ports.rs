@@ -305,6 +305,24 @@ fn good_news_is_true_a_ports_ranges_have_to_cover_its_other_networks_and_all_of_
 }
 
 #[test]
+fn good_news_is_true_the_ranges_cover_whole_subnets_and_any_source_on_an_external_network() {
+    for (range, is_external, is_named) in
+        [("10.0.0.0/24", false, true), ("10.0.0.0/8", false, false), ("10.0.0.0/8", true, true)]
+    {
+        let mut lan = port("lan", "vm");
+        lan.port_security_enabled = Some(true);
+        lan.allowed_address_pairs = parse(json!([{"ip_address": range}]));
+        let mut other = port("mgmt", "vm");
+        other.device_owner = if is_external { "network:router_gateway" } else { "" }.into();
+        let scene = Scene::new().guest_sees(&["mgmt", "lan"]).pushing_for(other).expecting(lan);
+        let Scene { spec, goal, view, record, .. } = &scene;
+        let diagnosis = crate::routers::rules::ports::diagnose(spec, goal, view, record, 8);
+        let traffic = crate::routers::rules::traffic::Traffic::judge(spec, goal, view, &diagnosis);
+        assert_eq!(traffic.filtered.len(), usize::from(is_named), "{range} {is_external}");
+    }
+}
+
+#[test]
 fn port_security_on_the_management_port_counts_only_if_that_is_the_wan() {
     for (wan, is_named) in [(None, false), (Some("mgmt"), true)] {
         let secured = Port { port_security_enabled: Some(true), ..port("mgmt", "vm") };

@@ -75,8 +75,12 @@ fn good_news_is_true_a_delete_that_hangs_needs_attention() {
 
 #[test]
 fn no_harm_unasked_a_partner_that_lacks_a_port_counts_as_down_unless_both_need_a_reboot() {
-    let healthy = Record::default();
-    let refused = Record { hypervisor_refused: true, ..Record::default() };
+    let refused = |status| {
+        let managed = [("wan".into(), status)].into();
+        Record { hypervisor_refused: true, managed, ..Record::default() }
+    };
+    // The first has all of its ports, and it is a detach that has failed.
+    let (healthy, refused) = (refused(PortStatus::Working), refused(PortStatus::Listed));
     let is_down = |mut scene: Scene| {
         scene.step();
         [&healthy, &refused].map(|partner| scene.record.is_disrupted(&scene.view, partner))
@@ -86,6 +90,12 @@ fn no_harm_unasked_a_partner_that_lacks_a_port_counts_as_down_unless_both_need_a
     assert_eq!(is_down(Scene::new().held_by(Holder::Live { name: "other".into() })), [true, true]);
     assert_eq!(is_down(Scene::new().unbound()), [true, true]);
     assert_eq!(is_down(Scene::new().overdue(Escalate::Never)), [true, false]);
+    assert_eq!(is_down(Scene::new().overdue(Escalate::Never).with(down("wan"))), [true, true]);
+    for (reboots, boots) in [(1, 0), (0, 1)] {
+        let mut went_first = Scene::new().overdue(Escalate::Never);
+        (went_first.record.reboots, went_first.record.boots) = (reboots, boots);
+        assert_eq!(is_down(went_first), [true, true]);
+    }
 }
 
 #[test]
@@ -104,6 +114,14 @@ fn no_harm_unasked_a_login_for_another_cloud_has_to_show_the_routers_own_server(
         let view = View { server: found.map(Arc::new), ..View::default() };
         goal.refuse_another_cloud(&scene.spec, &scene.record, &view);
         assert_eq!(goal.refusal.is_some(), is_refused, "{place}");
+    }
+
+    scene.record.server = None;
+    for (server_spec, is_refused) in [(None, false), (Some(Default::default()), true)] {
+        let mut goal = Goal { place: 2, ..scene.goal.clone() };
+        let record = Record { server_spec, ..scene.record.clone() };
+        goal.refuse_another_cloud(&scene.spec, &record, &View::default());
+        assert_eq!(goal.refusal.is_some(), is_refused);
     }
 }
 
