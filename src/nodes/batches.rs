@@ -537,3 +537,56 @@ fn keep_latest(results: &mut Vec<NodeResult>) {
 pub fn is_under_way(job: &Job) -> bool {
     job.phase != Phase::Queued && (job.is_sent() || !job.is_operating() || job.ending.is_some())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nodes::rules::Node;
+
+    /// Stores a batch whose nodes have ended in these ways.
+    fn add(batches: &mut Batches, batch: Batch, ends: &[(&str, Outcome)], context: &mut Context) {
+        let id = batch.id;
+        batches.insert(batch);
+        for &(name, outcome) in ends {
+            let node = Node { uuid: name.into(), ..Node::default() };
+            let job = Job::new(1, id, Verb::Deploy, &node, context.now, Duration::ZERO);
+            batches.settle(id, &NodeResult::of_job(&job, outcome.because("")), 1, context);
+        }
+    }
+
+    fn batch(id: u64) -> Batch {
+        Batch::new(id, Order::plain(Verb::Deploy), "me", Duration::ZERO, Time::default())
+    }
+
+    #[test]
+    fn good_news_is_true_a_batch_shows_as_failed_until_retries_have_repaired_every_node() {
+        let context = &mut Context::for_test();
+        let (jobs, mut batches) =
+            (JobTable::load(1, context).unwrap(), Batches::load(context).unwrap());
+        let failures = [("a", Outcome::Failed), ("b", Outcome::Failed)];
+        add(&mut batches, Batch { retried_as: Some(2), ..batch(1) }, &failures, context);
+        for (id, node, still_shown) in [(2, "a", 1), (3, "b", 0)] {
+            let retry = Batch { retried_as: Some(id + 1), ..batch(id) };
+            add(&mut batches, retry, &[(node, Outcome::Succeeded)], context);
+            batches.clear_repaired(id, &jobs, context).unwrap();
+            assert_eq!(Batches::load(context).unwrap().failures(context.now).len(), still_shown);
+        }
+    }
+
+    #[test]
+    fn no_harm_unasked_a_failed_canary_pauses_a_rollout_whatever_failures_it_allows_later() {
+        use Outcome::{Failed, Succeeded};
+        for (ends, is_paused) in [
+            (&[("a", Failed)][..], true),
+            (&[("a", Succeeded), ("b", Failed)], false),
+            (&[("a", Succeeded), ("b", Failed), ("c", Failed)], true),
+        ] {
+            let context = &mut Context::for_test();
+            let mut batches = Batches::load(context).unwrap();
+            let limits = Some(rollout::Options { canary: Some(1), ..Default::default() });
+            add(&mut batches, Batch { limits, max_failures: Some(2), ..batch(1) }, ends, context);
+            let stored = Batches::load(context).unwrap();
+            assert_eq!(stored.get(1).unwrap().paused.is_some(), is_paused, "{ends:?}");
+        }
+    }
+}

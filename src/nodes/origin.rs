@@ -76,3 +76,25 @@ impl Origin {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nodes::jobs::tests::full_table;
+    use crate::nodes::rules::Node;
+
+    #[test]
+    fn accepted_means_finished_a_new_address_counts_once_it_has_shown_a_node_of_the_jobs() {
+        let context = &mut Context::for_test();
+        let jobs = full_table(1, context);
+        Origin::load(1, context).unwrap().accept(context);
+        let mut moved = Origin::load(2, context).unwrap();
+        assert_eq!(moved.witness(&jobs), Some("node-1"));
+        for (uuid, counts) in [("stranger", false), ("node-1", true), ("stranger", true)] {
+            let mut reading = Box::<Reading>::default();
+            reading.nodes.push(Node { uuid: uuid.into(), ..Node::default() }.into());
+            assert_eq!(moved.check(reading, &jobs, context).is_ok(), counts, "{uuid}");
+        }
+        assert_eq!(Origin::load(2, context).unwrap().witness(&jobs), None);
+    }
+}

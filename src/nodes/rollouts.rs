@@ -236,3 +236,33 @@ impl<'a> Rollouts<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::engine::Context;
+    use crate::nodes::jobs::tests::full_table;
+    use crate::nodes::rules::Verb;
+    use crate::nodes::rules::order::Order;
+
+    #[test]
+    fn no_harm_unasked_only_as_many_jobs_may_start_as_the_batchs_limits_allow() {
+        let context = &mut Context::for_test();
+        let jobs = &full_table(4, context);
+        let (settings, cache) = (&config::Nodes::default(), &NodeCache::default());
+        for (canary, is_paused, allowed) in [(None, false, 3), (Some(1), false, 1), (None, true, 0)]
+        {
+            let mut batch =
+                Batch::new(1, Order::plain(Verb::Deploy), "me", Duration::ZERO, context.now);
+            batch.limits = Some(Options { canary, parallel: Some(3), ..Options::default() });
+            batch.paused = is_paused.then(Default::default);
+            let batches = &mut Batches::load(context).unwrap();
+            batches.insert(batch);
+            let conductors = &Conductors::default();
+            let permits = Rollouts { settings, jobs, batches, cache, conductors }.permits();
+            assert_eq!(jobs.all().filter(|job| permits.allows(job)).count(), allowed);
+        }
+    }
+}

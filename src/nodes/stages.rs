@@ -136,3 +136,27 @@ impl Stages<'_> {
         self.jobs.update(id, self.context, |job| job.member.as_deref_mut().map(change)).flatten()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nodes::jobs::tests::full_table;
+    use crate::outcome::Outcome;
+
+    #[test]
+    fn good_news_is_true_a_check_that_is_not_set_passes_and_one_whose_section_has_gone_fails() {
+        let mut settings = config::Nodes::default();
+        settings.hooks.insert("empty".into(), Default::default());
+        for (section, outcome) in [("empty", Outcome::Succeeded), ("gone", Outcome::Failed)] {
+            let context = &mut Context::for_test();
+            let jobs = &mut full_table(1, context);
+            let hooks = Some(section.into());
+            let mut member = Member { hooks, stage: Stage::Operation, ..Member::default() };
+            member.end_operation(Outcome::Succeeded.because("active"));
+            jobs.update(1, context, |job| job.member = Some(Box::new(member)));
+            let (cache, outbox) = (&NodeCache::default(), &mut Outbox::default());
+            let verdict = Stages { settings: &settings, cache, jobs, outbox, context }.advance(1);
+            assert_eq!(verdict.unwrap().outcome, outcome, "{section}");
+        }
+    }
+}
