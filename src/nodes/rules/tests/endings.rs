@@ -421,3 +421,22 @@ fn a_node_that_was_stuck_and_has_since_been_failed_by_ironic_is_still_the_rollou
     let sold = Node { owner: Some("another project".into()), ..moved(DeployFailed) };
     assert!(change(Deploying, sold).is_some());
 }
+
+#[test]
+fn good_news_is_true_a_service_that_ends_unseen_says_that_an_abort_would_be_hidden() {
+    for (verb, is_redacted, has_caveat) in
+        [(Service, true, true), (Service, false, false), (Rebuild, true, false)]
+    {
+        let (before, after) =
+            (Snapshot::from(&node(Active)), Node { is_redacted, ..moved(Active) });
+        let verdict = crate::nodes::rules::progress::verdict(verb, &before, &after, None).unwrap();
+        assert_eq!(verdict.reason.contains("hidden from this login"), has_caveat, "{verb}");
+    }
+}
+
+#[test]
+fn a_job_can_name_its_node_without_a_reading() {
+    let named = Node { uuid: "an-id".into(), name: Some("a-name".into()), ..node(Available) };
+    let Node { uuid, name, .. } = ready(Deploy, &named).bare_node();
+    assert_eq!((uuid, name), (named.uuid, named.name));
+}

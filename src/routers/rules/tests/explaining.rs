@@ -109,12 +109,14 @@ fn the_last_causes_are_told_from_the_state_and_the_guests_plan() {
     let Scene { goal, view, .. } = &Scene::new();
     for (state, obstacles, expected) in [
         (State::Blocked, vec!["no carrier".into()], "cannot_route"),
+        (State::Configured, vec![], "guest_firewall"),
         (State::Unknown, vec![], "router_unreadable"),
         (State::Cooldown, vec![], "other"),
     ] {
         let mut traffic = Traffic::default();
         traffic.linux.obstacles = obstacles;
-        let record = Record { state, ..Record::default() };
+        traffic.linux.dropped_versions = vec!["IPv4"];
+        let record = Record { state, reason: "a reason".into(), ..Record::default() };
         let cause = cause::diagnose(goal, view, &record, &Default::default(), &traffic);
         assert_eq!(cause.unwrap().id, expected);
     }

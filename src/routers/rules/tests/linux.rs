@@ -220,6 +220,7 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
         ""
     );
     assert!(summary(ruleset(&router).replace("accept", "drop")).ends_with("differs"));
+    assert!(summary(ruleset(&router).replacen('\n', "\nflags dormant\n", 1)).ends_with("differs"));
     assert!(ruleset(&router).contains("hook forward priority -1000;"));
 
     let listing = ruleset(&router).replacen("size 4;", "elements = { ipv4 expires 1m }", 1);

@@ -272,7 +272,7 @@ fn good_news_is_true_a_nic_in_the_guest_is_not_enough_if_neutron_disagrees() {
 #[test]
 fn port_security_is_named_unless_the_port_may_send_from_a_range() {
     for (pairs, is_named) in
-        [(vec![], true), (vec!["10.0.0.9", "10.0.0.8/32"], true), (vec!["0.0.0.0/0"], false)]
+        [(vec![], true), (vec!["10.0.0.9", "10.0.0.5/32"], true), (vec!["0.0.0.0/0"], false)]
     {
         let pairs = pairs.iter().map(|address| json!({"ip_address": address})).collect();
         let mut lan = port("lan", "vm");
@@ -320,6 +320,17 @@ fn good_news_is_true_the_ranges_cover_whole_subnets_and_any_source_on_an_externa
         let traffic = crate::routers::rules::traffic::Traffic::judge(spec, goal, view, &diagnosis);
         assert_eq!(traffic.filtered.len(), usize::from(is_named), "{range} {is_external}");
     }
+}
+
+#[test]
+fn a_ports_ranges_need_not_cover_the_management_network() {
+    let mut lan = port("lan", "vm");
+    lan.port_security_enabled = Some(true);
+    lan.allowed_address_pairs = parse(json!([{"ip_address": "10.9.0.0/16"}]));
+    let mut scene = Scene::new().expecting(lan);
+    scene.goal.management = Some("mgmt".into());
+    scene.rests(State::Configured, "");
+    assert_eq!(scene.record.reason, "");
 }
 
 #[test]
