@@ -272,13 +272,13 @@ impl<'a> Planner<'a> {
             let wan = self.wan.map(|(_, wan)| wan.name.as_str());
             ruleset.forward.push(firewall::note_offered(&link.name, wan));
             // A host that calls a floating IP of its own subnet has to be answered by way of the router.
-            let has_floating_ip = |own: &&IpNet| {
-                wanted.floating_ips.iter().any(|(_, inner)| own.contains(&IpAddr::V4(*inner)))
-            };
-            for own in port.addresses.iter().filter(has_floating_ip) {
-                let (subnet, own) = (own.trunc(), own.addr());
-                let hairpin = format!("ip saddr {subnet} ip daddr {subnet} ct status dnat");
-                ruleset.postrouting.push(format!("{hairpin} snat ip to {own}"));
+            // `ct status dnat` would say that more briefly, but needs a module that small kernels lack.
+            for (_, inner) in &wanted.floating_ips {
+                let is_beside = |own: &&IpNet| own.contains(&IpAddr::V4(*inner));
+                if let Some(own) = port.addresses.iter().find(is_beside) {
+                    let hairpin = format!("ip saddr {} ip daddr {inner}", own.trunc());
+                    ruleset.postrouting.push(format!("{hairpin} snat ip to {}", own.addr()));
+                }
             }
         }
         if let Some((port, link)) = self.wan {
