@@ -464,12 +464,14 @@ impl Record {
 
     /// Whether it may be out of service, so that `partner` must not be disrupted.
     pub fn is_disrupted(&self, view: &View, partner: &Self) -> bool {
-        // If both lack a port that a reboot may bring, one of them has to go first.
+        // If both lack a NIC, one of them has to go first. A refused detach leaves a router in service.
+        let is_no_worse_off =
+            if self.lacks_nic() { partner.lacks_nic() } else { self.hypervisor_refused };
+        let mut own_ports = view.attached().filter(|port| self.managed.contains_key(&port.id));
         let can_wait = self.state == State::Cooldown
-            && self.lacks_nic()
+            && is_no_worse_off
             && self.reboots + self.boots == 0
-            && partner.lacks_nic()
-            && view.attached().all(Port::is_active);
+            && own_ports.all(Port::is_active);
         self.state != State::Configured && !can_wait
             || view.server.as_ref().is_none_or(|server| server.outage().is_some())
             || self.disruption.is_some()

@@ -12,16 +12,10 @@ set passed {\ntype nf_proto; flags dynamic,timeout; timeout 10m; size 4;\n}
 
 const NEW_CONNECTION: &str = "tcp flags & (syn | ack) == syn";
 
-/// With a WAN, only what leaves by it counts: a firewall may rightly drop all else.
-pub fn note_offered(lan: &str, wan: Option<&str>) -> String {
-    let outward = wan.map(|wan| format!(" oifname \"{wan}\"")).unwrap_or_default();
-    format!("iifname \"{lan}\"{outward} {NEW_CONNECTION} update @offered {{ meta nfproto }}")
-}
-
-/// Only what passes between the router's `nics` counts, and not, say, what a container in it sends.
-pub fn note_passed(nics: &[&str]) -> String {
-    let nics = format!("{{ \"{}\" }}", nics.join("\", \""));
-    format!("iifname {nics} oifname {nics} {NEW_CONNECTION} update @passed {{ meta nfproto }}")
+/// The rule that notes in `set` each new connection between these NICs.
+pub fn note(set: &str, from: &[&str], to: &[&str]) -> String {
+    let [from, to] = [from, to].map(|nics| format!("{{ \"{}\" }}", nics.join("\", \"")));
+    format!("iifname {from} oifname {to} {NEW_CONNECTION} update @{set} {{ meta nfproto }}")
 }
 
 /// The IP versions of which connections were offered and none has passed, by our table's `listing`.

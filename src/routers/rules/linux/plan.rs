@@ -264,13 +264,15 @@ impl<'a> Planner<'a> {
                 }
             }
         }
+        // Only traffic between the router's own ports tells of its firewall, and not, say, a container's.
+        // With a WAN, only what leaves by that has to pass.
         let nics: Vec<&str> = self.ports.iter().map(|(_, link)| link.name.as_str()).collect();
+        let exits = self.wan.map_or(nics.clone(), |(_, wan)| vec![wan.name.as_str()]);
         if !nics.is_empty() {
-            ruleset.forwarded.push(firewall::note_passed(&nics));
+            ruleset.forwarded.push(firewall::note("passed", &nics, &nics));
         }
         for (port, link) in self.ports.iter().filter(|(port, _)| !port.is_wan) {
-            let wan = self.wan.map(|(_, wan)| wan.name.as_str());
-            ruleset.forward.push(firewall::note_offered(&link.name, wan));
+            ruleset.forward.push(firewall::note("offered", &[&link.name], &exits));
             // A host that calls a floating IP of its own subnet has to be answered by way of the router.
             // `ct status dnat` would say that more briefly, but needs a module that small kernels lack.
             for (_, inner) in &wanted.floating_ips {

@@ -192,7 +192,7 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
             "iifname eth0 oifname eth1 drop",
             "iifname eth2 oifname eth0 drop",
             "iifname eth0 oifname eth2 drop",
-            "iifname eth2 oifname eth1 tcp flags & (syn | ack) == syn update @offered { meta nfproto }",
+            "iifname { eth2 } oifname { eth1 } tcp flags & (syn | ack) == syn update @offered { meta nfproto }",
             "iifname { eth1, eth2 } oifname { eth1, eth2 } tcp flags & (syn | ack) == syn update @passed { meta nfproto }",
             "ip saddr 10.0.0.0/24 ip daddr 10.0.0.7 snat ip to 10.0.0.1",
             "oifname eth1 ip saddr 10.0.0.7 snat ip to 192.0.2.20",

@@ -91,6 +91,9 @@ fn no_harm_unasked_a_partner_that_lacks_a_port_counts_as_down_unless_both_need_a
     assert_eq!(is_down(Scene::new().unbound()), [true, true]);
     assert_eq!(is_down(Scene::new().overdue(Escalate::Never)), [true, false]);
     assert_eq!(is_down(Scene::new().overdue(Escalate::Never).with(down("wan"))), [true, true]);
+    assert_eq!(is_down(Scene::new().overdue(Escalate::Never).with(down("spare"))), [true, false]);
+    let with_surplus_port = Record { state: State::Cooldown, ..healthy.clone() };
+    assert!(!with_surplus_port.is_disrupted(&Scene::new().view, &healthy));
     for (reboots, boots) in [(1, 0), (0, 1)] {
         let mut went_first = Scene::new().overdue(Escalate::Never);
         (went_first.record.reboots, went_first.record.boots) = (reboots, boots);
