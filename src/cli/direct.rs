@@ -88,7 +88,8 @@ impl Direct {
         }
         if cloud.is_none() && !has_login {
             return Err(Failure::Config(
-                "no cloud is named; give --os-cloud NAME, or set OS_* variables".into(),
+                "no cloud is named; give --os-cloud NAME or --config FILE, or set OS_* variables"
+                    .into(),
             ));
         }
         let mut config = Config::of_cloud(cloud, env)?;

@@ -78,7 +78,8 @@ pub fn transition(state: &str, verb: &str) -> Option<(&'static str, &'static str
         ("unrescue", _) if rescued => ("unrescuing", "active"),
         ("service", "active" | "service failed") => ("servicing", "active"),
         ("abort", "service failed") => ("active", "active"),
-        ("abort", "wait call-back") => ("deploy failed", "active"),
+        ("unhold", "deploy hold") => ("wait call-back", "active"),
+        ("abort", "wait call-back" | "deploy hold") => ("deploy failed", "active"),
         ("abort", "clean wait") => ("clean failed", "available"),
         ("abort", "inspect wait") => ("inspect failed", "manageable"),
         _ => return None,
@@ -440,6 +441,7 @@ impl Conductor {
                 self.fail(number, error.unwrap_or(format!("{fault} is set to fail")), now);
             }
             ("wait", Some(waiting)) => self.enter(number, waiting, now),
+            ("hold", Some("wait call-back")) => self.enter(number, "deploy hold", now),
             // The same worker goes on to clean.
             _ if tearing_down => return self.enter(number, "cleaning", now),
             (_, Some(waiting)) => self.finish_part(number, waiting, target, now),

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::{Site, outcomes};
-use crate::support::{Options, Proxy, Rule, text, wait_for};
+use crate::support::{Options, Proxy, Rule, real, text, wait_for};
 
 const SUM: &str = "0123456789abcdef0123456789abcdef";
 
@@ -308,6 +308,31 @@ fn a_resume_that_is_refused_for_the_failed_node_touches_no_other_and_undo_begins
     agent.run("batch undo 2 --yes --wait").exits(0);
     assert_one_down_in_each_rack(&site);
     assert_eq!(images(&site)[3], "file:///old-3");
+}
+
+#[test]
+fn no_harm_unasked_a_rollout_waits_at_a_hold_step_and_a_pause_does_not() {
+    let site = fleet(2);
+    let agent = &site.agent;
+    site.ironic.patch(&site.nodes[0], "/driver_info/lab_deploy", "hold");
+    agent.run("node rebuild node-0000 node-0001 --yes").exits(0);
+    let is_held = |batch: &Value| batch.to_string().contains("it is at a hold step");
+    agent.until("batch show 2", is_held);
+    agent.run("pause --wait").exits(0);
+    agent.run("resume").exits(0);
+
+    agent.run("node unhold node-0000").exits(0);
+    site.ironic.wait_state("node-0000", "wait call-back");
+    agent.until("batch show 2", |batch| !is_held(batch));
+    assert_eq!(rebuilds(&site).len(), 1);
+}
+
+#[test]
+fn good_news_is_true_a_wait_that_runs_out_tells_running_nodes_from_queued_ones() {
+    let site = Site::start(Options::default(), 1, "");
+    site.ironic.patch("node-0000", "/driver_info/lab_deploy", "wait");
+    let patience = if real() { "10s" } else { "2s" };
+    site.agent.run(&format!("node deploy node-0000 --wait={patience}")).exits(1).says("1 running");
 }
 
 #[test]
