@@ -211,7 +211,7 @@ impl Dispatch<'_> {
         let (job, now) = (self.jobs.get(id)?, self.context.now);
         // What a reading shows now may be the work of the job that breaks off this one's wait.
         if self.jobs.of_node(&job.node).any(|newer| newer.id > id && newer.is_sent()) {
-            // So it no longer waits for an `unhold`.
+            // The newer job may be the `unhold` that this one's detail still asks for.
             if job.last_problem.is_some() && matches!(job.phase, Phase::Running { .. }) {
                 self.jobs.update(id, self.context, |job| job.last_problem = None);
             }

@@ -139,7 +139,7 @@ impl Progress {
         let mut is_at_rest = false;
         let mut waits_due = began;
         let mut last_waits = String::new();
-        let is_overdue = || !time_limit.is_zero() && began.elapsed() >= time_limit;
+        let mut is_overdue = false;
         let ended = loop {
             self.print_news(&bar, is_live, watch.out);
             if self.results.iter().all(has_ended) {
@@ -148,18 +148,19 @@ impl Progress {
                 break Err(Failure::Failed(self.describe_pause(why)));
             } else if interrupted.load(Ordering::Relaxed) {
                 break Err(Failure::Interrupted(self.leave("interrupted")));
-            } else if is_overdue() {
+            } else if is_overdue {
                 break Err(Failure::Failed(
                     self.leave(&format!("not ended after {}", format_duration(time_limit))),
                 ));
             }
             // The longer it has taken, the less a moment matters.
             sleep((began.elapsed() / 20).clamp(TICK, 5 * TICK));
+            is_overdue = !time_limit.is_zero() && began.elapsed() >= time_limit;
             // After an absence of the agent, an answer may have been lost. A command that stops waiting
             // says which nodes are running and which are still queued.
             let with_pending = self.limits.is_some() && Instant::now() >= waits_due
                 || was_away
-                || is_overdue()
+                || is_overdue
                 || interrupted.load(Ordering::Relaxed);
             match self.catch_up(watch.client, with_pending, feed) {
                 Ok(report) => {

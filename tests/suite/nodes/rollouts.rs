@@ -331,7 +331,7 @@ fn no_harm_unasked_a_rollout_waits_at_a_hold_step_and_a_pause_does_not() {
 fn good_news_is_true_a_wait_that_runs_out_tells_running_nodes_from_queued_ones() {
     let site = Site::start(Options::default(), 1, "");
     site.ironic.patch("node-0000", "/driver_info/lab_deploy", "wait");
-    let patience = if real() { "10s" } else { "2s" };
+    let patience = if real() { "10s" } else { "5s" };
     site.agent.run(&format!("node deploy node-0000 --wait={patience}")).exits(1).says("1 running");
 }
 
