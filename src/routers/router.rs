@@ -255,3 +255,27 @@ impl IdleRouter {
         self.claims = pack_claims(goal.claims().map(String::as_str));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{Driver, GuestDriver};
+
+    #[test]
+    fn good_news_is_true_a_guests_answer_counts_only_until_a_second_one_is_overdue() {
+        let (interval, timeout) = (Duration::from_secs(30), Duration::from_secs(10));
+        let mut spec = Router::default();
+        Arc::make_mut(&mut spec.policy).guest =
+            Some(GuestDriver { driver: Driver::Astara { port: 5000 }, push: false, timeout });
+        let record = Record { state: State::Configured, ..Record::default() };
+        let mut router = ActiveRouter::new(Arc::new(spec), Origin::Config, record);
+        router.goal = Some(Arc::default());
+        let answered = router.last_step;
+        assert!(router.awaits_reading(interval, answered));
+
+        router.view.guest = Guest::Sees { nics: Vec::new(), boot: None, linux: None };
+        let after = |seconds| answered + Duration::from_secs(seconds);
+        assert!(!router.awaits_reading(interval, after(75)));
+        assert!(router.awaits_reading(interval, after(76)));
+    }
+}

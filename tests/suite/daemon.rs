@@ -164,23 +164,11 @@ fn it_starts_without_a_cloud_and_reports_to_systemd_and_prometheus() {
 #[test]
 fn keystone_logins_by_application_credential_and_password_are_renewed() {
     let cloud = Cloud::start_with(&["--token-lifetime", "1s"]);
-    let user =
-        cloud.login("routers", cloud.password("routers")).body["token"]["user"]["id"].clone();
-    let path = format!("/users/{}/application_credentials", user.as_str().unwrap());
-    let name = format!("agent-{}", std::process::id());
-    let made = http::success(cloud.call(
-        "routers",
-        "identity",
-        "POST",
-        &path,
-        json!({"application_credential": {"name": name}}),
-    ));
-    let [id, secret] =
-        ["id", "secret"].map(|key| made["application_credential"][key].as_str().unwrap());
+    let (id, secret) = cloud.application_credential("routers");
     let by_credential = [
         ("OS_AUTH_TYPE", "v3applicationcredential"),
-        ("OS_APPLICATION_CREDENTIAL_ID", id),
-        ("OS_APPLICATION_CREDENTIAL_SECRET", secret),
+        ("OS_APPLICATION_CREDENTIAL_ID", &id),
+        ("OS_APPLICATION_CREDENTIAL_SECRET", &secret),
     ];
     let by_password = [
         ("OS_USERNAME", "routers"),
@@ -203,7 +191,7 @@ fn keystone_logins_by_application_credential_and_password_are_renewed() {
             agent.run("check").exits(69).says(cloud.url("compute")).says("the tag unused");
         let told = agent.log() + &checked.out + &checked.err;
         assert!(!agent.log().contains("cannot be read"));
-        assert!(!told.contains(secret) && !told.contains(cloud.password("routers")));
+        assert!(!told.contains(&secret) && !told.contains(cloud.password("routers")));
     }
 }
 

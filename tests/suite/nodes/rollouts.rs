@@ -118,6 +118,13 @@ fn no_harm_unasked_a_slip_costs_no_node() {
     site.ironic.patch("node-0000", "/instance_info", json!({}));
     agent.run("node rebuild node-0000 --dry-run").exits(1).says("no image");
     agent.run("node service node-0001 --runbook CUSTOM_NOSUCH").exits(1).says("no runbook");
+    site.proxy.set_rule(|call| {
+        if call.path.contains("/runbooks/") { Rule::Answer(403, json!({})) } else { Rule::Pass }
+    });
+    agent
+        .run("node service node-0001 --runbook CUSTOM_HIDDEN --dry-run")
+        .exits(0)
+        .says("cannot tell whether runbook CUSTOM_HIDDEN exists");
     assert_eq!(rebuilds(&site), [""; 0]);
 }
 

@@ -118,6 +118,23 @@ fn no_harm_unasked_recover_asks_first_and_destroys_only_with_a_goal() {
 }
 
 #[test]
+fn no_harm_unasked_recover_does_not_act_on_an_old_reading_of_a_node_that_ironic_cannot_show() {
+    let site = Site::start(Options::default(), 1, "");
+    fail(&site, "lab_deploy", "deploy", "node-0000");
+    let calls = site.changes("node-0000");
+    site.proxy.set_rule(|call| match call.path.strip_prefix("/v1/nodes") {
+        Some(rest) if rest.starts_with('?') => Rule::Answer(200, json!({"nodes": []})),
+        Some(_) => Rule::Answer(500, json!({})),
+        None => Rule::Pass,
+    });
+    wait_for("the last good reading to expire", || {
+        site.agent.run("node show node-0000").err.contains("cannot show").then_some(())
+    });
+    site.agent.run("node recover node-0000 --to active --yes").exits(1).says("cannot show");
+    assert_eq!(site.changes("node-0000"), calls);
+}
+
+#[test]
 fn the_history_has_other_clients_moves_and_the_steps_without_their_arguments() {
     let site = Site::start(Options::default(), 2, "sweep_interval = '200ms'");
     site.agent.await_sweeps("nodes", 1);

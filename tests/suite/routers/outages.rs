@@ -79,6 +79,40 @@ fn no_harm_unasked_a_login_for_another_project_changes_nothing_there_until_a_res
     rig.assert_untouched();
 }
 
+#[test]
+fn no_harm_unasked_an_application_credential_of_another_project_changes_nothing_there() {
+    let (rig, [router]) = Rig::new();
+    rig.seed_as("other", 1);
+    let declared = declare(&router, &[&router.management]);
+    let mut agent = Agent::new(&format!("[routers]\nsweep_interval = '200ms'{declared}"));
+    let clouds = agent.path("clouds.yaml");
+    agent = agent.with_env("OS_CLIENT_CONFIG_FILE", clouds.to_str().unwrap());
+    agent = agent.with_env("OS_CLOUD", "lab");
+    let log_in_as = |agent: &Agent, who: &str| {
+        let (id, secret) = rig.application_credential(who);
+        let auth = json!({
+            "auth_url": rig.url("identity"),
+            "application_credential_id": id,
+            "application_credential_secret": secret,
+        });
+        let cloud = json!({
+            "auth_type": "v3applicationcredential",
+            "auth": auth,
+            "compute_endpoint_override": rig.nova.url(),
+            "network_endpoint_override": rig.neutron.url(),
+        });
+        agent.write("clouds.yaml", &json!({"clouds": {"lab": cloud}}).to_string());
+    };
+    log_in_as(&agent, "routers");
+    agent.launch(&[]);
+    agent.settles(&router, 1);
+
+    log_in_as(&agent, "other");
+    agent.crash();
+    agent.reaches_for(&router, "blocked", "its login has changed");
+    rig.assert_untouched();
+}
+
 /// Routers whose guests see none of their NICs, and which may be replaced for that.
 fn failing(routers: &[Router], settings: &str) -> String {
     let declared = routers.iter().map(|it| declare(it, &[&it.management]) + "user_data = ''");

@@ -169,6 +169,17 @@ impl Cloud {
         http::send("POST", &format!("{}/auth/tokens", self.url("identity")), &[], &body)
     }
 
+    /// The id and secret of a new application credential.
+    pub fn application_credential(&self, who: &str) -> (String, String) {
+        let login = self.login(who, self.password(who)).body;
+        let path =
+            format!("/users/{}/application_credentials", text(&login["token"]["user"]["id"]));
+        let body = json!({"application_credential": {"name": self.fresh_name()}});
+        let made =
+            &success(self.call(who, "identity", "POST", &path, body))["application_credential"];
+        (text(&made["id"]).into(), text(&made["secret"]).into())
+    }
+
     /// Like [`Self::call`], with headers in both directions.
     pub fn send(
         &self,

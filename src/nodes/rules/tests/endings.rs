@@ -46,6 +46,8 @@ fn an_accepted_verb_ends_as_the_node_does() {
         (Abort, DeployWait, moved(DeployFailed), Some(Succeeded)),
         (Abort, CleanWait, moved(Available), Some(Failed)),
         (Abort, ServiceWait, moved(Active), Some(Succeeded)),
+        (Abort, ServiceHold, locked(Active), None),
+        (Abort, ServiceHold, moved(Active), Some(Succeeded)),
         (Abort, ServiceFailed, moved(Active), Some(Succeeded)),
         (Abort, ServiceFailed, node(ServiceFailed), None),
         (Abort, ServiceFailed, moved(ServiceFailed), Some(Failed)),

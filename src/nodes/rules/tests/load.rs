@@ -124,6 +124,8 @@ fn good_news_is_true_a_wait_counts_as_broken_off_only_once_the_node_shows_it() {
         (Abort, ServiceWait, Active, true),
         (Abort, ServiceWait, ServiceWait, false),
         (Abort, ServiceWait, Servicing, false),
+        (Abort, ServiceHold, Active, true),
+        (Abort, ServiceHold, ServiceHold, false),
         (Reboot, CleanWait, CleanFailed, false),
     ] {
         let shown = progress::has_interrupted(verb, &waiting, &node(state.clone()));
