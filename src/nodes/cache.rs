@@ -23,6 +23,8 @@ pub struct CachedNode {
     /// The first of an unbroken run of readings that showed it unlocked and unmoved.
     orphaned_since: Option<Time>,
     pub trouble: Option<Box<Trouble>>,
+    /// Why Ironic failed to show it, if it has since this reading.
+    failure: Option<Box<Fault>>,
 }
 
 impl CachedNode {
@@ -171,6 +173,16 @@ impl NodeCache {
         }
     }
 
+    /// Why Ironic last failed to show the node, unless a reading is fresh or has come since.
+    /// Unlike `lookup`, this does not expire while a request waits for an examination.
+    pub fn failure(&self, name_or_uuid: &str, now: Time) -> Option<&Fault> {
+        match self.lookup(name_or_uuid, now) {
+            Lookup::Unreadable { error, .. } => Some(error),
+            Lookup::Stale => self.find(name_or_uuid)?.failure.as_deref(),
+            Lookup::Found(_) | Lookup::Missing(_) => None,
+        }
+    }
+
     /// Every node that is kept, in scope or not, by UUID.
     pub fn kept(&self) -> impl ExactSizeIterator<Item = &CachedNode> {
         self.nodes.values()
@@ -279,6 +291,13 @@ impl NodeCache {
                 self.remove(&Arc::clone(&cached.node.uuid));
             }
         }
+        for (name, fault) in &reading.unreadable {
+            let older = self.find(name).filter(|cached| cached.age.asked < age.asked);
+            let uuid = older.map(|cached| Arc::clone(&cached.node.uuid));
+            if let Some(cached) = uuid.and_then(|uuid| self.nodes.get_mut(&uuid)) {
+                cached.failure = Some(Box::new(fault.clone()));
+            }
+        }
         // A pause or an outage between two polls says nothing about the node.
         let is_unbroken = age.asked - self.other_names.age.fresh_until < 2 * limits::RETRY_DELAY;
         let with_start =
@@ -346,7 +365,7 @@ impl NodeCache {
                 ..Notice::default()
             });
         }
-        let cached = CachedNode { node, age, orphaned_since, trouble };
+        let cached = CachedNode { node, age, orphaned_since, trouble, failure: None };
         let recheck = match cached.trouble.as_deref() {
             _ if !is_ours => None,
             Some(Trouble::Orphan) if is_new => Some(Duration::ZERO),
@@ -467,5 +486,29 @@ mod tests {
             [cache.lookup("one", later), cache.lookup("gone", later)],
             [Lookup::Stale, Lookup::Stale]
         ));
+    }
+
+    #[test]
+    fn a_failure_to_show_a_node_stands_until_the_node_is_read_again() {
+        let (now, settings) = (Context::for_test().now, config::Nodes::default());
+        let time = |step: u32| now + step * 2 * settings.poll_interval;
+        let mut cache = NodeCache::default();
+        let mut failure_after = |step: u32, reading: Reading| {
+            let context = &mut Context::for_test();
+            cache.absorb(&Read::poll_for_test(time(step)), reading, &settings, context);
+            cache.failure("id", time(step + 1)).is_some()
+        };
+        let shown = || {
+            let mut reading = Reading::default();
+            reading.nodes.push(Arc::new(Node { uuid: "id".into(), ..Node::default() }));
+            reading
+        };
+        let mut failed = Reading::default();
+        failed.unreadable.push(("id".into(), Fault::Lost("no".into())));
+
+        assert!(!failure_after(0, shown()));
+        assert!(failure_after(1, failed));
+        assert!(failure_after(2, Reading::default()));
+        assert!(!failure_after(3, shown()));
     }
 }

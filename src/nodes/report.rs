@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::cache::{CachedNode, Lookup};
+use super::cache::CachedNode;
 use super::diagnosis::Diagnosis;
 use super::ironic::ReadError;
 use super::jam::JamDetector;
@@ -97,7 +97,7 @@ impl Report<'_> {
     fn find(&self, name: &str, now: Time) -> Result<&CachedNode, Failure> {
         let cache = self.view.cache;
         let fail = |why: String| Err(Failure::Failed(format!("{name}: {why}")));
-        if let Lookup::Unreadable { error, .. } = cache.lookup(name, now) {
+        if let Some(error) = cache.failure(name, now) {
             return fail(format!("Ironic cannot show the node: {error}"));
         }
         let Some(cached) = cache.find(name) else { return fail(cache.access().absence()) };

@@ -1,6 +1,7 @@
 //! Deciding for each node of a submission whether it gets a job, and which. Nothing is changed here.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use super::batches::{Batch, Batches, FailedJob};
 use super::cache::{CachedNode, Lookup};
@@ -158,12 +159,13 @@ impl<'a> Screening<'a> {
     fn lookup(&self, target: &Target, is_full: bool, context: &Context) -> Lookup<'a> {
         let (Diagnosis { cache, conductors, .. }, name) = (self.diagnosis, &target.node);
         // A repair comes straight from a sweep, and a recovery from an examination, however long that took.
-        let lookup = cache.lookup(name, context.now);
         if let Some(cached) = cache.find(name)
-            && !matches!(lookup, Lookup::Unreadable { .. })
             && (self.repair.is_some() || self.batch.order.verb == Verb::Recover && !is_full)
         {
-            return Lookup::Found(cached);
+            return match cache.failure(name, context.now) {
+                Some(error) => Lookup::Unreadable { error, failing_for: Duration::ZERO },
+                None => Lookup::Found(cached),
+            };
         }
         let has_image = target
             .payload
@@ -172,7 +174,7 @@ impl<'a> Screening<'a> {
             .any(|payload| payload.instance_info.is_some());
         let needs_groups =
             self.batch.limits.as_ref().is_some_and(|limits| !limits.fields().is_empty());
-        match lookup {
+        match cache.lookup(name, context.now) {
             Lookup::Found(cached) if has_image && cached.node.instance_info.is_none() => {
                 Lookup::Stale
             }
