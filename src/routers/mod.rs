@@ -32,8 +32,8 @@ use crate::http::Transport;
 use crate::time::Time;
 pub use lane::Routers;
 pub use reload::{Reload, check_clouds};
+use rules::change::Change;
 use rules::goal::Goal;
-use rules::record::Change;
 
 /// An entry of `clouds.yaml`, or `None` for the default credentials.
 type CloudName = Option<String>;

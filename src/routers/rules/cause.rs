@@ -1,9 +1,10 @@
 //! Why a router does not work, in a word that routers with the same trouble share.
 
+use super::change::Change;
 use super::facts::{Guest, HOST_KEY_CHANGED, KERNEL_PANIC, View};
 use super::goal::Goal;
 use super::ports::Diagnosis;
-use super::record::{Change, Record, State};
+use super::record::{Record, State};
 use super::traffic::Traffic;
 
 #[derive(Debug, PartialEq, Eq)]

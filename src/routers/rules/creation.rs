@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::change::Change;
 use super::disruption::{self, Stage};
 use super::facts::Port;
 use super::machine::{Machine, Next, Situation};
 use super::preflight::{PreflightPlan, Purpose};
-use super::record::{Change, Record, State};
+use super::record::{Record, State};
 use crate::budget::Cooling;
 use crate::secret::Secret;
 

@@ -8,11 +8,12 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::change::Change;
 use super::escalation;
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
 use super::preflight::{PreflightPlan, Probe, Purpose};
-use super::record::{Change, PortStatus, Rebuild, State};
+use super::record::{PortStatus, Rebuild, State};
 use crate::budget::Budget;
 use crate::config::Escalate;
 use crate::limits;

@@ -1,12 +1,12 @@
 //! Whether a router's VM may be rebooted or replaced, and the first call if so.
 
+use super::change::Change;
 use super::creation;
 use super::disruption::{self, Stage};
 use super::facts::Server;
 use super::machine::{Machine, Next, Situation};
 use super::ports::{Diagnosis, attach_failed, has_worked};
 use super::preflight::{PreflightPlan, Probe, Purpose};
-use super::record::Change;
 use crate::config::Escalate;
 
 /// Disrupts the VM after a failed round, if that is allowed and can help. The error is the

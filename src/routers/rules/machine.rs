@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::change::Change;
 use super::facts::{Action, Guest, Server, View};
 use super::goal::Goal;
 use super::ports::{self, Diagnosis};
 use super::preflight::{Preflight, PreflightPlan};
-use super::record::{Change, Hotplug, PortStatus, Record, State};
+use super::record::{Hotplug, PortStatus, Record, State};
 use super::traffic::Traffic;
 use super::{creation, disruption, escalation, push};
 use crate::budget::Cooling;

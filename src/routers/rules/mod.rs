@@ -6,6 +6,7 @@
 
 pub mod advice;
 pub mod cause;
+pub mod change;
 pub mod creation;
 pub mod disruption;
 pub mod document;

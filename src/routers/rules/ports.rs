@@ -3,9 +3,10 @@
 
 use std::sync::Arc;
 
+use super::change::Change;
 use super::facts::{Guest, Holder, Port, View};
 use super::goal::{Goal, Slot};
-use super::record::{Change, PortStatus, Record};
+use super::record::{PortStatus, Record};
 use crate::config::Router;
 
 #[derive(Debug, Default)]

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 
+use super::change::{Change, Pushed};
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
-use super::record::{Change, Pushed, State};
+use super::record::State;
 use super::{document, linux};
 use crate::budget::Cooling;
 use crate::call::fingerprint;

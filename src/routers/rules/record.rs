@@ -5,8 +5,8 @@ use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
+use super::change::{Change, Pushed};
 use super::creation::ServerSpec;
 use super::disruption::{Disruption, Stage};
 use super::facts::{Port, View};
@@ -51,99 +51,6 @@ impl fmt::Display for State {
     }
 }
 
-/// A call that changes something.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Change {
-    Attach {
-        port: String,
-    },
-    Detach {
-        port: String,
-    },
-    /// Clears the port's `device_id`, unless the port has changed since `revision`.
-    Release {
-        port: String,
-        revision: u64,
-    },
-    CreatePort {
-        network: String,
-    },
-    DeletePort {
-        port: String,
-        revision: u64,
-    },
-    Push {
-        document: Value,
-        version: Pushed,
-    },
-    /// The push to a Linux guest: a script that mends what differs.
-    Configure {
-        script: String,
-        version: Pushed,
-    },
-    /// Has a Linux guest look for PCI devices.
-    Rescan,
-    Reboot,
-    Rebuild {
-        image: String,
-    },
-    Start,
-    DeleteServer,
-    /// Ends a soft delete, during which the server keeps its ports.
-    ForceDeleteServer,
-    CreateServer {
-        server_spec: Box<ServerSpec>,
-        ports: Vec<String>,
-    },
-}
-
-impl Change {
-    /// What the call is about, of which a pass may touch each once.
-    pub fn subject(&self) -> Option<&String> {
-        match self {
-            Self::Attach { port }
-            | Self::Detach { port }
-            | Self::Release { port, .. }
-            | Self::DeletePort { port, .. } => Some(port),
-            Self::CreatePort { network } => Some(network),
-            _ => None,
-        }
-    }
-
-    /// Whether it leaves the router with a new disk, and so with a new ssh host key.
-    pub fn makes_vm(&self) -> bool {
-        matches!(self, Self::Rebuild { .. } | Self::CreateServer { .. })
-    }
-
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Attach { .. } => "attach",
-            Self::Detach { .. } => "detach",
-            Self::Release { .. } => "release",
-            Self::CreatePort { .. } => "create_port",
-            Self::DeletePort { .. } => "delete_port",
-            Self::Push { .. } | Self::Configure { .. } => "push",
-            Self::Rescan => "rescan",
-            Self::Reboot => "reboot",
-            Self::Rebuild { .. } => "rebuild",
-            Self::Start => "start",
-            Self::DeleteServer | Self::ForceDeleteServer => "delete_server",
-            Self::CreateServer { .. } => "create_server",
-        }
-    }
-}
-
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name().replace('_', " "))?;
-        match (self, self.subject()) {
-            (Self::CreatePort { .. }, Some(network)) => write!(f, " on network {network}"),
-            (_, Some(port)) => write!(f, " {port}"),
-            (_, None) => Ok(()),
-        }
-    }
-}
-
 /// What is known of a port that has been in the router's goal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -177,24 +84,6 @@ pub struct Hotplug {
     pub port: String,
     pub attach: bool,
     pub since: Time,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Pushed {
-    pub document: u64,
-    /// The server, its last boot by Nova's log, and the guest's own boot id.
-    pub boot: u64,
-    pub guest_boot: Option<u64>,
-    /// While Nova's `updated` stays the same, its log need not be read.
-    pub server_updated: Option<Time>,
-    /// The same for the revisions of the attached ports, which a replug by anyone changes.
-    #[serde(default)]
-    pub port_revisions: Option<u64>,
-    /// The guest has since been seen to hold the addresses.
-    pub applied: bool,
-    /// Another push or a replug has since been begun, and may have undone a part of this one.
-    #[serde(rename = "spoilt")]
-    pub superseded: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

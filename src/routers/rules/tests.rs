@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
+use super::change::Change;
 use super::document::Document;
 use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
 use super::goal::{self, Goal, Slot};
@@ -23,7 +24,7 @@ use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
 use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::read_plan::ReadPlan;
-use super::record::{Change, PortStatus, Rebuild, Record, State};
+use super::record::{PortStatus, Rebuild, Record, State};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Router, Source};
 use crate::hold::Hold;

@@ -8,13 +8,14 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::change::Change;
 use super::disruption::Disruption;
 use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, View};
 use super::goal::{Goal, Slot};
 use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
 use super::preflight::Findings;
-use super::record::{Change, Record, State};
+use super::record::{Record, State};
 use super::tests::{parse, port, refusal, server};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Policy, Router};
