@@ -1,5 +1,8 @@
 //! Nodes that are stuck, and conductors that are jammed.
 
+use std::time::Duration;
+
+use pointsman::Time;
 use serde_json::{Value, json};
 
 use super::{Site, config};
@@ -97,7 +100,9 @@ fn a_jammed_conductor_is_one_finding_and_a_restart_cures_it() {
 
 #[test]
 fn no_endless_loop_node_repairs_are_opt_in_and_have_a_budget() {
-    let mut site = Site::start(Options::default(), 8, &watchdog("wait_timeout = '1s'"));
+    // Frequent sweeps start later: they would time the step, which is overdue as soon as the wait is.
+    let settings = "sweep_interval = '1h'\n[nodes.watchdog]\nwait_timeout = '1s'";
+    let mut site = Site::start(Options::default(), 8, settings);
     let (agent, ironic) = (&site.agent, &site.ironic);
     agent.run("node deploy node-0000 node-0001 node-0002 --wait").exits(0);
     for (node, step) in
@@ -110,6 +115,13 @@ fn no_endless_loop_node_repairs_are_opt_in_and_have_a_budget() {
     ironic.patch("node-0002", "/driver_info/lab_clean", "");
     ironic.patch("node-0003", "/driver_info/lab_deploy", "wait");
     agent.run("node deploy node-0003 --wait").exits(1).says("no progress");
+    // Ironic tells its time in whole seconds, so a reading may make the wait seem a second shorter.
+    let moved: Time =
+        ironic.node("node-0003")["provision_updated_at"].as_str().unwrap().parse().unwrap();
+    wait_for("the wait to be overdue by a second", || {
+        (Time::now() - moved > Duration::from_secs(2)).then_some(())
+    });
+    agent.reload(&config(&site.proxy, &watchdog("wait_timeout = '1s'")));
     agent.await_sweeps("nodes", 2);
     let status = agent.json("status");
     assert_eq!(
