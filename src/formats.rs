@@ -13,10 +13,10 @@ use crate::api::NodeResult;
 use crate::budget::Breaker;
 use crate::call::fingerprint;
 use crate::config::Router;
-use crate::nodes::batches::Batch;
-use crate::nodes::rules::Node;
+use crate::model::Node;
+use crate::model::order::{Order, Payload};
+use crate::nodes::Batch;
 use crate::nodes::rules::job::Job;
-use crate::nodes::rules::order::{Order, Payload};
 use crate::nodes::rules::watchdog::{Repairs, Restarts};
 use crate::routers::rules::document::Document;
 use crate::routers::rules::facts::{Named, Nic, Port, View};
@@ -58,9 +58,28 @@ fn assert_round_trip<T: Serialize + DeserializeOwned>(row: &Value) {
     assert_keeps(&row["json"], &json!(record), &path);
 }
 
+/// The records of format 1, as the migrations leave them.
+fn migrated() -> Vec<Value> {
+    let text = |row: &Value, field: &str| row[field].as_str().unwrap().to_owned();
+    let old =
+        rows(SQLITE).map(|row| [text(&row, "kind"), text(&row, "key"), row["json"].to_string()]);
+    let new = crate::store::migrate_records(old);
+    let mut rows = Vec::from_iter(rows(SQLITE));
+    for row in &mut rows {
+        let new: Value =
+            serde_json::from_str(&new[&(text(row, "kind"), text(row, "key"))]).unwrap();
+        if let Some(batches) = row["json"].as_object_mut().and_then(|job| job.remove("batches")) {
+            assert_eq!(json!([new["batch"], new["followers"][0]]), batches);
+        }
+        assert_keeps(&row["json"], &new, "the migration");
+        row["json"] = new;
+    }
+    rows
+}
+
 #[test]
 fn each_sqlite_record_is_written_back_the_same() {
-    for row in rows(SQLITE) {
+    for row in migrated() {
         match (row["kind"].as_str().unwrap(), row["key"].as_str().unwrap()) {
             ("agent", "paused") => assert_round_trip::<bool>(&row),
             ("agent", "serial") => assert_round_trip::<(u64, u64)>(&row),

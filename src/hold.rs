@@ -31,9 +31,9 @@ pub enum Hold {
     Canary,
     #[error("--max-failures allows no more nodes under way until some succeed")]
     MaxFailures,
-    #[error("as many nodes are down as --parallel allows")]
+    #[error("--parallel allows no more nodes to be down")]
     Parallel,
-    #[error("as many nodes of its group are down as --per allows")]
+    #[error("--per allows no more nodes of its group to be down")]
     GroupLimit,
     #[error("an earlier group of --by is not done")]
     EarlierGroup,

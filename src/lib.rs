@@ -62,6 +62,7 @@ mod gate;
 mod hold;
 mod http;
 mod limits;
+mod model;
 mod nodes;
 mod notify;
 mod openstack;

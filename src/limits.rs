@@ -118,12 +118,27 @@ pub const PREFLIGHT_TIME: Duration = Duration::from_secs(300);
 /// Nodes in one page of a listing with fields of any size.
 pub const DETAILED_PAGE_ITEMS: usize = 200;
 
-/// Hooks that run at one time, and the last lines that are kept of one.
-pub const HOOKS_AT_ONCE: usize = 16;
+/// Hooks that run at one time. Drains may last for hours, so they always leave room for the others.
+pub const HOOKS_AT_ONCE: usize = 20;
+pub const DRAINS_AT_ONCE: usize = 16;
+/// The last lines that are kept of a hook.
 pub const HOOK_LINES: usize = 5;
-
-/// The rounds of a rollout that its plan works out.
-pub const PLANNED_ROUNDS: usize = 200;
+/// Tries of `--ready` and questions to BMCs at one time. A question holds one of the API's threads.
+pub const PROBES_AT_ONCE: usize = 6;
+pub const BMC_QUESTIONS_AT_ONCE: usize = 3;
+/// How long one try of `--ready` may take, and the bytes of an answer that are searched for its text.
+pub const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+pub const PROBE_BYTES: u64 = 1 << 20;
+/// Questions to a BMC that may time out before it counts as dead.
+pub const BMC_TIMEOUTS: u32 = 3;
+/// Bytes that are read of a checksum file. A line takes about 150.
+pub const CHECKSUM_FILE_BYTES: u64 = 4 << 20;
+/// How long an image's address is kept for `batch undo` if it has a password or a signature.
+pub const SECRET_URL_AGE: Duration = Duration::from_hours(7 * 24);
+/// The time between two searches for such addresses.
+pub const TIDYING_INTERVAL: Duration = Duration::from_hours(1);
+/// How long the way back to a former image is kept for a node that Ironic no longer lists.
+pub const UNLISTED_MACHINE_AGE: Duration = Duration::from_hours(30 * 24);
 
 /// The newest events of a node's history that are searched for its error.
 pub const HISTORY_EVENTS: usize = 20;
@@ -208,6 +223,9 @@ pub const REQUEST_MEMORY_BYTES: usize = INPUT_MEMORY_BYTES + 2 * PAYLOAD_MEMORY_
 
 /// Nodes in one request over the control socket. The command splits longer lists.
 pub const REQUEST_NODES: usize = 10_000;
+/// Bytes in all the parts of split requests that wait for their last part, and how long each may wait.
+pub const PARTS_BYTES: usize = 2 * INPUT_MEMORY_BYTES;
+pub const PARTS_WAIT: Duration = Duration::from_mins(1);
 
 /// Unknown routers in one request for which a similar name is sought, each time in the whole fleet.
 pub const SUGGESTIONS: usize = 5;

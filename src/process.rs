@@ -18,7 +18,7 @@ use crate::text;
 use crate::time::format_duration;
 use cleanup::Guard;
 
-/// All of the agent's environment that a command sees.
+/// The part of the agent's environment that every command sees.
 const INHERITED: [&str; 6] = ["PATH", "HOME", "USER", "LOGNAME", "LANG", "SSH_AUTH_SOCK"];
 
 /// What becomes of a command that writes more than [`COMMAND_OUTPUT_BYTES`].
@@ -31,7 +31,7 @@ enum Overflow {
 /// The command's standard output, if it exits with 0.
 pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, Fault> {
     let mut outputs = Default::default();
-    let ended = execute(words, input, timeout, Overflow::Fail, &mut outputs);
+    let ended = execute(words, &[], input, timeout, Overflow::Fail, &mut outputs);
     let [output, errors] =
         outputs.map(|bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned());
     match (ended, errors.lines().rfind(|line| !line.trim().is_empty())) {
@@ -43,19 +43,22 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     }
 }
 
-/// Whether the command exits with 0, and the end of what it wrote, with standard error last.
+/// Whether the command exits with 0, and the end of what it wrote, with standard error last. Each of
+/// `variables` is a `NAME` to inherit, or `NAME=VALUE`.
 pub fn run_keeping_end(
     words: &[String],
+    variables: &[String],
     input: &[u8],
     timeout: Duration,
 ) -> (Result<(), Fault>, String) {
     let mut outputs = Default::default();
-    let ended = execute(words, input, timeout, Overflow::KeepEnd, &mut outputs);
+    let ended = execute(words, variables, input, timeout, Overflow::KeepEnd, &mut outputs);
     (ended, String::from_utf8_lossy(&outputs.join(&b'\n')).into())
 }
 
 fn execute(
     words: &[String],
+    variables: &[String],
     input: &[u8],
     timeout: Duration,
     overflow: Overflow,
@@ -64,10 +67,13 @@ fn execute(
     let (program, arguments) =
         words.split_first().ok_or(Fault::NotSent("the command is empty".into()))?;
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .env_clear()
-        .envs(std::env::vars_os().filter(|(name, _)| INHERITED.iter().any(|kept| name == kept)));
+    command.args(arguments).env_clear();
+    for variable in INHERITED.into_iter().chain(variables.iter().map(String::as_str)) {
+        match variable.split_once('=') {
+            Some((name, value)) => command.env(name, value),
+            None => command.envs(std::env::var_os(variable).map(|value| (variable, value))),
+        };
+    }
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     let (mut child, guard) = start(&mut command, timeout)
         .map_err(|error| Fault::NotSent(format!("cannot run {program}: {error}")))?;
@@ -186,7 +192,7 @@ mod tests {
     #[test]
     fn a_hook_may_write_any_amount_and_its_end_is_kept() {
         let words = ["sh", "-c", "seq 300000"].map(String::from);
-        let (ended, output) = run_keeping_end(&words, b"", Duration::from_secs(20));
+        let (ended, output) = run_keeping_end(&words, &[], b"", Duration::from_secs(20));
         assert!(
             ended.is_ok()
                 && output.len() <= COMMAND_OUTPUT_BYTES + 2
@@ -211,7 +217,7 @@ mod tests {
     fn a_command_that_times_out_leaves_nothing_even_in_another_session() {
         let script = "sleep 60 & echo $!; setsid sleep 60 & echo $!; wait";
         let words = ["sh", "-c", script].map(String::from);
-        let (ended, output) = run_keeping_end(&words, b"", Duration::from_secs(1));
+        let (ended, output) = run_keeping_end(&words, &[], b"", Duration::from_secs(1));
         assert!(ended.is_err());
         assert_eq!(output.split_whitespace().count(), 2);
         let began = Instant::now();

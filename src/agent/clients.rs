@@ -8,6 +8,7 @@ use crate::config::{self, Config};
 use crate::credentials::{self, Cloud};
 use crate::http::Transport;
 use crate::http::client::Client;
+use crate::nodes::Runner;
 use crate::nodes::ironic::Ironic;
 use crate::notify::Receiver;
 use crate::openstack::Meter;
@@ -18,6 +19,7 @@ use crate::routers::lease::Lease;
 
 pub struct Clients {
     pub ironic: Option<Arc<Ironic>>,
+    pub runner: Runner,
     pub routers: RouterClients,
     pub receivers: Vec<Arc<Receiver>>,
     pub meter: Arc<Meter>,
@@ -51,6 +53,7 @@ impl Clients {
                 Arc::clone(&meter),
             )));
         }
+        let runner = Runner::new(Arc::clone(&guests));
         let known_hosts = config.paths.state_dir.join("known_hosts");
         let mut routers =
             RouterClients { clouds: BTreeMap::new(), guests, known_hosts, lease: None };
@@ -73,6 +76,6 @@ impl Clients {
                 .map_err(|why| credentials::Error::new("[[notify]]", why))?;
             receivers.push(Arc::new(receiver));
         }
-        Ok(Self { ironic, routers, receivers, meter })
+        Ok(Self { ironic, runner, routers, receivers, meter })
     }
 }

@@ -5,11 +5,11 @@ use std::fmt::{Display, Write};
 
 use crate::api::{FindingKind, Lane, Status};
 use crate::engine::Counters;
+use crate::model::diagnosis::Symptom;
+use crate::model::router::State;
 use crate::nodes::rules as node;
-use crate::nodes::rules::case::Symptom;
 use crate::openstack::Meter;
 use crate::routers::rules::cause as router_cause;
-use crate::routers::rules::record::State;
 
 const COUNTERS: [(&str, &str); 8] = [
     ("gate_requests_total", "Requests at the gate that take a worker."),
@@ -121,7 +121,7 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
     });
 
     if let Some(nodes) = &status.nodes {
-        let known = node::State::KNOWN
+        let known = crate::model::State::KNOWN
             .iter()
             .map(|state| (state.as_str(), nodes.states.get(state.as_str()).copied().unwrap_or(0)));
         let unknown = nodes.states.values().sum::<usize>()

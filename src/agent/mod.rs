@@ -19,7 +19,7 @@ use crate::api::{
 use crate::config::Config;
 use crate::engine::{Context, Notice, PoolKind, Requester};
 use crate::limits;
-use crate::nodes::rules::advice::Tool;
+use crate::model::diagnosis::Tool;
 use crate::nodes::{self, Nodes};
 pub use crate::nodes::{Caller, GateEvent, Shortage};
 use crate::notify::{self, Notifier};
@@ -89,7 +89,8 @@ impl Agent {
         if let (Some(nodes), Some(gate), false) = (&mut agent.nodes, &config.gate, dry_run) {
             nodes.open_gate(gate.line);
         }
-        if agent.nodes.is_none() && !agent.context.store.keys(Kind::Job)?.is_empty() {
+        let has = |kind| agent.context.store.keys(kind).map(|keys| !keys.is_empty());
+        if agent.nodes.is_none() && (has(Kind::Job)? || has(Kind::Groups)?) {
             log::warn!("{IDLE_JOBS}");
             agent.has_idle_jobs = true;
         }
@@ -111,7 +112,7 @@ impl Agent {
                 nodes.configure(Arc::clone(rules), ironic, context)
             }
             (None, Some(((rules, _), ironic))) => {
-                self.nodes = Some(Nodes::load(Arc::clone(rules), ironic, context)?)
+                self.nodes = Some(Nodes::load(Arc::clone(rules), ironic, clients.runner, context)?)
             }
             (_, None) => self.nodes = None,
         }
@@ -185,7 +186,7 @@ impl Agent {
         let mut steps = Vec::new();
         if let Some(nodes) = &mut self.nodes {
             nodes.advance(&mut self.context);
-            steps.extend(nodes.outbox.drain(..).map(|step| step.map(Event::Nodes)));
+            steps.extend(nodes.take_steps().into_iter().map(|step| step.map(Event::Nodes)));
         }
         if let Some(routers) = &mut self.routers {
             routers.advance(&mut self.context);

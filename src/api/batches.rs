@@ -5,58 +5,62 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::nodes::rules::erasure::Erasure;
-use crate::nodes::rules::image::ImageChange;
-use crate::nodes::rules::job::Job;
-use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::{self as node, Node, Snapshot, Verb, rollout};
+use crate::model::erasure::Erasure;
+use crate::model::image::ImageChange;
+use crate::model::order::{Order, Payload};
+use crate::model::{Node, Snapshot, State, Verb, rollout};
 use crate::outcome::{Outcome, Verdict};
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Submission {
     pub work: Work,
+    /// The agent chooses the nodes of a retry, a resume and an undo. There the targets only bring a
+    /// manifest's entries, and what the operator was shown.
     pub targets: Vec<Target>,
+    /// The parts in which earlier targets were sent, if they did not fit in one request.
+    pub parts: Option<Parts>,
     /// For the targets that have no payload of their own.
     pub payload: Payload,
+    /// The state in which the nodes were selected. One that has left it is skipped.
+    pub selected_in: Option<State>,
+    /// The operator has agreed to a plan, so only the targets that were `shown` in it go ahead.
+    #[serde(default)]
+    pub is_agreed: bool,
+    pub name: Option<String>,
     pub max_failures: Option<u32>,
     pub expire_after: Option<Duration>,
     #[serde(default)]
     pub rollout: rollout::Options,
-    /// The nodes of the command that later requests will bring.
-    #[serde(default)]
-    pub more_to_come: usize,
     #[serde(default)]
     pub skips_preflight: bool,
     pub dry_run: bool,
-    /// For a `resume` and an `undo`: the plan that the operator has agreed to, as whether each of its
-    /// nodes was to run, by UUID.
-    #[serde(default)]
-    pub agreed: Option<BTreeMap<String, bool>>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Parts {
+    /// A number that the command has drawn.
+    pub key: u64,
+    /// The targets that those parts had.
+    pub targets: usize,
 }
 
 impl Submission {
-    /// Whether its nodes' images are compared with another, shown in a plan, or checked.
-    pub fn wants_image(&self, verb: Option<Verb>) -> bool {
-        let own = self.targets.iter().filter_map(|target| target.payload.as_ref());
-        own.chain([&self.payload]).any(|payload| payload.instance_info.is_some())
-            || verb == Some(Verb::Rebuild)
-            || verb == Some(Verb::Deploy) && (self.dry_run || self.rollout.is_set())
-    }
-
     /// With no arguments and no limits.
     pub fn new(work: Work, targets: Vec<Target>) -> Self {
         Self {
             work,
             targets,
             rollout: rollout::Options::default(),
-            more_to_come: 0,
+            parts: None,
+            selected_in: None,
+            is_agreed: false,
+            name: None,
             skips_preflight: false,
             payload: Payload::default(),
             max_failures: None,
             expire_after: None,
             dry_run: false,
-            agreed: None,
         }
     }
 }
@@ -65,45 +69,28 @@ impl Submission {
 #[serde(rename_all = "snake_case")]
 pub enum Work {
     New(Order),
-    /// More nodes for this batch.
+    /// More nodes for this plain batch, which its queue had no room for.
     More(u64),
-    /// A new batch with this batch's order.
-    Retry(u64),
-    /// Ends the pause of this batch, and takes up its failed nodes. The agent fills in the targets.
+    /// A new batch for the nodes of this one that have not succeeded.
+    Retry {
+        batch: u64,
+        includes_unknown: bool,
+    },
+    /// Ends the pause of this batch, and takes up its failed nodes.
     Resume(u64),
-    /// A new batch that gives the nodes of this one their former images. The agent fills in the targets.
+    /// A new batch that gives the nodes of this one the last images that worked.
     Undo(u64),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Target {
     pub node: String,
-    /// The state in which the node was selected. If it has left that state, it is skipped.
-    pub selected_in: Option<node::State>,
-    /// The node as the operator was shown it, or first asked for it.
+    /// The node as the operator was shown it, or first asked for it. If it has moved since, it is skipped.
     pub shown: Option<Snapshot>,
     /// The operator typed its name.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_named: bool,
-    /// The plan to which the operator agreed did not have it.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub was_left_out: bool,
     pub payload: Option<Payload>,
-}
-
-impl Target {
-    /// Why the request no longer holds for `node`, if it does not.
-    pub fn lapse(&self, node: &Node, work: &Work) -> Option<String> {
-        let now = &node.provision_state;
-        match &self.selected_in {
-            Some(then) if then != now => {
-                Some(format!("it was {then} when selected, and is now {now}"))
-            }
-            _ if self.was_left_out => Some("it was not eligible when the plan was shown".into()),
-            _ if matches!(work, Work::New(_) | Work::More(_)) => self.shown.as_ref()?.change(node),
-            _ => self.shown.as_ref()?.change_since_failure(node),
-        }
-    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -113,10 +100,16 @@ pub struct Results {
     /// The limits of a rollout, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits: Option<String>,
+    /// How a rollout learns that a node has booted, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot: Option<String>,
+    /// For a `resume`: the nodes that it lets start.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lets_go: Option<usize>,
     pub results: Vec<NodeResult>,
-    /// What the preflight could not check, in words.
+    /// What could not be checked, and which nodes were left out unasked, in words.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub unchecked: Vec<String>,
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -132,6 +125,15 @@ pub struct NodeResult {
     /// In the plan of a `resume`: its operation has succeeded, and does not run again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_check_only: bool,
+    /// The batch may have changed the node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub changed: bool,
+    /// For a verb that boots the node: whether a check has seen, or in a plan would see, its system up.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_seen: Option<bool>,
+    /// How the node's earlier attempts have ended, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Attempt>,
     /// The last lines of its hooks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
@@ -141,6 +143,13 @@ pub struct NodeResult {
     /// The machine that the result is about. A request that follows from the result is for that one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<Snapshot>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attempt {
+    pub outcome: Outcome,
+    pub reason: String,
+    pub ended: Option<Time>,
 }
 
 impl NodeResult {
@@ -157,6 +166,9 @@ impl NodeResult {
             reason,
             ended: None,
             is_check_only: false,
+            changed: false,
+            boot_seen: None,
+            earlier: Vec::new(),
             image: None,
             output: Vec::new(),
             erasure: None,
@@ -169,17 +181,6 @@ impl NodeResult {
             uuid: Some(node.uuid.to_string()),
             snapshot: Some(node.into()),
             ..Self::of_name(node.label(), verdict)
-        }
-    }
-
-    pub fn of_job(job: &Job, verdict: Verdict) -> Self {
-        Self {
-            uuid: Some(job.node.clone()),
-            image: job.image.clone(),
-            output: job.member.as_ref().map(|member| member.output.clone()).unwrap_or_default(),
-            erasure: job.erasure,
-            snapshot: Some(job.before.clone()),
-            ..Self::of_name(&job.name, verdict)
         }
     }
 }
@@ -200,12 +201,20 @@ pub struct BatchReport {
     pub name: Option<String>,
     /// The limits of a rollout, in words.
     pub limits: Option<String>,
+    /// How a rollout learns that a node has booted, in words.
+    pub boot: Option<String>,
     /// Why it starts no node until `batch resume`.
     pub paused: Option<String>,
+    /// Why it can start no node until a person has mended another.
+    pub blocked: Option<String>,
+    /// The commands that would move a paused or blocked batch on, in words.
+    pub way_on: Option<String>,
+    /// What a rollout's open nodes are doing or waiting for.
+    pub waits: Vec<Wait>,
     pub pending: usize,
     /// Those of them that go on even in a pause.
     pub under_way: usize,
-    /// Given with the pending results, once a node has succeeded.
+    /// For a rollout, once a node has succeeded.
     pub seconds_left: Option<u64>,
     pub counts: BTreeMap<Outcome, usize>,
     pub results: Vec<NodeResult>,
@@ -213,4 +222,13 @@ pub struct BatchReport {
     pub next: u64,
     /// Room in the queue.
     pub room: usize,
+}
+
+/// Nodes that wait for the same thing.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wait {
+    pub reason: String,
+    /// The first few of them.
+    pub nodes: Vec<String>,
+    pub count: usize,
 }

@@ -9,13 +9,15 @@ mod status;
 
 use serde::{Deserialize, Serialize};
 
-use crate::nodes::rules::hooks::HookRun;
-pub use crate::nodes::rules::triage::Fact;
-use crate::nodes::rules::triage::Group;
+pub use crate::model::diagnosis::Fact;
+use crate::model::diagnosis::Group;
+use crate::model::rollout::HookRun;
 use crate::outcome::Advice;
 use crate::store::{Entry, Excerpt};
 use crate::time::Time;
-pub use batches::{BatchReport, NodeResult, Results, Submission, Target, Work};
+pub use batches::{
+    Attempt, BatchReport, NodeResult, Parts, Results, Submission, Target, Wait, Work,
+};
 pub use failure::Failure;
 pub use nodes::{Filter, JobReport, NodeReport, NodeRequest};
 pub use routers::{RouterAction, RouterReport, RouterRequest, RouterResult};

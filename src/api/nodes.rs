@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Submission;
+use super::{Submission, Target};
 use crate::config::Hook;
-use crate::nodes::rules::advice::Tool;
-use crate::nodes::rules::{self as node, Node, Verb};
+use crate::model::diagnosis::Tool;
+use crate::model::{Node, State, Verb};
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,6 +29,16 @@ pub enum NodeRequest {
         tool: Tool,
     },
     Submit(Box<Submission>),
+    /// Targets for a later `Submit` that names this key in its `parts`.
+    Part {
+        key: u64,
+        targets: Vec<Target>,
+    },
+    /// `is_done`: a person has handed the nodes back, so no hook runs.
+    HandBack {
+        names: Vec<String>,
+        is_done: bool,
+    },
     Cancel {
         names: Vec<String>,
     },
@@ -65,9 +75,19 @@ pub enum NodeRequest {
     },
 }
 
+impl NodeRequest {
+    pub fn count_targets(&self) -> usize {
+        match self {
+            Self::Submit(submission) => submission.targets.len(),
+            Self::Part { targets, .. } => targets.len(),
+            _ => 0,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Filter {
-    pub provision_state: Option<node::State>,
+    pub provision_state: Option<State>,
     pub resource_class: Option<String>,
     pub conductor_group: Option<String>,
     pub shard: Option<String>,

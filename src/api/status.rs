@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::limits;
-use crate::nodes::rules::case::Symptom;
-use crate::routers::rules::record::State as RouterState;
+use crate::model::diagnosis::Symptom;
+use crate::model::router::State as RouterState;
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -87,6 +87,8 @@ pub enum FindingKind {
     BatchFailed,
     BatchStopped,
     BatchPaused,
+    /// A rollout can start no node until a person has mended another.
+    BatchBlocked,
     Unreachable,
     Stale,
     Blind,

@@ -1,6 +1,5 @@
 //! `pointsman batch`.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::node::follow::{self, Progress, Watch};
@@ -9,11 +8,9 @@ use super::node::select::Chosen;
 use super::node::{Secrets, submit};
 use super::output::{Output, or_blank, tally};
 use super::{ask, report};
-use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request, Target, Work};
+use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request, Work};
 use crate::control::Client;
-use crate::nodes::rules::order::Payload;
-use crate::outcome::Outcome;
-use crate::text::node_key;
+use crate::model::order::Payload;
 use crate::time::parse_duration;
 
 #[derive(clap::Subcommand)]
@@ -43,7 +40,7 @@ pub enum Command {
         #[command(flatten)]
         options: RunOptions,
     },
-    /// Rebuild the nodes of a batch with their former images; overwrites their root disks again
+    /// Rebuild the nodes of a batch with the last images that worked; overwrites their root disks again
     Undo {
         #[command(flatten)]
         batch: Batch,
@@ -100,6 +97,11 @@ impl Batch {
     fn fetch(&self, client: &Client) -> Result<BatchReport, Failure> {
         self.ask(client, |id| NodeRequest::Batch { id, from: 0, pending: true })
     }
+
+    /// Without its results.
+    fn outline(&self, client: &Client) -> Result<BatchReport, Failure> {
+        self.ask(client, |id| NodeRequest::Batch { id, from: u64::MAX, pending: false })
+    }
 }
 
 impl Command {
@@ -113,7 +115,8 @@ impl Command {
                 verb: batch.verb,
                 work,
                 payload,
-                agreed: None,
+                selected_in: None,
+                is_agreed: false,
                 noted: Default::default(),
             }
             .start(targets, Chosen::Indirectly)
@@ -148,7 +151,7 @@ impl Command {
                 return progress.finish(watch, Some(followed));
             }
             Self::Resume { batch, options } => {
-                let batch = batch.fetch(client)?;
+                let batch = batch.outline(client)?;
                 return start(
                     &batch,
                     Work::Resume(batch.id),
@@ -159,7 +162,7 @@ impl Command {
                 );
             }
             Self::Undo { batch, options } => {
-                let batch = batch.fetch(client)?;
+                let batch = batch.outline(client)?;
                 return start(
                     &batch,
                     Work::Undo(batch.id),
@@ -170,8 +173,7 @@ impl Command {
                 );
             }
             Self::Retry { batch, secrets, include_unknown, options } => {
-                // A node that an earlier retry has done must not run again.
-                let batch = batch.ask(client, |id| NodeRequest::BatchWithRetries { id })?;
+                let batch = batch.outline(client)?;
                 let (payload, manifest) = secrets.load(batch.verb)?;
                 let given: Vec<_> =
                     payload.flags().chain(manifest.as_ref().map(|_| "--manifest")).collect();
@@ -183,10 +185,10 @@ impl Command {
                         batch.id
                     )));
                 }
-                let targets = retry_targets(&batch, manifest, *include_unknown, out)?;
+                let targets = manifest.unwrap_or_default();
                 return start(
                     &batch,
-                    Work::Retry(batch.id),
+                    Work::Retry { batch: batch.id, includes_unknown: *include_unknown },
                     &options.run,
                     &options.limits,
                     payload,
@@ -198,57 +200,15 @@ impl Command {
     }
 }
 
-fn retry_targets(
-    batch: &BatchReport,
-    manifest: Option<Vec<Target>>,
-    include_unknown: bool,
-    out: &Output,
-) -> Result<Vec<Target>, Failure> {
-    let entries: Option<BTreeMap<String, Target>> = manifest
-        .map(|entries| entries.into_iter().map(|entry| (node_key(&entry.node), entry)).collect());
-    let mut targets = Vec::new();
-    for NodeResult { node, uuid, outcome, reason, snapshot, .. } in &batch.results {
-        match outcome {
-            _ if outcome.is_success() || outcome.is_pending() => {}
-            Outcome::Unknown if !include_unknown => {
-                out.aside(format_args!("{node} is left out, because it may have run; use --include-unknown to repeat it"));
-            }
-            Outcome::Skipped if snapshot.is_none() => {
-                out.aside(format_args!("{node} is left out, because it was skipped: {reason}"))
-            }
-            _ => {
-                let entry = entries.as_ref().map(|entries| {
-                    let entry = uuid.iter().chain([node]).find_map(|name| entries.get(name));
-                    entry.ok_or_else(|| {
-                        Failure::Usage(format!("the manifest has no entry for {node}; add one"))
-                    })
-                });
-                let payload = entry.transpose()?.and_then(|entry| entry.payload.clone());
-                targets.push(Target {
-                    node: uuid.as_ref().unwrap_or(node).clone(),
-                    shown: snapshot.clone(),
-                    payload,
-                    ..Target::default()
-                });
-            }
-        }
-    }
-    if let (Some(later), []) = (batch.retried_as, &targets[..]) {
-        let id = batch.id;
-        return Err(Failure::Failed(format!(
-            "batch {id} has been retried as batch {later}, and no node is left to retry; see `pointsman batch report {id}`"
-        )));
-    }
-    let has_failures = batch.results.iter().any(|result| result.outcome.is_failure());
-    if targets.is_empty() && has_failures {
-        return Err(Failure::Failed(format!("no node of batch {} is retried", batch.id)));
-    }
-    Ok(targets)
-}
-
 fn list(batches: &[BatchReport], out: &Output) {
     let row = |batch: &BatchReport| {
-        let paused = if batch.paused.is_some() { "; paused" } else { "" };
+        let paused = or_blank(
+            batch
+                .paused
+                .as_ref()
+                .map(|_| "; paused")
+                .or(batch.blocked.as_ref().map(|_| "; blocked")),
+        );
         let nodes = format!("{}{paused}", tally(&batch.counts));
         [label(batch), batch.created.to_string(), batch.user.clone(), batch.verb.to_string(), nodes]
     };
@@ -272,13 +232,16 @@ fn print(mut batch: BatchReport, nodes: fn(&BatchReport, &Output), out: &Output)
             batch.user,
             batch.created
         ));
-        for (name, text) in [("reason", &batch.reason), ("limits", &batch.limits)] {
+        for (name, text) in
+            [("reason", &batch.reason), ("limits", &batch.limits), ("boot", &batch.boot)]
+        {
             if let Some(text) = text {
                 out.line(format_args!("{name}: {text}"));
             }
         }
         nodes(batch, out);
-        let paused = batch.paused.as_ref().map(|why| format!("paused, as {why}"));
+        let blocked = batch.blocked.as_ref().map(|why| format!("blocked, as {why}"));
+        let paused = batch.paused.as_ref().map(|why| format!("paused, as {why}")).or(blocked);
         let end = or_blank(batch.stopped.clone().or(paused).map(|why| format!("; {why}")));
         out.line(format_args!("{}{end}", tally(&batch.counts)));
     });
@@ -291,16 +254,23 @@ fn show(batch: &BatchReport, out: &Output) {
 fn ticket(batch: &BatchReport, out: &Output) {
     let mut results: Vec<&NodeResult> = batch.results.iter().collect();
     results.sort_by_key(|result| (result.ended.is_none(), result.ended));
-    let row = |result: &&NodeResult| {
+    let mut rows = Vec::new();
+    for result in &results {
         let image = or_blank(result.image.as_ref().map(|image| format!("{image}; ")));
-        [
-            result.node.clone(),
-            result.outcome.to_string(),
-            or_blank(result.ended),
-            format!("{image}{}", result.reason),
-        ]
-    };
-    out.table(Some(["NODE", "OUTCOME", "ENDED", "CHANGE"]), results.iter().map(row));
+        let earlier =
+            result.earlier.iter().map(|attempt| (attempt.outcome, attempt.ended, &attempt.reason));
+        for (outcome, ended, reason) in
+            earlier.chain([(result.outcome, result.ended, &result.reason)])
+        {
+            rows.push([
+                result.node.clone(),
+                outcome.to_string(),
+                or_blank(ended),
+                format!("{image}{reason}"),
+            ]);
+        }
+    }
+    out.table(Some(["NODE", "OUTCOME", "ENDED", "CHANGE"]), rows);
     for result in results.iter().filter(|result| result.outcome.is_failure()) {
         out.lines(result.output.iter().map(|line| format!("{} | {line}", result.node)).collect());
     }

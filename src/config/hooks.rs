@@ -3,9 +3,24 @@
 use std::fmt;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{command, duration};
+use crate::secret::Secret;
+
+/// What `kubectl` and `curl` need to find their servers.
+const USUAL_VARIABLES: [&str; 9] = [
+    "KUBECONFIG",
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "no_proxy",
+    "HTTP_PROXY",
+    "HTTPS_PROXY",
+    "ALL_PROXY",
+    "NO_PROXY",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -36,6 +51,9 @@ pub struct Hooks {
     on_failure: Option<Vec<String>>,
     #[serde(deserialize_with = "duration")]
     pub timeout: Duration,
+    /// Further variables for the hooks: `NAME` passes the agent's own on, and `NAME=VALUE` sets one.
+    #[serde(deserialize_with = "variables")]
+    env: Secret<Vec<String>>,
 }
 
 impl Default for Hooks {
@@ -46,11 +64,37 @@ impl Default for Hooks {
             after: None,
             on_failure: None,
             timeout: Duration::from_mins(15),
+            env: Secret::new(Vec::new()),
         }
     }
 }
 
+fn variables<'de, D: Deserializer<'de>>(from: D) -> Result<Secret<Vec<String>>, D::Error> {
+    let is_valid = |entry: &String| {
+        let name = entry.split('=').next().unwrap_or_default();
+        !name.is_empty()
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+            && !entry.contains('\0')
+    };
+    let entries = Vec::<String>::deserialize(toml::Value::deserialize(from)?).ok();
+    let wrong = || {
+        D::Error::custom(
+            "write a list of variables, like [\"SLURM_CONF\", \"KUBECONFIG=/etc/kube.conf\"]",
+        )
+    };
+    entries.filter(|entries| entries.iter().all(is_valid)).map(Secret::new).ok_or_else(wrong)
+}
+
 impl Hooks {
+    /// The variables that a hook gets beside those of every command.
+    pub fn variables(&self) -> Vec<String> {
+        USUAL_VARIABLES
+            .map(String::from)
+            .into_iter()
+            .chain(self.env.expose().iter().cloned())
+            .collect()
+    }
+
     pub fn command(&self, hook: Hook) -> Option<&[String]> {
         match hook {
             Hook::Before => self.before.as_deref(),

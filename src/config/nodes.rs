@@ -8,9 +8,10 @@ use serde::Deserialize;
 
 use super::pool::WorkerPool;
 use super::values::{command, conf_paths, count, duration, some_count};
-use super::{File, Hooks, Logins, Scope};
+use super::{File, Hook, Hooks, Logins, Scope};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
+use crate::model::ready::Ready;
 
 /// The cap where the conductor's pool is not known.
 const DEFAULT_CAP: usize = 16;
@@ -27,6 +28,8 @@ pub struct ConductorSettings {
     pub max_concurrent_deploy: usize,
     pub max_concurrent_clean: usize,
     automated_clean: bool,
+    /// It sends a login of its own to image servers.
+    pub has_image_login: bool,
     ramdisk_heartbeat_timeout: Duration,
 }
 
@@ -38,6 +41,7 @@ impl From<&IronicConf> for ConductorSettings {
             max_concurrent_deploy: conf.max_concurrent_deploy as usize,
             max_concurrent_clean: conf.max_concurrent_clean as usize,
             automated_clean: conf.automated_clean,
+            has_image_login: conf.has_image_login,
             ramdisk_heartbeat_timeout: conf.ramdisk_heartbeat_timeout,
         }
     }
@@ -77,6 +81,11 @@ pub struct Nodes {
     pub settle_time: Duration,
     #[serde(deserialize_with = "duration")]
     pub expire_after: Duration,
+    pub ready: Option<Ready>,
+    #[serde(deserialize_with = "duration")]
+    pub ready_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub boot_time: Duration,
     pub watchdog: Watchdog,
 }
 
@@ -99,6 +108,9 @@ impl Default for Nodes {
             retry_deadline: Duration::from_mins(10),
             settle_time: Duration::from_secs(15),
             expire_after: Duration::from_hours(24),
+            ready: None,
+            ready_timeout: Duration::from_mins(15),
+            boot_time: Duration::from_mins(5),
             watchdog: Watchdog::default(),
         }
     }
@@ -191,6 +203,10 @@ impl Nodes {
         self.hooks.get(name).ok_or_else(|| {
             format!("the agent's configuration has no [hooks.{name}]; add it, and reload")
         })
+    }
+
+    pub fn has_check_hook(&self, section: Option<&str>) -> bool {
+        section.and_then(|name| self.hooks.get(name)?.command(Hook::Check)).is_some()
     }
 
     /// Where the cap comes from, in words.

@@ -19,7 +19,7 @@ use serde::Deserialize;
 use super::origin::{self, Origin};
 use super::pulse::{self, Pulse};
 use crate::agent::Event;
-use crate::api::{Answer, Failure, NodeRequest, Request};
+use crate::api::{Answer, Failure, Request};
 use crate::engine::Requester;
 use crate::footprint::json_fits;
 use crate::limits::{
@@ -179,13 +179,9 @@ pub fn read_request(source: impl Read) -> Result<(Request, Origin), Failure> {
         )));
     }
     match parse(&line) {
-        Ok((Request::Node(NodeRequest::Submit(submission)), _))
-            if submission.targets.len() > REQUEST_NODES =>
-        {
-            Err(Failure::Usage(format!(
-                "the request has more than {REQUEST_NODES} nodes; split it up"
-            )))
-        }
+        Ok((Request::Node(request), _)) if request.count_targets() > REQUEST_NODES => Err(
+            Failure::Usage(format!("the request has more than {REQUEST_NODES} nodes; split it up")),
+        ),
         Ok(request) => Ok(request),
         Err(error) => Err(Failure::Usage(format!(
             "the agent cannot read the request (at byte {}); after an upgrade, restart the agent",

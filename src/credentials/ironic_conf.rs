@@ -85,6 +85,7 @@ pub struct IronicConf {
     pub max_concurrent_deploy: u32,
     pub max_concurrent_clean: u32,
     pub automated_clean: bool,
+    pub has_image_login: bool,
     /// A ramdisk sends a heartbeat after 30 to 60% of this.
     pub ramdisk_heartbeat_timeout: Duration,
     /// Misspelt options, which Ironic ignores without a warning.
@@ -131,6 +132,9 @@ impl IronicConf {
             max_concurrent_clean: conductor("max_concurrent_clean")?.unwrap_or(50),
             automated_clean: ini.parsed("conductor", "automated_clean", flag)?.unwrap_or(true),
             ramdisk_heartbeat_timeout: Duration::from_secs(heartbeat_timeout.unwrap_or(300).into()),
+            has_image_login: ini
+                .text("deploy", "image_server_auth_strategy")?
+                .is_some_and(|strategy| strategy != "noauth"),
             warnings: typos.warnings,
             ini,
         })

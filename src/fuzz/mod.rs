@@ -21,7 +21,7 @@ use crate::http::Response;
 use crate::http::proxy::Proxies;
 use crate::http::server::replay::replay;
 use crate::http::server::{Body, Head, Limits, Reply};
-use crate::nodes::rules::Verb;
+use crate::model::Verb;
 use crate::redact::without_secrets;
 use crate::routers::guest::output::nics;
 use crate::time::{Time, format_duration, parse_duration};

@@ -18,7 +18,7 @@ use ureq::{Agent, AsSendBody, Error, ProxyProtocol};
 
 use super::proxy::Proxies;
 use super::tls::{self, Tls};
-use super::{NoAnswer, Request, Response, Transport};
+use super::{NoAnswer, ReadAtMost, Request, Response, Transport};
 use crate::{limits, time};
 use early_answer::KeepEarlyAnswer;
 
@@ -117,10 +117,15 @@ impl Client {
         // whether it had acted. So a request that changes something gets a new one.
         let age =
             if request.method().is_safe() { limits::IDLE_CONNECTION_AGE } else { Duration::ZERO };
+        let wanted = request.extensions().get().map_or(u64::MAX, |ReadAtMost(bytes)| *bytes);
         let request = agent.configure_request(request).timeout_global(Some(timeout));
         let (head, body) = agent.run(request.max_idle_age(age).build())?.into_parts();
         let mut bytes = Vec::new();
-        body.into_with_config().limit(limits::RESPONSE_BYTES).reader().read_to_end(&mut bytes)?;
+        body.into_with_config()
+            .limit(limits::RESPONSE_BYTES)
+            .reader()
+            .take(wanted)
+            .read_to_end(&mut bytes)?;
         Ok(Response::from_parts(head, bytes))
     }
 }

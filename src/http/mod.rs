@@ -14,6 +14,10 @@ use crate::call::Fault;
 pub type Request = ureq::http::Request<Vec<u8>>;
 pub type Response = ureq::http::Response<Vec<u8>>;
 
+/// As an extension of a request: only so many bytes of the answer's body are wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadAtMost(pub u64);
+
 /// Carries a request to a server. The agent uses [`client::Client`]; a test may call the
 /// simulator directly.
 pub trait Transport: Send + Sync {

@@ -1,16 +1,25 @@
-//! What follows from several owners together, without changing any: above all, the conductors' load.
+//! What follows from several owners together, without changing any: the conductors' load, and all
+//! that is known of one node.
 
 use std::collections::BTreeSet;
 
-use super::cache::NodeCache;
-use super::conductors::Conductors;
-use super::gate_queue::GateQueue;
-use super::jobs::{JobTable, QueueKind};
+use super::fleet::cache::{CachedNode, NodeCache};
+use super::fleet::conductors::Conductors;
+use super::fleet::machines::Machines;
+use super::health::examiner::Examiner;
+use super::ironic::Depth;
+use super::rollout::rows::Rows;
+use super::rollout::rules::table::Table;
+use super::rules::capacity::{self, Applicant, Client, Cost, Load, Priority, Stage};
+use super::rules::case::{Case, LeftOut};
+use super::rules::job::{Job, Phase};
+use super::rules::ring::Placement;
+use super::work::batches::Batches;
+use super::work::gate_queue::GateQueue;
+use super::work::jobs::{JobTable, QueueKind};
 use crate::hold::Hold;
-use crate::nodes::rules::Node;
-use crate::nodes::rules::capacity::{self, Applicant, Client, Cost, Load, Priority, Stage};
-use crate::nodes::rules::job::{Job, Phase};
-use crate::nodes::rules::ring::Placement;
+use crate::model::Node;
+use crate::model::erasure::Erasure;
 use crate::time::Time;
 use crate::{config, limits};
 
@@ -18,14 +27,119 @@ use crate::{config, limits};
 pub struct View<'a> {
     pub settings: &'a config::Nodes,
     pub jobs: &'a JobTable,
+    pub batches: &'a Batches,
+    pub rows: &'a Rows,
     pub gate: &'a GateQueue,
+    pub machines: &'a Machines,
     pub cache: &'a NodeCache,
     pub conductors: &'a Conductors,
+    pub examiner: &'a Examiner,
 }
 
 impl<'a> View<'a> {
     pub fn placement(self, uuid: &str) -> Placement {
         self.conductors.placement(self.cache, uuid)
+    }
+
+    pub fn is_conductor_down(self, uuid: &str) -> bool {
+        self.cache
+            .find(uuid)
+            .is_some_and(|cached| self.conductors.is_down_for(self.cache, &cached.node))
+    }
+
+    /// The most operations that all conductors together take.
+    pub fn width(self) -> usize {
+        self.settings.cap()
+            + self.settings.cap_elsewhere() * self.conductors.ring().0.len().saturating_sub(1)
+    }
+
+    /// The node's name as far as it is known, and otherwise its UUID.
+    pub fn name(self, uuid: &'a str) -> &'a str {
+        let of_downtime = || self.machines.downtime(uuid).map(|downtime| downtime.name.as_str());
+        self.cache.find(uuid).map(|cached| cached.node.label()).or_else(of_downtime).unwrap_or(uuid)
+    }
+
+    /// The nodes that accepted work is for, or that the agent has to hand back.
+    pub fn our_nodes(self) -> impl Iterator<Item = &'a str> {
+        let rows =
+            self.rows.ids().filter_map(move |id| self.rows.table(id)).flat_map(Table::waiting);
+        let downtimes = self.machines.downtimes().map(|(uuid, _)| uuid);
+        self.jobs.all().map(|job| job.node.as_str()).chain(downtimes).chain(rows)
+    }
+
+    pub fn is_ours(self, uuid: &str) -> bool {
+        self.jobs.newest_of(uuid).is_some()
+            || self.machines.downtime(uuid).is_some()
+            || self.rows.claim(uuid).is_some()
+    }
+
+    /// How many more queued jobs of a plain batch may start. `None` if only the conductor's cap decides.
+    pub fn room_in_batch(self, id: u64) -> Option<usize> {
+        let batch = self.batches.get(id).ok().filter(|batch| batch.limits.is_none())?;
+        if batch.paused.is_some() {
+            return Some(0);
+        }
+        let most = batch.max_failures? as usize + batch.succeeded;
+        let started = self.jobs.started().filter(|job| job.batch == id).count();
+        Some(most.saturating_sub(batch.failures as usize + started))
+    }
+
+    /// What a node waits for in a rollout's hooks and checks.
+    pub fn describe_downtime(self, uuid: &str) -> Option<String> {
+        self.machines.downtime(uuid)?.describe(self.machines.tries(uuid)?)
+    }
+
+    /// Set if a rollout has left the node out of service, and nothing is bringing it back.
+    pub fn left_out(self, uuid: &str) -> Option<LeftOut<'a>> {
+        let downtime = self.machines.downtime(uuid)?;
+        let fault = downtime.unattended_fault()?;
+        let row = self.rows.table(downtime.batch).and_then(|table| table.row(uuid));
+        Some(LeftOut {
+            batch: downtime.batch,
+            since: downtime.since,
+            reason: &fault.reason,
+            has_failed_check: fault.hook == Some(config::Hook::Check),
+            is_drained: downtime.is_drained(),
+            can_resume: row.is_some(),
+            can_undo: downtime.can_undo && self.batches.get(downtime.batch).is_ok(),
+        })
+    }
+
+    /// All that is known about one node.
+    pub fn case(self, cached: &'a CachedNode) -> Case<'a> {
+        let Self { settings, cache, conductors, examiner, .. } = self;
+        let (node, details) = (&*cached.node, examiner.details(&cached.node));
+        // A heartbeat is judged by the time at which it was read.
+        let (steps, read_at): (_, Time) = match cache.steps_with_time(&node.uuid) {
+            Some((steps, read_at)) if node.provision_state.is_waiting() => (Some(steps), read_at),
+            _ if node.provision_state.is_waiting() => (None, cached.age.asked),
+            _ => (details.map(|details| &details.steps), cached.age.asked),
+        };
+        Case {
+            node,
+            trouble: cached.trouble.as_deref(),
+            steps,
+            details,
+            lacks_driver: conductors.ring().lacks_driver_of(node),
+            erasure: Erasure::of(node, conductors.automated_clean(cache, &node.uuid, settings)),
+            left_out: self.left_out(&node.uuid),
+            settings,
+            ironic_now: cache.ironic_time(read_at),
+        }
+    }
+
+    /// The agent's share of the fleet.
+    pub fn cases(self) -> impl Iterator<Item = Case<'a>> {
+        self.cache.in_scope().map(move |cached| self.case(cached))
+    }
+
+    /// A validation would hang, or fail, without a running conductor.
+    pub fn full_depth(self, node: &Node) -> Depth {
+        if self.conductors.is_down_for(self.cache, node) {
+            Depth::History
+        } else {
+            Depth::Validation
+        }
     }
 
     /// The busy nodes that neither a job nor the gate has made so.
@@ -109,14 +223,21 @@ impl<'a> View<'a> {
     /// Whether anything is under way or could start, so that polls are needed.
     pub fn has_work(self, hold: Option<Hold>) -> bool {
         self.jobs.started().any(|job| !job.can_end_at_once() || job.verb.is_urgent())
-            || !self.jobs.is_empty() && hold.is_none()
+            || hold.is_none()
+                && self
+                    .jobs
+                    .batches()
+                    .any(|id| self.batches.get(id).is_ok_and(|batch| batch.paused.is_none()))
+            || self.machines.watched().next().is_some()
             || self.gate.slots().next().is_some()
             || self.gate.waiting() > 0 && hold != Some(Hold::Paused)
     }
 
     /// When the load is likely to fall. Only our own jobs' ends can be foreseen.
     pub fn first_end(self) -> Option<Time> {
-        let is_all_ours = self.gate.is_idle() && self.others().next().is_none();
+        let is_all_ours = self.gate.is_idle()
+            && self.machines.watched().next().is_none()
+            && self.others().next().is_none();
         if is_all_ours { self.jobs.first_end() } else { None }
     }
 }

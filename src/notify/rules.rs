@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::api::{Finding, FindingKind, Lane, Status, subject};
 use crate::config::{Notify, Topic, Watchdog};
 use crate::limits;
-use crate::nodes::rules::case::Symptom;
+use crate::model::diagnosis::Symptom;
 use crate::text::one_line;
 use crate::time::Time;
 
@@ -45,7 +45,9 @@ fn classify(finding: &Finding) -> (Topic, Source) {
             (Topic::Agent, Source::Ironic)
         }
         (Unreachable | Stale | Blind, _) => (Topic::Agent, Source::NovaAndNeutron),
-        (BatchFailed | BatchStopped | BatchPaused, _) => (Topic::Batches, Source::Batches),
+        (BatchFailed | BatchStopped | BatchPaused | BatchBlocked, _) => {
+            (Topic::Batches, Source::Batches)
+        }
         (Breaker, subject::ROUTERS) | (Rebuild | Backlog | Router | OfRouter(_), _) => {
             (Topic::Routers, Source::Routers)
         }

@@ -165,7 +165,7 @@ impl Routers {
 
     /// Whether a router whose repair has failed is being tried again. It has no finding meanwhile.
     pub fn is_retrying(&self) -> bool {
-        use super::rules::record::State::{ConfigureVm, Rebooting, Replacing, ReplugVm};
+        use crate::model::router::State::{ConfigureVm, Rebooting, Replacing, ReplugVm};
         self.registry.all_active().any(|router| {
             let record = &router.record;
             matches!(record.state, ConfigureVm | ReplugVm | Rebooting | Replacing)

@@ -9,7 +9,6 @@ use super::router::{ActiveRouter, Condition, IdleRouter};
 use super::rules::advice;
 use super::rules::cause::{self, Cause};
 use super::rules::facts::Guest;
-use super::rules::record::State;
 use super::sweeper::Sweeper;
 use crate::api::{
     Explanation, Fact, Failure, Finding, FindingKind, Lane, RouterReport, RoutersStatus, Status,
@@ -17,6 +16,7 @@ use crate::api::{
 };
 use crate::config::Escalate;
 use crate::engine::Context;
+use crate::model::router::State;
 use crate::text;
 use crate::time::Time;
 

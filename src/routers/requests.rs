@@ -3,12 +3,13 @@
 use super::router::ActiveRouter;
 use super::rules::disruption::Stage;
 use super::rules::machine::IN_DEBUG;
-use super::rules::record::{PortStatus, Rebuild, Record, State};
+use super::rules::record::{PortStatus, Rebuild, Record};
 use super::{Routers, report};
 use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
 use crate::engine::{Context, Notice, Requester};
 use crate::hold::Hold;
 use crate::limits;
+use crate::model::router::State;
 use crate::outcome::{Outcome, Verdict};
 
 pub fn serve(

@@ -10,10 +10,11 @@ use super::rules::facts::{Guest, Port, View};
 use super::rules::goal::Goal;
 use super::rules::packing::{Text, digest, pack, unpack};
 use super::rules::ports::{self, Diagnosis};
-use super::rules::record::{Record, State};
+use super::rules::record::Record;
 use super::rules::traffic::Traffic;
 use crate::config::Router;
 use crate::limits;
+use crate::model::router::State;
 use crate::time::Time;
 
 /// What declares a router.

@@ -13,12 +13,13 @@ use super::rules::goal::Goal;
 use super::rules::machine::{self, Next, Situation};
 use super::rules::preflight::{Preflight, PreflightPlan};
 use super::rules::read_plan::ReadPlan;
-use super::rules::record::{Record, State};
+use super::rules::record::Record;
 use super::{Done, RouterClients, Routers, report};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::Router;
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::limits;
+use crate::model::router::State;
 use crate::time::Time;
 
 /// A reading of one router, and the result of the preflight check that came before it.

@@ -46,6 +46,8 @@ pub struct Node {
     pub machine_fault: MachineFault,
     /// What the last deploy wrote, whatever the record has said since.
     pub image_on_disk: Value,
+    /// When the machine last began to boot from its disk.
+    pub booted: Option<Time>,
     /// The steps of the manual cleaning that was last asked for.
     pub manual_steps: Vec<Value>,
     pub run: Option<Run>,
@@ -392,7 +394,8 @@ impl Conductor {
             match event {
                 Event::StepDone => self.finish_step(number, time),
                 Event::PowerDone => {
-                    (node.locked, node.power) = (false, node.target_power.take());
+                    (node.locked, node.power, node.booted) =
+                        (false, node.target_power.take(), Some(time));
                     self.host_mut(number).free_thread();
                 }
                 Event::Heartbeat(run_id) => self.heartbeat(number, run_id, time),
@@ -429,6 +432,7 @@ impl Conductor {
         let tearing_down = node.state == "deleting";
         if node.state == "deploying" {
             node.image_on_disk = node.fields["instance_info"]["image_source"].clone();
+            (node.power, node.booted) = (node.power.and(Some("power on")), Some(now));
         }
         if tearing_down {
             node.fields["instance_info"] = json!({});

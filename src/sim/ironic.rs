@@ -137,6 +137,7 @@ impl Api<'_> {
                     ("GET", ["history"]) => self.history(number),
                     ("GET", ["ports"]) => Reply::ok(json!({"ports": []})),
                     ("GET", ["validate"]) => self.validate(number),
+                    ("GET", ["management", "boot_device"]) => self.boot_device(number),
                     ("PATCH", []) => self.patch(number),
                     ("DELETE", []) => self.delete(number),
                     ("PUT" | "DELETE", ["maintenance"]) => self.maintain(number, method == "PUT"),
@@ -197,6 +198,14 @@ impl Api<'_> {
         Reply::ok(
             json!({"power": {"result": reason.is_null(), "reason": reason}, "deploy": {"result": true}}),
         )
+    }
+
+    /// Unlike `validate`, this calls the BMC. A test breaks that with `lab_bmc`.
+    fn boot_device(&self, number: u64) -> Outcome {
+        if self.lock(number)?.fields["driver_info"]["lab_bmc"] == "dead" {
+            return Err(error(500, "IPMI call failed: chassis bootparam get 5."));
+        }
+        Reply::ok(json!({"boot_device": "pxe", "persistent": false}))
     }
 
     fn limit(&self) -> Result<usize, Reply> {

@@ -7,6 +7,7 @@
 mod clock;
 mod commits;
 mod history;
+mod migration;
 mod open;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -20,6 +21,8 @@ use serde::de::DeserializeOwned;
 use crate::limits;
 use crate::time::{Clocks, Time};
 pub use history::{Entry, Excerpt};
+#[cfg(test)]
+pub use migration::migrate_records;
 
 const FILE: &str = "state.db";
 
@@ -65,10 +68,12 @@ pub enum Kind {
     Result,
     /// The secrets of unsent jobs.
     Payload,
-    /// Digests of what a node has been sent.
-    Evidence,
-    /// A batch's groups, its failed jobs and its nodes' former images.
-    Rollout,
+    /// One machine's standing.
+    Machine,
+    /// An open row of a rollout.
+    Row,
+    /// The groups of a rollout that has open rows.
+    Groups,
     Repair,
     /// What one receiver of notifications has been told, and has yet to be told.
     Notified,
@@ -76,9 +81,9 @@ pub enum Kind {
 }
 
 impl Kind {
-    const WITH_OWN_TIMES: [Self; 8] = {
+    const WITH_OWN_TIMES: [Self; 9] = {
         use Kind::*;
-        [Agent, Job, Batch, Result, Rollout, Repair, Notified, Router]
+        [Agent, Job, Batch, Result, Machine, Row, Repair, Notified, Router]
     };
 
     fn name(self) -> &'static str {
@@ -88,8 +93,9 @@ impl Kind {
             Self::Batch => "batch",
             Self::Result => "result",
             Self::Payload => "payload",
-            Self::Evidence => "evidence",
-            Self::Rollout => "rollout",
+            Self::Machine => "machine",
+            Self::Row => "row",
+            Self::Groups => "groups",
             Self::Repair => "repair",
             Self::Notified => "notified",
             Self::Router => "router",
@@ -110,6 +116,8 @@ pub struct Store {
     /// History entries that wait for a commit.
     pending_history: VecDeque<Entry>,
     unsaved_since: Option<Time>,
+    /// The next commit removes a secret.
+    removes_secret: bool,
     history_rows: usize,
     /// The number of the last commit.
     commits: i64,
@@ -265,6 +273,9 @@ impl Store {
                 let record: (String, String, String) = record?;
                 copy.db.execute("INSERT INTO records VALUES (?, ?, ?)", record)?;
             }
+            if open::format(&original.db)? < 3 {
+                migration::to_format_3(&copy.db)?;
+            }
         }
         Ok(copy)
     }
@@ -276,6 +287,7 @@ impl Store {
             pending: BTreeMap::new(),
             pending_history: VecDeque::new(),
             unsaved_since: None,
+            removes_secret: false,
             history_rows: limits::HISTORY_ROWS,
             commits: 0,
             lock: None,
@@ -291,7 +303,13 @@ impl Store {
     }
 
     pub fn remove(&mut self, kind: Kind, key: &str) {
+        self.removes_secret |= kind == Kind::Payload;
         self.pending.insert((kind, key.to_owned()), None);
+    }
+
+    /// Has the next commit leave no older copy of any record in SQLite's log.
+    pub fn empty_log_at_commit(&mut self) {
+        self.removes_secret = true;
     }
 
     pub fn get<T: DeserializeOwned>(&self, kind: Kind, key: &str) -> Result<Option<T>, Error> {
@@ -304,6 +322,11 @@ impl Store {
                 .optional()?,
         };
         json.map(|json| self.decode(kind, key, &json)).transpose()
+    }
+
+    /// A record that cannot be read counts as present.
+    pub fn contains(&self, kind: Kind, key: &str) -> bool {
+        !matches!(self.get::<serde::de::IgnoredAny>(kind, key), Ok(None))
     }
 
     pub fn all<T: DeserializeOwned>(&self, kind: Kind) -> Result<BTreeMap<String, T>, Error> {
@@ -444,7 +467,7 @@ impl Store {
     fn write_transaction(&mut self) -> Result<(), Error> {
         let has_unstored_step = self.has_unstored_step();
         let transaction = self.db.transaction()?;
-        let mut removes_secret = false;
+
         for ((kind, key), json) in &self.pending {
             match json {
                 Some(json) => transaction
@@ -454,7 +477,6 @@ impl Store {
                     .prepare_cached("DELETE FROM records WHERE kind = ? AND key = ?")?
                     .execute((kind.name(), key))?,
             };
-            removes_secret |= *kind == Kind::Payload && json.is_none();
         }
         history::append(&transaction, &self.pending_history, self.history_rows)?;
         let mut commits = self.commits;
@@ -478,7 +500,7 @@ impl Store {
         self.pending.clear();
         self.pending_history = VecDeque::new();
         // `secure_delete` has zeroed the secret's pages, but older copies remain in the log.
-        if removes_secret
+        if std::mem::take(&mut self.removes_secret)
             && let Err(error) = self.db.pragma_update(None, "wal_checkpoint", "TRUNCATE")
         {
             log::warn!(

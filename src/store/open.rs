@@ -11,7 +11,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags};
 use super::Error;
 
 /// The version of the file format, kept in SQLite's `user_version`.
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 /// "PNTS", kept in SQLite's `application_id`.
 const APPLICATION: u32 = 0x504e_5453;
 
@@ -30,8 +30,7 @@ const SCHEMA: &str = "
 const MIGRATION_TO_2: &str = "
     CREATE TABLE commits (count INTEGER NOT NULL, agent_time TEXT, system_time TEXT) STRICT;
     INSERT INTO commits (count) VALUES (0);
-    ALTER TABLE history ADD COLUMN reason TEXT;
-    PRAGMA user_version = 2;";
+    ALTER TABLE history ADD COLUMN reason TEXT;";
 
 /// Takes the lock that keeps a second agent out of `folder`, and creates the folder if need be.
 pub fn lock(folder: &Path) -> Result<File, Error> {
@@ -60,10 +59,27 @@ pub fn for_writing(path: &Path) -> Result<Connection, Error> {
          PRAGMA cache_size = -512; PRAGMA wal_autocheckpoint = 256; PRAGMA busy_timeout = 100;
          PRAGMA journal_size_limit = 1048576; PRAGMA temp_store = MEMORY;",
     )?;
-    if db.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0))? == 1 {
-        db.execute_batch(&format!("BEGIN; {MIGRATION_TO_2} COMMIT;"))?;
-    }
+    migrate(&db)?;
     Ok(db)
+}
+
+pub fn format(db: &Connection) -> rusqlite::Result<u32> {
+    db.pragma_query_value(None, "user_version", |row| row.get(0))
+}
+
+/// Raises a file to the current format, in one transaction.
+fn migrate(db: &Connection) -> rusqlite::Result<()> {
+    let found = format(db)?;
+    if found == FORMAT {
+        return Ok(());
+    }
+    let transaction = db.unchecked_transaction()?;
+    if found < 2 {
+        db.execute_batch(MIGRATION_TO_2)?;
+    }
+    super::migration::to_format_3(db)?;
+    db.pragma_update(None, "user_version", FORMAT)?;
+    transaction.commit()
 }
 
 /// Makes a copy of `source` the state file. It appears whole or not at all, so an empty one is damaged.
@@ -144,9 +160,8 @@ pub fn for_reading(path: &Path) -> Result<Option<Connection>, Error> {
 
 pub fn in_memory() -> Result<Connection, Error> {
     let db = Connection::open_in_memory()?;
-    db.execute_batch(&format!(
-        "BEGIN; {SCHEMA} PRAGMA application_id = {APPLICATION}; {MIGRATION_TO_2} COMMIT;"
-    ))?;
+    db.execute_batch(&format!("{SCHEMA} PRAGMA application_id = {APPLICATION};"))?;
+    migrate(&db)?;
     Ok(db)
 }
 

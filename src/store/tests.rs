@@ -70,8 +70,8 @@ fn a_newer_foreign_or_damaged_file_is_refused_and_untouched() {
     type Harm = fn(&Path);
     let cases: [(Harm, &str); 5] = [
         (
-            |db| Connection::open(db).unwrap().execute_batch("PRAGMA user_version = 3").unwrap(),
-            "has format 3",
+            |db| Connection::open(db).unwrap().execute_batch("PRAGMA user_version = 4").unwrap(),
+            "has format 4",
         ),
         (
             |db| Connection::open(db).unwrap().execute_batch("PRAGMA application_id = 7").unwrap(),
@@ -232,8 +232,8 @@ fn a_crash_before_the_count_a_failed_commit_and_a_new_file_are_no_restore() {
 #[test]
 fn format_1_is_migrated_with_every_record_and_its_pause_as_it_was() {
     let released = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/1/state.db");
-    let records = |store: &Store| -> Vec<(String, String, String)> {
-        let mut statement = store.db.prepare("SELECT * FROM records").unwrap();
+    let records = |store: &Store| -> Vec<(String, String)> {
+        let mut statement = store.db.prepare("SELECT kind, key FROM records").unwrap();
         statement.query_map((), |row| row.try_into()).unwrap().map(Result::unwrap).collect()
     };
     for paused in [false, true] {
@@ -247,7 +247,7 @@ fn format_1_is_migrated_with_every_record_and_its_pause_as_it_was() {
         for _start in 0..2 {
             let store = Store::open(folder.path()).unwrap();
             let format = store.db.pragma_query_value(None, "user_version", |row| row.get(0));
-            assert_eq!((format, is_paused(&store)), (Ok(2), paused));
+            assert_eq!((format, is_paused(&store)), (Ok(3), paused));
             assert_eq!(records(&store), before);
         }
         commit_once_more(folder.path());

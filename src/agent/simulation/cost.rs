@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::host::Host;
 use super::wire::World;
 use crate::api::{NodeRequest, Request, Submission, Target, Work};
-use crate::nodes::rules::Verb;
-use crate::nodes::rules::order::Order;
+use crate::model::Verb;
+use crate::model::order::Order;
 use crate::sim::Settings;
 
 #[test]

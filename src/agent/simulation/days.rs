@@ -6,7 +6,7 @@ use super::host::Host;
 use super::routers::{CallKind, operate};
 use super::wire::World;
 use crate::api::{Reply, Request, RouterRequest};
-use crate::routers::rules::record::State;
+use crate::model::router::State;
 use crate::sim::{Settings, Work};
 
 /// The attaches, reboots and rebuilds of a router whose hypervisor refuses its one port. After

@@ -60,7 +60,7 @@ impl Host {
     }
 
     pub fn world(&self) -> MutexGuard<'_, World> {
-        lock(&self.world)
+        self.world.try_lock().expect("a run has one thread, so a second lock would hang")
     }
 
     pub fn agent(&mut self) -> &mut Agent {
@@ -104,8 +104,11 @@ impl Host {
             let clock = move || start + (lock(&world).now - Time::default());
             Ok(Lease::new(rules.clone(), Arc::clone(&wire), Box::new(clock)))
         };
-        let clients =
+        let mut clients =
             Clients::new(&config, Arc::default(), Arc::clone(&wire), open, open_lease).unwrap();
+        let world = Arc::clone(&self.world);
+        clients.runner.commands =
+            Arc::new(move |call| (lock(&world).run_hook(call), String::new()));
         (config, clients)
     }
 

@@ -8,6 +8,7 @@ mod etcd;
 mod host;
 mod nodes;
 mod refusals;
+mod rollouts;
 mod routers;
 mod standby;
 mod wire;
@@ -57,6 +58,7 @@ impl Run {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
         let lanes = random.u8(..9);
+        let has_rollouts = seed % 10 < 3;
         let ramdisk = RamdiskTimes {
             boot: Duration::from_secs(random.u64(1..8)),
             write: Duration::from_secs(random.u64(1..5)),
@@ -67,7 +69,7 @@ impl Run {
             seed,
             conductors: random.usize(1..3),
             // The agent has one login, and the service's has no routers.
-            ironic_keystone: lanes == 0,
+            ironic_keystone: lanes == 0 && !has_rollouts,
             elevated_service: true,
             ramdisk: (random.u8(..3) == 0).then_some(ramdisk),
             power_sync_interval: random.bool().then_some(Duration::from_secs(20)),
@@ -82,10 +84,12 @@ impl Run {
         };
         let mut world = World::new(settings, random.u8(..25).saturating_sub(4));
         let mut scenes: Vec<Box<dyn Scene>> = Vec::new();
-        if lanes <= 4 {
+        if has_rollouts {
+            scenes.push(Box::new(rollouts::Rollouts::new(&mut world)));
+        } else if lanes <= 4 {
             scenes.push(Box::new(nodes::Nodes::new(&mut world, &mut random)));
         }
-        if lanes >= 4 {
+        if lanes >= 4 && !has_rollouts {
             scenes.push(Box::new(routers::Routers::new(&mut world, &mut random)));
         }
         let text = scenes.iter().map(|scene| scene.settings(&mut random)).collect();

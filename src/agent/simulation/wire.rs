@@ -9,6 +9,7 @@ use ureq::http;
 
 use super::etcd::Etcd;
 use super::refusals;
+use super::rollouts::Site;
 use crate::http::{NoAnswer, Request, Response, Transport};
 use crate::sim::{Settings, Sim};
 use crate::time::Time;
@@ -40,6 +41,7 @@ pub struct World {
     /// How long the step that is running has been kept waiting.
     pub delay: Duration,
     pub calls: Vec<Call>,
+    pub site: Site,
     pub last_cut_list: Time,
     /// The addresses of the guests that do not answer.
     pub silent: BTreeSet<String>,
@@ -68,6 +70,7 @@ impl World {
             now,
             random,
             fault_rate,
+            site: Site::default(),
             delay,
             calls,
             last_cut_list,
@@ -234,6 +237,11 @@ fn can_be_checked(call: &Call) -> bool {
 impl Transport for Mutex<World> {
     fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
         let world = &mut *self.lock().unwrap();
+        if let Some(node) = request.uri().host().and_then(|host| host.strip_suffix(".site")) {
+            let image =
+                world.running_image(node).ok_or(NoAnswer::NotSent("no route to host".into()))?;
+            return canned(200, &image.into());
+        }
         let call = world.note(&request);
         let line = log::log_enabled!(log::Level::Debug).then(|| {
             format!(

@@ -11,28 +11,34 @@ use serde::Serialize;
 use signal_hook::consts::SIGINT;
 
 use super::TICK;
-use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request};
+use crate::api::{BatchReport, Failure, NodeRequest, NodeResult, Request, Results, Wait};
 use crate::cli::output::{Output, or_blank, progress_bar, tally};
 use crate::cli::{ask, report};
 use crate::control::Client;
 use crate::limits;
-use crate::nodes::rules::Verb;
-use crate::nodes::rules::erasure::Erasure;
+use crate::model::Verb;
+use crate::model::erasure::Erasure;
 use crate::outcome::Outcome;
 use crate::text::{node_key, some_of};
 use crate::time::format_duration;
-
-/// How often a rollout is asked what its nodes wait for.
-const WAITS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Where a batch stands, as far as the command knows. It is also what `--json` prints.
 #[derive(Default, Serialize)]
 pub struct Progress {
     pub batch: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub limits: Option<String>,
+    limits: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    boot: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lets_go: Option<usize>,
     #[serde(skip_serializing_if = "Option::is_none")]
     paused: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    blocked: Option<String>,
+    /// The agent's last report, without its results.
+    #[serde(skip)]
+    report: Option<BatchReport>,
     /// Accepted work goes on after the command has ended.
     still_running: bool,
     /// Why the command has stopped waiting, if the batch has not ended.
@@ -68,7 +74,7 @@ pub fn catch_interrupt() -> Result<Arc<AtomicBool>, Failure> {
 }
 
 impl Progress {
-    pub fn update(&mut self, results: Vec<NodeResult>) {
+    fn update(&mut self, results: Vec<NodeResult>) {
         for mut result in results {
             result.make_public();
             let keys: Vec<String> =
@@ -93,12 +99,38 @@ impl Progress {
         }
     }
 
-    pub fn take_in(&mut self, batch: BatchReport) {
-        self.batch = Some(batch.id);
-        self.limits = batch.limits;
-        self.paused = batch.paused;
-        self.next = batch.next;
-        self.update(batch.results);
+    pub fn take_answer(&mut self, answer: Results) {
+        self.batch = answer.batch.or(self.batch);
+        (self.limits, self.boot) = (answer.limits, answer.boot);
+        self.update(answer.results);
+    }
+
+    pub fn take_in(&mut self, mut batch: BatchReport) {
+        self.update(std::mem::take(&mut batch.results));
+        (self.batch, self.next) = (Some(batch.id), batch.next);
+        (self.limits, self.boot) = (batch.limits.clone(), batch.boot.clone());
+        (self.paused, self.blocked) = (batch.paused.clone(), batch.blocked.clone());
+        self.report = Some(batch);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.results.is_empty()
+    }
+
+    pub fn has_busy(&self) -> bool {
+        self.results.iter().any(|result| result.outcome == Outcome::Busy)
+    }
+
+    /// Why the batch cannot go on without a person, once nothing of it is under way.
+    fn halt(&self) -> Option<String> {
+        let report = self.report.as_ref().filter(|report| report.under_way == 0)?;
+        let paused = report.paused.as_ref().map(|why| ("paused", why));
+        let (word, why) = paused.or(report.blocked.as_ref().map(|why| ("blocked", why)))?;
+        Some(format!(
+            "batch {} is {word}, as {why}; {}",
+            report.id,
+            or_blank(report.way_on.as_ref())
+        ))
     }
 
     /// A [`Feed`] for a command that cannot offer nodes again, and so need not wait for them.
@@ -136,16 +168,16 @@ impl Progress {
         let began = Instant::now();
         let mut last_heard = began;
         let mut was_away = false;
-        let mut is_at_rest = false;
-        let mut waits_due = began;
+        let mut is_current = false;
         let mut last_waits = String::new();
         let mut is_overdue = false;
         let ended = loop {
             self.print_news(&bar, is_live, watch.out);
-            if self.results.iter().all(has_ended) {
+            let has_all_ended = self.results.iter().all(has_ended);
+            if let Some(halt) = self.halt().filter(|_| is_current || has_all_ended) {
+                break Err(Failure::Failed(halt));
+            } else if has_all_ended {
                 break Ok(());
-            } else if is_at_rest && let Some(why) = &self.paused {
-                break Err(Failure::Failed(self.describe_pause(why)));
             } else if interrupted.load(Ordering::Relaxed) {
                 break Err(Failure::Interrupted(self.leave("interrupted")));
             } else if is_overdue {
@@ -158,25 +190,16 @@ impl Progress {
             is_overdue = !time_limit.is_zero() && began.elapsed() >= time_limit;
             // After an absence of the agent, an answer may have been lost. A command that stops waiting
             // says which nodes are running and which are still queued.
-            let with_pending = self.limits.is_some() && Instant::now() >= waits_due
-                || was_away
+            let with_pending = was_away
+                || self.halt().is_some()
                 || is_overdue
                 || interrupted.load(Ordering::Relaxed);
             match self.catch_up(watch.client, with_pending, feed) {
-                Ok(report) => {
-                    last_heard = Instant::now();
-                    was_away = false;
-                    is_at_rest = report.under_way == 0;
-                    if with_pending && self.limits.is_some() {
-                        waits_due = last_heard + WAITS_INTERVAL;
-                        self.print_waits(
-                            watch,
-                            report.seconds_left,
-                            &bar,
-                            is_live,
-                            &mut last_waits,
-                        );
-                    }
+                Ok(()) => {
+                    (last_heard, was_away) = (Instant::now(), false);
+                    // A command that ends at a pause says what each node is left with.
+                    is_current = with_pending;
+                    self.print_waits(watch, &bar, is_live, &mut last_waits);
                 }
                 // Without a batch to look in, a request whose answer was lost cannot be repeated.
                 Err(Failure::Unreachable(_) | Failure::Busy(_))
@@ -193,35 +216,31 @@ impl Progress {
     }
 
     /// Fetches new results, and feeds in as many refused nodes as there is room for.
-    fn catch_up(
-        &mut self,
-        client: &Client,
-        pending: bool,
-        feed: Feed<'_>,
-    ) -> Result<Activity, Failure> {
+    fn catch_up(&mut self, client: &Client, pending: bool, feed: Feed<'_>) -> Result<(), Failure> {
         let Some(id) = self.batch else {
             let nodes = ask!(client, Request::Status, Status)?.nodes;
             feed(
                 self,
                 nodes.map_or(1, |nodes| nodes.lane.queue.saturating_sub(nodes.lane.queued)),
             )?;
-            return Ok(Activity::default());
+            return Ok(());
         };
         let batch = ask!(
             client,
             Request::Node(NodeRequest::Batch { id, from: self.next, pending }),
             Batch
         )?;
-        let activity = Activity { under_way: batch.under_way, seconds_left: batch.seconds_left };
+
         let room = if batch.stopped.is_some() { usize::MAX } else { batch.room };
         self.take_in(*batch);
-        feed(self, room)?;
-        Ok(activity)
+        feed(self, room)
     }
 
     fn print_limits(&self, out: &Output) {
-        if let Some(limits) = &self.limits {
-            out.line(format_args!("limits: {limits}"));
+        for (label, text) in [("limits", &self.limits), ("boot", &self.boot)] {
+            if let Some(text) = text {
+                out.line(format_args!("{label}: {text}"));
+            }
         }
     }
 
@@ -242,24 +261,14 @@ impl Progress {
         bar.set_position(ended as u64);
     }
 
-    fn print_waits(
-        &self,
-        watch: Watch<'_>,
-        seconds_left: Option<u64>,
-        bar: &ProgressBar,
-        is_live: bool,
-        last: &mut String,
-    ) {
-        let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for result in self.results.iter().filter(|result| result.outcome.is_pending()) {
-            let reason = if result.reason.is_empty() { "under way" } else { &result.reason };
-            by_reason.entry(reason).or_default().push(&result.node);
-        }
-        let lines: Vec<String> = by_reason
-            .iter()
-            .take(8)
-            .map(|(reason, nodes)| format!("  {}: {reason}", some_of(nodes, nodes.len(), 4)))
-            .collect();
+    fn print_waits(&self, watch: Watch<'_>, bar: &ProgressBar, is_live: bool, last: &mut String) {
+        let Some(BatchReport { waits, seconds_left, limits: Some(_), .. }) = &self.report else {
+            return;
+        };
+        let line = |Wait { reason, nodes, count }: &Wait| {
+            format!("  {}: {reason}", some_of(nodes, *count, nodes.len()))
+        };
+        let lines: Vec<String> = waits.iter().take(8).map(line).collect();
         let left = or_blank(seconds_left.map(|seconds| {
             format!(", about {} left", format_duration(Duration::from_secs(seconds)))
         }));
@@ -273,13 +282,6 @@ impl Progress {
             watch.out.lines(lines);
         }
         *last = waits;
-    }
-
-    fn describe_pause(&self, why: &str) -> String {
-        let id = or_blank(self.batch);
-        format!(
-            "batch {id} is paused, as {why}; `pointsman batch resume {id}` goes on, and `cancel` or `undo` ends it"
-        )
     }
 
     fn leave(&self, why: &str) -> String {
@@ -324,6 +326,9 @@ impl Progress {
                 report::results(unsuccessful).iter().map(|line| format!("  {line}")).collect(),
             );
         }
+        if self.boot.is_none() && results.iter().any(|result| result.boot_seen == Some(false)) {
+            out.line("boot: not seen, since Ironic only switches the power on; --ready URL lets the agent look");
+        }
         for erasure in [Erasure::Off, Erasure::Unknown] {
             let goes_ahead = |result: &&NodeResult| {
                 result.outcome == Outcome::Succeeded || result.outcome.is_pending()
@@ -338,12 +343,6 @@ impl Progress {
             }
         }
     }
-}
-
-#[derive(Default)]
-struct Activity {
-    under_way: usize,
-    seconds_left: Option<u64>,
 }
 
 /// Whom to ask about a batch, and where to print.

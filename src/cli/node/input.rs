@@ -11,8 +11,9 @@ use serde_json::{Map, Value};
 use super::parse;
 use crate::api::{Failure, Target};
 use crate::limits::{INPUT_DEPTH, INPUT_MEMORY_BYTES, INPUT_NODES, PAYLOAD_MEMORY_BYTES};
-use crate::nodes::rules::Verb;
-use crate::nodes::rules::order::Payload;
+use crate::model::Verb;
+use crate::model::order::Payload;
+use crate::model::ready::is_http;
 use crate::secret::Secret;
 use crate::{footprint, text};
 
@@ -146,10 +147,6 @@ pub fn checked_drive(value: Value) -> Result<Secret<Value>, String> {
     }
 }
 
-fn is_http(text: &str) -> bool {
-    text.starts_with("http://") || text.starts_with("https://")
-}
-
 fn is_image(text: &str) -> bool {
     let packed: String = text.split_whitespace().collect();
     packed.starts_with("H4sI") && BASE64_STANDARD.decode(packed).is_ok()
@@ -214,12 +211,28 @@ pub fn rescue_password(password: &str) -> Result<Secret, Failure> {
     Err(Failure::Usage(format!("the rescue password {problem}")))
 }
 
-/// The `instance_info` for `--image` and `--checksum`.
-pub fn image(source: &str, checksum: Option<&str>) -> Result<Secret<Map<String, Value>>, Failure> {
+/// The formats that Ironic and its ramdisk know.
+pub fn image_format(text: &str) -> Result<String, String> {
+    const FORMATS: [&str; 8] = ["raw", "qcow2", "gpt", "iso", "vdi", "vhd", "vhdx", "vmdk"];
+    let format = text.trim().to_lowercase();
+    if FORMATS.contains(&format.as_str()) {
+        Ok(format)
+    } else {
+        Err(format!("the formats are {}", FORMATS.join(", ")))
+    }
+}
+
+/// The `instance_info` for `--image`, `--checksum` and `--image-format`.
+pub fn image(
+    source: &str,
+    checksum: Option<&str>,
+    format: Option<&str>,
+) -> Result<Secret<Map<String, Value>>, Failure> {
     if source.is_empty() || source.contains(char::is_whitespace) {
         return Err(invalid("--image", "give a URL or an image's id, with no spaces"));
     }
     let mut fields = Map::from_iter([("image_source".into(), source.into())]);
+    fields.extend(format.map(|format| ("image_disk_format".into(), format.into())));
     if let Some(checksum) = checksum {
         let checksum =
             checked_checksum(checksum.trim()).map_err(|why| invalid("--checksum", why))?;
@@ -342,6 +355,36 @@ pub fn take_common_drive(targets: &mut [Target]) -> Option<Drive> {
     Some(common.clone())
 }
 
+/// Holds a manifest's image to the rules of `--image` and `--checksum`.
+fn checked_instance_info(mut info: Map<String, Value>) -> Result<Map<String, Value>, String> {
+    let text = |info: &Map<String, Value>, key: &str| {
+        info.get(key)?.as_str().filter(|it| !it.is_empty()).map(String::from)
+    };
+    if !["image_source", "boot_iso", "kernel"].iter().any(|key| text(&info, key).is_some()) {
+        return Err("`instance_info` needs an `image_source`".into());
+    }
+    let algorithm = text(&info, "image_os_hash_algo");
+    for key in ["image_checksum", "image_os_hash_value"] {
+        let Some(value) = info.get_mut(key) else { continue };
+        let sum =
+            value.as_str().ok_or(format!("`{key}` reads as a number; put it in quotes"))?.trim();
+        let sum = match &algorithm {
+            _ if key == "image_checksum" || is_http(sum) => checked_checksum(sum),
+            Some(name) if matches!(name.as_str(), "md5" | "sha256" | "sha512") => {
+                checked_checksum(&format!("{name}:{sum}"))
+            }
+            // Ironic takes any other algorithm that Python has.
+            Some(_) if !sum.is_empty() && sum.chars().all(|digit| digit.is_ascii_hexdigit()) => {
+                Ok(sum.to_lowercase())
+            }
+            Some(_) => Err("give the sum in hex".into()),
+            None => Err("it needs `image_os_hash_algo` beside it".into()),
+        };
+        *value = sum.map_err(|why| format!("`{key}`: {why}"))?.into();
+    }
+    Ok(info)
+}
+
 fn manifest_entry(
     entry: Value,
     load: &mut dyn FnMut(Value) -> Result<Drive, String>,
@@ -352,22 +395,10 @@ fn manifest_entry(
     };
     check_keys(&entry, &["instance_info", "config_drive"])?;
     let instance_info = match entry.remove("instance_info") {
-        Some(Value::Object(info)) => Some(info),
+        Some(Value::Object(info)) => Some(checked_instance_info(info)?),
         Some(_) => return Err("`instance_info` must be a mapping".into()),
         None => None,
     };
-    if let Some(info) = &instance_info {
-        if !["image_source", "boot_iso", "kernel"].iter().any(|key| {
-            info.get(*key).and_then(Value::as_str).is_some_and(|value| !value.is_empty())
-        }) {
-            return Err("`instance_info` needs an `image_source`".into());
-        } else if let Some(key) = ["image_checksum", "image_os_hash_value"]
-            .iter()
-            .find(|key| info.get(**key).is_some_and(|value| !value.is_string()))
-        {
-            return Err(format!("`{key}` reads as a number; put it in quotes"));
-        }
-    }
     let config_drive = entry
         .remove("config_drive")
         .map(load)

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::parse;
 use crate::api::NodeReport;
 use crate::limits::{INPUT_NODES, TITLE_LINES};
-use crate::nodes::rules::State;
+use crate::model::State;
 use crate::text::{is_uuid, node_key};
 
 /// The headings of the column that has the nodes, as [`heading`] spells them. The earlier wins.

@@ -20,8 +20,8 @@ use super::output::Output;
 use super::{ask, report};
 use crate::api::{Failure, NodeRequest, NodeResult, Request, Target, Work};
 use crate::control::Client;
-use crate::nodes::rules::order::{Order, Payload, Recovery};
-use crate::nodes::rules::{State, Verb};
+use crate::model::order::{Order, Payload, Recovery};
+use crate::model::{State, Verb};
 use options::BatchOptions;
 use select::Selection;
 
@@ -116,6 +116,14 @@ pub enum Command {
     Maintenance(Maintenance),
     /// Cancel jobs that are queued and not yet sent
     Cancel(Selection),
+    /// Check nodes that a rollout has left out of service, and hand them back
+    HandBack {
+        #[command(flatten)]
+        selection: Selection,
+        /// You have handed them back yourself: run no check and no hook
+        #[arg(long)]
+        done: bool,
+    },
     /// Clear the watchdog's counters
     Reset {
         #[command(flatten)]
@@ -186,6 +194,9 @@ struct Images {
     /// Its SHA-256, SHA-512 or MD5 in hex, or the URL of a file that has it
     #[arg(long, value_name = "SUM", requires = "image")]
     checksum: Option<String>,
+    /// Its format, such as raw or qcow2 [default: raw if the image begins with a partition table]
+    #[arg(long, value_name = "FORMAT", requires = "image", value_parser = input::image_format)]
+    image_format: Option<String>,
     /// JSON, a URL, a folder, or a file of JSON, YAML or a gzipped image in base64. In its parts, {name} and {uuid} are filled in
     #[arg(long, value_name = "DRIVE")]
     config_drive: Option<String>,
@@ -255,7 +266,9 @@ impl Images {
         let instance_info = self
             .image
             .as_deref()
-            .map(|image| input::image(image, self.checksum.as_deref()))
+            .map(|image| {
+                input::image(image, self.checksum.as_deref(), self.image_format.as_deref())
+            })
             .transpose()?;
         Ok((Payload { instance_info, config_drive, ..Payload::default() }, manifest))
     }
@@ -315,7 +328,8 @@ impl<'a> Change<'a> {
             verb: order.verb,
             work: Work::New(order),
             payload,
-            agreed: None,
+            selected_in: selection.state(),
+            is_agreed: false,
             noted: Default::default(),
         };
         run.start(targets, chosen)
@@ -377,6 +391,14 @@ impl Command {
             Self::Cancel(selection) => {
                 let names = selection.names(client, out)?;
                 return ask_and_report(NodeRequest::Cancel { names }, client, out);
+            }
+            Self::HandBack { selection, done } => {
+                let names = selection.names(client, out)?;
+                return ask_and_report(
+                    NodeRequest::HandBack { names, is_done: *done },
+                    client,
+                    out,
+                );
             }
             Self::Reset { conductor: true, .. } => {
                 return ask_and_report(NodeRequest::Reset { names: Vec::new() }, client, out);

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use clap::Args;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 
-use crate::nodes::rules::rollout;
+use crate::model::ready::Ready;
+use crate::model::rollout;
 use crate::time::parse_duration;
 
 const ROLLOUT: &str = "Protecting the service on the nodes";
@@ -22,7 +23,7 @@ pub struct RunOptions {
     /// Do not ask before destroying data or cutting power
     #[arg(long, short)]
     pub yes: bool,
-    /// Do not check images, runbooks and Ironic's validation beforehand
+    /// Do not check images, runbooks, BMCs and Ironic's validation beforehand
     #[arg(long)]
     pub no_preflight: bool,
 }
@@ -57,9 +58,18 @@ pub struct Limits {
     /// Run the commands of [hooks.NAME] around each node
     #[arg(long, value_name = "NAME", help_heading = ROLLOUT)]
     hooks: Option<String>,
+    /// A node is up once this answers: http(s)://... or tcp://HOST:PORT, with {name}, {uuid} or a field such as {extra.ip} filled in. `none`: power on is enough
+    #[arg(long, value_name = "URL", help_heading = ROLLOUT)]
+    ready: Option<Ready>,
+    /// The answer must have this text, such as the new version
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new(), help_heading = ROLLOUT)]
+    ready_text: Option<String>,
+    /// How long a node may take to answer [default: the agent's ready_timeout]
+    #[arg(long, value_name = "TIME", value_parser = time_limit, help_heading = ROLLOUT)]
+    ready_timeout: Option<Duration>,
     /// A name for the batch, which `pointsman batch` commands take in place of its number
-    #[arg(long, value_name = "TEXT", value_parser = batch_name, help_heading = ROLLOUT)]
-    name: Option<String>,
+    #[arg(long, value_name = "TEXT", value_parser = batch_name)]
+    pub name: Option<String>,
 }
 
 #[derive(Args)]
@@ -83,7 +93,9 @@ impl Limits {
             per: self.per.clone(),
             by: self.by.clone(),
             hooks: self.hooks.clone(),
-            name: self.name.clone(),
+            ready: self.ready.clone(),
+            ready_text: self.ready_text.clone(),
+            ready_timeout: self.ready_timeout,
         })
     }
 }
@@ -100,6 +112,12 @@ fn per_field(text: &str) -> Result<(String, usize), String> {
         Some((name, Ok(most @ 1..))) => Ok((field(name)?, most)),
         _ => Err("write a field and a count of 1 or more, such as extra.rack=1".into()),
     }
+}
+
+fn time_limit(text: &str) -> Result<Duration, String> {
+    Some(parse_duration(text)?)
+        .filter(|limit| !limit.is_zero())
+        .ok_or("give a time above zero, such as 10m".into())
 }
 
 fn batch_name(text: &str) -> Result<String, String> {

@@ -11,7 +11,7 @@ use crate::api::{Failure, Filter, NodeReport, NodeRequest, Request, Target};
 use crate::cli::ask;
 use crate::cli::output::Output;
 use crate::control::Client;
-use crate::nodes::rules::State;
+use crate::model::State;
 use crate::text;
 
 const HEADING: &str = "Selecting nodes";
@@ -94,7 +94,8 @@ fn is_glob(word: &str) -> bool {
 
 /// The nodes of `found` that a glob, a name or a UUID stands for. None at all is an error.
 pub fn matching<'a>(word: &str, found: &'a [NodeReport]) -> Result<Vec<&'a NodeReport>, Failure> {
-    let pattern = glob::Pattern::new(word)
+    // A shell takes both for "none of these", and the crate only the second.
+    let pattern = glob::Pattern::new(&word.replace("[^", "[!"))
         .map_err(|error| Failure::Usage(format!("{word} is no valid glob: {}", error.msg)))?;
     let matches = |report: &&NodeReport| {
         pattern.matches(report.node.label()) || report.node.uuid.eq_ignore_ascii_case(word)
@@ -135,6 +136,11 @@ impl Selector {
 impl Selection {
     pub fn names(&self, client: &Client, out: &Output) -> Result<Vec<String>, Failure> {
         Ok(self.targets(None, client, out)?.0.into_iter().map(|target| target.node).collect())
+    }
+
+    /// The state in which the nodes are selected, if they are selected by one.
+    pub fn state(&self) -> Option<State> {
+        self.selector.provision_state.clone()
     }
 
     /// Each further means of selection narrows the others.
@@ -222,9 +228,6 @@ impl Selection {
                     "{} is left out: it is not among the nodes that match",
                     target.node
                 ));
-            }
-            for target in targets {
-                target.selected_in.clone_from(&filter.provision_state);
             }
         }
         let nothing = "name the nodes, or select them with --file, --where, --provision-state, --resource-class, --conductor-group or --shard";

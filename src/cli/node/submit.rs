@@ -7,14 +7,16 @@ use std::time::Duration;
 use super::follow::{self, Progress, Watch};
 use super::options::{Limits, RunOptions};
 use super::select::Chosen;
-use crate::api::{Failure, NodeRequest, NodeResult, Request, Results, Submission, Target, Work};
+use crate::api::{
+    Failure, NodeRequest, NodeResult, Parts, Request, Results, Submission, Target, Work,
+};
 use crate::cli::output::Output;
 use crate::cli::{ask, report};
 use crate::control::Client;
 use crate::limits;
-use crate::nodes::rules::Verb;
-use crate::nodes::rules::erasure::Erasure;
-use crate::nodes::rules::order::Payload;
+use crate::model::erasure::Erasure;
+use crate::model::order::Payload;
+use crate::model::{State, Verb};
 use crate::outcome::Outcome;
 use crate::text::node_key;
 
@@ -26,8 +28,9 @@ pub struct Run<'a> {
     pub verb: Verb,
     pub work: Work,
     pub payload: Payload,
-    /// See [`Submission::agreed`].
-    pub agreed: Option<BTreeMap<String, bool>>,
+    /// These two are those of a [`Submission`].
+    pub selected_in: Option<State>,
+    pub is_agreed: bool,
     /// The notes that have been printed. The plan and each part of the request may repeat them.
     pub noted: BTreeSet<String>,
 }
@@ -41,7 +44,7 @@ enum Mode {
 }
 
 impl Run<'_> {
-    /// The targets of a `resume` and an `undo` are the agent's to choose.
+    /// The agent chooses the nodes of a retry, a resume and an undo.
     pub fn start(mut self, mut targets: Vec<Target>, chosen: Chosen) -> Result<(), Failure> {
         let watch = Watch { client: self.client, out: self.out, verb: self.verb };
         let mut seen = BTreeSet::new();
@@ -50,7 +53,7 @@ impl Run<'_> {
             target.is_named = chosen == Chosen::ByName;
         }
         let is_resume = matches!(self.work, Work::Resume(_));
-        if targets.is_empty() && !is_resume && !matches!(self.work, Work::Undo(_)) {
+        if targets.is_empty() && matches!(self.work, Work::New(_)) {
             report::nothing_selected(self.out);
             return Ok(());
         }
@@ -70,6 +73,11 @@ impl Run<'_> {
             && !self.options.yes
         {
             self.confirm(&mut targets, harm)?;
+        } else if self.options.wait.is_some()
+            && matches!(self.work, Work::Retry { .. } | Work::Undo(_))
+        {
+            // Only the agent knows these nodes, and any that are refused as busy are offered again.
+            self.plan(&mut targets, Mode::Snapshot)?;
         }
         // A maintenance takes a moment, and whoever has said "I know" expects the next check to pass.
         let time_limit =
@@ -79,6 +87,10 @@ impl Run<'_> {
             .transpose()?;
         let mut progress = Progress::default();
         self.submit_into(&mut progress, &targets, Mode::Real)?;
+        if progress.is_empty() && matches!(self.work, Work::Retry { .. }) {
+            report::nothing_selected(self.out);
+            return Ok(());
+        }
         if is_resume && let Some(id) = progress.batch {
             progress.take_in(*ask!(
                 self.client,
@@ -87,9 +99,9 @@ impl Run<'_> {
             )?);
         }
         let followed = wait.map(|(time_limit, interrupted)| {
-            // They are offered again later, and the request is for the machines as they are now.
-            targets.retain(|target| progress.is_busy(&target.node));
-            if !targets.is_empty() {
+            if progress.has_busy() && !self.is_agreed {
+                // They are offered again later, and the request is for the machines as they are now.
+                targets.retain(|target| progress.is_busy(&target.node));
                 self.plan(&mut targets, Mode::Snapshot)?;
             }
             progress.follow(watch, time_limit, &interrupted, &mut |progress, room| {
@@ -109,89 +121,85 @@ impl Run<'_> {
         targets: &[Target],
         mode: Mode,
     ) -> Result<(), Failure> {
-        let Results { batch, limits, results, .. } = self.submit(targets, mode)?;
-        progress.batch = batch.or(progress.batch);
-        progress.limits = limits;
-        progress.update(results);
+        let mut answer = self.submit(targets, mode)?;
+        if let Some(count) = answer.lets_go.take() {
+            let verb = if mode == Mode::Real { "lets" } else { "would let" };
+            self.out.line(format_args!(
+                "the resume {verb} {count} {} go",
+                if count == 1 { "node" } else { "nodes" }
+            ));
+            progress.lets_go = Some(count);
+        }
+        progress.take_answer(answer);
         Ok(())
     }
 
-    /// Sends the targets in as few requests as the socket's limits allow.
-    fn submit(&mut self, mut targets: &[Target], mode: Mode) -> Result<Results, Failure> {
-        let mut all = Results::default();
+    /// Sends the targets in as few parts as the socket's limits allow. The agent judges them together.
+    fn submit(&mut self, all: &[Target], mode: Mode) -> Result<Results, Failure> {
+        let (key, mut targets) = (fastrand::u64(..), all);
         loop {
             let mut bytes = 0;
             let fits = |target: &&Target| {
                 bytes += serde_json::to_vec(target).map_or(0, |json| json.len() as u64);
                 bytes <= limits::PAYLOAD_BYTES / 2
             };
-            let count = targets.iter().take(limits::REQUEST_NODES).take_while(fits).count();
-            let (part, rest) = targets.split_at(count.max(1).min(targets.len()));
-            let submission = Submission {
-                payload: self.payload.clone(),
-                max_failures: self.limits.max_failures,
-                expire_after: self.limits.expire_after,
-                rollout: self.limits.rollout().map_err(|why| Failure::Usage(why.into()))?,
-                more_to_come: rest.len(),
-                skips_preflight: self.options.no_preflight || mode == Mode::Snapshot,
-                dry_run: mode != Mode::Real,
-                agreed: self.agreed.clone(),
-                ..Submission::new(self.work.clone(), part.into())
-            };
-            let answer = ask!(
+            let count = targets.iter().take(limits::REQUEST_NODES).take_while(fits).count().max(1);
+            if count >= targets.len() {
+                break;
+            }
+            ask!(
                 self.client,
-                Request::Node(NodeRequest::Submit(Box::new(submission))),
+                Request::Node(NodeRequest::Part { key, targets: targets[..count].into() }),
                 Results
-            );
-            if let (Err(_), Some(id)) = (&answer, all.batch) {
-                self.out.aside(format_args!("part of the nodes were accepted, as batch {id}"));
-            }
-            let mut answer = answer?;
-            if let Some(id) = answer.batch {
-                self.work = Work::More(id);
-                all.batch = Some(id);
-            }
-            for gap in &answer.unchecked {
-                if self.noted.insert(gap.clone()) {
-                    self.out.aside(format_args!("note: {gap}"));
-                }
-            }
-            all.limits = all.limits.or(answer.limits);
-            all.results.append(&mut answer.results);
-            if rest.is_empty() {
-                return Ok(all);
-            }
-            targets = rest;
+            )?;
+            targets = &targets[count..];
         }
+        let sent = all.len() - targets.len();
+        let submission = Submission {
+            parts: (sent > 0).then_some(Parts { key, targets: sent }),
+            payload: self.payload.clone(),
+            selected_in: self.selected_in.clone(),
+            is_agreed: self.is_agreed,
+            name: self.limits.name.clone(),
+            max_failures: self.limits.max_failures,
+            expire_after: self.limits.expire_after,
+            rollout: self.limits.rollout().map_err(|why| Failure::Usage(why.into()))?,
+            skips_preflight: self.options.no_preflight || mode == Mode::Snapshot,
+            dry_run: mode != Mode::Real,
+            ..Submission::new(self.work.clone(), targets.into())
+        };
+        let answer =
+            ask!(self.client, Request::Node(NodeRequest::Submit(Box::new(submission))), Results)?;
+        if let Some(id) = answer.batch {
+            self.work = Work::More(id);
+        }
+        for note in answer.notes.iter().filter(|note| self.noted.insert((*note).clone())) {
+            self.out.aside(format_args!("note: {note}"));
+        }
+        Ok(answer)
     }
 
-    /// Makes a dry run, and binds each target to its node as that showed it.
-    fn plan(&mut self, targets: &mut [Target], mode: Mode) -> Result<Results, Failure> {
+    /// Makes a dry run, and binds the request to the nodes as that has shown them.
+    fn plan(&mut self, targets: &mut Vec<Target>, mode: Mode) -> Result<Results, Failure> {
         let plan = self.submit(targets, mode)?;
-        let mut by_name = BTreeMap::new();
-        for result in &plan.results {
-            for name in result.uuid.iter().chain([&result.node]) {
-                by_name.insert(node_key(name), result);
-            }
+        let mut given: BTreeMap<String, Target> =
+            targets.drain(..).map(|target| (node_key(&target.node), target)).collect();
+        for NodeResult { node, uuid, outcome, snapshot, .. } in &plan.results {
+            let own = uuid.iter().chain([node]).find_map(|name| given.remove(&node_key(name)));
+            let target =
+                Target { node: uuid.as_ref().unwrap_or(node).clone(), ..own.unwrap_or_default() };
+            targets.push(Target {
+                shown: snapshot.clone().filter(|_| *outcome == Outcome::Planned),
+                ..target
+            });
         }
-        for target in targets {
-            let result = by_name.get(&node_key(&target.node));
-            target.was_left_out |= result.is_none_or(|result| result.outcome != Outcome::Planned);
-            if target.shown.is_none() {
-                target.shown = result.and_then(|result| result.snapshot.clone());
-            }
-        }
+        self.is_agreed = true;
         Ok(plan)
     }
 
     /// Shows what the verb would do, and asks. Only what was shown goes ahead.
-    fn confirm(&mut self, targets: &mut [Target], harm: &str) -> Result<(), Failure> {
-        let Results { limits, results, .. } = self.plan(targets, Mode::Plan)?;
-        let entry = |result: &NodeResult| {
-            let node = result.uuid.as_ref().unwrap_or(&result.node);
-            (node.clone(), result.outcome == Outcome::Planned)
-        };
-        self.agreed = Some(results.iter().map(entry).collect());
+    fn confirm(&mut self, targets: &mut Vec<Target>, harm: &str) -> Result<(), Failure> {
+        let Results { limits, boot, lets_go, results, .. } = self.plan(targets, Mode::Plan)?;
         let planned: Vec<&NodeResult> =
             results.iter().filter(|result| result.outcome == Outcome::Planned).collect();
         if planned.iter().all(|result| result.is_check_only) {
@@ -217,8 +225,13 @@ impl Run<'_> {
         {
             self.out.aside(format_args!("  not {line}"));
         }
-        if let Some(limits) = limits {
-            self.out.aside(format_args!("limits: {limits}"));
+        if let Some(rest @ 1..) = lets_go.map(|count| count - planned.len()) {
+            self.out.aside(format_args!("The resume also lets the {rest} waiting nodes go."));
+        }
+        for (label, text) in [("limits", limits), ("boot", boot)] {
+            if let Some(text) = text {
+                self.out.aside(format_args!("{label}: {text}"));
+            }
         }
         // Standard input may be the list of nodes.
         let terminal =

@@ -8,9 +8,11 @@ use serde_json::{Map, Value};
 
 use crate::call::Fault;
 use crate::config::Scope;
+use crate::http::Method;
 use crate::limits;
+use crate::model::Node;
 use crate::nodes::rules::ring::{Member, Ring, is_named};
-use crate::nodes::rules::{Node, scope, watchdog};
+use crate::nodes::rules::{scope, watchdog};
 use crate::openstack::item;
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
@@ -40,17 +42,12 @@ impl Health {
 }
 
 pub fn list(api: &Api) -> Result<Ring, Fault> {
-    #[derive(Deserialize)]
-    struct List {
-        conductors: Vec<Map<String, Value>>,
-        next: Option<String>,
-    }
     // A ring that lacked one conductor would give its nodes to others, so an odd one is an error.
     let member = |fields| item::read(fields).map_err(|odd| odd.fault("conductor"));
     let page = |reply: &Reply| {
-        let List { conductors, next } = api.decode(reply)?;
+        let Page { items: conductors, has_more } = super::page::<Map<String, Value>>(api, reply)?;
         let items = conductors.into_iter().map(member).collect::<Result<_, _>>()?;
-        Ok(Page { items, has_more: next.is_some() })
+        Ok(Page { items, has_more })
     };
     api.list("/v1/conductors?detail=true", |member: &Member| &member.hostname, page).map(Ring)
 }
@@ -67,10 +64,6 @@ pub fn place(
     nodes: &mut [Node],
 ) -> Result<(), Fault> {
     #[derive(Deserialize)]
-    struct Share {
-        nodes: Vec<Id>,
-    }
-    #[derive(Deserialize)]
     struct Id {
         uuid: String,
     }
@@ -86,11 +79,12 @@ pub fn place(
         for Member { hostname, .. } in candidates {
             if node.conductor.is_none() && !shares.contains_key(&**hostname) {
                 // Without the fields that the ring goes by, the answer is a 500.
-                let Share { nodes } = api.get(&format!(
+                let path = format!(
                     "/v1/nodes?fields=uuid,driver,conductor_group&limit={}{filter}{}",
                     limits::PAGE_ITEMS,
                     query([("conductor", &**hostname)])
-                ))?;
+                );
+                let nodes = super::page::<Id>(api, &api.send(Method::GET, &path, None)?)?.items;
                 shares.insert(hostname, nodes.into_iter().map(|node| node.uuid).collect());
             }
             if shares.get(&**hostname).is_some_and(|share| share.contains(&*node.uuid)) {

@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::steps::{self, Record};
 use crate::call::Fault;
+use crate::model::image::InstanceInfo;
+use crate::model::{Node, State};
 use crate::nodes::rules::case::{Details, Port};
-use crate::nodes::rules::image::InstanceInfo;
-use crate::nodes::rules::{Node, State};
-use crate::openstack::rest::{Api, Page, escape};
+use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Reply;
 use crate::redact::without_secrets;
 use crate::time::Time;
@@ -176,19 +176,11 @@ fn relevant(invalid: BTreeMap<String, String>, node: &Node) -> Vec<String> {
 /// How many of the active nodes that are not in maintenance run each image.
 pub fn count_images(api: &Api) -> Result<BTreeMap<Box<str>, usize>, Fault> {
     #[derive(Deserialize)]
-    struct List {
-        nodes: Vec<Listed>,
-        next: Option<String>,
-    }
-    #[derive(Deserialize)]
     struct Listed {
         uuid: String,
         instance_info: Option<InstanceInfo>,
     }
-    let page = |reply: &Reply| {
-        api.decode(reply)
-            .map(|List { nodes, next }| Page { items: nodes, has_more: next.is_some() })
-    };
+    let page = |reply: &Reply| super::page(api, reply);
     let mut counts = BTreeMap::new();
     let mut count = |node: Listed| {
         if let Some(source) = node.instance_info.as_ref().and_then(InstanceInfo::source) {

@@ -1,33 +1,27 @@
 //! What a request needs to know beyond its nodes' states: their other fields, and whether it can work.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use serde::Deserialize;
 use serde_json::Value;
-use ureq::http::Uri;
 
-use super::details;
+use super::{details, images};
 use crate::call::Fault;
 use crate::http::Transport;
 use crate::limits;
-use crate::nodes::rules::Verb;
+use crate::model::Verb;
+use crate::model::order::dropped_step;
+use crate::model::rollout::Groups;
 use crate::nodes::rules::refusal::Refusal;
-use crate::nodes::rules::rollout::Groups;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::Reply;
-use crate::redact::without_secrets;
-use crate::text::some_of;
-
-const IMAGE_SERVER_TIMEOUT: Duration = Duration::from_secs(3);
-const REDIRECTS: usize = 5;
+use crate::text::is_uuid;
 
 #[derive(Debug, Default)]
 pub struct Inquiry {
     /// Paths such as `extra.rack`, to be read for the whole fleet.
     pub fields: Vec<String>,
-    /// Images and checksum files.
-    pub urls: BTreeSet<String>,
+    pub images: images::Questions,
     pub runbook: Option<String>,
     pub validations: Vec<Validation>,
 }
@@ -50,9 +44,9 @@ pub enum ImageFrom {
 #[derive(Debug, Default)]
 pub struct Answers {
     pub fields: Groups,
-    /// With the status that each gave.
-    pub missing_urls: BTreeMap<String, u16>,
-    pub lacks_runbook: bool,
+    pub images: images::Findings,
+    /// Why the runbook is sure to fail on every node.
+    pub runbook_fault: Option<String>,
     /// Why a node is sure to be refused, by UUID.
     pub rejections: BTreeMap<String, String>,
     /// What got no definite answer, in words.
@@ -62,7 +56,7 @@ pub struct Answers {
 impl Inquiry {
     pub fn is_empty(&self) -> bool {
         self.fields.is_empty()
-            && self.urls.is_empty()
+            && self.images.files.is_empty()
             && self.runbook.is_none()
             && self.validations.is_empty()
     }
@@ -76,35 +70,32 @@ impl Inquiry {
     ) -> Result<Answers, Fault> {
         let mut answers =
             Answers { fields: read_fields(api, version, &self.fields)?, ..Answers::default() };
-        let began = Instant::now();
-        let has_time = || began.elapsed() < limits::PREFLIGHT_TIME;
-        let mut silent_hosts = BTreeSet::new();
-        let mut unchecked_urls = Vec::new();
-        for url in self.urls {
-            match has_time().then(|| head(web, &url, &mut silent_hosts)).flatten() {
-                Some(200..300) => {}
-                Some(status @ (404 | 410)) => drop(answers.missing_urls.insert(url, status)),
-                _ if url.starts_with("http") => unchecked_urls.push(without_secrets(&url)),
-                _ => {}
-            }
-        }
-        if !unchecked_urls.is_empty() {
-            let urls = some_of(&unchecked_urls, unchecked_urls.len(), 3);
-            answers.unchecked.push(format!(
-                "the agent cannot tell whether {urls} exists, so a wrong address shows only when a node fails"
-            ));
-        }
+        let deadline = Instant::now() + limits::PREFLIGHT_TIME;
+        answers.images = self.images.ask(web, deadline);
+        answers.unchecked.append(&mut answers.images.unchecked);
+        let mut needed_trait = None;
         if let Some(name) = &self.runbook {
             match api.find::<Value>(&format!("/v1/runbooks/{}", escape(name))) {
-                Ok(found) => answers.lacks_runbook = found.is_none(),
-                Err(fault) => answers
-                    .unchecked
-                    .push(format!("the agent cannot tell whether runbook {name} exists: {fault}")),
+                Ok(Some(runbook)) => {
+                    needed_trait = runbook["name"].as_str().map(String::from);
+                    answers.runbook_fault =
+                        runbook["steps"].as_array().and_then(|steps| dropped_step(steps));
+                }
+                Ok(None) => {
+                    answers.runbook_fault =
+                        Some(format!("Ironic has no runbook {name}; see `baremetal runbook list`"));
+                }
+                Err(fault) => {
+                    needed_trait = Some(name.clone()).filter(|name| !is_uuid(name));
+                    answers.unchecked.push(format!(
+                        "the agent cannot tell whether runbook {name} exists: {fault}"
+                    ));
+                }
             }
         }
         let mut unvalidated = self.validations.len();
-        for validation in self.validations.into_iter().take_while(|_| has_time()) {
-            match rejection(api, &validation) {
+        for validation in self.validations.into_iter().take_while(|_| Instant::now() < deadline) {
+            match rejection(api, &validation, needed_trait.as_deref()) {
                 Ok(why) => {
                     unvalidated -= 1;
                     answers.rejections.extend(why.map(|why| (validation.uuid, why)));
@@ -121,38 +112,20 @@ impl Inquiry {
     }
 }
 
-/// The status of an HTTP URL, after its redirects. A login in the URL is not ours to send, and a
-/// server may hide a file from a caller who has none, so such a URL is not tried.
-fn head(web: &dyn Transport, url: &str, silent_hosts: &mut BTreeSet<String>) -> Option<u16> {
-    let mut uri: Uri = url.parse().ok()?;
-    for _ in 0..REDIRECTS {
-        let (scheme, host) = (uri.scheme_str()?.to_owned(), uri.authority()?.to_string());
-        if !scheme.starts_with("http") || host.contains('@') || silent_hosts.contains(&host) {
-            return None;
-        }
-        let request = ureq::http::Request::head(uri).body(Vec::new()).ok()?;
-        let Ok(response) = web.send(request, IMAGE_SERVER_TIMEOUT) else {
-            silent_hosts.insert(host);
-            return None;
-        };
-        if !response.status().is_redirection() {
-            return Some(response.status().as_u16());
-        }
-        let target = response.headers().get("location")?.to_str().ok()?;
-        uri = if target.starts_with('/') {
-            format!("{scheme}://{host}{target}").parse()
-        } else {
-            target.parse()
-        }
-        .ok()?;
-    }
-    None
-}
-
 fn rejection(
     api: &Api,
     Validation { uuid, verb, image }: &Validation,
+    needed_trait: Option<&str>,
 ) -> Result<Option<String>, Fault> {
+    // At the microversions that we speak, a runbook's name is the trait that allows it.
+    if let Some(name) = needed_trait {
+        let node: Value = api.get(&format!("/v1/nodes/{}?fields=traits", escape(uuid)))?;
+        if node["traits"].as_array().is_some_and(|traits| !traits.contains(&name.into())) {
+            return Ok(Some(format!(
+                "it lacks the trait {name}, so Ironic would refuse the runbook; add the trait, or select with --where traits={name}"
+            )));
+        }
+    }
     let deploys = matches!(verb, Verb::Deploy | Verb::Rebuild);
     if deploys && *image == ImageFrom::Nowhere && needs_image(api, uuid)? {
         return Ok(Some("it has no image; give --image or --manifest".into()));
@@ -195,24 +168,19 @@ fn needs_image(api: &Api, uuid: &str) -> Result<bool, Fault> {
 }
 
 fn read_fields(api: &Api, version: u32, paths: &[String]) -> Result<Groups, Fault> {
-    #[derive(Deserialize)]
-    struct List {
-        nodes: Vec<Value>,
-        next: Option<String>,
-    }
     let mut groups = Groups::new();
     if paths.is_empty() {
         return Ok(groups);
     }
     let page = |reply: &Reply| {
-        let List { nodes, next } = api.decode(reply)?;
+        let Page { items: nodes, has_more } = super::page::<Value>(api, reply)?;
         let values = |node: &Value| {
             (
                 node["uuid"].as_str().unwrap_or_default().to_owned(),
                 paths.iter().map(|path| field(node, path)).collect(),
             )
         };
-        Ok(Page { items: nodes.iter().map(values).collect(), has_more: next.is_some() })
+        Ok(Page { items: nodes.iter().map(values).collect(), has_more })
     };
     // A listing fails for the name of a field that it does not have, and has some only in full.
     let tops: BTreeSet<&str> = paths.iter().filter_map(|path| path.split('.').next()).collect();

@@ -2,6 +2,7 @@
 
 mod conductors;
 mod details;
+pub mod images;
 mod inquiry;
 mod reader;
 mod steps;
@@ -11,19 +12,21 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::rules::case::Details;
 use crate::call::{CallResult, Fault};
 use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::{Method, Transport};
-use crate::nodes::rules::case::Details;
-use crate::nodes::rules::image::Changes;
-use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::{Node, Verb};
+use crate::model::image::Changes;
+use crate::model::order::{Order, Payload};
+use crate::model::{Node, Verb};
 use crate::openstack::Meter;
-use crate::openstack::rest::{Api, escape};
-use crate::openstack::session::Session;
+use crate::openstack::rest::{Api, Page, escape};
+use crate::openstack::session::{Reply, Session};
 pub use conductors::Health;
 pub use details::Depth;
 pub use inquiry::{Answers, ImageFrom, Inquiry, Validation};
@@ -38,6 +41,18 @@ const VERSIONS: (u32, u32) = (11, 110);
 fn fields(known: &[(u32, &str)], version: u32) -> String {
     let offered = known.iter().filter(|(since, _)| *since <= version).map(|(_, names)| *names);
     offered.collect::<Vec<_>>().join(",")
+}
+
+/// One page of a listing of nodes or conductors.
+fn page<T: DeserializeOwned>(api: &Api, reply: &Reply) -> Result<Page<T>, Fault> {
+    #[derive(Deserialize)]
+    struct Listing<T> {
+        #[serde(alias = "conductors")]
+        nodes: Vec<T>,
+        next: Option<String>,
+    }
+    let Listing { nodes, next } = api.decode(reply)?;
+    Ok(Page { items: nodes, has_more: next.is_some() })
 }
 
 pub struct Ironic {
@@ -141,6 +156,12 @@ impl Ironic {
 
     pub fn examine(&self, node: &Node, depth: Depth) -> Result<Details, Fault> {
         self.with_api(|api, version| details::read(api, version, node, depth))
+    }
+
+    /// Has Ironic call the node's BMC, which changes nothing.
+    pub fn ask_bmc(&self, uuid: &str) -> Result<(), Fault> {
+        let path = format!("/v1/nodes/{}/management/boot_device", escape(uuid));
+        self.with_api(|api, _| api.send(Method::GET, &path, None).map(drop))
     }
 
     /// How many of the nodes in service run each image.

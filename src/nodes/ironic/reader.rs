@@ -12,10 +12,11 @@ use crate::call::Fault;
 use crate::config::Scope;
 use crate::http::Method;
 use crate::limits;
+use crate::model::{Node, State, UNREADABLE, is_possible_name};
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::ring::Ring;
+use crate::nodes::rules::scope;
 use crate::nodes::rules::steps::Steps;
-use crate::nodes::rules::{Node, State, UNREADABLE, is_possible_name, scope};
 use crate::openstack::item::{self, Odd};
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
@@ -282,23 +283,13 @@ impl<'a> Reader<'a> {
     }
 
     fn page(&mut self, reply: &Reply) -> Result<Page<Node>, Fault> {
-        #[derive(Deserialize)]
-        struct Nodes {
-            nodes: Vec<Node>,
-            next: Option<String>,
-        }
-        #[derive(Deserialize)]
-        struct Unchecked {
-            nodes: Vec<Map<String, Value>>,
-            next: Option<String>,
-        }
         self.reading.date = self.reading.date.or(reply.date);
-        if let Ok(Nodes { nodes, next }) = self.api.decode(reply) {
-            return Ok(Page { items: nodes, has_more: next.is_some() });
+        if let Ok(page) = super::page(self.api, reply) {
+            return Ok(page);
         }
-        let Unchecked { nodes, next } = self.api.decode(reply)?;
+        let Page { items: nodes, has_more } = super::page::<Map<String, Value>>(self.api, reply)?;
         let items = nodes.into_iter().map(|fields| item::read(fields).or_else(stand_in));
-        Ok(Page { items: items.collect::<Result<_, _>>()?, has_more: next.is_some() })
+        Ok(Page { items: items.collect::<Result<_, _>>()?, has_more })
     }
 
     /// Lists the fleet, or as much of it as has all of `sought`.

@@ -9,9 +9,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::call::Fault;
-use crate::nodes::rules::image::InstanceInfo;
+use crate::model::image::InstanceInfo;
+use crate::model::{Node, State};
 use crate::nodes::rules::steps::{Cleaning, Ramdisk, Step, Steps};
-use crate::nodes::rules::{Node, State};
 use crate::openstack::rest::{Api, Page, query};
 use crate::openstack::session::Reply;
 use crate::text;
@@ -47,11 +47,6 @@ pub fn read(
     filter: &str,
     nodes: &[Arc<Node>],
 ) -> Result<BTreeMap<String, Steps>, Fault> {
-    #[derive(Deserialize)]
-    struct List {
-        nodes: Vec<Record>,
-        next: Option<String>,
-    }
     let mut by_state: BTreeMap<&str, BTreeMap<&str, &Node>> = BTreeMap::new();
     for node in nodes {
         let state = &node.provision_state;
@@ -63,13 +58,12 @@ pub fn read(
     let mut found = BTreeMap::new();
     for (state, nodes) in by_state {
         let page = |reply: &Reply| {
-            let list: List = api.decode(reply)?;
+            let Page { items, has_more } = super::page(api, reply)?;
             let summarise = |record: Record| {
                 let steps = nodes.get(&*record.uuid).map(|node| record.steps(node, version));
                 (record.uuid, steps)
             };
-            let items = list.nodes.into_iter().map(summarise).collect();
-            Ok(Page { items, has_more: list.next.is_some() })
+            Ok(Page { items: items.into_iter().map(summarise).collect(), has_more })
         };
         let path =
             format!("/v1/nodes?fields={fields}{filter}{}", query([("provision_state", state)]));

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{Node, Verb};
+use crate::model::{Node, Verb};
 use crate::outcome::{Outcome, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq)]

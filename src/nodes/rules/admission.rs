@@ -1,7 +1,7 @@
 //! Whether a request makes sense for a node. Whether there is room for it is the queue's decision.
 
 use super::evidence::{Digests, Given};
-use super::{Node, State, Verb};
+use crate::model::{Node, State, Verb};
 use crate::outcome::{Outcome, Verdict};
 
 /// One request for one node.
@@ -66,6 +66,9 @@ pub fn check(
         return refuse(format!(
             "cannot {verb} a node that is {state}; that state allows {allowed}"
         ));
+    }
+    if let Some(reason) = order.dropped_step(payload) {
+        return refuse(reason);
     }
     let name = verb.to_string();
     let too_new = order.features(payload).find(|(_, since)| *since > version);

@@ -1,18 +1,11 @@
 //! The next safe commands for a node that is unwell.
 
-use super::case::{Case, Symptom};
-use super::erasure::Erasure;
+use super::case::Case;
 use super::watchdog::Trouble;
-use super::{Node, State, Verb, is_possible_name};
+use crate::model::diagnosis::{Symptom, Tool};
+use crate::model::erasure::Erasure;
+use crate::model::{Node, State, Verb, is_possible_name};
 use crate::outcome::Advice;
-
-/// The program for which commands are written.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub enum Tool {
-    Pointsman,
-    /// For an operator who has no agent, with the name of the cloud if one was given.
-    Baremetal(Option<String>),
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -21,6 +14,9 @@ pub enum Action {
     OverrideOwner(Verb),
     GiveReason,
     RemoveClaim,
+    /// A subcommand of `pointsman batch`, and the batch.
+    Batch(&'static str, u64),
+    HandBack,
 }
 
 /// One step, which is the same for many nodes.
@@ -40,6 +36,11 @@ pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
     }
     if case.has_stale_claim() {
         steps.push(say("Then remove the claim.", Some(Action::RemoveClaim)));
+    }
+    // A bare deploy would repeat the change with no check, and leave the rollout paused.
+    let is_rollouts = case.left_out.is_some_and(|it| it.can_resume) && state.is_failed();
+    if is_rollouts {
+        return rollout_steps(case);
     }
     let verbs = way_back(case);
     if node.claim().is_some() && !verbs.is_empty() {
@@ -78,6 +79,39 @@ pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
     if was_cleaning && case.erasure == Erasure::Off {
         let text = "Automated cleaning is off, so `provide` would offer it unwiped. Repeat the manual cleaning first.";
         steps.push(say(text, None));
+    }
+    // An undo is the better way on than a deploy of the image that has failed.
+    let at = if state.is_failed() { 0 } else { steps.len() };
+    steps.splice(at..at, rollout_steps(case));
+    steps
+}
+
+fn rollout_steps(case: Case<'_>) -> Vec<NextStep> {
+    let Some(left_out) = case.left_out else { return Vec::new() };
+    let step = |text, action, warning: Option<&str>| NextStep {
+        text,
+        action: Some(action),
+        warning: warning.map(Into::into),
+    };
+    let mut steps = Vec::new();
+    if left_out.can_resume {
+        let text = "Once the cause is mended, let the rollout try the node again and go on.";
+        steps.push(step(text, Action::Batch("resume", left_out.batch), None));
+    }
+    if left_out.can_undo {
+        let text = "If the new image is at fault, go back to the last one that worked.";
+        steps.push(step(
+            text,
+            Action::Batch("undo", left_out.batch),
+            Some("this overwrites the root disks again"),
+        ));
+    }
+    if left_out.can_resume {
+        let text = "To go on without the node, put it in maintenance before you resume.";
+        steps.push(step(text, Action::GiveReason, None));
+    } else if case.symptom() == Some(Symptom::OutOfService) {
+        let text = "Once the cause is mended, have the node checked and handed back.";
+        steps.push(step(text, Action::HandBack, None));
     }
     steps
 }
@@ -177,6 +211,8 @@ fn command(action: Action, nodes: &[&str], tool: &Tool) -> String {
         Action::OverrideOwner(verb) => (verb.to_string(), ""),
         Action::GiveReason => (Verb::SetMaintenance.to_string(), " --reason 'WHY'"),
         Action::RemoveClaim => ("unset".into(), " --instance-uuid"),
+        Action::HandBack => ("hand-back".into(), ""),
+        Action::Batch(command, id) => return format!("pointsman batch {command} {id}"),
     };
     match nodes {
         _ if *tool == Tool::Pointsman && action != Action::RemoveClaim => {

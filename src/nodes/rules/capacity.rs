@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use super::job::{Job, Phase, Seen};
 use super::ring::{Placement, Ring};
 use super::watchdog::Trouble;
-use super::{Node, Verb};
 use crate::hold::Hold;
 use crate::limits;
+use crate::model::{Node, Verb};
 use crate::time::Time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -66,7 +66,7 @@ pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
     let is_locked = node.is_some_and(|node| node.reservation.is_some());
     let is_held = node.is_some_and(|node| job.has_reached_hold(node));
     match job.phase {
-        _ if !job.is_operating() => None,
+        _ if job.waits_for_drain() => None,
         Phase::Queued => None,
         Phase::Ready { .. } if is_locked || job.is_blocked || job.waits_for_limit() => {
             Some(Stage::Blocked)

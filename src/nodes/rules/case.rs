@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
-use super::erasure::Erasure;
 use super::steps::{Ramdisk, Steps};
 use super::watchdog::Trouble;
-use super::{Node, State};
 use crate::config;
+use crate::model::diagnosis::Symptom;
+use crate::model::erasure::Erasure;
+use crate::model::{Node, State};
 use crate::time::{Time, format_duration};
 
 /// How long a ramdisk may take to boot and call. Ironic gives up after 30 minutes.
@@ -28,25 +27,6 @@ const IRONICS_REASONS: [&str; 9] = [
     "Service aborted as",
     "Cleaning a node in",
 ];
-
-/// The kind of thing that is wrong with a node. A node's cause says why.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Symptom {
-    Orphan,
-    DeadLock,
-    NoProgress,
-    FailedTeardown,
-    FailedClean,
-    /// Any other operation has failed.
-    Failed,
-    /// Ironic has put it in maintenance.
-    Fault,
-    /// It is at rest, and cannot be used.
-    Unusable,
-    Maintenance,
-    Hold,
-}
 
 /// What takes further requests to learn, and is read only for a node that is unwell or asked about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -86,6 +66,18 @@ pub enum Wait {
     Working,
 }
 
+/// A node that a rollout has left out of service.
+#[derive(Clone, Copy, Debug)]
+pub struct LeftOut<'a> {
+    pub batch: u64,
+    pub since: Time,
+    pub reason: &'a str,
+    pub has_failed_check: bool,
+    pub is_drained: bool,
+    pub can_resume: bool,
+    pub can_undo: bool,
+}
+
 #[derive(Clone, Copy)]
 pub struct Case<'a> {
     pub node: &'a Node,
@@ -95,8 +87,16 @@ pub struct Case<'a> {
     /// No running conductor of its group has its driver.
     pub lacks_driver: bool,
     pub erasure: Erasure,
+    pub left_out: Option<LeftOut<'a>>,
     pub settings: &'a config::Nodes,
     pub ironic_now: Time,
+}
+
+impl LeftOut<'_> {
+    pub fn describe(self) -> String {
+        let state = if self.is_drained { "drained" } else { "out of service" };
+        format!("batch {} has left it {state}", self.batch)
+    }
 }
 
 impl<'a> Case<'a> {
@@ -112,6 +112,7 @@ impl<'a> Case<'a> {
             None if self.has_error_at_rest() => Symptom::Failed,
             None if self.has_stale_claim() || self.lacks_driver => Symptom::Unusable,
             None if matches!(state, State::Unknown(_)) => Symptom::Unusable,
+            None if self.left_out.is_some() => Symptom::OutOfService,
             None if node.maintenance => Symptom::Maintenance,
             None if state.is_held() => Symptom::Hold,
             None => return None,
@@ -225,6 +226,7 @@ impl<'a> Case<'a> {
             _ if self.wait() == Some(Wait::Hung) => self.steps?.booted,
             Symptom::Fault | Symptom::Maintenance => self.details?.error_at,
             Symptom::Unusable => self.node.updated_at,
+            Symptom::OutOfService => Some(self.left_out?.since),
             _ => {
                 self.details.and_then(|details| details.error_at).or(self.node.provision_updated_at)
             }
@@ -276,6 +278,10 @@ impl<'a> Case<'a> {
             "stuck",
             self.trouble.filter(|trouble| trouble.is_stuck()).map(ToString::to_string).as_deref(),
         );
+        if let Some(left_out) = self.left_out {
+            add("rollout", Some(&left_out.describe()));
+            add("result", Some(left_out.reason).filter(|_| self.error().is_none()));
+        }
         add("wait", self.describe_wait().as_deref());
         add("fault", node.fault.as_deref());
         if node.maintenance {

@@ -1,9 +1,10 @@
 //! Why a node is unwell: one row for each cause. The first row that applies wins.
 
-use super::State;
-use super::case::{Case, Symptom, Wait};
+use super::case::{Case, Wait};
 use super::steps::Ramdisk;
 use super::watchdog::Trouble;
+use crate::model::State;
+use crate::model::diagnosis::Symptom;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remedy {
@@ -58,6 +59,24 @@ static UNEXPLAINED: Cause = Cause {
 };
 
 static CAUSES: &[Cause] = &[
+    // What only a rollout knows.
+    Cause {
+        id: "check_failed",
+        applies: |case| {
+            case.symptom() == Some(Symptom::OutOfService)
+                && case.left_out.is_some_and(|it| it.has_failed_check)
+        },
+        summary: "Ironic has finished, but the node has not passed its check",
+        advice: "Look at the node's console and its service. The agent tries the check again after each sweep, and hands the node back once that passes.",
+        remedy: Remedy::Mend,
+    },
+    Cause {
+        id: "not_handed_back",
+        applies: |case| case.symptom() == Some(Symptom::OutOfService),
+        summary: "a rollout could not hand the node back to service",
+        advice: "Mend what the result names.",
+        remedy: Remedy::Mend,
+    },
     // What a conductor holds, or has lost.
     Cause {
         id: "dead_conductor_lock",

@@ -11,9 +11,9 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::image::{InstanceInfo, describes_image};
-use super::order::{Order, Payload};
-use super::{Node, Verb};
+use crate::model::image::{InstanceInfo, describes_image};
+use crate::model::order::{Order, Payload};
+use crate::model::{Node, Verb};
 use crate::time::Time;
 
 const CONFIG_DRIVE: &str = "config drive";
@@ -26,7 +26,7 @@ const DEPLOY_STEPS: &str = "deploy steps";
 pub struct Digests(BTreeMap<String, Option<String>>);
 
 /// The stored digests of one node.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {
     /// They hold while the node has this time stamp.
     pub moved_at: Option<Time>,
@@ -50,6 +50,7 @@ impl Given<'_> {
     fn parts(&self) -> Vec<(String, Value)> {
         let Self { order, payload, .. } = self;
         let mut parts: Vec<_> = payload.instance_info().unwrap_or_default().0.into_iter().collect();
+        parts.retain(|(_, value)| !value.is_null());
         parts
             .extend(payload.config_drive.as_ref().map(|drive| (CONFIG_DRIVE.into(), json!(drive))));
         parts.extend(

@@ -13,23 +13,27 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::access::Access;
-use super::erasure::Erasure;
 use super::evidence::Digests;
-use super::hooks::{Member, Stage};
-use super::image::{ImageChange, InstanceInfo};
 use super::refusal::Refusal;
+use super::undo::{Image, Replacement};
 use super::watchdog::{Prepare, Trouble};
-use super::{Node, Snapshot, State, Verb, admission, progress};
+use super::{admission, progress};
 use crate::call::{CallResult, Fault};
+use crate::model::erasure::Erasure;
+use crate::model::image::{ImageChange, InstanceInfo};
+use crate::model::{Node, Snapshot, State, Verb};
 use crate::outcome::{Outcome, Verdict};
+use crate::redact::without_secrets;
 use crate::time::{Time, format_duration};
 use crate::{config, limits};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Job {
     pub id: u64,
-    /// The batches that wait for it. All have the same order.
-    pub batches: Vec<u64>,
+    pub batch: u64,
+    /// The batches that have repeated its request. They get its result, and have no say in it.
+    #[serde(default)]
+    pub followers: Vec<u64>,
     pub node: String,
     pub name: String,
     pub verb: Verb,
@@ -64,12 +68,18 @@ pub struct Job {
     pub payload: Option<String>,
     /// The same for those that it shares with the other nodes of its request.
     pub shared_payload: Option<String>,
-    /// Steps are not kept by Ironic, so they stay for a later verb, and for `batch resume`.
-    #[serde(default)]
-    pub keeps_payload: bool,
     pub image: Option<ImageChange>,
-    /// Its part in a rollout.
-    pub member: Option<Box<Member>>,
+    /// What the preflight has learnt of the new image: that it is a raw disk, and its sum.
+    #[serde(default)]
+    pub is_image_raw: bool,
+    pub image_sum: Option<String>,
+    /// What is known of the node's image once the verb has run.
+    pub replacement: Option<Box<Replacement>>,
+    /// It, or an earlier attempt of its row, may have changed the node.
+    #[serde(default)]
+    pub has_changed: bool,
+    /// Set if it is a rollout's.
+    pub clearance: Option<Clearance>,
     /// A failure would stop its batch, so it waits for as long as its conductor is down.
     #[serde(default)]
     pub waits_out_outages: bool,
@@ -118,6 +128,17 @@ pub enum Phase {
     Running {
         at: Time,
     },
+}
+
+/// Whether a rollout lets its job be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Clearance {
+    /// The job first gets a slot and sees its node, so that no node is drained to no purpose.
+    Unasked,
+    /// The node is being drained. Meanwhile the job leaves its slot to others.
+    Asked,
+    Granted,
 }
 
 /// Whether the node may be left on offer with no sign that it was cleaned.
@@ -175,7 +196,8 @@ impl Job {
     ) -> Self {
         Self {
             id,
-            batches: vec![batch],
+            batch,
+            followers: Vec::new(),
             node: node.uuid.to_string(),
             name: node.label().into(),
             verb,
@@ -193,9 +215,12 @@ impl Job {
             cancelled: None,
             payload: None,
             shared_payload: None,
-            keeps_payload: false,
             image: None,
-            member: None,
+            is_image_raw: false,
+            image_sum: None,
+            replacement: None,
+            has_changed: false,
+            clearance: None,
             waits_out_outages: false,
             request: 0,
             accepted: now,
@@ -211,12 +236,6 @@ impl Job {
             unclear_preparations: 0,
             last_problem: None,
         }
-    }
-
-    /// Its node with only a name and a UUID, for where there is no reading.
-    pub fn bare_node(&self) -> Node {
-        let (uuid, name) = (self.node.as_str().into(), Some(self.name.as_str().into()));
-        Node { uuid, name, ..Node::default() }
     }
 
     /// Whether the verb is on its way to Ironic, or there.
@@ -245,10 +264,14 @@ impl Job {
         self.verb == Verb::Undeploy && self.before.state.is_waiting()
     }
 
-    /// What it waits for, if there is more to say than its phase.
-    pub fn detail(&self) -> Option<String> {
-        let stage = self.member.as_ref().and_then(|member| member.describe());
-        stage.or(self.last_problem.clone())
+    /// Whether Ironic may have changed the node, if the job ends with `outcome`.
+    pub fn may_have_run(&self, outcome: Outcome) -> bool {
+        matches!(self.phase, Phase::Running { .. }) || outcome == Outcome::Unknown
+    }
+
+    /// Its own batch, and those that follow it.
+    pub fn batches(&self) -> impl Iterator<Item = u64> {
+        [self.batch].into_iter().chain(self.followers.iter().copied())
     }
 
     /// Its next call, in words.
@@ -275,27 +298,18 @@ impl Job {
 
     /// Whether its next reading has to show `instance_info`.
     pub fn wants_image(&self) -> bool {
-        self.prepare == Some(Prepare::InstanceInfo) && self.former.is_none() && self.is_operating()
+        self.prepare == Some(Prepare::InstanceInfo)
+            && self.former.is_none()
+            && !self.waits_for_drain()
     }
 
-    /// Whether it is at Ironic or on its way there, and not in a hook or a soak.
-    pub fn is_operating(&self) -> bool {
-        self.member.as_ref().is_none_or(|member| member.is_operating())
+    pub fn waits_for_drain(&self) -> bool {
+        self.clearance == Some(Clearance::Asked)
     }
 
+    /// The payloads that go when the job no longer needs them. A rollout keeps those of its rows.
     pub fn payload_keys(&self) -> impl Iterator<Item = &String> {
-        self.payload.iter().chain(&self.shared_payload)
-    }
-
-    /// Takes in how its operation has ended. Returns how the job ends, unless hooks have yet to run.
-    pub fn conclude(&mut self, verdict: Verdict) -> Option<Verdict> {
-        match &mut self.member {
-            Some(member) if self.phase != Phase::Queued => {
-                member.end_operation(verdict);
-                if member.stage == Stage::Done { member.verdict.clone() } else { None }
-            }
-            _ => Some(verdict),
-        }
+        self.payload.iter().chain(&self.shared_payload).filter(|_| self.clearance.is_none())
     }
 
     pub fn waits_for_limit(&self) -> bool {
@@ -317,6 +331,7 @@ impl Job {
                 "it is on offer, and no cleaning was seen; take it back with `pointsman node manage`",
             ),
             _ if self.is_half_done => Some("its earlier steps have run, and are not undone"),
+            _ if self.has_changed => Some("an earlier attempt has changed the node"),
             _ => None,
         }
     }
@@ -351,9 +366,7 @@ impl Job {
         if let Some(ending) = &self.ending {
             return Some(ending.clone());
         }
-        let may_have_run =
-            matches!(self.phase, Phase::Running { .. }) || verdict.outcome == Outcome::Unknown;
-        if !self.is_prepared || self.former.is_none() || may_have_run {
+        if !self.is_prepared || self.former.is_none() || self.may_have_run(verdict.outcome) {
             return Some(verdict);
         }
         self.ending = Some(verdict);
@@ -419,6 +432,33 @@ impl Job {
         match self.step(None, settings, now) {
             Next::Read => Next::Wait,
             next => next,
+        }
+    }
+
+    /// Works out what will be known of the node's image once the verb has run. `wanted` is what the
+    /// job writes to `instance_info`, and `earlier` our last change of the image.
+    pub fn note_image(
+        &mut self,
+        wanted: &InstanceInfo,
+        earlier: Option<Replacement>,
+        node: &Node,
+        now: Time,
+    ) {
+        let earlier = earlier.filter(|earlier| earlier.describes(node));
+        if self.wants_image() {
+            let image = Image { info: wanted.clone(), sum: self.image_sum.clone() };
+            self.replacement =
+                Some(Box::new(Replacement::new(self.batch, earlier, node, image, now)));
+        } else if self.former.is_none() {
+            // With no image of its own, a rebuild deploys whatever the record has come to name.
+            let is_same = |earlier: &Replacement| {
+                let source = earlier.image.as_ref().and_then(|image| image.info.source());
+                self.image
+                    .as_ref()
+                    .zip(source)
+                    .is_none_or(|(image, source)| image.to == without_secrets(source))
+            };
+            self.replacement = earlier.filter(is_same).map(Box::new);
         }
     }
 
@@ -509,9 +549,7 @@ impl Job {
             Phase::Ready { at } => *at = now.min(*at),
             Phase::Unsure { at, .. } | Phase::Running { at } => *at = now,
         }
-        if let Some(member) = &mut self.member {
-            member.limit_soak(now);
-        }
+
         self.refused_since = None;
         self.last_call = now.min(self.last_call);
     }
@@ -657,7 +695,7 @@ impl Job {
             self.erasure = Some(Erasure::On);
         }
         // A rollout must not hand a node back to service, or start the next, while it is held.
-        if self.member.is_some() && self.has_reached_hold(node) {
+        if self.clearance.is_some() && self.has_reached_hold(node) {
             self.last_problem =
                 Some("it is at a hold step; `pointsman node unhold` continues".into());
             return Next::Wait;

@@ -1,12 +1,13 @@
 //! The safe path back for a node that has failed.
 
-use super::case::{Case, Symptom};
+use super::case::Case;
 use super::cause::{self, Remedy};
-use super::erasure::Erasure;
-use super::order::Recovery;
 use super::steps::Cleaning;
 use super::watchdog::{Prepare, Repair};
-use super::{State, Verb};
+use crate::model::diagnosis::Symptom;
+use crate::model::erasure::Erasure;
+use crate::model::order::Recovery;
+use crate::model::{State, Verb};
 use crate::outcome::{Outcome, Verdict};
 
 /// The calls that take the node where `wanted` says. With no goal, they destroy nothing.

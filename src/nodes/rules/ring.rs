@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use serde::Deserialize;
 
-use super::Node;
 use crate::config::Scope;
+use crate::model::Node;
 
 /// The conductor that some work counts against. `None` if it could be any.
 pub type Placement = Option<Arc<str>>;

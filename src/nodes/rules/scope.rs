@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Node;
 use super::ring::is_named;
 use crate::config::Scope;
+use crate::model::Node;
 
 pub fn contains(scope: &Scope, node: &Node) -> bool {
     match scope {

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Node, State};
+use crate::model::{Node, State};
 use crate::time::Time;
 
 /// For this long, a failed automated cleaning shows that the conductor has such cleaning switched on.

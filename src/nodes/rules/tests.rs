@@ -10,13 +10,14 @@ use std::time::Duration;
 
 use super::evidence::Given;
 use super::job::{Job, Next, Phase, Seen};
-use super::node::NO_WORKERS;
-use super::order::{Order, Payload};
 use super::steps::{Cleaning, Ramdisk, Step, Steps, common_silence};
 use super::watchdog::{self, Conductor, Observed, Prepare, Restarts, Trouble};
 use super::*;
 use crate::call::{Fault, Receipt};
 use crate::config;
+use crate::model::node::NO_WORKERS;
+use crate::model::order::{Order, Payload};
+use crate::model::{Node, Snapshot, State, Verb};
 use crate::outcome::Outcome;
 use crate::time::Time;
 

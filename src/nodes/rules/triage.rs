@@ -3,45 +3,13 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::Node;
-use super::advice::{self, NextStep, Tool};
-use super::case::{Case, Symptom};
+use super::advice::{self, NextStep};
+use super::case::Case;
 use super::cause::{self, Cause, Remedy};
+use crate::model::Node;
+use crate::model::diagnosis::{Fact, Group, Shared, Symptom, Tool};
 use crate::outcome::Advice;
 use crate::text::some_of;
-use crate::time::Time;
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Group {
-    pub cause: String,
-    pub summary: String,
-    /// A person knows of it, so it fails no check.
-    pub acknowledged: bool,
-    pub nodes: Vec<String>,
-    pub states: BTreeMap<String, usize>,
-    pub since: Option<Time>,
-    /// That of its first node.
-    pub evidence: Vec<Fact>,
-    pub shared: Vec<Shared>,
-    pub advice: Vec<Advice>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Fact {
-    pub label: String,
-    pub text: String,
-}
-
-/// A value that all the nodes of a group have.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Shared {
-    pub field: String,
-    pub value: String,
-    /// The healthy nodes that have it too. `None` where that was not counted.
-    pub healthy: Option<usize>,
-}
 
 type Field = fn(&Node) -> Option<&str>;
 

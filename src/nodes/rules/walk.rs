@@ -5,10 +5,10 @@
 use std::time::Duration;
 
 use super::job::{Job, Next, Phase, Seen};
-use super::node::NO_WORKERS;
 use super::watchdog::{Conductor, Prepare, Restarts, Trouble};
-use super::{Node, State, Verb};
 use crate::call::{CallResult, Fault, Receipt};
+use crate::model::node::NO_WORKERS;
+use crate::model::{Node, State, Verb};
 use crate::outcome::Outcome;
 use crate::time::Time;
 use crate::walk::{Graph, Step};

@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::case::{Symptom, persons_reason};
+use super::case::persons_reason;
 use super::steps::Step;
-use super::{Node, State, Verb};
 use crate::budget::{Budget, Cooling};
 use crate::config::Watchdog;
 use crate::hold::Hold;
+use crate::model::diagnosis::Symptom;
+use crate::model::{Node, State, Verb};
 use crate::time::{Time, format_duration};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -12,11 +12,12 @@ use super::rules::facts::{Guest, MADE_FOR, View};
 use super::rules::goal::{self, Goal};
 use super::rules::inventory::Inventory;
 use super::rules::packing::digest;
-use super::rules::record::{Record, State};
+use super::rules::record::Record;
 use crate::budget::Breaker;
 use crate::config::{self, Router};
 use crate::engine::{Context, Notice};
 use crate::limits;
+use crate::model::router::State;
 use crate::store::{self, Kind};
 use crate::time::Time;
 

@@ -2,9 +2,10 @@
 
 use super::cause::{self, Cause};
 use super::ports::Diagnosis;
-use super::record::{Record, State};
+use super::record::Record;
 use super::traffic::Traffic;
 use crate::config::{Escalate, Router};
+use crate::model::router::State;
 use crate::outcome::Advice;
 use crate::text::last_argument;
 

@@ -4,8 +4,9 @@ use super::change::Change;
 use super::facts::{Guest, HOST_KEY_CHANGED, KERNEL_PANIC, View};
 use super::goal::Goal;
 use super::ports::Diagnosis;
-use super::record::{Record, State};
+use super::record::Record;
 use super::traffic::Traffic;
+use crate::model::router::State;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Cause {

@@ -13,10 +13,11 @@ use super::escalation;
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
 use super::preflight::{PreflightPlan, Probe, Purpose};
-use super::record::{PortStatus, Rebuild, State};
+use super::record::{PortStatus, Rebuild};
 use crate::budget::Budget;
 use crate::config::Escalate;
 use crate::limits;
+use crate::model::router::State;
 use crate::time::Time;
 
 /// The calls that may be made to start a rebuilt server.

@@ -8,13 +8,14 @@ use super::facts::{Action, Guest, Server, View};
 use super::goal::Goal;
 use super::ports::{self, Diagnosis};
 use super::preflight::{Preflight, PreflightPlan};
-use super::record::{Hotplug, PortStatus, Record, State};
+use super::record::{Hotplug, PortStatus, Record};
 use super::traffic::Traffic;
 use super::{creation, disruption, escalation, push};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
 use crate::config::{self, Router};
 use crate::hold::Hold;
+use crate::model::router::State;
 use crate::time::Time;
 
 pub const IN_DEBUG: &str = "the agent leaves it alone until `router manage`";

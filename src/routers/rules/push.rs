@@ -7,10 +7,10 @@ use serde_json::Value;
 use super::change::{Change, Pushed};
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
-use super::record::State;
 use super::{document, linux};
 use crate::budget::Cooling;
 use crate::call::fingerprint;
+use crate::model::router::State;
 
 /// `None` if nothing is to be pushed, or the guest has it.
 pub(super) fn push(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {

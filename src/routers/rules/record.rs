@@ -1,7 +1,6 @@
 //! What is stored about a router, and how the result of a call changes it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,41 +14,8 @@ use crate::budget::Budget;
 use crate::call::{CallResult, Fault, request_id};
 use crate::config::{self, Router};
 use crate::limits;
+use crate::model::router::State;
 use crate::time::Time;
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
-)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    /// Not read yet, or the reading failed.
-    #[default]
-    Unknown,
-    /// Waiting for NICs to show, or handing the guest its configuration.
-    ConfigureVm,
-    ReplugVm,
-    Configured,
-    /// Something that no call of ours may change stands in the way.
-    Blocked,
-    Cooldown,
-    Rebooting,
-    Replacing,
-    /// The operator has asked the agent to leave it alone.
-    Debug,
-}
-
-impl State {
-    pub const ALL: [Self; 9] = {
-        use State::*;
-        [Unknown, ConfigureVm, ReplugVm, Configured, Blocked, Cooldown, Rebooting, Replacing, Debug]
-    };
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
 
 /// What is known of a port that has been in the router's goal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -24,10 +24,11 @@ use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
 use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::read_plan::ReadPlan;
-use super::record::{PortStatus, Rebuild, Record, State};
+use super::record::{PortStatus, Rebuild, Record};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Router, Source};
 use crate::hold::Hold;
+use crate::model::router::State;
 use crate::time::Time;
 
 /// A router whose server `vm` has the port `mgmt`, seen from close by.

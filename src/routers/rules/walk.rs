@@ -15,10 +15,11 @@ use super::goal::{Goal, Slot};
 use super::inventory::Inventory;
 use super::machine::{self, Next, Situation};
 use super::preflight::Findings;
-use super::record::{Record, State};
+use super::record::Record;
 use super::tests::{parse, port, refusal, server};
 use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Policy, Router};
+use crate::model::router::State;
 use crate::time::Time;
 use crate::walk::{Graph, Step};
 

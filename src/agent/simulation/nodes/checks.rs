@@ -10,8 +10,8 @@ use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, Rate, World};
 use crate::api::{Answer, NodeRequest, Reply, Request};
 use crate::limits::PRIORITY_SHARE;
-use crate::nodes::batches::Batch;
-use crate::nodes::rules::Verb;
+use crate::model::Verb;
+use crate::nodes::Batch;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::watchdog::Prepare;
 use crate::outcome::Outcome;
@@ -121,7 +121,16 @@ impl Checks {
         let (now, credited) = (host.now(), host.credited());
         assert!(busy <= take_refusals(), "refused means unchanged: only `try_send` says busy");
         let jobs = host.agent().nodes.as_mut().unwrap().audit();
-        for Job { id, node, verb, batches, .. } in jobs.values() {
+        for job @ Job { id, node, verb, .. } in jobs.values() {
+            let batches = Vec::from_iter(job.batches());
+            // After a crash, the id of a rollout's job that had not been committed is given out again.
+            if self
+                .jobs
+                .get(id)
+                .is_some_and(|life| life.node != *node || life.batches[0] != job.batch)
+            {
+                assert!(self.jobs.remove(id).unwrap().calls.is_empty(), "intent is stored first");
+            }
             let life = self.jobs.entry(*id).or_insert_with(|| {
                 if !self.accepted.contains(&(batches[0], node.clone())) {
                     assert!(self.may_repair, "refused means unchanged, and no harm unasked");
@@ -139,7 +148,7 @@ impl Checks {
                     calls,
                 }
             });
-            life.batches.clone_from(batches);
+            life.batches.clone_from(&batches);
             self.joiners.extend(&batches[1..]);
             // A crash takes back an end that had not been committed.
             life.ended = None;
@@ -274,31 +283,28 @@ impl Checks {
         let lane = host.agent().nodes.as_mut().unwrap();
         let started: Vec<Job> =
             lane.audit().values().filter(|job| job.phase != Phase::Queued).cloned().collect();
-        let batches: Vec<Batch> = lane.batches().all().cloned().collect();
+        let batches: Vec<Batch> = lane.batches().cloned().collect();
         for batch in batches {
-            let nodes: Vec<&String> = started
-                .iter()
-                .filter(|job| job.batches[0] == batch.id)
-                .map(|job| &job.node)
-                .collect();
+            let nodes: Vec<&String> =
+                started.iter().filter(|job| job.batch == batch.id).map(|job| &job.node).collect();
             // A job that a batch has joined follows the limits of the batch that it began in.
             if nodes.is_empty() || self.joiners.contains(&batch.id) {
                 continue;
             }
-            let at_risk = nodes.len() + batch.failures as usize;
+            let at_risk =
+                nodes.len() + if batch.limits.is_none() { batch.failures as usize } else { 0 };
             assert!(
                 batch.max_failures.is_none_or(|most| at_risk <= most as usize + batch.succeeded),
                 "--max-failures: {batch:?} {nodes:?}"
             );
-            let Some(limits) = &batch.limits else { continue };
+            let Some(limits) = batch.limits.clone().map(|limits| limits.options) else { continue };
             let canary = limits.canary.unwrap_or(0);
             assert!(
                 batch.succeeded >= canary || at_risk + batch.succeeded <= canary,
                 "--canary: {batch:?} {nodes:?}"
             );
-            let down: Vec<&String> = nodes.iter().copied().chain(&batch.failed).collect();
             assert!(
-                limits.parallel.is_none_or(|most| down.len() <= most),
+                limits.parallel.is_none_or(|most| nodes.len() <= most),
                 "--parallel: {batch:?} {nodes:?}"
             );
             let racks = |nodes: &[&String]| -> Vec<String> {

@@ -13,13 +13,13 @@ use super::host::Host;
 use super::wire::{Call, World};
 use super::{SECRET, Scene};
 use crate::agent::{Caller, Event, GateEvent};
-use crate::api::{NodeRequest, Request, Submission, Target, Work};
+use crate::api::{FindingKind, NodeRequest, Reply, Request, Submission, Target, Work};
 use crate::call::{Fault, Receipt};
-use crate::nodes::batches::Batch;
+use crate::model::order::{Order, Payload};
+use crate::model::rollout::Options;
+use crate::model::{State, Verb};
 use crate::nodes::rules::capacity::Priority;
-use crate::nodes::rules::order::{Order, Payload};
-use crate::nodes::rules::rollout::Options;
-use crate::nodes::rules::{State, Verb};
+
 use crate::secret::Secret;
 use checks::{Checks, Track};
 use news::News;
@@ -134,9 +134,21 @@ impl Nodes {
     }
 }
 
-fn paused_batches(host: &mut Host) -> Vec<u64> {
-    let batches = host.agent().nodes.as_ref().unwrap().batches().all();
-    batches.filter(|batch| batch.paused.is_some()).map(|batch| batch.id).collect()
+/// The batches that wait for a person.
+pub fn halted_batches(host: &mut Host) -> Vec<u64> {
+    let mut findings = host.agent().status().attention;
+    findings.retain(|it| matches!(it.kind, FindingKind::BatchPaused | FindingKind::BatchBlocked));
+    findings.iter().map(|it| it.subject["batch ".len()..].parse().unwrap()).collect()
+}
+
+/// The nodes of all batches that have not ended.
+pub fn pending(host: &mut Host) -> usize {
+    let Reply::Batches(batches) =
+        host.ask_now(Request::Node(NodeRequest::Batches { limit: usize::MAX }))
+    else {
+        unreachable!()
+    };
+    batches.iter().map(|batch| batch.pending).sum()
 }
 
 fn image_source(number: u8) -> String {
@@ -144,7 +156,11 @@ fn image_source(number: u8) -> String {
 }
 
 /// Reads or changes the node in Ironic, unless it has been deleted.
-fn truth<T>(host: &Host, node: &str, visit: impl FnOnce(&mut crate::sim::Node) -> T) -> Option<T> {
+pub fn truth<T>(
+    host: &Host,
+    node: &str,
+    visit: impl FnOnce(&mut crate::sim::Node) -> T,
+) -> Option<T> {
     let conductor = &mut host.world().sim.conductor;
     conductor.nodes.get_mut(conductor.numbers.get(node)?).map(visit)
 }
@@ -157,7 +173,7 @@ impl Scene for Nodes {
         format!(
             "[nodes]\n{endpoint}\nworkers = {workers}\nqueue = {queue}
              max_in_flight = {CAP}\npoll_interval = 4\nsweep_interval = 40\nretry_deadline = 60
-             settle_time = 5\nrequest_timeout = 10
+             settle_time = 5\nrequest_timeout = 10\nboot_time = 5
              [nodes.watchdog]\nabort_overdue = {on}\nretry_clean = {on}\nretry_teardown = {on}
              max_repairs = {MAX_REPAIRS}\ncooldown = {cooldown}\nmax_cooldown = {cooldown}
              healthy_after = {cooldown}\nwait_timeout = {wait}
@@ -184,7 +200,7 @@ impl Scene for Nodes {
                 self.checks.cancels.extend(job.map(|job| (answer, job)));
             }
             32 | 33 => {
-                if let Some(id) = random.choice(paused_batches(host)) {
+                if let Some(id) = random.choice(halted_batches(host)) {
                     let resume = Box::new(Submission::new(Work::Resume(id), Vec::new()));
                     self.checks
                         .submitted
@@ -260,16 +276,11 @@ impl Scene for Nodes {
             node.fields["driver_info"] = Value::Null;
         }
         // A rollout may rightly wait for a person, or for a neighbour that stays down.
-        let batches = host.agent().nodes.as_ref().unwrap().batches().all();
-        let waits = |batch: &&Batch| {
-            batch.stopped.is_none()
-                && (batch.paused.is_some()
-                    || batch.limits.as_ref().is_some_and(|limits| !limits.per.is_empty()))
-        };
-        for id in batches.filter(waits).map(|batch| batch.id).collect::<Vec<_>>() {
+        for id in halted_batches(host) {
             host.ask(Request::Node(NodeRequest::CancelBatch { id }));
         }
         let busy = self.checks.jobs.values().filter(|life| life.ended.is_none()).count();
+        let busy = busy + pending(host);
         if busy + self.checks.submitted.len() + self.callers.len() > 0 {
             return Err(format!("{:#?}", host.agent().status()));
         }

@@ -6,7 +6,7 @@ use super::reloads::run_for;
 use crate::agent::simulation::host::Host;
 use crate::agent::simulation::wire::World;
 use crate::api::{FindingKind, Reply, Request, RouterReport, RouterRequest};
-use crate::routers::rules::record::State;
+use crate::model::router::State;
 use crate::sim::Settings;
 
 fn reports(host: &mut Host) -> Vec<RouterReport> {

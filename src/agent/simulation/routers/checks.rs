@@ -5,7 +5,8 @@ use std::time::Duration;
 use super::{COOLDOWN, HEALTHY_AFTER, MAX_BOOTS, MAX_REPLUGS, Routers, Track};
 use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, World};
-use crate::routers::rules::record::{Record, State};
+use crate::model::router::State;
+use crate::routers::rules::record::Record;
 use crate::store::Kind;
 use crate::time::Time;
 

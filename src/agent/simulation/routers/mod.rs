@@ -14,7 +14,7 @@ use super::Scene;
 use super::host::Host;
 use super::wire::{Call, Rate, World};
 use crate::api::{Reply, Request, RouterAction, RouterRequest};
-use crate::routers::rules::record::State;
+use crate::model::router::State;
 use crate::sim::{self, Work};
 use crate::store::Kind;
 use crate::time::Time;

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 use State::*;
 
 use super::*;
-use crate::nodes::rules::advice::Tool;
-use crate::nodes::rules::case::{Case, Details};
-use crate::nodes::rules::erasure::Erasure;
-use crate::nodes::rules::order::Recovery;
+use crate::model::diagnosis::Tool;
+use crate::model::erasure::Erasure;
+use crate::model::order::Recovery;
+use crate::nodes::rules::case::{Case, Details, LeftOut};
 
 const NOW: u64 = 100_000;
 
@@ -23,6 +23,7 @@ struct Scene {
     details: Option<Details>,
     lacks_driver: bool,
     erasure: Option<Erasure>,
+    left_out: Option<LeftOut<'static>>,
     settings: config::Nodes,
 }
 
@@ -50,6 +51,20 @@ impl Scene {
         scene
     }
 
+    fn left_out(has_failed_check: bool) -> Self {
+        let (since, reason) = (second(1), "its hook failed");
+        let left_out = LeftOut {
+            batch: 7,
+            since,
+            reason,
+            has_failed_check,
+            is_drained: true,
+            can_resume: true,
+            can_undo: true,
+        };
+        Self { left_out: Some(left_out), ..Self::of(Active) }
+    }
+
     fn with(mut self, change: impl FnOnce(&mut Self)) -> Self {
         change(&mut self);
         self
@@ -63,6 +78,7 @@ impl Scene {
             details: self.details.as_ref(),
             lacks_driver: self.lacks_driver,
             erasure: self.erasure.unwrap_or(Erasure::On),
+            left_out: self.left_out,
             settings: &self.settings,
             ironic_now: second(NOW),
         }
@@ -94,6 +110,8 @@ fn good_news_is_true_each_cause_is_told_from_its_evidence() {
     let heard = |ago| Ramdisk::Heartbeat(second(NOW - ago));
     let scenes = [
         ("dead_conductor_lock", stuck(Deploying, Trouble::DeadLock("c1".into()))),
+        ("check_failed", Scene::left_out(true)),
+        ("not_handed_back", Scene::left_out(false)),
         ("lost_worker", stuck(Deploying, Trouble::Orphan)),
         ("worker_blocked", stuck(Deploying, Trouble::NoProgress(Duration::ZERO))),
         ("overdue", stuck(DeployWait, Trouble::NoProgress(Duration::ZERO))),
@@ -401,8 +419,11 @@ fn errors_that_differ_only_in_ids_addresses_and_times_are_one_group_with_what_it
         groups.iter().map(|group| group.nodes.join(" ")).collect::<Vec<_>>(),
         ["$(b) a", "c"]
     );
-    let shared =
-        triage::Shared { field: "resource class".into(), value: "gpu".into(), healthy: Some(0) };
+    let shared = crate::model::diagnosis::Shared {
+        field: "resource class".into(),
+        value: "gpu".into(),
+        healthy: Some(0),
+    };
     assert_eq!(groups[0].shared, [shared]);
     let command = r"for node in 0a1b a; do baremetal --os-cloud 'it'\''s' node deploy $node; done";
     let advice = &groups[0].advice[1];

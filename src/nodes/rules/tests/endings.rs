@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::nodes::rules::access::Access;
-use crate::nodes::rules::hooks::{Member, Stage};
+use crate::nodes::rules::job::Clearance;
 use State::*;
 use Verb::*;
 
@@ -142,29 +142,6 @@ fn a_node_that_is_gone_ends_its_job() {
             outcome(job.clone().step(Some(seen), &Default::default(), second(20))).unwrap()
         };
         assert_eq!(logins.each_ref().map(end), expected);
-    }
-}
-
-#[test]
-fn a_job_that_ends_in_the_queue_runs_no_hook() {
-    let member = Some(Box::new(Member { is_resumed: true, ..Member::default() }));
-    let mut job = Job { member, phase: Phase::Queued, ..ready(Deploy, &node(Available)) };
-    let verdict = Outcome::Failed.because("no");
-    assert_eq!(job.conclude(verdict.clone()), Some(verdict));
-}
-
-#[test]
-fn a_clock_that_is_set_back_does_not_lengthen_a_soak() {
-    let soaking = |until| Member {
-        soak: Some(second(5) - second(0)),
-        stage: Stage::Soak { until: second(until) },
-        ..Member::default()
-    };
-    for (until, expected) in [(12, 12), (4000, 15)] {
-        let mut job = ready(Deploy, &node(Available));
-        job.member = Some(Box::new(soaking(until)));
-        job.resume(second(10));
-        assert_eq!(job.member, Some(Box::new(soaking(expected))));
     }
 }
 
@@ -353,20 +330,6 @@ fn good_news_is_true_a_job_that_stops_half_way_says_what_it_has_left_behind() {
 }
 
 #[test]
-fn a_job_of_a_rollout_ends_only_after_its_hooks_unless_it_has_not_started() {
-    let verdict = Outcome::Cancelled.because("stop");
-    for (phase, stage, is_resumed, ends) in [
-        (Phase::Queued, hooks::Stage::Untouched, true, true),
-        (Phase::Ready { at: second(5) }, hooks::Stage::Untouched, false, true),
-        (Phase::Ready { at: second(5) }, hooks::Stage::Operation, false, false),
-    ] {
-        let member = Some(Box::new(hooks::Member { stage, is_resumed, ..Default::default() }));
-        let mut job = Job { phase, member, ..ready(Rebuild, &node(Active)) };
-        assert_eq!(job.conclude(verdict.clone()), ends.then(|| verdict.clone()), "{stage:?}");
-    }
-}
-
-#[test]
 fn the_sick_do_not_starve_the_healthy_a_job_gives_up_its_slot_only_while_its_node_is_unreadable() {
     let mut job = ready(Deploy, &node(Available));
     job.step_unread("500", Duration::ZERO, &Default::default(), second(6));
@@ -392,7 +355,7 @@ fn secrets_stay_put_a_job_names_each_payload_that_has_to_be_erased_with_it() {
 #[test]
 fn no_harm_unasked_a_rollouts_node_is_not_done_at_a_hold_step_and_leaves_its_slot_meanwhile() {
     let (mut plain, _) = sent(Service, &node(Active), Ok(Receipt::default()));
-    let mut job = Job { member: Some(Box::default()), ..plain.clone() };
+    let mut job = Job { clearance: Some(Clearance::Granted), ..plain.clone() };
     let held = moved(ServiceHold);
     assert_eq!(outcome(sees(&mut plain, &held, 30)), Some(Outcome::Succeeded));
     assert_eq!(sees(&mut job, &held, 30), Next::Wait);
@@ -400,8 +363,11 @@ fn no_harm_unasked_a_rollouts_node_is_not_done_at_a_hold_step_and_leaves_its_slo
     assert_eq!(crate::nodes::rules::capacity::job_stage(&job, last), None);
     let (unhold, _) = sent(Unhold, &held, Ok(Receipt::default()));
     assert!(crate::nodes::rules::capacity::job_stage(&unhold, last).is_some());
-    assert!(job.detail().unwrap().contains("hold step"));
-    assert_eq!((sees(&mut job, &moved(Servicing), 35), job.detail()), (Next::Wait, None));
+    assert!(job.last_problem.as_ref().unwrap().contains("hold step"));
+    assert_eq!(
+        (sees(&mut job, &moved(Servicing), 35), job.last_problem.clone()),
+        (Next::Wait, None)
+    );
     assert_eq!(outcome(sees(&mut job, &moved(Active), 40)), Some(Outcome::Succeeded));
 }
 
@@ -409,7 +375,7 @@ fn no_harm_unasked_a_rollouts_node_is_not_done_at_a_hold_step_and_leaves_its_slo
 fn accepted_means_finished_a_rollout_does_not_wait_for_a_hold_that_it_found() {
     let held = Node { power_state: Some("power on".into()), ..node(CleanHold) };
     let (reboot, _) = sent(Reboot, &held, Ok(Receipt::default()));
-    let mut job = Job { member: Some(Box::default()), ..reboot };
+    let mut job = Job { clearance: Some(Clearance::Granted), ..reboot };
     assert_eq!(outcome(sees(&mut job, &held, 30)), Some(Outcome::Succeeded));
 }
 
@@ -434,11 +400,4 @@ fn good_news_is_true_a_service_that_ends_unseen_says_that_an_abort_would_be_hidd
         let verdict = crate::nodes::rules::progress::verdict(verb, &before, &after, None).unwrap();
         assert_eq!(verdict.reason.contains("hidden from this login"), has_caveat, "{verb}");
     }
-}
-
-#[test]
-fn a_job_can_name_its_node_without_a_reading() {
-    let named = Node { uuid: "an-id".into(), name: Some("a-name".into()), ..node(Available) };
-    let Node { uuid, name, .. } = ready(Deploy, &named).bare_node();
-    assert_eq!((uuid, name), (named.uuid, named.name));
 }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::nodes::rules::capacity::{self, Stage};
-use crate::nodes::rules::hooks::{self, Member};
+use crate::nodes::rules::job::Clearance;
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::throttle::Throttle;
 use State::*;
@@ -17,14 +17,11 @@ fn we_never_flood_the_conductor_a_job_counts_from_its_start_to_its_end() {
     let job = |verb, phase| Job { phase, ..sent(verb, &node(Available), Ok(Receipt::default())).0 };
     let (ready, running) = (Phase::Ready { at: second(10) }, Phase::Running { at: second(10) });
     let limited = sent(Deploy, &node(Available), Err(answer(503, "concurrent action limit"))).0;
-    let in_stage = |stage| Job {
-        member: Some(Box::new(Member { stage, ..Member::default() })),
-        ..job(Deploy, ready)
-    };
+    let in_stage = |stage| Job { clearance: Some(stage), ..job(Deploy, ready) };
     for (row, (job, node, asked, expected)) in [
         (job(Deploy, Phase::Queued), node(Available), 11, None),
-        (in_stage(hooks::Stage::Before), node(Available), 11, None),
-        (in_stage(hooks::Stage::Operation), node(Available), 11, Some(Stage::Ready)),
+        (in_stage(Clearance::Asked), node(Available), 11, None),
+        (in_stage(Clearance::Granted), node(Available), 11, Some(Stage::Ready)),
         (job(Deploy, ready), node(Available), 11, Some(Stage::Ready)),
         (job(Deploy, ready), locked(Available), 11, Some(Stage::Blocked)),
         (Job { is_blocked: true, ..job(Deploy, ready) }, node(Available), 11, Some(Stage::Blocked)),

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::*;
+use crate::model::erasure::Erasure;
 use crate::nodes::rules::access::Access;
-use crate::nodes::rules::erasure::Erasure;
 use crate::nodes::rules::evidence::{Digests, Evidence};
 use crate::secret::Secret;
 use State::*;

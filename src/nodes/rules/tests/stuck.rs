@@ -71,7 +71,7 @@ fn no_harm_unasked_a_failed_cleaning_shows_that_cleaning_is_on_for_under_five_mi
 
 #[test]
 fn unknown_is_not_missing_only_a_stand_in_is_unreadable() {
-    let is_unreadable = [super::node::UNREADABLE, "levitating"]
+    let is_unreadable = [crate::model::node::UNREADABLE, "levitating"]
         .map(|state| node(State::from(state.to_owned())).is_unreadable());
     assert_eq!(is_unreadable, [true, false]);
 }

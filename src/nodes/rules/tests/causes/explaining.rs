@@ -1,7 +1,8 @@
 //! What an operator is shown of a node that is unwell: its evidence, its group and the next commands.
 
 use super::*;
-use crate::nodes::rules::case::{Port, Symptom};
+use crate::model::diagnosis::Symptom;
+use crate::nodes::rules::case::Port;
 use crate::nodes::rules::steps::Cleaning as LastCleaning;
 
 fn cleaning(state: State, target: State, erasure: Erasure) -> Scene {
@@ -40,7 +41,7 @@ fn commands(scene: &Scene, tool: &Tool) -> String {
     steps.collect::<Vec<_>>().join(", ")
 }
 
-fn groups(scenes: &[Scene]) -> Vec<triage::Group> {
+fn groups(scenes: &[Scene]) -> Vec<crate::model::diagnosis::Group> {
     triage::group(scenes.iter().map(Scene::case), &Tool::Pointsman)
 }
 
@@ -254,7 +255,7 @@ fn good_news_is_true_a_held_node_does_not_make_another_with_its_error_known() {
 
 #[test]
 fn a_group_counts_its_states_and_heads_each_path_where_there_are_several() {
-    let headings = |group: &triage::Group| {
+    let headings = |group: &crate::model::diagnosis::Group| {
         group.advice.iter().filter(|advice| advice.text.starts_with("For ")).count()
     };
     let mixed =

@@ -1,0 +1,86 @@
+//! What lies beside Ironic: the machines' own systems, and a scheduler that the hooks talk to.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::agent::simulation::wire::World;
+use crate::call::Fault;
+use crate::config::Hook;
+use crate::nodes::HookCall;
+use crate::sim::Node;
+use crate::time::Time;
+
+/// From power on until a system answers.
+pub const BOOT: Duration = Duration::from_secs(6);
+/// The image whose kernel panics.
+pub const DEAD: &str = "file:///dead";
+
+#[derive(Default)]
+pub struct Site {
+    /// The nodes that the scheduler gives no work, by UUID.
+    pub drained: BTreeSet<String>,
+    /// The runs that have yet to be judged.
+    pub runs: Vec<HookRun>,
+    /// Of a hundred runs of `before` and `after`, how many fail or hang.
+    pub fault_rate: u8,
+}
+
+#[derive(Debug)]
+pub struct HookRun {
+    pub hook: Hook,
+    pub node: String,
+    pub batch: u64,
+    pub reason: String,
+    pub has_passed: bool,
+    pub was_drained: bool,
+    pub at: Time,
+}
+
+impl World {
+    pub fn node(&self, name: &str) -> &Node {
+        &self.sim.conductor.nodes[&self.sim.conductor.numbers[name]]
+    }
+
+    /// What the machine answers with, if its system is up.
+    pub fn running_image(&self, name: &str) -> Option<&str> {
+        let node = self.node(name);
+        let has_booted = node.booted.is_some_and(|at| self.now - at >= BOOT);
+        let is_on = node.power == Some("power on") && node.target_power.is_none();
+        let image = node.image_on_disk.as_str().filter(|image| *image != DEAD);
+        image.filter(|_| node.state == "active" && is_on && has_booted)
+    }
+
+    pub fn run_hook(&mut self, call: &HookCall) -> Result<(), Fault> {
+        let input: Value = serde_json::from_slice(&call.input).unwrap();
+        let node = self.node(&call.words[1]).uuid.clone();
+        assert!(
+            input["provision_state"].is_string() && input["uuid"] == node,
+            "a hook gets its node: {input}"
+        );
+        let hook = serde_json::from_value(input["hook"].clone()).unwrap();
+        let has_passed = match hook {
+            Hook::Check => self.running_image(&node).is_some(),
+            _ => self.random.u8(..100) >= self.site.fault_rate,
+        };
+        let hangs = !has_passed && hook != Hook::Check && self.random.bool();
+        self.delay += if hangs {
+            call.timeout
+        } else {
+            Duration::from_millis(1 << self.random.u8(6..13)).min(call.timeout)
+        };
+        let was_drained = self.site.drained.contains(&node);
+        match hook {
+            // A drain that fails has still closed the node.
+            Hook::Before => drop(self.site.drained.insert(node.clone())),
+            Hook::After if has_passed => drop(self.site.drained.remove(&node)),
+            _ => {}
+        }
+        let (batch, reason) = (input["batch"].as_u64().unwrap(), input["reason"].to_string());
+        let run = HookRun { hook, node, batch, reason, has_passed, was_drained, at: self.now };
+        log::debug!("{:#} {run:?}", self.now);
+        self.site.runs.push(run);
+        if has_passed { Ok(()) } else { Err(Fault::Lost("exit status 1".into())) }
+    }
+}

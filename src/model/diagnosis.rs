@@ -1,0 +1,67 @@
+//! What a diagnosis reports: symptoms, and groups of nodes that share a cause.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::outcome::Advice;
+use crate::time::Time;
+
+/// The kind of thing that is wrong with a node. A node's cause says why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Symptom {
+    Orphan,
+    DeadLock,
+    NoProgress,
+    FailedTeardown,
+    FailedClean,
+    /// Any other operation has failed.
+    Failed,
+    /// Ironic has put it in maintenance.
+    Fault,
+    /// It is at rest, and cannot be used.
+    Unusable,
+    /// Ironic shows nothing wrong, but a rollout has not been able to hand it back to service.
+    OutOfService,
+    Maintenance,
+    Hold,
+}
+
+/// The program for which commands are written.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Tool {
+    Pointsman,
+    /// For an operator who has no agent, with the name of the cloud if one was given.
+    Baremetal(Option<String>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Group {
+    pub cause: String,
+    pub summary: String,
+    /// A person knows of it, so it fails no check.
+    pub acknowledged: bool,
+    pub nodes: Vec<String>,
+    pub states: BTreeMap<String, usize>,
+    pub since: Option<Time>,
+    /// The evidence of its first node.
+    pub evidence: Vec<Fact>,
+    pub shared: Vec<Shared>,
+    pub advice: Vec<Advice>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fact {
+    pub label: String,
+    pub text: String,
+}
+
+/// A value that all the nodes of a group have.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shared {
+    pub field: String,
+    pub value: String,
+    /// The healthy nodes that have it too. `None` where that was not counted.
+    pub healthy: Option<usize>,
+}

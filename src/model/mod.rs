@@ -1,0 +1,19 @@
+//! The terms that the command, the agent and the rules share: nodes, requests and diagnoses. Nothing
+//! here reads a clock, logs or does I/O.
+
+pub mod diagnosis;
+pub mod erasure;
+pub mod image;
+pub mod node;
+pub mod order;
+pub mod ready;
+pub mod rollout;
+pub mod router;
+mod snapshot;
+mod state;
+mod verb;
+
+pub use node::{Node, UNREADABLE, fill_in, is_possible_name};
+pub use snapshot::Snapshot;
+pub use state::State;
+pub use verb::Verb;

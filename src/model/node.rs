@@ -1,0 +1,146 @@
+//! A node, as one reading of Ironic shows it.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::State;
+use super::image::InstanceInfo;
+use crate::time::Time;
+
+/// Ironic's `last_error` after it refused work for want of a worker and rolled the node back.
+pub const NO_WORKERS: &str = "No free conductor workers available";
+
+/// The state that is shown for a node whose record cannot be read.
+pub const UNREADABLE: &str = "unreadable";
+
+/// A node as Ironic lists it. Fields that the server is too old to know keep their defaults.
+///
+/// A whole fleet of these is kept, so texts that many nodes have in common are shared.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub uuid: Arc<str>,
+    pub name: Option<Arc<str>>,
+    pub provision_state: State,
+    pub target_provision_state: Option<State>,
+    pub provision_updated_at: Option<Time>,
+    /// When the record was last written. It is kept only where it dates a lock or a claim.
+    #[serde(skip_serializing)]
+    pub updated_at: Option<Time>,
+    pub driver: Option<Arc<str>>,
+    pub power_state: Option<Arc<str>>,
+    pub target_power_state: Option<Arc<str>>,
+    /// The conductor that holds the node's lock.
+    pub reservation: Option<Arc<str>>,
+    pub last_error: Option<Box<str>>,
+    /// The login may see neither `reservation` nor `last_error`, so their being `None` says nothing.
+    #[serde(skip)]
+    pub is_redacted: bool,
+    pub maintenance: bool,
+    pub maintenance_reason: Option<Box<str>>,
+    /// Set when Ironic, and not a person, put the node in maintenance.
+    pub fault: Option<Arc<str>>,
+    #[serde(default)]
+    pub protected: bool,
+    #[serde(default)]
+    pub retired: bool,
+    pub automated_clean: Option<bool>,
+    /// An allocation puts its own UUID here. Asking a list for `allocation_uuid` gets a 500.
+    pub instance_uuid: Option<Box<str>>,
+    /// The ids of projects.
+    pub owner: Option<Arc<str>>,
+    pub lessee: Option<Arc<str>>,
+    pub resource_class: Option<Arc<str>>,
+    pub conductor_group: Option<Arc<str>>,
+    pub shard: Option<Arc<str>>,
+    /// The hash ring's choice. No list has it, so it is asked for apart, and then `is_placed` is set.
+    pub conductor: Option<Arc<str>>,
+    #[serde(skip)]
+    pub is_placed: bool,
+    /// Read only where it is needed, since it can be large.
+    #[serde(default, skip_serializing)]
+    pub instance_info: Option<Box<InstanceInfo>>,
+}
+
+/// Ironic takes only the unreserved characters of a URL, and keeps some names for paths of its API.
+pub fn is_possible_name(name: &str) -> bool {
+    (1..=255).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-._~".contains(c))
+        && !matches!(name, "." | ".." | "detail" | "validate")
+        && !matches!(name, "maintenance" | "management" | "states" | "vendor_passthru")
+}
+
+/// Puts the node's name and UUID in place of `{name}` and `{uuid}`. A shell's `${name}` and a
+/// template's `{{name}}` stay as they are.
+pub fn fill_in(text: &str, node: &Node) -> String {
+    let (mut filled, mut rest) = (String::new(), text);
+    while let Some(at) = rest.find('{') {
+        let (before, from) = rest.split_at(at);
+        filled += before;
+        let placeholders = [("{name}", node.label()), ("{uuid}", &node.uuid)];
+        let (taken, value) = match placeholders.into_iter().find(|(word, _)| from.starts_with(word))
+        {
+            Some(placeholder) if !filled.ends_with(['$', '{']) => placeholder,
+            _ => ("{", "{"),
+        };
+        filled += value;
+        rest = &from[taken.len()..];
+    }
+    filled + rest
+}
+
+impl Node {
+    pub fn label(&self) -> &str {
+        self.name.as_deref().unwrap_or(&self.uuid)
+    }
+
+    /// Keeps the conductor of an `earlier` reading, if this one does not say and it can still hold.
+    pub fn inherit_place(&mut self, earlier: &Self) {
+        if !self.is_placed && self.conductor_group == earlier.conductor_group {
+            (self.conductor, self.is_placed) = (earlier.conductor.clone(), earlier.is_placed);
+        }
+    }
+
+    /// What has claimed the node, in words.
+    pub fn claim(&self) -> Option<String> {
+        self.instance_uuid.as_ref().map(|id| format!("instance or allocation {id}"))
+    }
+
+    /// Why Ironic's record shows the node out of service, if it does. A free node at rest serves
+    /// nobody, and is not down.
+    pub fn why_down(&self) -> Option<&str> {
+        Some(match self.provision_state {
+            State::Enroll | State::Manageable | State::Available => return None,
+            State::Active if self.maintenance => "in maintenance",
+            State::Active if self.target_power_state.is_some() => "changing its power state",
+            State::Active if self.power_state.as_deref() == Some("power off") => "switched off",
+            State::Active => return None,
+            ref state => state.as_str(),
+        })
+    }
+
+    /// Whether a conductor's worker is, or should be, busy with the node.
+    pub fn takes_worker(&self) -> bool {
+        self.provision_state.is_working() || self.target_power_state.is_some()
+    }
+
+    /// Whether this only stands in for a record that cannot be read. Nothing is decided on it.
+    pub fn is_unreadable(&self) -> bool {
+        self.provision_state.as_str() == UNREADABLE
+    }
+
+    pub fn was_refused(&self) -> bool {
+        self.last_error.as_deref() == Some(NO_WORKERS)
+    }
+
+    /// The state, with Ironic's last error if it has one.
+    pub fn condition(&self) -> String {
+        match &self.last_error {
+            Some(error) => format!("{}: {error}", self.provision_state),
+            None if self.is_redacted => {
+                format!("{}; the cause is hidden from this login", self.provision_state)
+            }
+            None => self.provision_state.to_string(),
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! What a request asks for.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::image::InstanceInfo;
+use super::{Node, State, Verb, fill_in};
+use crate::secret::Secret;
+
+/// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
+/// never shown.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Order {
+    pub verb: Verb,
+    /// Deploy, clean or service steps, whichever the verb takes, if they have no arguments.
+    pub steps: Option<Secret<Vec<Value>>>,
+    pub runbook: Option<String>,
+    pub disable_ramdisk: bool,
+    pub soft: bool,
+    pub power_timeout: Option<u32>,
+    /// Act even on a node that an instance or an allocation has claimed.
+    pub override_owner: bool,
+    // An order's JSON is its fingerprint, so a field that is not used is left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maintenance_reason: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Recovery>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub to: Option<State>,
+    /// The operator has mended the cause.
+    pub is_mended: bool,
+}
+
+impl Order {
+    pub fn plain(verb: Verb) -> Self {
+        Self {
+            verb,
+            steps: None,
+            runbook: None,
+            disable_ramdisk: false,
+            soft: false,
+            power_timeout: None,
+            override_owner: false,
+            maintenance_reason: None,
+            recovery: None,
+        }
+    }
+
+    /// The image, the steps by name and the runbook, for the history. No step's arguments are among them.
+    pub fn describe_arguments(&self, payload: &Payload) -> String {
+        let steps = payload.steps.as_ref().or(self.steps.as_ref()).map(|steps| {
+            let names: Vec<&str> =
+                steps.expose().iter().filter_map(|step| step["step"].as_str()).collect();
+            format!(" with steps {}", names.join(", "))
+        });
+        let image = payload
+            .instance_info()
+            .and_then(|info| Some(format!(" with image {}", info.source()?)));
+        let runbook = self.runbook.as_ref().map(|name| format!(" with runbook {name}"));
+        [image, steps, runbook].into_iter().flatten().collect()
+    }
+
+    /// Why Ironic would run the steps without one of them, if it would.
+    pub fn dropped_step(&self, payload: &Payload) -> Option<String> {
+        dropped_step(payload.steps.as_ref().or(self.steps.as_ref())?.expose())
+    }
+
+    /// Each argument in use that needs a certain microversion, with that version.
+    pub fn features(&self, payload: &Payload) -> impl Iterator<Item = (&'static str, u32)> + use<> {
+        let drive = payload.config_drive.as_ref().map(Secret::expose);
+        let uses = [
+            (self.soft || self.power_timeout.is_some(), "--soft or --power-timeout", 27),
+            (drive.is_some() && self.verb == Verb::Rebuild, "a config drive on rebuild", 35),
+            (drive.is_some_and(Value::is_object), "a config drive given as JSON", 56),
+            (
+                drive.is_some_and(|drive| drive.get("vendor_data").is_some()),
+                "vendor_data in a config drive",
+                59,
+            ),
+            (
+                self.steps.as_ref().or(payload.steps.as_ref()).is_some()
+                    && matches!(self.verb, Verb::Deploy | Verb::Rebuild),
+                "--deploy-steps",
+                69,
+            ),
+            (
+                self.disable_ramdisk,
+                "--disable-ramdisk",
+                if self.verb == Verb::Clean { 70 } else { 108 },
+            ),
+            (self.runbook.is_some(), "--runbook", 92),
+        ];
+        uses.into_iter().filter_map(|(used, name, since)| used.then_some((name, since)))
+    }
+}
+
+/// Ironic accepts these steps, and then leaves them out of the list that it runs. So "hold, then
+/// erase" would erase at once.
+pub fn dropped_step(steps: &[Value]) -> Option<String> {
+    steps.iter().find_map(|step| {
+        let name = step["step"].as_str()?;
+        let what = match name {
+            "hold" | "wait" | "reboot" | "power_on" | "power_off" => format!("the step {name}"),
+            _ if step["execute_on_child_nodes"] == true => "a step for child nodes".into(),
+            _ => return None,
+        };
+        Some(format!(
+            "Ironic would drop {what} without a word, and run the other steps; leave it out, and use one command for each part"
+        ))
+    })
+}
+
+/// The secret arguments of a job, kept only until Ironic has them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Payload {
+    pub instance_info: Option<Secret<Map<String, Value>>>,
+    pub config_drive: Option<Secret<Value>>,
+    pub rescue_password: Option<Secret>,
+    /// Steps with arguments, which may be passwords.
+    pub steps: Option<Secret<Vec<Value>>>,
+}
+
+impl Payload {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// What one node is sent: its own arguments, and for the rest those that all nodes share. In the
+    /// parts of a shared config drive, `{name}` and `{uuid}` are filled in.
+    pub fn for_node(self, shared: &Self, node: &Node) -> Self {
+        fn fill(value: &Value, node: &Node) -> Value {
+            match value {
+                Value::String(text) => fill_in(text, node).into(),
+                Value::Array(items) => items.iter().map(|item| fill(item, node)).collect(),
+                Value::Object(fields) => {
+                    fields.iter().map(|(key, value)| (key.clone(), fill(value, node))).collect()
+                }
+                other => other.clone(),
+            }
+        }
+        let drive = |drive: &Secret<Value>| {
+            if drive.expose().is_object() {
+                Secret::new(fill(drive.expose(), node))
+            } else {
+                drive.clone()
+            }
+        };
+        Self {
+            instance_info: self.instance_info.or_else(|| shared.instance_info.clone()),
+            config_drive: self.config_drive.or_else(|| shared.config_drive.as_ref().map(drive)),
+            rescue_password: self.rescue_password.or_else(|| shared.rescue_password.clone()),
+            steps: self.steps.or_else(|| shared.steps.clone()),
+        }
+    }
+
+    pub fn instance_info(&self) -> Option<InstanceInfo> {
+        self.instance_info.as_ref().map(|fields| InstanceInfo(fields.expose().clone()))
+    }
+
+    /// The flags of the command that give what this holds.
+    pub fn flags(&self) -> impl Iterator<Item = &'static str> + use<> {
+        let flags = [
+            (self.instance_info.is_some(), "--image"),
+            (self.config_drive.is_some(), "--config-drive"),
+            (self.rescue_password.is_some(), "--rescue-password"),
+            (self.steps.is_some(), "--steps"),
+        ];
+        flags.into_iter().filter_map(|(given, flag)| given.then_some(flag))
+    }
+}

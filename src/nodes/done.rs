@@ -1,0 +1,23 @@
+//! The ends of the lane's steps.
+
+use std::sync::Arc;
+
+use super::fleet::read::Read;
+use super::ironic::{Answers, Depth, ReadError, Reading};
+use super::request::waiters::Waiter;
+use super::rollout::rules::task::{TaskEnd, Ticket};
+use super::rules::case::Details;
+use crate::call::{CallResult, Fault};
+use crate::engine::Requester;
+use crate::model::Node;
+use crate::model::rollout::HookRun;
+
+pub enum Done {
+    Read(Read, Result<Box<Reading>, ReadError>),
+    Sent { job: u64, result: CallResult },
+    Examined(Arc<Node>, Depth, Result<Box<Details>, Fault>),
+    Inquired(Box<Waiter>, Result<Box<Answers>, Fault>),
+    Task(Ticket, TaskEnd),
+    HookTried(Requester, Result<HookRun, Fault>),
+    Restarted(CallResult),
+}

@@ -1,0 +1,151 @@
+//! Taking in a reading of Ironic, and what follows from it: answers, jams, restarts and repairs.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::cache::CachedNode;
+use super::read::Read;
+use crate::api::{Failure, Submission, Target, Work};
+use crate::config::Scope;
+use crate::engine::{Context, Notice};
+use crate::model::Node;
+use crate::model::diagnosis::Symptom;
+use crate::model::order::Order;
+use crate::nodes::ironic::{Answers, ReadError, Reading};
+use crate::nodes::owners::{Owners, view};
+use crate::nodes::request::admit::admit;
+use crate::nodes::request::intent::Author;
+use crate::nodes::request::serve;
+use crate::nodes::rollout::driver;
+use crate::nodes::rules::job::Phase;
+use crate::nodes::rules::watchdog::{NoRestart, Repair};
+use crate::nodes::work::jobs::QueueKind;
+use crate::time::Time;
+
+pub fn finish(
+    lane: &mut Owners,
+    read: &Read,
+    reading: Result<Box<Reading>, ReadError>,
+    context: &mut Context,
+) {
+    if lane.origin.is_outdated(read) {
+        return lane.reader.discard(read);
+    }
+    let reading = reading.and_then(|reading| lane.origin.check(reading, view!(lane), context));
+    let error = reading.as_ref().err().cloned();
+
+    lane.reader.finish(read, error.as_ref(), lane.settings.poll_interval, context.now);
+    if let Ok(reading) = reading {
+        absorb(lane, read, *reading, context);
+        if read.is_sweep() {
+            review(lane, read.asked, context);
+        }
+    }
+    for waiter in lane.waiters.take_covered(read) {
+        match &error {
+            None => serve::examine_or_serve(lane, waiter, context),
+            Some(blind @ ReadError::Blind(_)) => {
+                waiter.requester.answer(Err(Failure::Unreachable(blind.to_string())));
+            }
+            Some(error) => serve::serve_from_memory(lane, waiter, &error.to_string(), context),
+        }
+    }
+}
+
+fn absorb(lane: &mut Owners, read: &Read, mut reading: Reading, context: &mut Context) {
+    let now = context.now;
+    if let Some(ring) = reading.ring.take() {
+        lane.reader.sweep_by(lane.conductors.note_ring(ring, read, context));
+    }
+    if read.is_sweep() {
+        lane.conductors.note_health(reading.health.clone());
+    }
+    lane.cache.note_service(&reading, now);
+    for (node, detail) in lane.cache.moves(&reading.nodes, read.asked) {
+        if !lane.jobs.of_node(&node.uuid).any(|job| job.phase != Phase::Queued) {
+            let (subject, id) = (node.label(), Some(&*node.uuid));
+            context.record(Notice {
+                subject,
+                id,
+                actor: "others",
+                event: "moved",
+                detail,
+                ..Notice::default()
+            });
+        }
+    }
+    let refused =
+        lane.jam.find_refusals(view!(lane), &reading.nodes, lane.restarter.last_restart(), now);
+    lane.reader.sweep_by(lane.cache.absorb(read, reading, &lane.settings, context));
+    for uuid in refused {
+        lane.reader.sweep_by(lane.jam.note_refusal(view!(lane), &uuid, now));
+    }
+    lane.jobs.reconsider();
+}
+
+/// Acts on a complete reading of the fleet, which was `asked` for then.
+fn review(lane: &mut Owners, asked: Time, context: &mut Context) {
+    let gated: BTreeSet<&str> = lane.gate.nodes().collect();
+    lane.cache.drop_unlisted(asked, |uuid| {
+        lane.jobs.newest_of(uuid).is_some()
+            || lane.machines.downtime(uuid).is_some()
+            || gated.contains(uuid)
+    });
+    if let Err(error) = lane.machines.review(&lane.cache, asked, context) {
+        log::error!("{error}");
+    }
+    driver::review(lane, context);
+    if let Scope::Shard(_) = lane.settings.scope {
+        // The other shards' work has just been forgotten.
+        lane.reader.distrust_load();
+    }
+    lane.reader.sweep_by(lane.jam.review(
+        view!(lane),
+        asked,
+        lane.restarter.last_restart(),
+        context,
+    ));
+    lane.outbox.extend(lane.restarter.review(view!(lane), &lane.jam, context));
+    if let Some(NoRestart::Working(_)) = lane.restarter.obstacle() {
+        lane.reader.sweep_by(context.now + lane.settings.watchdog.confirm_after);
+    }
+    let view = lane.view();
+    // A whole group may lack its driver, and a person's maintenance says all that there is to say.
+    let needs_details = |cached: &&CachedNode| {
+        let case = view.case(cached);
+        !case.lacks_driver
+            && !matches!(
+                case.symptom(),
+                None | Some(Symptom::Maintenance | Symptom::Hold | Symptom::OutOfService)
+            )
+    };
+    let unwell = lane.cache.in_scope().filter(needs_details);
+    let unwell =
+        unwell.map(|cached| (Arc::clone(&cached.node), view.full_depth(&cached.node))).collect();
+    if !lane.settings.examines_on_request {
+        lane.examiner.review(unwell);
+    }
+    for (node, repair) in lane.watchdog.review(view!(lane), context) {
+        start_repair(lane, &node, repair, context);
+    }
+}
+
+fn start_repair(lane: &mut Owners, node: &Node, repair: Repair, context: &mut Context) {
+    let submission = Submission::new(
+        Work::New(Order::plain(repair.verb)),
+        vec![Target { node: node.uuid.to_string(), ..Target::default() }],
+    );
+    let has_to_wait = context.held().is_some()
+        || lane.jam.affects(view!(lane), &node.uuid)
+        || lane.jobs.newest_of(&node.uuid).is_some()
+        || lane.jobs.queue(QueueKind::of(repair.verb)).room() == 0;
+    // Admission commits the charge before the job.
+    if has_to_wait || !lane.watchdog.charge(&node.uuid, &lane.settings.watchdog, context) {
+        return;
+    }
+    let author = Author { user: "watchdog", reason: None };
+    match admit(lane, &submission, &Answers::default(), Some(repair), author, context) {
+        Ok(_) => context.count("node_repairs_total", format!("verb=\"{}\"", repair.verb)),
+        Err(failure) => log::warn!("{} is not repaired: {failure}", node.label()),
+    }
+}

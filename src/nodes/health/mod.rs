@@ -1,0 +1,7 @@
+//! Finding, repairing and reporting what is wrong with nodes and conductors.
+
+pub mod examiner;
+pub mod jam;
+pub mod report;
+pub mod restart;
+pub mod watchdog;

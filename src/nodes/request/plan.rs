@@ -1,0 +1,230 @@
+//! The one function that turns a request into a plan. A dry run and the question show that plan, and
+//! admission takes it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::intent::{Candidate, Intent};
+use super::screening::{Decision, Planned, Screening};
+use crate::api::{Failure, NodeResult, Results, Submission, Work};
+use crate::call::fingerprint;
+use crate::engine::Context;
+use crate::model::order::Payload;
+use crate::model::rollout::Groups;
+use crate::nodes::ironic::Answers;
+use crate::nodes::owners::Owners;
+use crate::nodes::rollout::rules::table::{self, Phase, Place, Table};
+use crate::nodes::rollout::state;
+use crate::nodes::rules::watchdog::Repair;
+use crate::nodes::view::View;
+use crate::nodes::work::batches::Batch;
+use crate::nodes::work::results;
+use crate::outcome::Outcome;
+use crate::text::some_of;
+
+pub struct Plan {
+    pub batch: Batch,
+    /// One for each node, however many of the targets name it.
+    pub entries: Vec<Entry>,
+    pub groups: Groups,
+    /// The turn of each node that a rollout runs, by UUID.
+    pub places: BTreeMap<String, Place>,
+    notes: Vec<String>,
+    lets_go: Option<usize>,
+}
+
+pub struct Entry {
+    pub decision: Decision,
+    /// What the node alone is sent.
+    pub payload: Option<Payload>,
+    /// What the operator is told, until admission knows better.
+    pub result: NodeResult,
+}
+
+pub fn make(
+    lane: &Owners,
+    submission: &Submission,
+    Intent { batch, candidates, mut notes }: Intent,
+    answers: &Answers,
+    repair: Option<Repair>,
+    context: &Context,
+) -> Result<Plan, Failure> {
+    let (view, is_resume) = (lane.view(), matches!(submission.work, Work::Resume(_)));
+    if let Some(name) = &submission.name
+        && let Some(other) = view
+            .batches
+            .named(name)
+            .filter(|other| other.id != batch.id && results::count_pending(view, other.id) > 0)
+    {
+        return Err(Failure::Failed(format!(
+            "batch {} is named {name}, and has not ended; wait for it, or choose another name",
+            other.id
+        )));
+    }
+    // A repair may go on to a second verb, so no operator's request is the same as one.
+    let request = fingerprint(&(&batch.order, &submission.payload, repair.is_some()));
+    let screening = Screening {
+        view,
+        salt: &lane.salt,
+        submission,
+        answers,
+        repair,
+        batch: &batch,
+        request,
+        context,
+    };
+    let changed = || {
+        Failure::Failed(
+            "a node changed while it was being read, so nothing was started; try again".into(),
+        )
+    };
+    let nodes = Vec::from_iter(
+        candidates.iter().filter_map(|it| Some(&*view.cache.find(&it.target.node)?.node)),
+    );
+    let groups = match screening.preflight() {
+        preflight if !preflight.has_fields(answers) && !nodes.is_empty() => return Err(changed()),
+        _ if is_resume => Groups::new(),
+        preflight => preflight.groups(&nodes, answers).map_err(Failure::Failed)?,
+    };
+    let (mut seen, mut entries) = (BTreeSet::new(), Vec::new());
+    for candidate in &candidates {
+        let name = &candidate.target.node;
+        if seen.insert(view.cache.find(name).map_or(name.as_str(), |cached| &cached.node.uuid)) {
+            entries.push(entry(&screening, candidate));
+        }
+    }
+    if batch.limits.is_some()
+        && entries.iter().any(|entry| matches!(entry.decision, Decision::Unread))
+    {
+        return Err(changed());
+    }
+    let planned: Vec<&str> =
+        entries.iter().filter_map(|entry| Some(entry.planned()?.job.node.as_str())).collect();
+    let lets_go = is_resume.then(|| planned.len() + count_waiting(view, batch.id));
+    let ordered =
+        batch.limits.iter().flat_map(|limits| table::order(&limits.options, &groups, &planned));
+    let place = |(index, uuid): (usize, &str)| match view
+        .rows
+        .table(batch.id)
+        .and_then(|table| table.row(uuid))
+    {
+        Some((Place::First(turn) | Place::Repeat(turn), _)) => (uuid.into(), Place::Repeat(turn)),
+        None => (uuid.into(), Place::First(index)),
+    };
+    let places = ordered.enumerate().map(place).collect();
+    notes.extend(answers.unchecked.iter().cloned());
+    notes.extend(
+        unverified_images(&candidates, &entries).filter(|_| batch.undoes.is_some() && !is_resume),
+    );
+    Ok(Plan { batch, entries, groups, places, notes, lets_go })
+}
+
+fn count_waiting(view: View<'_>, id: u64) -> usize {
+    view.rows.table(id).map_or_else(
+        || view.jobs.of_batch(id).filter(|job| !job.is_sent()).count(),
+        Table::count_waiting,
+    )
+}
+
+fn entry(screening: &Screening<'_>, candidate: &Candidate) -> Entry {
+    let (Screening { view, batch, .. }, target) = (screening, &candidate.target);
+    let decision = screening.decide(candidate);
+    let verdict = match &decision {
+        Decision::End(verdict) => verdict.clone(),
+        Decision::Join(id) => {
+            let first = view.jobs.get(*id).map_or(batch.id, |job| job.batch);
+            Outcome::Joined.because(format!("the same request is under way in batch {first}"))
+        }
+        Decision::Unread => Outcome::Refused
+            .because("it changed while it was being read, so nothing was done; try again"),
+        Decision::Run(planned) => Outcome::Planned.because(&planned.words),
+    };
+    let mut result = match view.cache.find(&target.node) {
+        Some(cached) => NodeResult::of_node(&cached.node, verdict),
+        None => NodeResult::of_name(&target.node, verdict),
+    };
+    if let Decision::Run(planned) = &decision {
+        let options = batch.limits.as_ref().map(|limits| &limits.options);
+        let has_check = planned.probe.is_some()
+            || view.settings.has_check_hook(options.and_then(|it| it.hooks.as_deref()));
+        (result.image, result.erasure) = (planned.job.image.clone(), planned.job.erasure);
+        result.is_check_only = planned.is_check_only;
+        result.boot_seen = batch.order.verb.boots().then_some(has_check);
+    } else if let Some(then) = candidate.left.as_ref().or(target.shown.as_ref()) {
+        // A retry has to compare the node with what the operator asked about.
+        result.snapshot = Some(then.clone());
+    } else if result.outcome == Outcome::Skipped {
+        result.snapshot = None;
+    }
+    Entry { decision, payload: target.payload.clone(), result }
+}
+
+/// Only a checksum file that still has the same sum shows that an address has kept its image.
+fn unverified_images(candidates: &[Candidate], entries: &[Entry]) -> Option<String> {
+    let had_sum: BTreeSet<&str> = candidates
+        .iter()
+        .filter(|it| it.former_sum.is_some())
+        .map(|it| it.target.node.as_str())
+        .collect();
+    let jobs = entries.iter().filter_map(|entry| Some(&entry.planned()?.job));
+    let unverified =
+        jobs.filter(|job| job.image_sum.is_none() || !had_sum.contains(job.node.as_str()));
+    let images: BTreeSet<&str> =
+        unverified.filter_map(|job| Some(job.image.as_ref()?.to.as_str())).collect();
+    let images = Vec::from_iter(images);
+    let list = some_of(&images, images.len(), 3);
+    (!images.is_empty())
+        .then(|| format!("the agent cannot tell whether {list} still has its former contents"))
+}
+
+impl Entry {
+    pub fn planned(&self) -> Option<&Planned> {
+        match &self.decision {
+            Decision::Run(planned) => Some(planned),
+            _ => None,
+        }
+    }
+}
+
+impl Plan {
+    /// The plan as the operator sees it. A rollout's nodes come in the order in which they would start.
+    pub fn show(mut self, view: View<'_>) -> Results {
+        if let (Some(limits), None) = (&self.batch.limits, self.lets_go) {
+            let mut table = Table::new(
+                limits.clone(),
+                self.batch.max_failures,
+                std::mem::take(&mut self.groups),
+            );
+            for (uuid, place) in &self.places {
+                table.set(uuid, Some((*place, Phase::Waiting)));
+            }
+            let rounds = table.rounds(state::situation(view, &self.batch), view.width());
+            let round = |entry: &Entry| rounds.get(entry.planned()?.job.node.as_str()).copied();
+            for entry in self.entries.iter_mut().filter(|entry| entry.planned().is_some()) {
+                let when = round(entry)
+                    .map_or("waits for a node of its group that is down".into(), |round| {
+                        format!("round {round}")
+                    });
+                entry.result.reason = format!("{when}: {}", entry.result.reason);
+            }
+            self.entries.sort_by_key(|entry| {
+                (entry.planned().is_none(), round(entry).unwrap_or(usize::MAX))
+            });
+        }
+        self.into_results(None, view)
+    }
+
+    pub fn into_results(self, batch: Option<u64>, view: View<'_>) -> Results {
+        let Batch { limits, order, max_failures, .. } = &self.batch;
+        let hooks = limits.as_ref().and_then(|limits| limits.options.hooks.as_deref());
+        Results {
+            batch,
+            limits: limits.as_ref().map(|limits| limits.describe(*max_failures)),
+            boot: limits.as_ref().and_then(|limits| {
+                limits.describe_boot(order.verb, view.settings.has_check_hook(hooks))
+            }),
+            lets_go: self.lets_go,
+            results: self.entries.into_iter().map(|entry| entry.result).collect(),
+            notes: self.notes,
+        }
+    }
+}

@@ -1,0 +1,548 @@
+//! Carrying rollouts out: moving each machine's downtime on, ending rows, and offering the queue the
+//! rows that may start.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::rows::Row;
+use super::rules::downtime::{Checks, Downtime, Facts, Next, Stage, Told, Tries};
+use super::rules::table::{Phase, Place};
+use super::rules::task::{Task, TaskEnd, TaskKind, Ticket};
+use super::runner::HookCall;
+use super::state::Progress;
+use crate::api::NodeResult;
+use crate::call::Fault;
+use crate::engine::{Context, Notice, PoolKind, Step};
+use crate::hold::Hold;
+use crate::model::{Node, State, Verb};
+use crate::nodes::done::Done;
+use crate::nodes::fleet::cache::Lookup;
+use crate::nodes::fleet::machines;
+use crate::nodes::owners::Owners;
+use crate::nodes::rules::job::{self, Clearance, Job};
+use crate::nodes::work::batches::Batch;
+use crate::nodes::work::jobs::QueueKind;
+use crate::nodes::work::{ending, results};
+use crate::outcome::{Outcome, Verdict};
+use crate::store::{Kind, numbered};
+
+const WITHDRAWN: &str = "it has to wait";
+
+/// Moves all that can move. Returns whether a fresh reading would let more go ahead.
+pub fn advance(lane: &mut Owners, context: &mut Context) -> bool {
+    // Whoever has waited longest gets the next free thread.
+    let last_end = |uuid: &str| lane.machines.tries(uuid).map(|tries| tries.last_end);
+    let mut uuids: Vec<String> = lane.machines.downtimes().map(|(uuid, _)| uuid.into()).collect();
+    uuids.sort_by_cached_key(|uuid| last_end(uuid));
+    let mut wants_reading = false;
+    for uuid in &uuids {
+        wants_reading |= advance_machine(lane, uuid, context);
+    }
+    for id in Vec::from_iter(lane.rows.ids()) {
+        withdraw(lane, id, context);
+        close_rows(lane, id, context);
+        offer_rows(lane, id, context);
+        note_pause(lane, id, context);
+    }
+    wants_reading
+}
+
+/// After a sweep, each node whose check has failed is checked again.
+pub fn review(lane: &mut Owners, context: &mut Context) {
+    for uuid in Vec::from_iter(lane.machines.downtimes().map(|(uuid, _)| uuid.to_owned())) {
+        review_failed(lane, &uuid, true, context);
+    }
+}
+
+fn review_failed(lane: &mut Owners, uuid: &str, is_sweep: bool, context: &mut Context) {
+    let (has_other_job, now) = (has_other_job(lane, uuid), context.now);
+    let lookup = lane.cache.lookup(uuid, now);
+    let seen = lookup.seen().or(lane.cache.last_seen(uuid));
+    lane.machines.update(uuid, context, |downtime, tries| {
+        tries.is_unlisted &= matches!(lookup, Lookup::Stale);
+        if let Some(seen) = seen.filter(|seen| seen.asked > tries.last_end) {
+            downtime.review(seen, has_other_job, is_sweep, now);
+        }
+    });
+}
+
+fn has_other_job(lane: &Owners, uuid: &str) -> bool {
+    let is_at_work =
+        |job: &Job| job.clearance.is_none() && job.is_sent() && !job.verb.is_maintenance();
+    lane.jobs.of_node(uuid).any(is_at_work)
+}
+
+fn job_of(lane: &Owners, uuid: &str) -> Option<u64> {
+    lane.jobs.of_node(uuid).find(|job| job.clearance.is_some()).map(|job| job.id)
+}
+
+/// The job of a started row has a slot, and has found its node as planned. So the drain may begin.
+/// Returns whether the job may be sent at once.
+pub fn begin(lane: &mut Owners, job: &Job, context: &mut Context) -> bool {
+    lane.jobs.update(job.id, context, |job| job.clearance = Some(Clearance::Asked));
+    lane.machines.update(&job.node, context, |downtime, _| downtime.stage = Stage::AskingBmc);
+    advance_machine(lane, &job.node, context);
+    lane.jobs.get(job.id).is_some_and(|job| job.clearance == Some(Clearance::Granted))
+}
+
+/// Takes one machine as far as it goes. Returns whether it needs a reading.
+fn advance_machine(lane: &mut Owners, uuid: &str, context: &mut Context) -> bool {
+    loop {
+        let Some(downtime) = lane.machines.downtime(uuid) else { return false };
+        let (stage, batch) = (downtime.stage, lane.batches.get(downtime.batch).ok());
+        if must_release(downtime, batch) {
+            release(lane, uuid, context);
+            continue;
+        }
+        let job = job_of(lane, uuid);
+        match (stage, job) {
+            (Stage::Changing, Some(id)) if lane.jobs.get(id).is_some_and(Job::waits_for_drain) => {
+                // The node has to be read again after a drain, however long that took.
+                let last_end =
+                    lane.machines.tries(uuid).map(|tries| tries.last_end).unwrap_or_default();
+                lane.jobs.update(id, context, |job| {
+                    (job.clearance, job.last_call) =
+                        (Some(Clearance::Granted), job.last_call.max(last_end));
+                });
+                return false;
+            }
+            (Stage::Starting | Stage::Changing, _) => return false,
+            (Stage::AskingBmc | Stage::Draining, Some(id)) if must_withdraw(lane, id, context) => {
+                ending::cancel_jobs(lane, vec![id], WITHDRAWN, context);
+            }
+            // Its BMC or its drain has failed, so the job is not sent.
+            (_, Some(id)) if downtime.verdict.is_some() => {
+                lane.jobs.finish(vec![(id, Outcome::Skipped.because(""))], context);
+            }
+            (Stage::Failed | Stage::Over, _) if downtime.told != Told::Everything => {
+                conclude(lane, uuid, context)
+            }
+            (Stage::Over, _) => {
+                finish(lane, uuid, context);
+                return false;
+            }
+            (Stage::Failed, _) => {
+                review_failed(lane, uuid, false, context);
+                if lane
+                    .machines
+                    .downtime(uuid)
+                    .is_some_and(|downtime| downtime.stage == Stage::Failed)
+                {
+                    return lane.machines.tries(uuid).is_some_and(|tries| tries.is_unlisted);
+                }
+            }
+            _ => match next(lane, uuid, context) {
+                Next::Moved => {}
+                Next::Wait => return false,
+                Next::Read => {
+                    return !matches!(
+                        lane.cache.lookup(uuid, context.now),
+                        Lookup::Unreadable { .. }
+                    );
+                }
+                Next::WaitUntil(time) => {
+                    context.is_due(time);
+                    return false;
+                }
+                Next::Run(task, timeout) => return start_task(lane, uuid, task, timeout, context),
+            },
+        }
+    }
+}
+
+fn next(lane: &mut Owners, uuid: &str, context: &mut Context) -> Next {
+    let (has_other_job, now) = (has_other_job(lane, uuid), context.now);
+    let facts = Facts {
+        seen: lane.cache.lookup(uuid, now).seen(),
+        has_other_job,
+        settings: &lane.settings,
+        now,
+    };
+    let decide = |downtime: &mut Downtime, tries: &mut Tries| match tries.running {
+        Some((stage, _)) if stage == downtime.stage => Next::Wait,
+        _ => downtime.next(tries, facts),
+    };
+    lane.machines.update(uuid, context, decide).unwrap_or(Next::Wait)
+}
+
+/// A cancel waits only for calls and hooks that are under way, and an undo for no boot that it cannot see.
+fn must_release(downtime: &Downtime, batch: Option<&Batch>) -> bool {
+    let is_cancelled = downtime.is_cancelled || batch.is_none_or(|batch| batch.stopped.is_some());
+    let is_undo = batch.is_some_and(|batch| batch.undoes.is_some());
+    downtime.is_awaited()
+        && (is_cancelled && downtime.is_watching()
+            || is_undo && downtime.is_booting_unseen() && downtime.checks.soak.is_none())
+}
+
+fn release(lane: &mut Owners, uuid: &str, context: &mut Context) {
+    let settings = &lane.settings;
+    let release = |downtime: &mut Downtime, _: &mut Tries| {
+        downtime.release(downtime.checks.sees_boot(settings))
+    };
+    if let Some(verdict) = lane.machines.update(uuid, context, release) {
+        end_row(lane, uuid, verdict, context);
+    }
+}
+
+/// Tells the row, or after an early result its batch, how the attempt has ended.
+fn conclude(lane: &mut Owners, uuid: &str, context: &mut Context) {
+    let conclude = |downtime: &mut Downtime, _: &mut Tries| {
+        (std::mem::replace(&mut downtime.told, Told::Everything), downtime.final_verdict())
+    };
+    match lane.machines.update(uuid, context, conclude) {
+        Some((Told::Nothing, verdict)) => {
+            let verdict = verdict.unwrap_or(Outcome::Unknown.because("it was given to other work"));
+            end_row(lane, uuid, verdict, context);
+        }
+        Some((Told::Early(told), Some(verdict))) if verdict.outcome != told => {
+            let Some(downtime) = lane.machines.downtime(uuid) else { return };
+            let node = Node {
+                uuid: uuid.into(),
+                name: Some(downtime.name.as_str().into()),
+                ..Node::default()
+            };
+            let job = Job {
+                before: downtime.left.clone(),
+                image: downtime.image.clone(),
+                has_changed: downtime.has_operated,
+                ..Job::new(0, downtime.batch, downtime.verb, &node, context.now, Duration::ZERO)
+            };
+            let result = result(lane, &job, verdict);
+            ending::settle(lane, &job, result, context);
+        }
+        _ => {}
+    }
+}
+
+fn result(lane: &Owners, job: &Job, mut verdict: Verdict) -> NodeResult {
+    let downtime = lane.machines.downtime(&job.node);
+    let has_booted = job.verb.boots() && verdict.outcome == Outcome::Succeeded;
+    let boot_seen = downtime.filter(|_| has_booted).map(|it| it.checks.sees_boot(&lane.settings));
+    verdict.reason += match boot_seen {
+        Some(true) => "; its boot was seen",
+        Some(false) => "; its boot was not seen",
+        None => "",
+    };
+    let output = downtime.map(|downtime| downtime.output.clone()).unwrap_or_default();
+    NodeResult { boot_seen, output, ..results::of_job(job, verdict) }
+}
+
+fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Context) {
+    let Some(downtime) = lane.machines.downtime(uuid) else { return };
+    let (id, is_cancelled, has_operated) =
+        (downtime.batch, downtime.is_cancelled, downtime.has_operated);
+    let Some(mut row) = ending::row(id, uuid, context) else {
+        return lane.rows.remove(id, uuid, context);
+    };
+    let is_stopped = lane.batches.get(id).is_ok_and(|batch| batch.stopped.is_some());
+    if verdict.outcome == Outcome::Cancelled && !is_cancelled && !is_stopped {
+        // The job was only withdrawn.
+        row.phase = Phase::Waiting;
+        return lane.rows.put(&row, context);
+    }
+    if let (Outcome::Succeeded, Some(started)) = (verdict.outcome, row.started) {
+        let soak = |batch: &Batch| {
+            batch.limits.as_ref().filter(|it| batch.succeeded < it.canary())?.options.soak
+        };
+        let took = context.now - started;
+        lane.batches.update(id, context, |batch, _| {
+            batch.node_time = Some(took.saturating_sub(soak(batch).unwrap_or_default()));
+        });
+    }
+    if verdict.outcome.is_failure() && !is_stopped {
+        if let Some(payload) = row.payload(context) {
+            row.set_payload(&payload, context);
+        }
+        (row.phase, row.has_operated) = (Phase::Failed, has_operated);
+        lane.rows.put(&row, context);
+    } else {
+        lane.rows.remove(id, uuid, context);
+    }
+    lane.rows.tidy(id, context);
+    let result = result(lane, &row.job, verdict);
+    ending::settle(lane, &row.job, result, context);
+}
+
+/// The machine serves again, or has left the service for good.
+fn finish(lane: &mut Owners, uuid: &str, context: &mut Context) {
+    let Some(Downtime { batch, has_passed, left, .. }) = lane.machines.downtime(uuid).cloned()
+    else {
+        return;
+    };
+    if has_passed {
+        lane.machines.note_success(uuid, None, context);
+        if !lane.batches.get(batch).is_ok_and(Batch::awaits_look) {
+            machines::note_proof(uuid, &left, context);
+        }
+    }
+    lane.machines.end(uuid, context);
+}
+
+/// Starts a task, unless it has to wait. Returns whether it waits for a reading.
+fn start_task(
+    lane: &mut Owners,
+    uuid: &str,
+    task: Task,
+    timeout: Duration,
+    context: &mut Context,
+) -> bool {
+    let (kind, now) = (task.kind(), context.now);
+    let takes_down = matches!(kind, TaskKind::Bmc | TaskKind::Drain);
+    // A pause lets a node that is down come back.
+    let is_held = context.holds().any(|hold| hold != Hold::Paused || takes_down);
+    let Some(downtime) = lane.machines.downtime(uuid) else { return false };
+    if is_held || !kind.has_room(&lane.tasks) {
+        return false;
+    }
+    let node = match (lane.cache.find(uuid), lane.cache.lookup(uuid, now)) {
+        (Some(cached), _) => Arc::clone(&cached.node),
+        (None, Lookup::Stale) => return true,
+        (None, _) => Arc::new(Node {
+            uuid: uuid.into(),
+            name: Some(downtime.name.as_str().into()),
+            ..Node::default()
+        }),
+    };
+    let (runner, ironic) = (lane.runner.clone(), Arc::clone(&lane.ironic));
+    let (pool, run): (_, Box<dyn FnOnce() -> TaskEnd + Send>) = match task.clone() {
+        Task::AskBmc => {
+            (PoolKind::Probes, Box::new(move || TaskEnd::of_bmc(ironic.ask_bmc(&node.uuid))))
+        }
+        Task::Probe(probe) => (
+            PoolKind::Probes,
+            Box::new(move || {
+                runner.probe(&probe, timeout).map_or_else(TaskEnd::failed, |()| TaskEnd::passed())
+            }),
+        ),
+        Task::Hook { section, hook } => {
+            let reason = downtime.verdict.as_ref().map(|verdict| &verdict.reason);
+            let more = json!({"verb": downtime.verb, "batch": downtime.batch, "image": downtime.image, "reason": reason});
+            let hooks = lane.settings.hooks_named(&section);
+            match hooks.and_then(|hooks| HookCall::new(hooks, hook, &node, more, timeout)) {
+                Ok(call) => {
+                    (PoolKind::Hooks, Box::new(move || TaskEnd::Ran(runner.run_hook(&call))))
+                }
+                // The hook cannot run at all.
+                Err(why) => {
+                    let ticket = Ticket { uuid: uuid.into(), kind, started: now };
+                    lane.machines.update(uuid, context, |downtime, tries| {
+                        tries.running = Some((downtime.stage, now))
+                    });
+                    end_task(lane, &ticket, TaskEnd::failed(why), context);
+                    context.wake_soon();
+                    return false;
+                }
+            }
+        }
+    };
+    let ticket = Ticket { uuid: uuid.into(), kind, started: now };
+    let settings = &lane.settings;
+    lane.machines.update(uuid, context, |downtime, tries| {
+        downtime.start(&task, settings);
+        tries.running = Some((downtime.stage, now));
+    });
+    lane.tasks.push(ticket.clone());
+    let done = move |end: Result<TaskEnd, Fault>| match end {
+        Ok(end) => Done::Task(ticket, end),
+        Err(Fault::NotSent(_)) => Done::Task(ticket, TaskEnd::NotRun),
+        Err(fault) => Done::Task(ticket, TaskEnd::failed(fault.to_string())),
+    };
+    lane.outbox.push(Step::read(pool, || Ok(run()), done).after_commit());
+    false
+}
+
+pub fn end_task(lane: &mut Owners, ticket: &Ticket, end: TaskEnd, context: &mut Context) {
+    lane.tasks.retain(|running| running != ticket);
+    let (settings, now) = (&lane.settings, context.now);
+    let error = match &end {
+        TaskEnd::Ran(run) => run.error.clone(),
+        TaskEnd::Unchecked => Some("not checked".into()),
+        TaskEnd::Unclear(why) => Some(why.clone()),
+        TaskEnd::NotRun => None,
+    };
+    let take_in = |downtime: &mut Downtime, tries: &mut Tries| {
+        // The node may have gone on to another stage, or another rollout, since the task began.
+        let (stage, _) = tries.running.take_if(|(_, started)| *started == ticket.started)?;
+        let before = (downtime.stage, downtime.drained_by.len());
+        if stage != downtime.stage {
+            return None;
+        }
+        downtime.end_task(tries, end, now - ticket.started, settings, now);
+        // A check that fails once more, and a BMC that answers, are no news.
+        let is_routine = downtime.stage == Stage::Failed && stage != Stage::Reporting
+            || stage == Stage::AskingBmc && error.is_none();
+        let has_moved = before != (downtime.stage, downtime.drained_by.len());
+        (has_moved && !is_routine).then(|| (downtime.name.clone(), stage))
+    };
+    let Some((name, stage)) = lane.machines.update(&ticket.uuid, context, take_in).flatten() else {
+        return;
+    };
+    let (event, task) = match stage {
+        Stage::AskingBmc => ("check", "BMC"),
+        Stage::Booting { .. } => ("check", "ready"),
+        Stage::Draining => ("hook", "before"),
+        Stage::Checking => ("hook", "check"),
+        Stage::Returning => ("hook", "after"),
+        _ => ("hook", "on_failure"),
+    };
+    let detail = format!("{task}: {}", error.as_deref().unwrap_or("passed"));
+    context.record(Notice {
+        subject: &name,
+        id: Some(&ticket.uuid),
+        event,
+        detail,
+        log: Some(log::Level::Info),
+        ..Notice::default()
+    });
+}
+
+/// Whether a started row has to go back to waiting, because its node must not be changed for now.
+fn must_withdraw(lane: &Owners, id: u64, context: &Context) -> bool {
+    let Some(job) = lane
+        .jobs
+        .get(id)
+        .filter(|job| !job.is_sent() && !job.is_half_done && job.cancelled.is_none())
+    else {
+        return false;
+    };
+    let (Some(downtime), Some(tries)) =
+        (lane.machines.downtime(&job.node), lane.machines.tries(&job.node))
+    else {
+        return false;
+    };
+    // A drain that runs is left to end, since the pause may be over by then.
+    if downtime.verdict.is_some() || downtime.stage == Stage::Draining && tries.running.is_some() {
+        return false;
+    }
+    let is_about_to_drain = matches!(downtime.stage, Stage::AskingBmc | Stage::Draining);
+    Progress::of(lane.view(), job.batch).is_some_and(|progress| {
+        context.paused
+            || progress.pause().is_some()
+            || is_about_to_drain && progress.is_group_full(&job.node)
+    })
+}
+
+/// Takes back the unsent jobs of a rollout that has to wait. Their nodes are handed back, so that none
+/// stays drained for the length of a pause.
+fn withdraw(lane: &mut Owners, id: u64, context: &mut Context) {
+    let withdrawn = lane.jobs.of_batch(id).filter(|job| must_withdraw(lane, job.id, context));
+    let (ids, uuids): (Vec<_>, Vec<_>) = withdrawn.map(|job| (job.id, job.node.clone())).unzip();
+    ending::cancel_jobs(lane, ids, WITHDRAWN, context);
+    for uuid in uuids {
+        advance_machine(lane, &uuid, context);
+    }
+}
+
+/// Ends the rows whose time is up, and the failed rows that nothing is left to do for.
+fn close_rows(lane: &mut Owners, id: u64, context: &mut Context) {
+    let Some(Progress { batch, table, .. }) = Progress::of(lane.view(), id) else { return };
+    if table.count_waiting() > 0 && context.is_due(batch.expires()) {
+        let is_first = |uuid: &&str| matches!(table.row(uuid), Some((Place::First(_), _)));
+        for uuid in Vec::from_iter(table.waiting().filter(is_first).map(String::from)) {
+            ending::drop_waiting_row(lane, id, &uuid, None, context);
+        }
+    } else if table.count_waiting() + table.started().len() == 0 {
+        let is_mended =
+            |uuid: &&str| lane.machines.downtime(uuid).is_none() && !lane.machines.has_failed(uuid);
+        for uuid in Vec::from_iter(table.failed().filter(is_mended).map(String::from)) {
+            lane.rows.remove(id, &uuid, context);
+        }
+    }
+    if lane.rows.table(id).is_some_and(|table| table.is_empty()) {
+        lane.rows.tidy(id, context);
+    }
+}
+
+fn offer_rows(lane: &mut Owners, id: u64, context: &mut Context) {
+    let Some(progress) = Progress::of(lane.view(), id).filter(|_| context.held().is_none()) else {
+        return;
+    };
+    let (batch, starts) = (progress.batch.clone(), progress.starts());
+    for uuid in starts {
+        let Some(row) = ending::row(id, &uuid, context) else { continue };
+        if !start_row(lane, &batch, row, context) {
+            return;
+        }
+    }
+}
+
+/// Returns whether the queue has taken the row's job. If not, the row goes on waiting.
+fn start_row(lane: &mut Owners, batch: &Batch, mut row: Row, context: &mut Context) -> bool {
+    let (uuid, now) = (row.job.node.clone(), context.now);
+    if !row.has_operated {
+        let expires = if matches!(row.place, Place::First(_)) {
+            batch.expires()
+        } else {
+            now + batch.lifetime
+        };
+        let job = Job {
+            id: lane.serial.next_job(),
+            phase: job::Phase::Queued,
+            expires,
+            ..row.job.clone()
+        };
+        if lane.jobs.try_send(QueueKind::of(job.verb), job.id).is_err() {
+            return false;
+        }
+        lane.serial.take_job(context);
+        context.store.put(Kind::Job, &numbered(job.id), &job);
+        lane.jobs.mark(job);
+    }
+    let earlier = lane.machines.downtime(&uuid).cloned();
+    let (verb, left) = (batch.order.verb, row.job.before.clone());
+    let mut downtime = Downtime::new(
+        batch.id,
+        verb,
+        &row.job.name,
+        left.clone(),
+        checks(batch, &row),
+        earlier,
+        now,
+    );
+    downtime.image.clone_from(&row.job.image);
+    if row.has_operated {
+        downtime.end_job(Outcome::Succeeded.because(left.state.as_str()), left, true, now);
+        context.wake_soon();
+    }
+    lane.machines.begin(&uuid, downtime, context);
+    (row.phase, row.started) = (Phase::Started, Some(now));
+    lane.rows.put(&row, context);
+    true
+}
+
+fn checks(batch: &Batch, row: &Row) -> Checks {
+    let limits = batch.limits.clone().unwrap_or_default();
+    let was_free =
+        matches!(row.job.before.state, State::Enroll | State::Manageable | State::Available);
+    let needs_bmc = !batch.order.verb.is_maintenance()
+        && !matches!(batch.order.verb, Verb::Delete | Verb::Abort);
+    Checks {
+        asks_bmc: needs_bmc
+            && !batch.skips_preflight
+            && (!was_free || limits.options.hooks.is_some()),
+        probe: row.probe.clone(),
+        probe_timeout: limits.options.ready_timeout,
+        awaits_silence: batch.order.verb == Verb::Reboot && batch.order.soft && !row.has_operated,
+        boot_time: limits.boot_time.filter(|_| !was_free && !row.has_operated),
+        // The nodes that start before enough have succeeded are the canaries.
+        soak: limits.options.soak.filter(|_| batch.succeeded < limits.canary()),
+        hooks: limits.options.hooks,
+    }
+}
+
+/// Enters in the history that a rollout has paused itself.
+fn note_pause(lane: &mut Owners, id: u64, context: &mut Context) {
+    match Progress::of(lane.view(), id).and_then(|progress| progress.pause()) {
+        Some(detail) if lane.noted_pauses.insert(id) => context.record(Notice {
+            subject: &format!("batch {id}"),
+            event: "paused",
+            detail,
+            log: Some(log::Level::Warn),
+            ..Notice::default()
+        }),
+        Some(_) => {}
+        None => drop(lane.noted_pauses.remove(&id)),
+    }
+}

@@ -1,0 +1,97 @@
+use super::*;
+
+/// A table of waiting nodes. A node's letters are its values: `a1` is in rack `a`.
+fn table(options: Options, nodes: &[&str], others: &[&str]) -> Table {
+    let fields = options.fields().len();
+    let values = |node: &str| node.chars().take(fields).map(|value| Some(value.into())).collect();
+    let groups: Groups =
+        nodes.iter().chain(others).map(|node| ((*node).into(), values(node))).collect();
+    let ordered = order(&options, &groups, nodes);
+    let mut table = Table::new(Limits { options, ..Limits::default() }, None, groups);
+    for (place, node) in ordered.into_iter().enumerate() {
+        table.set(node, Some((Place::First(place), Phase::Waiting)));
+    }
+    table
+}
+
+fn per_rack() -> Options {
+    Options { per: vec![("rack".into(), 1)], ..Options::default() }
+}
+
+fn down<'a>(nodes: &[&'a str]) -> Situation<'a> {
+    Situation { succeeded: 0, down: nodes.iter().map(|node| (*node, false)).collect() }
+}
+
+/// The nodes of each round, with a bar between rounds.
+fn rounds(table: Table, situation: Situation<'_>) -> String {
+    let mut by_round: BTreeMap<usize, Vec<Arc<str>>> = BTreeMap::new();
+    for (node, round) in table.rounds(situation, 100) {
+        by_round.entry(round).or_default().push(node);
+    }
+    Vec::from_iter(by_round.values().map(|nodes| nodes.join(" "))).join(" | ")
+}
+
+#[test]
+fn the_order_keeps_each_limit_and_takes_the_largest_rack_first() {
+    let nodes = ["a1", "b1", "b2", "b3", "c1"];
+    for (options, expected) in [
+        (per_rack(), "a1 b1 c1 | b2 | b3"),
+        (Options { parallel: Some(2), ..per_rack() }, "a1 b1 | b2 c1 | b3"),
+        (Options { canary: Some(1), ..per_rack() }, "b1 | a1 b2 c1 | b3"),
+        (Options { by: Some("rack".into()), ..Options::default() }, "a1 | b1 b2 b3 | c1"),
+    ] {
+        assert_eq!(rounds(table(options, &nodes, &[]), down(&[])), expected);
+    }
+    assert!(in_natural_order("r2") < in_natural_order("r10"));
+}
+
+#[test]
+fn with_two_limits_the_group_that_needs_the_most_rounds_goes_first() {
+    let options =
+        Options { per: vec![("rack".into(), 1), ("pdu".into(), 1)], ..Options::default() };
+    let table = table(options, &["ax", "bx", "cx", "ay"], &[]);
+    assert_eq!(table.rounds_left(100), 3);
+    assert_eq!(rounds(table, down(&[])), "ax | ay bx | cx");
+}
+
+#[test]
+fn no_harm_unasked_a_neighbour_that_is_down_counts_and_a_row_that_is_down_goes_first() {
+    let nodes = ["a1", "a2", "b1"];
+    assert_eq!(rounds(table(per_rack(), &nodes, &["a9"]), down(&["a9"])), "b1");
+    assert_eq!(rounds(table(per_rack(), &nodes, &[]), down(&["a2"])), "a2 b1 | a1");
+    assert_eq!(rounds(table(per_rack(), &nodes, &[]), down(&["a1", "a2"])), "a1 b1 | a2");
+    let (table, situation) = (table(per_rack(), &nodes, &["a9"]), down(&["a9"]));
+    assert_eq!(table.tally(&situation).full_group("a1"), Some(("rack=a".into(), vec!["a9"])));
+}
+
+#[test]
+fn a_failed_node_counts_for_as_long_as_it_is_down() {
+    let mut table = table(Options { parallel: Some(1), ..Options::default() }, &["a", "b"], &[]);
+    table.set("a", Some((Place::First(0), Phase::Failed)));
+    assert_eq!(table.tally(&down(&["a"])).hold("b"), Some(Hold::Parallel));
+    assert_eq!(table.tally(&down(&[])).hold("b"), None);
+    assert_eq!(table.pause_for(&["a"], 0).unwrap(), "a has failed");
+    table.max_failures = Some(2);
+    assert_eq!(table.pause_for(&["a"], 0), None);
+    table.limits.options.canary = Some(1);
+    assert!(table.pause_for(&["a"], 0).is_some(), "one canary is enough");
+}
+
+#[test]
+fn the_sick_do_not_starve_the_healthy_a_row_whose_node_is_busy_lets_the_next_pass() {
+    let table = table(per_rack(), &["a1", "a2", "a3"], &[]);
+    assert_eq!(table.starts(&down(&[]), 9, |node| node != "a1"), ["a2".into()]);
+}
+
+#[test]
+fn a_thousand_nodes_in_uneven_racks_take_little_more_than_the_least_time() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut rack = || char::from(b'A' + random.u8(..40).min(random.u8(..60)));
+    let names = Vec::from_iter((0..1000).map(|number| format!("{}{number}", rack())));
+    let nodes = Vec::from_iter(names.iter().map(String::as_str));
+    let table = table(Options { parallel: Some(20), ..per_rack() }, &nodes, &[]);
+    let least = table.rounds_left(100);
+    let rounds = table.rounds(down(&[]), 100);
+    assert_eq!(rounds.len(), 1000);
+    assert!(rounds.into_values().max().unwrap() * 10 <= least * 11);
+}

@@ -1,0 +1,138 @@
+//! What the agent does for one node of a rollout beside its operation, and how that can end.
+
+use crate::call::Fault;
+use crate::config::Hook;
+use crate::limits;
+use crate::model::ready::Probe;
+use crate::model::rollout::HookRun;
+use crate::nodes::rules::refusal::Refusal;
+use crate::time::Time;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Task {
+    /// Reading the boot device makes Ironic call the BMC, which `validate` does not.
+    AskBmc,
+    Probe(Probe),
+    Hook {
+        section: String,
+        hook: Hook,
+    },
+}
+
+/// The kinds of task that have limits of their own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TaskKind {
+    Bmc,
+    Probe,
+    Drain,
+    OtherHook,
+}
+
+/// One run of a task.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    pub uuid: String,
+    pub kind: TaskKind,
+    /// No two turns share a moment, so this tells the runs for one node apart.
+    pub started: Time,
+}
+
+impl Task {
+    pub fn kind(&self) -> TaskKind {
+        match self {
+            Self::AskBmc => TaskKind::Bmc,
+            Self::Probe(_) => TaskKind::Probe,
+            Self::Hook { hook: Hook::Before, .. } => TaskKind::Drain,
+            Self::Hook { .. } => TaskKind::OtherHook,
+        }
+    }
+}
+
+impl TaskKind {
+    /// Whether one more task of this kind may start beside those that are `running`.
+    pub fn has_room(self, running: &[Ticket]) -> bool {
+        use TaskKind::*;
+        let count =
+            |kinds: &[Self]| running.iter().filter(|ticket| kinds.contains(&ticket.kind)).count();
+        match self {
+            Bmc if count(&[Bmc]) >= limits::BMC_QUESTIONS_AT_ONCE => false,
+            Drain if count(&[Drain]) >= limits::DRAINS_AT_ONCE => false,
+            Bmc | Probe => count(&[Bmc, Probe]) < limits::PROBES_AT_ONCE,
+            Drain | OtherHook => count(&[Drain, OtherHook]) < limits::HOOKS_AT_ONCE,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TaskEnd {
+    /// It has passed unless there is an error.
+    Ran(HookRun),
+    /// Ironic cannot ask this BMC, or not for this login.
+    Unchecked,
+    /// The node is locked, or the answer was lost.
+    Unclear(String),
+    /// It has not reached the node, through no fault of the node's.
+    NotRun,
+}
+
+impl TaskEnd {
+    pub fn passed() -> Self {
+        Self::Ran(HookRun::default())
+    }
+
+    pub fn failed(error: impl Into<String>) -> Self {
+        Self::Ran(HookRun { error: Some(error.into()), last_lines: Vec::new() })
+    }
+
+    /// What Ironic's answer to a reading of the boot device says about the BMC.
+    pub fn of_bmc(answer: Result<(), Fault>) -> Self {
+        let Err(fault) = answer else { return Self::passed() };
+        let is_unsupported = ["not support", "nsupported"].iter().any(|text| fault.says(text));
+        match (fault.status(), Refusal::of(&fault)) {
+            (Some(409), _) | (_, Refusal::NoAnswer) => Self::Unclear(fault.to_string()),
+            (_, Refusal::Forbidden) => Self::Unchecked,
+            (Some(404..=406), Refusal::Final) => Self::Unchecked,
+            _ if is_unsupported => Self::Unchecked,
+            (_, Refusal::Final | Refusal::ServerError) => Self::failed(fault.to_string()),
+            _ => Self::NotRun,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_bmcs_own_failure_counts_against_it() {
+        let end = |status, message: &str| {
+            TaskEnd::of_bmc(Err(Fault::Answered {
+                status,
+                message: message.into(),
+                request_id: None,
+            }))
+        };
+        assert_eq!(TaskEnd::of_bmc(Ok(())), TaskEnd::passed());
+        assert_eq!(end(500, "IPMI call failed"), TaskEnd::failed("HTTP 500: IPMI call failed"));
+        assert_eq!(end(409, "is locked by"), TaskEnd::Unclear("HTTP 409: is locked by".into()));
+        let unchecked =
+            [end(403, ""), end(404, ""), end(400, "Driver x does not support management")];
+        assert_eq!(unchecked, [const { TaskEnd::Unchecked }; 3]);
+        let outages = [end(404, "No valid host"), end(500, "MessagingTimeout"), end(503, "")];
+        assert_eq!(outages, [const { TaskEnd::NotRun }; 3]);
+    }
+
+    #[test]
+    fn the_sick_do_not_starve_the_healthy_drains_and_bmcs_leave_room_for_checks() {
+        use TaskKind::*;
+        let mut running = Vec::new();
+        let mut fill = |kind: TaskKind| {
+            let before = running.len();
+            while kind.has_room(&running) {
+                running.push(Ticket { uuid: String::new(), kind, started: Time::default() });
+            }
+            running.len() - before
+        };
+        assert_eq!([Drain, Bmc, OtherHook, Probe].map(&mut fill), [16, 3, 4, 3]);
+    }
+}
