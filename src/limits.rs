@@ -175,7 +175,10 @@ pub const NOTIFY_REVIEW: Duration = Duration::from_millis(2500);
 pub const NOTIFY_TIMEOUT: Duration = Duration::from_secs(10);
 pub const NOTIFY_STOP_WAIT: Duration = Duration::from_secs(2);
 
-/// The longest wait before a message is sent again.
+/// The longest `Retry-After` of a webhook that is obeyed.
+pub const LONGEST_RETRY_AFTER: Duration = Duration::from_hours(1);
+
+/// The longest wait before a message is sent again, unless its receiver asks for more.
 pub const NOTIFY_RETRY_DELAY: Duration = Duration::from_secs(60);
 
 /// Changes that are kept for a receiver that is down. Older ones are only counted.

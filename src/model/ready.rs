@@ -113,7 +113,8 @@ impl Probe {
         })?;
         let is_valid = url.parse::<Uri>().is_ok_and(|uri| {
             let has_port = uri.port_u16().is_some();
-            let names_port = uri.authority().is_some_and(|it| it.as_str().rsplit('@').next() != Some(it.host()));
+            let names_port =
+                uri.authority().is_some_and(|it| it.as_str().rsplit('@').next() != Some(it.host()));
             uri.host().is_some_and(|host| !host.is_empty())
                 && !url.contains(['{', '}'])
                 && has_port == names_port

@@ -18,6 +18,7 @@ use crate::limits;
 use crate::store::Kind;
 use crate::time::Time;
 pub use receiver::Receiver;
+use receiver::Undelivered;
 pub use rules::Repairs;
 use rules::{Ledger, Observer, Timers};
 
@@ -26,7 +27,7 @@ pub struct Done {
     receiver: String,
     /// The number of the last change in the message.
     last_change: u64,
-    result: Result<(), Fault>,
+    result: Result<(), Undelivered>,
 }
 
 /// One receiver, and how far it has been told.
@@ -122,8 +123,11 @@ impl Notifier {
             // As a read it does not wait for a commit, so a failing disk can be reported too.
             steps.push(Step::read(
                 PoolKind::Notify,
-                move || receiver.send(&news),
-                move |result| Done { receiver: name, last_change, result },
+                move || Ok(receiver.send(&news)),
+                move |result: Result<_, Fault>| {
+                    let result = result.unwrap_or_else(|fault| Err(fault.to_string().into()));
+                    Done { receiver: name, last_change, result }
+                },
             ));
         }
         steps
@@ -147,7 +151,10 @@ impl Notifier {
                 }
                 feed.failures = feed.failures.saturating_add(1);
                 let pause = feed.receiver.settings.delay.saturating_mul(feed.failures);
-                feed.next_try = context.now + pause.min(limits::NOTIFY_RETRY_DELAY);
+                feed.next_try = context.now
+                    + pause
+                        .min(limits::NOTIFY_RETRY_DELAY)
+                        .max(fault.retry_after.unwrap_or_default());
                 if !feed.ledger.note_failure(fault.to_string(), context.now) {
                     return;
                 }

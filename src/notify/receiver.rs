@@ -1,15 +1,17 @@
 //! Delivering one message to a webhook or a command.
 
+use std::time::Duration;
+
 use serde_json::json;
 use ureq::http::Uri;
 
 use super::message::{self, Style};
 use super::rules::{Change, News};
-use crate::call::Fault;
+
 use crate::config::{Destination, Notify};
 use crate::http::Transport;
 use crate::http::client::Client;
-use crate::limits::NOTIFY_TIMEOUT;
+use crate::limits::{LONGEST_RETRY_AFTER, NOTIFY_TIMEOUT};
 use crate::process;
 
 pub struct Receiver {
@@ -17,6 +19,21 @@ pub struct Receiver {
     client: Client,
     /// This machine's name, which tells one agent's messages from another's.
     host: String,
+}
+
+/// A delivery that has failed.
+#[derive(Debug, thiserror::Error)]
+#[error("{why}")]
+pub struct Undelivered {
+    why: String,
+    /// How long the receiver has asked to be left alone.
+    pub retry_after: Option<Duration>,
+}
+
+impl From<String> for Undelivered {
+    fn from(why: String) -> Self {
+        Self { why, retry_after: None }
+    }
 }
 
 impl Receiver {
@@ -30,11 +47,11 @@ impl Receiver {
         Ok(Self { settings, client, host })
     }
 
-    pub(super) fn send(&self, news: &News) -> Result<(), Fault> {
+    pub(super) fn send(&self, news: &News) -> Result<(), Undelivered> {
         self.deliver(&message::text(&self.host, news, self.style()), &news.changes)
     }
 
-    pub fn send_test(&self) -> Result<(), Fault> {
+    pub fn send_test(&self) -> Result<(), Undelivered> {
         let host = message::quote(&self.host, self.style());
         self.deliver(&format!("pointsman on {host}: a test message from `pointsman check`."), &[])
     }
@@ -46,36 +63,40 @@ impl Receiver {
         }
     }
 
-    fn deliver(&self, text: &str, changes: &[Change]) -> Result<(), Fault> {
+    fn deliver(&self, text: &str, changes: &[Change]) -> Result<(), Undelivered> {
         match &self.settings.destination {
             Destination::Webhook { url, .. } => self.post(url.expose(), text),
             Destination::Command(words) => {
                 let input = format!("{}\n", json!({ "text": text, "changes": changes }));
                 match process::run(words.expose(), input.as_bytes(), NOTIFY_TIMEOUT) {
                     Ok(_) => Ok(()),
-                    Err(fault) => {
-                        Err(Fault::Lost(without_urls(&fault.to_string(), words.expose())))
-                    }
+                    Err(fault) => Err(without_urls(&fault.to_string(), words.expose()).into()),
                 }
             }
         }
     }
 
     /// An error has no part of the URL but its port, and none of the answer, which may quote it.
-    fn post(&self, url: &Uri, text: &str) -> Result<(), Fault> {
+    fn post(&self, url: &Uri, text: &str) -> Result<(), Undelivered> {
         let request = ureq::http::Request::post(url)
             .header("content-type", "application/json")
             .body(json!({ "text": text }).to_string().into_bytes())
-            .map_err(|_| Fault::NotSent("the URL is not valid".into()))?;
+            .map_err(|_| "the URL is not valid".to_owned())?;
         let host = url.host().unwrap_or_default();
         let response = self
             .client
             .send(request, NOTIFY_TIMEOUT)
-            .map_err(|error| Fault::Lost(error.to_string().replace(host, "its host")))?;
+            .map_err(|error| error.to_string().replace(host, "its host"))?;
         if response.status().is_success() {
             return Ok(());
         }
-        Err(Fault::Lost(format!("it answered HTTP {}", response.status())))
+        let seconds = response
+            .headers()
+            .get("retry-after")
+            .and_then(|value| value.to_str().ok()?.parse().ok());
+        let retry_after =
+            seconds.map(|seconds| Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER));
+        Err(Undelivered { why: format!("it answered HTTP {}", response.status()), retry_after })
     }
 }
 
@@ -94,7 +115,6 @@ fn without_urls(error: &str, command: &[String]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
 
     use super::*;
     use crate::secret::Secret;

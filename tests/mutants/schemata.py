@@ -18,7 +18,14 @@ from tree_sitter import Language, Node, Parser
 
 ROOT = Path(__file__).resolve().parents[2]
 COPY = ROOT / "target/mutants"
-RULES = ["src/nodes/rules/**", "src/routers/rules/**", "src/notify/rules.rs", "src/budget.rs"]
+RULES = [
+    "src/model/**",
+    "src/nodes/rules/**",
+    "src/nodes/rollout/rules/**",
+    "src/routers/rules/**",
+    "src/notify/rules.rs",
+    "src/budget.rs",
+]
 SITES = {
     "FnValue": {"function_item"},
     "BinaryOperator": {"binary_expression", "compound_assignment_expr", "let_chain"},

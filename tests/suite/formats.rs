@@ -24,7 +24,18 @@ pub fn keeps(then: &Value, now: &Value) -> bool {
 
 #[test]
 fn format_1_opens_whole() {
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/1");
+    open_whole("tests/formats/1");
+}
+
+#[test]
+fn format_2_opens_whole_with_its_paused_rollout_and_its_drained_node() {
+    let agent = open_whole("tests/formats/2");
+    agent.run("batch show spring").says("is paused").says("has failed");
+    agent.run("status --check").exits(1).says("paused with 3 nodes left");
+}
+
+fn open_whole(folder: &str) -> Agent {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder);
     let mut agent = Agent::new("");
     fs::create_dir(agent.path("state")).unwrap();
     for (from, to) in [
@@ -32,7 +43,9 @@ fn format_1_opens_whole() {
         ("pointsman.toml", "pointsman.toml"),
         ("clouds.yaml", "clouds.yaml"),
     ] {
-        fs::copy(folder.join(from), agent.path(to)).unwrap();
+        if folder.join(from).exists() {
+            fs::copy(folder.join(from), agent.path(to)).unwrap();
+        }
     }
     agent.launch(&[]);
     let printed: serde_json::Map<_, _> =
@@ -41,4 +54,5 @@ fn format_1_opens_whole() {
         let now = agent.json(&command);
         assert!(keeps(&then, &now), "{command}: {then:#}\nis now {now:#}");
     }
+    agent
 }

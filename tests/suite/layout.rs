@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-const RULES: &[&str] = &["nodes::rules", "routers::rules"];
+const RULES: &[&str] = &["model", "nodes::rules", "nodes::rollout::rules", "routers::rules"];
 const CALLS: &[&str] = &["nodes::ironic", "routers::cloud", "routers::guest", "routers::lease"];
 
 /// Modules, and what they never import.
@@ -16,7 +16,12 @@ const FORBIDDEN: &[(&[&str], &[&str])] = &[
     (CALLS, &["store", "engine"]),
     (&["nodes"], &["routers", "agent"]),
     (&["routers"], &["nodes", "agent"]),
-    (&["engine"], &["nodes", "routers"]),
+    (&["engine", "api", "model"], &["nodes", "routers"]),
+    (
+        &["nodes::request", "nodes::rollout", "nodes::work", "nodes::fleet", "nodes::health"],
+        &["nodes::lane"],
+    ),
+    (&["nodes::request"], &["nodes::fleet::readings"]),
     (&["notify::rules"], &["store", "engine", "http", "process", "time::Clock"]),
     (&["agent"], &["control", "gate", "daemon", "cli"]),
 ];

@@ -6,7 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{Agent, Proxy, Ran, Rule, Simulator, http};
 
@@ -58,7 +58,11 @@ impl Site {
         let cloud =
             Simulator::start(&["--nodes=12".into(), "--routers=1".into(), "--ramdisk".into()]);
         let (url, images) = (&cloud.url, Proxy::to(&cloud.url));
-        images.set_rule(|_| Rule::Answer(200, Value::Null));
+        let sum = "0".repeat(64);
+        // A JSON string has no lines, but a checksum file may have further words on one.
+        images.set_rule(move |_| {
+            Rule::Answer(200, format!(" SHA256 (os-1.qcow2) (os-2.qcow2) = {sum} ").into())
+        });
         let call = |method, path: String, body| {
             let version = [("x-openstack-ironic-api-version", "1.80")];
             let answer =

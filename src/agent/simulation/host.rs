@@ -107,8 +107,9 @@ impl Host {
         let mut clients =
             Clients::new(&config, Arc::default(), Arc::clone(&wire), open, open_lease).unwrap();
         let world = Arc::clone(&self.world);
-        clients.runner.commands =
-            Arc::new(move |call| (lock(&world).run_hook(call), String::new()));
+        clients.runner.commands = Arc::new(move |call| {
+            (super::rollouts::site::run_hook(&mut lock(&world), call), String::new())
+        });
         (config, clients)
     }
 

@@ -9,7 +9,7 @@ use ureq::http;
 
 use super::etcd::Etcd;
 use super::refusals;
-use super::rollouts::Site;
+use super::rollouts::site::{self, Site};
 use crate::http::{NoAnswer, Request, Response, Transport};
 use crate::sim::{Settings, Sim};
 use crate::time::Time;
@@ -238,8 +238,8 @@ impl Transport for Mutex<World> {
     fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
         let world = &mut *self.lock().unwrap();
         if let Some(node) = request.uri().host().and_then(|host| host.strip_suffix(".site")) {
-            let image =
-                world.running_image(node).ok_or(NoAnswer::NotSent("no route to host".into()))?;
+            let image = site::running_image(world, node)
+                .ok_or(NoAnswer::NotSent("no route to host".into()))?;
             return canned(200, &image.into());
         }
         let call = world.note(&request);

@@ -227,6 +227,10 @@ impl<'a> Screening<'a> {
         if let Some(why) = lapse {
             return Err(refuse(why));
         }
+        if self.submission.is_agreed && candidate.target.shown.is_none() {
+            let outcome = if candidate.row.is_some() { Outcome::Refused } else { Outcome::Skipped };
+            return Err(outcome.because("it was not eligible when the plan was shown"));
+        }
         if let Some(Repair { prepare, verb, then }) = steps {
             (job.prepare, job.verb, job.then) = (prepare, verb, then);
         }
@@ -284,9 +288,7 @@ impl<'a> Screening<'a> {
             {
                 Some(change)
             }
-            (_, None) if self.submission.is_agreed => {
-                Some("it was not eligible when the plan was shown".into())
-            }
+
             _ => None,
         }
     }

@@ -91,7 +91,7 @@ fn a_batch_stops_at_its_failures_and_a_retry_skips_what_succeeded() {
     assert_eq!(site.changes("node-0000"), [Some(202)]);
     agent.run("batch retry 1 --yes").exits(1).says("retried as batch 2");
 
-    // A pause outlasts a restart. A repeat joins its request, and either batch can let go of it.
+    // A pause outlasts a restart. A repeat joins its request, and ends with it.
     agent.run("pause --wait").exits(0);
     assert_eq!(outcomes(&agent.json("node deploy node-0005")), ["queued"]);
     site.agent.crash();
@@ -99,8 +99,7 @@ fn a_batch_stops_at_its_failures_and_a_retry_skips_what_succeeded() {
     assert_eq!(outcomes(&agent.json("node deploy node-0005")), ["joined"]);
     agent.run("node manage node-0005").exits(1).says("another request");
     assert_eq!(outcomes(&agent.json("batch cancel 3")), ["cancelled"]);
-    assert_eq!(site.shown("node-0005").0, "deploying");
-    agent.run("batch cancel 4").exits(0);
+    assert_eq!(outcomes(&agent.json("batch show 4")), ["cancelled"]);
     agent.run("node deploy node-0005 --expire-after 200ms --wait").exits(1).says("expired");
     assert_eq!(
         (site.shown("node-0005").0, site.changes("node-0005")),

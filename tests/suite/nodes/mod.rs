@@ -2,10 +2,12 @@
 
 mod admission;
 mod batches;
+mod boots;
 mod conductors;
 mod once;
 mod rollouts;
 mod safety;
+mod standing;
 mod triage;
 mod truth;
 mod verbs;

@@ -21,9 +21,12 @@ timeout = "3s"
 "#;
 
 /// Nodes in service, in three racks, each with an image of its own.
-fn fleet(count: usize) -> Site {
-    let site =
-        Site::start(Options::default(), count, &format!("sweep_interval = '500ms'\n{HOOKS}"));
+pub fn fleet(count: usize) -> Site {
+    let site = Site::start(
+        Options::default(),
+        count,
+        &format!("ready = 'none'\nsweep_interval = '500ms'\n{HOOKS}"),
+    );
     for (number, node) in site.nodes.iter().enumerate() {
         site.ironic.patch(node, "/extra/rack", format!("r{}", number % 3));
         site.ironic.patch(node, "/instance_info/image_source", format!("file:///old-{number}"));
@@ -32,19 +35,19 @@ fn fleet(count: usize) -> Site {
     site
 }
 
-fn change_settings(site: &Site, old: &str, new: &str) {
+pub fn change_settings(site: &Site, old: &str, new: &str) {
     let config = std::fs::read_to_string(site.agent.path("pointsman.toml")).unwrap();
     site.agent.write("pointsman.toml", &config.replace(old, new));
     site.agent.run("reload").exits(0);
 }
 
 /// Makes the node's drain last until its file is removed, however slow the machine is.
-fn prolong_drain(site: &Site, node: &str) {
+pub fn prolong_drain(site: &Site, node: &str) {
     change_settings(site, r#""3s""#, r#""5m""#);
     site.agent.write(node, "");
 }
 
-fn rebuilds(site: &Site) -> Vec<String> {
+pub fn rebuilds(site: &Site) -> Vec<String> {
     let requests = site.proxy.requests().into_iter();
     requests
         .filter(|call| call.body["target"] == "rebuild" && call.status == Some(202))
@@ -52,14 +55,14 @@ fn rebuilds(site: &Site) -> Vec<String> {
         .collect()
 }
 
-fn images(site: &Site) -> Vec<Value> {
+pub fn images(site: &Site) -> Vec<Value> {
     site.nodes
         .iter()
         .map(|node| site.ironic.node(node)["instance_info"]["image_source"].clone())
         .collect()
 }
 
-fn hook_log(site: &Site) -> Vec<(String, String)> {
+pub fn hook_log(site: &Site) -> Vec<(String, String)> {
     let log = std::fs::read_to_string(site.agent.path("hooks.log")).unwrap_or_default();
     log.lines()
         .filter_map(|line| line.split_once(' '))
@@ -87,7 +90,9 @@ fn no_harm_unasked_a_slip_costs_no_node() {
     let site = fleet(3);
     let (agent, server) = (&site.agent, Proxy::to(site.ironic.url()));
     server.set_rule(|call| {
-        Rule::Answer(if call.path.contains("slip") { 404 } else { 403 }, Value::Null)
+        let statuses = [("slip", 404), ("hidden", 403), ("private", 401)];
+        let found = statuses.into_iter().find(|(word, _)| call.path.contains(word));
+        Rule::Answer(found.map_or(200, |(_, status)| status), Value::Null)
     });
     let rebuild = |flags: &str| agent.run(&format!("node rebuild node-* --yes {flags}"));
     let url = |name| format!("{}/{name}", server.url());
@@ -101,13 +106,20 @@ fn no_harm_unasked_a_slip_costs_no_node() {
         .exits(1)
         .says("slip.sha256");
     rebuild(&format!("--image {}", url("good"))).exits(2).says("--checksum");
+    rebuild(&format!("--image {} --checksum {SUM}", url("hidden")))
+        .exits(1)
+        .says("HTTP 403")
+        .says("--no-preflight");
+    rebuild(&format!("--image {} --checksum {}", url("good"), url("empty")))
+        .exits(1)
+        .says("no line");
     // The conductor may have a login that the agent has not.
     rebuild(&format!("--image {} --checksum {SUM} --dry-run", url("private")))
         .exits(0)
         .says("cannot tell whether http")
         .says("round 3: active; file:///old-2 -> http")
         .says("1 first as a canary; at most 1 down at once");
-    assert!(server.requests().iter().all(|call| call.method == "HEAD"));
+    assert!(server.requests().iter().all(|call| call.login.is_none()));
 
     rebuild("--per extra.row=1").exits(1).says("extra.row is not set on node-0000, node-0001");
     rebuild("--hooks nosuch").exits(2).says("[hooks.nosuch]");

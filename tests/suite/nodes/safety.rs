@@ -18,7 +18,8 @@ fn refuse_verbs(site: &Site, status: u16, text: &'static str) {
 }
 
 fn write_manifest(site: &Site, image: &str, checksum: &str, user_data: &str) {
-    let info = json!({"image_source": format!("file:///{image}"), "image_checksum": checksum});
+    let info =
+        json!({"image_source": format!("file:///{image}"), "image_checksum": checksum.repeat(64)});
     let manifest = json!({NODE: {"instance_info": info, "config_drive": {"user_data": user_data}}});
     site.agent.write("m.json", &manifest.to_string());
 }

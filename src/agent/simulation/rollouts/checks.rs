@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 
-use super::site::HookRun;
+use super::site::{self, HookRun};
 use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, World};
 use crate::api::{Answer, NodeRequest, Reply, Request, Work};
@@ -81,7 +81,7 @@ impl Asked {
 }
 
 fn is_down(world: &World, node: &str) -> bool {
-    let node = world.node(node);
+    let node = site::machine(world, node);
     node.state != "active" || node.is("maintenance") || node.power != Some("power on")
 }
 
@@ -166,7 +166,7 @@ impl Checks {
         for (node, machine) in &mut self.machines {
             machine.down_since =
                 is_down(world, node).then(|| machine.down_since.unwrap_or(world.now));
-            if world.running_image(node).is_none() {
+            if site::running_image(world, node).is_none() {
                 machine.silent_at = world.now;
             }
         }
@@ -199,7 +199,7 @@ impl Checks {
             machine.worked = None;
         }
         let Some(undone) = rollout.asked.undoes else { return };
-        let image = world.node(node).fields["instance_info"]["image_source"].as_str();
+        let image = site::machine(world, node).fields["instance_info"]["image_source"].as_str();
         let worked = self.rollouts[&undone].worked.get(node).and_then(Option::as_deref);
         let is_plain = self.sees_all
             && machine.meddled.is_none()
@@ -213,7 +213,7 @@ impl Checks {
     pub fn judge_hook(&mut self, host: &Host, run: &HookRun) {
         let world = &*host.world();
         match run.hook {
-            Hook::Before => self.judge_drain(world, run),
+            Hook::Before => self.judge_drain(world, run, host.ahead),
             Hook::After => self.judge_return(world, run),
             Hook::Check => {}
             Hook::OnFailure => {
@@ -232,7 +232,8 @@ impl Checks {
         }
     }
 
-    fn judge_drain(&mut self, world: &World, run: &HookRun) {
+    /// `ahead`: a restart cannot tell a clock that was set forward from time that has passed.
+    fn judge_drain(&mut self, world: &World, run: &HookRun, ahead: Duration) {
         let Rollout {
             asked: Asked { options, .. }, halted, at_risk, first_success, requests, ..
         } = &self.rollouts[&run.batch];
@@ -243,7 +244,7 @@ impl Checks {
         assert!(halted.is_none_or(|at| run.at - at <= LATENCY), "a stop stops: {run:?}");
         let machine = &self.machines[&run.node];
         let others = || self.machines.iter().filter(|(node, _)| **node != run.node);
-        let rack = |node: &str| &world.node(node).fields["extra"];
+        let rack = |node: &str| &site::machine(world, node).fields["extra"];
         let was_serving =
             !run.was_drained && run.at - machine.silent_at > SWEEP && machine.meddled.is_none();
         if was_serving {
@@ -261,12 +262,16 @@ impl Checks {
                 "--per: {run:?} beside {:?}",
                 neighbour.unwrap().0
             );
+            // A person who takes a node over lets the rollout go on without it.
+            let is_own = |it: &Machine| {
+                it.drained_by.is_some_and(|(id, _)| id == run.batch) && it.meddled.is_none()
+            };
             let own = others()
-                .filter(|(node, _)| at_risk.contains(*node) && world.site.drained.contains(*node));
+                .filter(|(node, it)| at_risk.contains(*node) && is_drained(node, it) && is_own(it));
             assert!(Some(own.count()) < options.parallel, "--parallel: {run:?} beside {at_risk:?}");
         }
         let has_soaked =
-            first_success.is_some_and(|at| run.at - at >= options.soak.unwrap_or_default());
+            first_success.is_some_and(|at| run.at - at + ahead >= options.soak.unwrap_or_default());
         let canary = others().find(|(node, it)| at_risk.contains(*node) && it.meddled.is_none());
         assert!(
             options.canary != Some(1) || has_soaked || canary.is_none(),
@@ -289,7 +294,7 @@ impl Checks {
         assert!(!is_known_down, "only a node that is fit to serve is handed back: {run:?}");
         let granted =
             machine.changed_by.and_then(|(id, call)| Some((id, world.calls[call].granted?)));
-        let image = world.running_image(&run.node);
+        let image = site::running_image(world, &run.node);
         if let Some((id, at)) = granted.filter(|(id, _)| self.rollouts[id].asked.sees_boot()) {
             let is_ours = machine.meddled.is_none_or(|meddled| meddled + STALENESS < at);
             assert!(
@@ -316,7 +321,8 @@ impl Checks {
         let is_idle = super::pending(host) == 0;
         let world = &*host.world();
         for node in &world.site.drained {
-            let (machine, name) = (&self.machines[node], &world.node(node).fields["name"]);
+            let (machine, name) =
+                (&self.machines[node], &site::machine(world, node).fields["name"]);
             let is_settled = now - machine.silent_at.max(machine.drained_at) > 3 * SWEEP;
             let is_named = status.attention.iter().any(|finding| finding.subject == *name);
             assert!(!is_idle || !is_settled || is_named, "{name} is left drained, and {status:#?}");

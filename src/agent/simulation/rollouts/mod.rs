@@ -1,7 +1,7 @@
 //! Several rollouts at once, with hooks, every `batch` command, other clients and people.
 
 mod checks;
-mod site;
+pub mod site;
 
 use std::time::Duration;
 
@@ -17,9 +17,9 @@ use crate::model::Verb;
 use crate::model::order::{Order, Payload};
 use crate::model::ready::Ready;
 use crate::model::rollout::Options;
+use crate::time::Time;
 use checks::{Asked, Checks, Command};
 use site::DEAD;
-pub use site::Site;
 
 const FIRST_IMAGE: &str = "file:///first";
 const RACK: &str = "extra.rack";
@@ -30,6 +30,7 @@ pub struct Rollouts {
     images: u32,
     /// How often the operator has followed the advice to resume, since the faults have stopped.
     resumes: u32,
+    calm_since: Option<Time>,
 }
 
 impl Rollouts {
@@ -45,7 +46,13 @@ impl Rollouts {
         }
         let nodes =
             Vec::from_iter(world.sim.conductor.nodes.values().map(|node| node.uuid.clone()));
-        Self { checks: Checks::new(&nodes, world.fault_rate == 0), nodes, images: 0, resumes: 0 }
+        Self {
+            checks: Checks::new(&nodes, world.fault_rate == 0),
+            nodes,
+            images: 0,
+            resumes: 0,
+            calm_since: None,
+        }
     }
 
     fn start(&mut self, host: &mut Host, random: &mut Rng) {
@@ -122,8 +129,8 @@ impl Rollouts {
     fn mend(&mut self, host: &Host, node: &str) {
         let is_idle =
             truth(host, node, |it| !it.locked && !it.state.contains("wait")) == Some(true);
-        let is_well = host.world().running_image(node).is_some()
-            && !host.world().node(node).is("maintenance");
+        let is_well = site::running_image(&host.world(), node).is_some()
+            && !site::machine(&host.world(), node).is("maintenance");
         let (now, booted) = (host.now(), truth(host, node, |it| it.booted).flatten());
         let is_booting = booted.is_some_and(|at| now - at < site::BOOT);
         if is_idle && !is_well && !is_booting {
@@ -210,12 +217,16 @@ impl Scene for Rollouts {
                 conductor.start(index, now);
             }
         }
-        self.checks.check_attention(host);
+        if now > *self.calm_since.get_or_insert(now) + Duration::from_mins(1) {
+            self.checks.check_attention(host);
+        }
         for node in self.nodes.clone() {
             truth(host, &node, |it| it.fields["driver_info"] = json!({}));
-if truth(host, &node, |it| it.is("maintenance") && it.state.contains("wait")) == Some(true) {
- self.meddle(host, &node, |it| it.fields["maintenance"] = false.into());
-}
+            if truth(host, &node, |it| it.is("maintenance") && it.state.contains("wait"))
+                == Some(true)
+            {
+                self.meddle(host, &node, |it| it.fields["maintenance"] = false.into());
+            }
             self.mend(host, &node);
         }
         let mut status = host.agent().status();

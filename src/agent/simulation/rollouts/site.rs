@@ -38,49 +38,47 @@ pub struct HookRun {
     pub at: Time,
 }
 
-impl World {
-    pub fn node(&self, name: &str) -> &Node {
-        &self.sim.conductor.nodes[&self.sim.conductor.numbers[name]]
-    }
+pub fn machine<'a>(world: &'a World, name: &str) -> &'a Node {
+    &world.sim.conductor.nodes[&world.sim.conductor.numbers[name]]
+}
 
-    /// What the machine answers with, if its system is up.
-    pub fn running_image(&self, name: &str) -> Option<&str> {
-        let node = self.node(name);
-        let has_booted = node.booted.is_some_and(|at| self.now - at >= BOOT);
-        let is_on = node.power == Some("power on") && node.target_power.is_none();
-        let image = node.image_on_disk.as_str().filter(|image| *image != DEAD);
-        image.filter(|_| node.state == "active" && is_on && has_booted)
-    }
+/// What the machine answers with, if its system is up.
+pub fn running_image<'a>(world: &'a World, name: &str) -> Option<&'a str> {
+    let node = machine(world, name);
+    let has_booted = node.booted.is_some_and(|at| world.now - at >= BOOT);
+    let is_on = node.power == Some("power on") && node.target_power.is_none();
+    let image = node.image_on_disk.as_str().filter(|image| *image != DEAD);
+    image.filter(|_| node.state == "active" && is_on && has_booted)
+}
 
-    pub fn run_hook(&mut self, call: &HookCall) -> Result<(), Fault> {
-        let input: Value = serde_json::from_slice(&call.input).unwrap();
-        let node = self.node(&call.words[1]).uuid.clone();
-        assert!(
-            input["provision_state"].is_string() && input["uuid"] == node,
-            "a hook gets its node: {input}"
-        );
-        let hook = serde_json::from_value(input["hook"].clone()).unwrap();
-        let has_passed = match hook {
-            Hook::Check => self.running_image(&node).is_some(),
-            _ => self.random.u8(..100) >= self.site.fault_rate,
-        };
-        let hangs = !has_passed && hook != Hook::Check && self.random.bool();
-        self.delay += if hangs {
-            call.timeout
-        } else {
-            Duration::from_millis(1 << self.random.u8(6..13)).min(call.timeout)
-        };
-        let was_drained = self.site.drained.contains(&node);
-        match hook {
-            // A drain that fails has still closed the node.
-            Hook::Before => drop(self.site.drained.insert(node.clone())),
-            Hook::After if has_passed => drop(self.site.drained.remove(&node)),
-            _ => {}
-        }
-        let (batch, reason) = (input["batch"].as_u64().unwrap(), input["reason"].to_string());
-        let run = HookRun { hook, node, batch, reason, has_passed, was_drained, at: self.now };
-        log::debug!("{:#} {run:?}", self.now);
-        self.site.runs.push(run);
-        if has_passed { Ok(()) } else { Err(Fault::Lost("exit status 1".into())) }
+pub fn run_hook(world: &mut World, call: &HookCall) -> Result<(), Fault> {
+    let input: Value = serde_json::from_slice(&call.input).unwrap();
+    let node = machine(world, &call.words[1]).uuid.clone();
+    assert!(
+        input["provision_state"].is_string() && input["uuid"] == node,
+        "a hook gets its node: {input}"
+    );
+    let hook = serde_json::from_value(input["hook"].clone()).unwrap();
+    let has_passed = match hook {
+        Hook::Check => running_image(world, &node).is_some(),
+        _ => world.random.u8(..100) >= world.site.fault_rate,
+    };
+    let hangs = !has_passed && hook != Hook::Check && world.random.bool();
+    world.delay += if hangs {
+        call.timeout
+    } else {
+        Duration::from_millis(1 << world.random.u8(6..13)).min(call.timeout)
+    };
+    let was_drained = world.site.drained.contains(&node);
+    match hook {
+        // A drain that fails has still closed the node.
+        Hook::Before => drop(world.site.drained.insert(node.clone())),
+        Hook::After if has_passed => drop(world.site.drained.remove(&node)),
+        _ => {}
     }
+    let (batch, reason) = (input["batch"].as_u64().unwrap(), input["reason"].to_string());
+    let run = HookRun { hook, node, batch, reason, has_passed, was_drained, at: world.now };
+    log::debug!("{:#} {run:?}", world.now);
+    world.site.runs.push(run);
+    if has_passed { Ok(()) } else { Err(Fault::Lost("exit status 1".into())) }
 }
