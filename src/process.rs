@@ -34,12 +34,13 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     let ended = execute(words, &[], input, timeout, Overflow::Fail, &mut outputs);
     let [output, errors] =
         outputs.map(|bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned());
-    match (ended, errors.lines().rfind(|line| !line.trim().is_empty())) {
+    // A command that gives no error may have said why it failed in its output.
+    match (ended, output.lines().chain(errors.lines()).rfind(|line| !line.trim().is_empty())) {
         (Err(Fault::Lost(why)), Some(last)) => Err(Fault::Lost(format!(
             "{why}: {}",
             text::one_line(&crate::redact::without_secrets(last))
         ))),
-        (ended, _) => ended.map(|()| output),
+        (ended, _) => ended.map(|()| output.clone()),
     }
 }
 
@@ -206,7 +207,7 @@ mod tests {
             shell("sleep 60", &[0; 200_000], 100),
             Err("sh did not end within 100ms".into())
         );
-        assert_eq!(shell("yes", b"", 20_000), Err("sh wrote more than 256 KiB".into()));
+        assert_eq!(shell("yes", b"", 20_000), Err("sh wrote more than 256 KiB: y".into()));
         assert_eq!(
             shell("echo why >&2; exit 3", b"", 20_000),
             Err("sh ended with exit status: 3: why".into())

@@ -76,10 +76,10 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
     run_until_idle(&mut agent, clock.now());
     let status = agent.status();
 
-    if let (Some((settings, cloud)), Some(ironic), Some(nodes)) =
-        (&config.nodes, ironic, &status.nodes)
+    if let (Some((_, cloud)), Some(lane), Some(ironic), Some(nodes)) =
+        (&config.nodes, agent.nodes(), ironic, &status.nodes)
     {
-        check_nodes(settings, cloud, &ironic, nodes, &mut report);
+        check_nodes(lane.settings(), cloud, &ironic, nodes, &mut report);
     }
     if let Some(settings) = &config.routers {
         for (name, cloud) in &config.clouds {
@@ -162,7 +162,12 @@ fn check_nodes(
         facts.push(("ironic_conf", join_paths(&conductor.files)));
     }
     if let Some(version) = &status.api_version {
-        facts.push(("API version", version.clone()));
+        let release = settings.release();
+        facts.extend([("release", release.to_string()), ("API version", version.clone())]);
+        let lacks = Vec::from_iter(release.lacks());
+        facts.extend((!lacks.is_empty()).then(|| {
+            ("not possible", format!("on this release the agent cannot: {}", lacks.join("; ")))
+        }));
     }
     facts.extend([
         ("max_in_flight", status.max_in_flight.to_string()),
@@ -180,7 +185,7 @@ fn check_nodes(
         facts.push(("speed", cure));
     }
     report.sections.push(Section { name: "nodes".into(), facts });
-    report.warnings.extend(status.notes.iter().cloned());
+    report.warnings.extend(settings.pool_warnings().chain(status.notes.iter().cloned()));
     if status.lane.error.is_none() {
         report.warnings.extend(ironic.missing_rights(
             settings.watchdog.conductor.as_deref(),

@@ -208,7 +208,10 @@ fn follow(
         if !wait && router.state == State::Replacing && !router.working {
             return Ok(Ending::Begun);
         }
-        if let Some(error) = &router.read_error {
+        let failed_reading = router.reason.strip_prefix("the last reading failed: ");
+        if let Some(error) =
+            router.read_error.as_deref().or(failed_reading.filter(|_| !router.working))
+        {
             let reason = format!(
                 "it cannot be read ({error}); the agent keeps trying, so check `router show` later"
             );
@@ -220,7 +223,7 @@ fn follow(
                     Outcome::Succeeded.because(router.state.to_string())
                 }
                 State::Configured => {
-                    Outcome::Succeeded.because(format!("configured, but {}", router.reason))
+                    Outcome::Failed.because(format!("configured, but {}", router.reason))
                 }
                 state => Outcome::Failed.because(format!("{state}: {}", router.reason)),
             }));

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
+use crate::model::release::Series;
 use crate::sim::{self, RamdiskTimes, Settings, Sim};
 use crate::sync::lock;
 use crate::time::{Time, parse_duration};
@@ -25,6 +26,9 @@ pub struct Args {
     /// Port to listen on; 0 picks a free one
     #[arg(long, default_value_t = 0)]
     port: u16,
+    /// Act as the Ironic of this series of OpenStack
+    #[arg(long, default_value = "2026.2")]
+    release: Series,
     /// Available nodes to start with
     #[arg(long, default_value_t = 0)]
     nodes: u16,
@@ -118,6 +122,7 @@ pub fn run(args: &Args) -> io::Result<()> {
     let mut sim = Sim::new(Settings {
         conductors: 1,
         seed: args.seed,
+        api: args.release.0,
         workers: args.workers,
         max_limit: args.max_limit,
         deploy_time: args.deploy_time,

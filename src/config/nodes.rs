@@ -6,12 +6,14 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::pool::WorkerPool;
+use super::pool::{PoolSettings, WorkerPool};
 use super::values::{command, conf_paths, count, duration, some_count};
 use super::{File, Hook, Hooks, Logins, Scope};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
+use crate::model::Release;
 use crate::model::ready::Ready;
+use crate::model::release::Series;
 
 /// The cap where the conductor's pool is not known.
 const DEFAULT_CAP: usize = 16;
@@ -24,7 +26,7 @@ const DEFAULT_HEARTBEAT_TIMEOUT: Duration = Duration::from_mins(5);
 pub struct ConductorSettings {
     /// Every file that was read, in order.
     pub files: Vec<PathBuf>,
-    pool: WorkerPool,
+    pool: PoolSettings,
     pub max_concurrent_deploy: usize,
     pub max_concurrent_clean: usize,
     automated_clean: bool,
@@ -60,6 +62,12 @@ pub struct Nodes {
     #[serde(skip)]
     pub hooks: BTreeMap<String, Hooks>,
     pub scope: Scope,
+    /// What the conductors run, where the API is pinned to an older release.
+    #[serde(rename = "release")]
+    series: Option<Series>,
+    /// The newest microversion that Ironic was last seen to offer.
+    #[serde(skip)]
+    pub offered: Option<u32>,
     /// Read the details only of the nodes that are asked about, and not of all that are unwell.
     #[serde(skip)]
     pub examines_on_request: bool,
@@ -98,6 +106,8 @@ impl Default for Nodes {
             conductor: None,
             hooks: BTreeMap::new(),
             scope: Scope::All,
+            series: None,
+            offered: None,
             examines_on_request: false,
             workers: 4,
             queue: 1024,
@@ -185,12 +195,31 @@ impl Watchdog {
 }
 
 impl Nodes {
+    /// Until Ironic has been read, this is the newest.
+    pub fn release(&self) -> Release {
+        self.offered.map_or(Release::NEWEST, Release::from).running(self.series)
+    }
+
+    /// The pool of the conductor that `ironic_conf` belongs to.
+    fn pool(&self) -> Option<WorkerPool> {
+        Some(WorkerPool::new(self.conductor.as_ref()?.pool, self.release(), self.series.is_some()))
+    }
+
+    pub fn pool_warnings(&self) -> impl Iterator<Item = String> {
+        let too_small = self.pool().filter(WorkerPool::is_too_small).map(|pool| {
+            format!("Ironic's own tasks can fill a pool of {}; raise workers_pool_size", pool.size)
+        });
+        let too_many = self.pool().map(|pool| pool.safe_cap()).filter(|safe| self.cap() > *safe).map(|safe| format!(
+   "max_in_flight is above {safe}, the most that is safe for this conductor's pool; lower it, or raise workers_pool_size"));
+        too_small.into_iter().chain(too_many)
+    }
+
     /// The most operations at the conductor that `ironic_conf` belongs to, or the only one.
     pub fn cap(&self) -> usize {
-        let derived = self
-            .conductor
-            .as_ref()
-            .map(|conductor| conductor.pool.safe_cap().min(conductor.max_concurrent_deploy.max(1)));
+        let derived =
+            self.conductor.as_ref().zip(self.pool()).map(|(conductor, pool)| {
+                pool.safe_cap().min(conductor.max_concurrent_deploy.max(1))
+            });
         self.max_in_flight.or(derived).unwrap_or(DEFAULT_CAP)
     }
 
@@ -211,8 +240,8 @@ impl Nodes {
 
     /// Where the cap comes from, in words.
     pub fn explain_cap(&self) -> String {
-        match &self.conductor {
-            Some(conductor) => conductor.pool.to_string(),
+        match self.pool() {
+            Some(pool) => pool.to_string(),
             None => format!(
                 "the conductor's pool is not known; a cap of {} assumes a workers_pool_size of {} or \
                  more. Set ironic_conf to derive it",
@@ -229,11 +258,11 @@ impl Nodes {
             return None;
         }
         let needed = WorkerPool::needed_for(wanted).size;
-        Some(match &self.conductor {
-            Some(conductor) if cap >= conductor.pool.safe_cap() => format!(
+        Some(match self.pool() {
+            Some(pool) if cap >= pool.safe_cap() => format!(
                 "the conductor's pool allows only {cap} operations at once; for all {wanted}, raise \
                  its workers_pool_size from {} to {needed}, restart it and reload the agent",
-                conductor.pool.size
+                pool.size
             ),
             _ => format!(
                 "max_in_flight allows only {cap} operations at once; all {wanted} would need a \
@@ -265,20 +294,7 @@ impl Nodes {
         let conf = paths.map(|paths| IronicConf::load(&paths, logins.env));
         let conf = conf.transpose().map_err(to_text)?;
         if let Some(conf) = &conf {
-            let pool = WorkerPool::from(conf);
             self.conductor = Some(conf.into());
-            if pool.is_too_small() {
-                warnings.push(format!(
-                    "Ironic's own tasks can jam a pool of {}; raise workers_pool_size",
-                    pool.size
-                ));
-            }
-            if self.cap() > pool.safe_cap() {
-                warnings.push(format!(
-                    "max_in_flight is above {}, the most that is safe for this conductor's pool; lower it, or raise workers_pool_size",
-                    pool.safe_cap()
-                ));
-            }
             self.watchdog.conductor = self.watchdog.conductor.take().or(conf.host.clone());
             warnings.extend(conf.warnings.iter().cloned());
         }

@@ -80,11 +80,15 @@ fn we_never_flood_the_conductor_the_cap_follows_from_ironic_conf() {
             &Env::new(),
         )
         .unwrap();
-        (config.nodes.unwrap().0.cap(), config.warnings.len())
+        let mut nodes = Nodes::clone(&config.nodes.unwrap().0);
+        nodes.offered = conductor.strip_prefix("# 1.").and_then(|minor| minor.parse().ok());
+        (nodes.cap(), nodes.pool_warnings().count())
     };
     // With real deploy steps on a busy host, 15 at once jammed a pool of 40, and 11 did not.
     assert_eq!(load("workers_pool_size = 40", ""), (11, 0));
     assert_eq!(load("", ""), (209, 0));
+    assert_eq!(load("# 1.82", ""), (61, 0));
+    assert_eq!(load("# 1.82", "release = '2023.1'"), (81, 0));
     assert_eq!(load("workers_pool_size = 40\nsync_power_state_workers = 2", ""), (17, 0));
     assert_eq!(load("max_concurrent_deploy = 10", ""), (10, 0));
     assert_eq!(load("workers_pool_size = 3", ""), (1, 1));

@@ -78,7 +78,8 @@ impl ConfPaths {
 #[derive(Clone, Debug, PartialEq)]
 pub struct IronicConf {
     pub host: Option<String>,
-    pub workers_pool_size: u32,
+    /// Its default depends on the release.
+    pub workers_pool_size: Option<u32>,
     pub reserved_workers_pool_percentage: u32,
     pub periodic_max_workers: u32,
     pub sync_power_state_workers: u32,
@@ -123,7 +124,7 @@ impl IronicConf {
         let heartbeat_timeout = ini.parsed("api", "ramdisk_heartbeat_timeout", number)?;
         Ok(Self {
             host: ini.text("default", "host")?,
-            workers_pool_size: conductor("workers_pool_size")?.unwrap_or(300),
+            workers_pool_size: conductor("workers_pool_size")?,
             reserved_workers_pool_percentage: conductor("reserved_workers_pool_percentage")?
                 .unwrap_or(5),
             periodic_max_workers: conductor("periodic_max_workers")?.unwrap_or(8),

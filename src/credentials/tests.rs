@@ -318,7 +318,7 @@ fn ironic_conf_is_read_as_oslo_config_reads_it() {
         [other]\nlist = a,\n  b\n; note\n[conductor]\nworkers_pool_size = 60\nsync_power_state_workers = 1\n";
     let found = conf(text, &env(&[("OS_CONDUCTOR__SYNC_POWER_STATE_WORKERS", "2")])).unwrap();
     assert_eq!(found.host.as_deref(), Some("c1.c1"));
-    assert_eq!((found.workers_pool_size, found.reserved_workers_pool_percentage), (60, 5));
+    assert_eq!((found.workers_pool_size, found.reserved_workers_pool_percentage), (Some(60), 5));
     assert_eq!((found.periodic_max_workers, found.sync_power_state_workers), (3, 2));
     assert_eq!((found.max_concurrent_deploy, found.max_concurrent_clean), (250, 50));
     assert!(found.warnings[0].ends_with(

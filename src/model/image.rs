@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::ready::is_http;
 use crate::text::is_uuid;
 
 /// What Ironic shows in place of a secret, a config drive or `image_url`.
@@ -96,6 +97,47 @@ impl InstanceInfo {
         self.text("image_os_hash_value").or(self.text("image_checksum"))
     }
 
+    /// The same image with its checksum in the keys that every ramdisk reads rightly. That of OpenStack
+    /// 2023.1 takes `image_checksum` for an MD5, and finds out after it has written the disk. `sum` is what
+    /// a checksum file has said. With `pins`, it takes the place of the file's address.
+    pub fn for_any_ramdisk(mut self, sum: Option<&str>, pins: bool) -> Self {
+        let Some(given) = self.checksum() else { return self };
+        let value = Value::from(sum.filter(|_| pins).unwrap_or(given));
+        match self.hash_algorithm(sum) {
+            Some("md5") | None => drop(
+                self.0.insert(
+                    if self.0.contains_key("image_os_hash_value") {
+                        "image_os_hash_value"
+                    } else {
+                        "image_checksum"
+                    }
+                    .into(),
+                    value,
+                ),
+            ),
+            Some(algorithm) => {
+                let algorithm = algorithm.into();
+                self.0.remove("image_checksum");
+                self.0.extend([
+                    ("image_os_hash_algo".into(), algorithm),
+                    ("image_os_hash_value".into(), value),
+                ]);
+            }
+        }
+        self
+    }
+
+    /// By what was given, by the length of the sum, or by the name of the checksum file.
+    pub fn hash_algorithm(&self, sum: Option<&str>) -> Option<&str> {
+        let checksum = sum.or(self.checksum())?;
+        let name = checksum.split('?').next()?.rsplit('/').next()?.to_lowercase();
+        let fits = |(algorithm, digits): &(&str, usize)| {
+            if is_http(checksum) { name.contains(algorithm) } else { checksum.len() == *digits }
+        };
+        let guess = [("md5", 32), ("sha256", 64), ("sha512", 128)].into_iter().find(fits);
+        self.text("image_os_hash_algo").or(guess.map(|(algorithm, _)| algorithm))
+    }
+
     /// The keys of Ironic's record that describe the image, without those that Ironic has derived.
     pub fn as_given(&self) -> Self {
         let mut given = self.0.clone();
@@ -141,7 +183,10 @@ impl InstanceInfo {
     /// Whether it has `value` for `key`. Ironic stores some numbers that it was given as text.
     pub fn shows(&self, key: &str, value: &Value) -> bool {
         let as_text = |value: &Value| value.as_str().map_or(value.to_string(), String::from);
-        self.visible(key).is_some_and(|shown| as_text(shown) == as_text(value))
+        let shown = self
+            .visible(key)
+            .or_else(|| self.visible("image_os_hash_value").filter(|_| key == "image_checksum"));
+        shown.is_some_and(|shown| as_text(shown) == as_text(value))
     }
 
     /// What makes this record say `wanted`, in which null removes a key. A new image leaves no key of
@@ -226,6 +271,24 @@ mod tests {
         assert_eq!(after(json!({"root_gb": 20}))["image_source"], "oci://a/old");
         assert!(old.loses_secret(&old.changes_to(&info(json!({"image_source": "oci://b/new"})))));
         assert!(!old.loses_secret(&old.changes_to(&info(json!({"image_source": "oci://a/new"})))));
+    }
+
+    #[test]
+    fn no_harm_unasked_a_sha_sum_is_sent_in_the_keys_that_an_old_ramdisk_reads() {
+        let (sha, md5) = ("a".repeat(64), "b".repeat(32));
+        let sent = |checksum: &str, sum, pins| {
+            json!(info(json!({"image_checksum": checksum})).for_any_ramdisk(sum, pins))
+        };
+        let hashed = |algorithm, value: &str| json!({"image_os_hash_algo": algorithm, "image_os_hash_value": value});
+        assert_eq!(sent(&sha, None, false), hashed("sha256", &sha));
+        assert_eq!(sent(&md5, None, false), json!({"image_checksum": md5}));
+        assert_eq!(
+            sent("http://a/SHA512SUMS", None, true),
+            hashed("sha512", "http://a/SHA512SUMS")
+        );
+        assert_eq!(sent("http://a/sums", Some(&sha), false), hashed("sha256", "http://a/sums"));
+        assert_eq!(sent("http://a/sums", Some(&sha), true), hashed("sha256", &sha));
+        assert_eq!(sent("http://a/sums", None, true), json!({"image_checksum": "http://a/sums"}));
     }
 
     #[test]

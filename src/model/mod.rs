@@ -7,6 +7,7 @@ pub mod image;
 pub mod node;
 pub mod order;
 pub mod ready;
+pub mod release;
 pub mod rollout;
 pub mod router;
 mod snapshot;
@@ -14,6 +15,7 @@ mod state;
 mod verb;
 
 pub use node::{Node, UNREADABLE, fill_in, is_possible_name};
+pub use release::{Feature, Release};
 pub use snapshot::Snapshot;
 pub use state::State;
 pub use verb::Verb;

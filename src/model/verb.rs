@@ -62,21 +62,6 @@ impl Verb {
         }
     }
 
-    /// The microversion, 1.N, that brought the verb for a node in `state`.
-    pub fn since(self, state: &State) -> u32 {
-        match (self, state) {
-            (Abort, State::DeployWait) => 110,
-            (Abort, State::InspectWait) => 41,
-            (Service, _) => 87,
-            (Unhold, _) => 85,
-            (Rescue | Unrescue, _) => 38,
-            (Adopt, _) => 17,
-            (Clean, _) => 15,
-            (Abort, _) => 13,
-            _ => 1,
-        }
-    }
-
     /// The provision state and target that mark a node while the verb is accepted and unsent.
     pub fn mark(self, from: &State) -> Option<(State, State)> {
         Some(match self {

@@ -64,7 +64,9 @@ impl Nodes {
         }
         lane.jobs.resize(settings.queue);
         lane.cache.set_scope(settings.scope.clone());
+        let offered = lane.settings.offered;
         lane.settings = settings;
+        Arc::make_mut(&mut lane.settings).offered = offered;
         lane.ironic = ironic;
         lane.reader.sweep_by(now);
     }
@@ -84,6 +86,10 @@ impl Nodes {
             pools.push((PoolKind::Hooks, limits::HOOKS_AT_ONCE + 1));
         }
         pools
+    }
+
+    pub fn settings(&self) -> &config::Nodes {
+        &self.0.settings
     }
 
     pub fn is_needed(&self) -> bool {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use super::membership;
 use super::registry::{Registry, Update};
 use super::router::Origin;
-use super::rules::goal::declared_by;
+use super::rules::goal::{PAIR_TAG, declared_by};
 use super::rules::inventory::{Inventory, Key};
+use crate::config;
 use crate::engine::Context;
-use crate::{config, store};
+use crate::store::{self, Kind};
 
-/// The update that adds the routers that tags declare, and removes those whose tag or server has
-/// gone. `None` without `discover_tag`.
+/// The update that adds the routers that tags declare, and removes those whose tag has
+/// gone, or whose server has gone with its ports. `None` without `discover_tag`.
 pub fn prepare(
     registry: &Registry,
     settings: &config::Routers,
@@ -46,7 +47,8 @@ pub fn prepare(
         })
         .filter(|(_, tags)| tags.contains(tag));
     let mut changed = Vec::new();
-    for (name, tags) in tagged.chain(being_replaced) {
+    let bereft = without_server(registry, settings, tag, inventory, &configured, context)?;
+    for (name, tags) in tagged.chain(being_replaced).chain(bereft) {
         let spec = declared_by(tag, model, &name, &tags);
         let is_known = registry.spec(&name) == Some((&spec, Origin::Tag));
         if found.insert(name) && !is_known {
@@ -54,4 +56,37 @@ pub fn prepare(
         }
     }
     membership::for_tags(registry, &found, &changed, settings, context).map(Some)
+}
+
+/// The discovered routers whose server is not listed although their ports are, or that another login
+/// has found. They stay, so that they need attention. Each comes with the tags that declared it.
+fn without_server(
+    registry: &Registry,
+    settings: &config::Routers,
+    tag: &str,
+    inventory: &Inventory,
+    configured: &BTreeSet<String>,
+    context: &Context,
+) -> Result<Vec<(String, Vec<String>)>, store::Error> {
+    let mut found = Vec::new();
+    for name in context.store.keys(Kind::Router)? {
+        if configured.contains(&name) || inventory.server(&name).is_some() {
+            continue;
+        }
+        let (record, spec) = (registry.record(&name, settings, context)?, registry.spec(&name));
+        let Some((_, server)) = record.server.filter(|(_, id)| inventory.server(id).is_none())
+        else {
+            continue;
+        };
+        let has_ports = inventory.ports.find(Key::Tag(&format!("{tag}:{name}"))).next().is_some();
+        let is_hidden =
+            spec.is_some() && record.place.is_some_and(|place| place != inventory.place);
+        if (has_ports || is_hidden) && !configured.contains(&server) {
+            let pair = spec
+                .and_then(|(spec, _)| spec.pair.as_ref())
+                .map(|pair| format!("{PAIR_TAG}{pair}"));
+            found.push((name, Vec::from_iter(pair)));
+        }
+    }
+    Ok(found)
 }

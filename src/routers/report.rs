@@ -347,7 +347,8 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, max_nics: usize, statu
             None,
         ));
     }
-    if is_at_rest && !record.reason.is_empty() && !(is_planned && status.dry_run) {
+    // A repair that is only planned mends nothing.
+    if (is_at_rest || is_planned) && !record.reason.is_empty() {
         let message = format!("{state}: {}", record.reason);
         status.attention.push(Finding {
             cause: router.cause(max_nics).map(|cause| cause.id.into()),

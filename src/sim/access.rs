@@ -42,7 +42,7 @@ fn owns(user: User, node: &Node) -> bool {
 
 impl Access {
     pub fn of(user: User, settings: &Settings) -> Self {
-        if user.has_system_scope {
+        if user.has_system_scope || settings.api < 87 && user.has_role("admin") {
             Self::Everything
         } else if settings.elevated_service && user.has_role("service") {
             Self::Service(user)

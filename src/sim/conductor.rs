@@ -239,7 +239,9 @@ impl Conductor {
         let entry = HistoryEntry { uuid, time: now, state: node.state, event: error.clone() };
         node.history.push_back(entry);
         node.last_error = Some(error);
-        if let Some(interval) = self.settings.power_sync_interval {
+        if let Some(interval) =
+            self.settings.power_sync_interval.filter(|_| self.settings.api >= 101)
+        {
             self.agenda.add(now + interval, (number, Event::PowerSync));
         }
     }

@@ -11,6 +11,8 @@ pub struct Host {
     pub group: String,
     pub killed: Option<Time>,
     workers: usize,
+    /// Up to OpenStack 2025.1, a thread ends with its work.
+    is_green: bool,
     heartbeat_timeout: Duration,
     threads: usize,
     busy: usize,
@@ -23,7 +25,16 @@ impl Host {
             _ => (format!("lab-conductor-{index}"), format!("group-{index}")),
         };
         let Settings { workers, heartbeat_timeout, .. } = *settings;
-        Self { name, group, killed: None, workers, heartbeat_timeout, threads: 0, busy: 0 }
+        Self {
+            name,
+            group,
+            killed: None,
+            workers,
+            is_green: settings.api < 101,
+            heartbeat_timeout,
+            threads: 0,
+            busy: 0,
+        }
     }
 
     /// Whether Ironic still lists it as alive.
@@ -34,7 +45,8 @@ impl Host {
     /// Admission counts idle threads too, and only an admitted job can retire one.
     pub fn is_jammed(&self) -> bool {
         let reserved = if self.workers < 40 { 0 } else { self.workers / 20 };
-        self.threads >= self.workers - reserved
+        let threads = if self.is_green { self.busy } else { self.threads };
+        threads >= self.workers - reserved
     }
 
     pub fn is_stalled(&self) -> bool {

@@ -13,7 +13,6 @@ use super::conductor::{Conductor, NoFreeWorker, Node, transition, working};
 use super::keystone::User;
 use crate::time::Time;
 
-const NEWEST: u32 = 115;
 /// How long Ironic retries a lock before it gives up.
 const LOCK_WAIT: Duration = Duration::from_secs(2);
 const SUMMARY: &str = "uuid,name,instance_uuid,maintenance,power_state,provision_state";
@@ -49,8 +48,9 @@ pub fn handle(
     caller: Result<User, Reply>,
     path: &[&str],
 ) -> Outcome {
+    let newest = settings.api;
     let version = json!({
-        "id": "v1", "status": "CURRENT", "min_version": "1.1", "version": format!("1.{NEWEST}"),
+        "id": "v1", "status": "CURRENT", "min_version": "1.1", "version": format!("1.{newest}"),
         "links": [{"href": call.url("/baremetal/v1/"), "rel": "self"}],
     });
     if let Some(login) = settings.http_basic.as_ref().filter(|_| path.len() > 1)
@@ -67,15 +67,16 @@ pub fn handle(
     };
     let asked = call.version("baremetal").or(call.header("x-openstack-ironic-api-version"));
     let minor = match asked.unwrap_or("1.1") {
-        "latest" => Some(NEWEST),
+        "latest" => Some(newest),
         asked => asked.strip_prefix("1.").and_then(|minor| minor.parse().ok()),
     };
     let reply = match (path, minor) {
         ([], _) => Reply::new(200, json!({"default_version": version, "versions": [version]})),
-        (_, Some(minor @ 1..=NEWEST)) => {
+        (_, Some(minor @ 1..)) if minor <= newest => {
             let outcome = match path {
                 ["v1"] => Reply::ok(json!({"id": "v1", "version": version})),
-                _ => Api { ironic, call, access, minor, max_limit: settings.max_limit }.route(path),
+                _ => Api { ironic, call, access, minor, newest, max_limit: settings.max_limit }
+                    .route(path),
             };
             let reply = outcome.unwrap_or_else(|refusal| refusal);
             reply.header("x-openstack-ironic-api-version", format!("1.{minor}"))
@@ -89,7 +90,7 @@ pub fn handle(
     };
     Ok(reply
         .header("x-openstack-ironic-api-minimum-version", "1.1")
-        .header("x-openstack-ironic-api-maximum-version", format!("1.{NEWEST}")))
+        .header("x-openstack-ironic-api-maximum-version", format!("1.{newest}")))
 }
 
 struct Api<'a> {
@@ -97,6 +98,8 @@ struct Api<'a> {
     call: &'a Call<'a>,
     access: Access,
     minor: u32,
+    /// It stands for the release.
+    newest: u32,
     max_limit: usize,
 }
 
@@ -172,6 +175,12 @@ impl Api<'_> {
         self.needs(78)?;
         self.authorize(Action::ReadHistory, number)?;
         let mut entries: Vec<_> = self.ironic.nodes[&number].history.iter().collect();
+        if let Some(marker) = self.call.param("marker") {
+            entries.retain(|entry| *entry.uuid > *marker);
+        }
+        if self.newest < 96 && self.call.param("sort_dir").is_some() {
+            return Err(error(400, "Unexpected arguments: sort_dir"));
+        }
         if self.call.param("sort_dir") == Some("desc") {
             entries.reverse();
         }
@@ -188,7 +197,8 @@ impl Api<'_> {
             }
             history.push(shown);
         }
-        Reply::ok(json!({"history": history}))
+        let next = (history.len() == self.limit()?).then_some("more");
+        Reply::ok(json!({"history": history, "next": next}))
     }
 
     /// Fake hardware needs no setting, so a test names what is to be rejected in `lab_invalid`.
@@ -446,7 +456,9 @@ impl Api<'_> {
                 illegal(verb, node)
             }
         };
-        let step = transition(node.state, verb).ok_or_else(refusal)?;
+        let is_too_new = node.state == "service failed"
+            && (verb == "abort" && self.newest < 101 || verb == "deleted" && self.newest < 96);
+        let step = transition(node.state, verb).filter(|_| !is_too_new).ok_or_else(refusal)?;
         if matches!(verb, "clean" | "service") && body[format!("{verb}_steps")].is_null() {
             let why = format!("is required when setting target provision state to {verb}");
             return Err(error(400, format!("\"{verb}_steps\" {why}")));
@@ -457,7 +469,7 @@ impl Api<'_> {
                 "Unable to process request at this time. The concurrent action limit for {work} \
                  has been reached. Please contact your administrator and try again later."
             );
-            return Err(error(503, why));
+            return Err(error(if self.newest < 87 { 500 } else { 503 }, why));
         }
         self.lock(number)?;
         if node.is("maintenance") && matches!(verb, "active" | "rebuild" | "clean" | "rescue") {

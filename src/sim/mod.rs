@@ -42,6 +42,8 @@ const LOG_ENTRIES: usize = 100_000;
 pub struct Settings {
     /// The source of every id.
     pub seed: u64,
+    /// The newest microversion of Ironic, 1.N, which stands for its release.
+    pub api: u32,
     /// At least one. Seeded nodes go to each in turn, and the controls act on the first.
     pub conductors: usize,
     /// Ironic's `workers_pool_size`.
@@ -85,6 +87,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             seed: 0,
+            api: 115,
             conductors: 1,
             workers: 300,
             max_limit: 1000,

@@ -145,7 +145,9 @@ impl Neutron {
             owner,
             network,
             mac: mac.unwrap_or_else(|| format!("fa:16:3e:{a:02x}:{b:02x}:{c:02x}")),
-            ip: format!("{prefix}.{high}.{low}"),
+            ip: given["fixed_ips"][0]["ip_address"]
+                .as_str()
+                .map_or(format!("{prefix}.{high}.{low}"), Into::into),
             device_id: String::new(),
             binding: Binding::None,
             plugged: false,

@@ -92,7 +92,7 @@ impl World {
     /// Another client's verb, which meets no faults. Returns Ironic's status.
     pub fn provision(&mut self, node: &str, target: &str) -> u16 {
         let request = http::Request::put(format!("/baremetal/v1/nodes/{node}/states/provision"))
-            .header("x-openstack-ironic-api-version", "1.110")
+            .header("x-openstack-ironic-api-version", "latest")
             .body(json!({"target": target}).to_string().into_bytes());
         // That client sees every node, whatever the agent's login does.
         let has_keystone = std::mem::take(&mut self.sim.settings.ironic_keystone);

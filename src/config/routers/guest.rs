@@ -97,7 +97,7 @@ impl GuestSection {
         if self.shell.is_some() && (has_login || self.port.is_some()) {
             return Err("`shell` replaces ssh; remove `user`, `key` and `port`, or `shell`".into());
         }
-        let push = self.push.unwrap_or(is_linux);
+        let push = self.push.unwrap_or(is_linux || self.configure.is_some());
         if self.driver != DriverName::Command && commands.iter().any(|command| command.is_some()) {
             return Err("guest commands need driver = \"command\"".into());
         }

@@ -107,7 +107,7 @@ pub struct NodeCache {
     steps: BTreeMap<String, TimedSteps>,
     /// `None` before the first reading.
     access: Option<Access>,
-    version: u32,
+
     has_been_swept: bool,
     /// Ironic's clock and ours, at one moment.
     clocks: Option<(Time, Time)>,
@@ -120,11 +120,6 @@ impl NodeCache {
 
     pub fn scope(&self) -> &Scope {
         &self.scope
-    }
-
-    /// Ironic's microversion is 1.this. Zero before the first reading.
-    pub fn version(&self) -> u32 {
-        self.version
     }
 
     pub fn has_been_swept(&self) -> bool {
@@ -220,7 +215,6 @@ impl NodeCache {
 
     /// Takes in what a reading says about Ironic itself.
     pub fn note_service(&mut self, reading: &Reading, now: Time) {
-        self.version = reading.version;
         if let Some(access) = &reading.access {
             self.access = Some(access.clone());
         }

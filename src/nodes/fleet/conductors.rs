@@ -243,7 +243,6 @@ pub mod tests {
         pub fn sweep_after(&mut self, pause: Duration, nodes: &[Node], context: &mut Context) {
             context.tick(context.now + pause);
             let mut reading = Reading::default();
-            reading.version = 90;
             reading.nodes.extend(nodes.iter().cloned().map(Arc::new));
             self.cache.note_service(&reading, context.now);
             self.cache.absorb(

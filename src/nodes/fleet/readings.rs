@@ -61,6 +61,11 @@ fn absorb(lane: &mut Owners, read: &Read, mut reading: Reading, context: &mut Co
         lane.conductors.note_health(reading.health.clone());
     }
     lane.cache.note_service(&reading, now);
+    if lane.settings.offered != Some(reading.version) {
+        Arc::make_mut(&mut lane.settings).offered = Some(reading.version);
+        log::info!("Ironic is {}", lane.settings.release());
+        lane.settings.pool_warnings().for_each(|warning| log::warn!("{warning}"));
+    }
     for (node, detail) in lane.cache.moves(&reading.nodes, read.asked) {
         if !lane.jobs.of_node(&node.uuid).any(|job| job.phase != Phase::Queued) {
             let (subject, id) = (node.label(), Some(&*node.uuid));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::engine::{Context, Notice};
-use crate::model::Node;
+use crate::model::{Feature, Node};
 use crate::nodes::fleet::cache::CachedNode;
 use crate::nodes::rules::ring::{Placement, is_named};
 use crate::nodes::rules::scope;
@@ -112,6 +112,10 @@ impl JamDetector {
     /// Returns when a sweep should see whether the conductor is idle.
     pub fn note_refusal(&mut self, view: View<'_>, uuid: &str, now: Time) -> Option<Time> {
         view.cache.find(uuid).filter(|cached| scope::contains(view.cache.scope(), &cached.node))?;
+        // A pool of green threads was merely full, and takes work again by itself.
+        if !view.settings.release().has(Feature::JammingPool) {
+            return None;
+        }
         // Only the local conductor can be restarted, so another's jam must not hide its own.
         let local = view.conductors.local(view.settings).map(|member| &member.hostname);
         let is_local = |uuid: &str| local.is_some() && view.placement(uuid).as_ref() == local;

@@ -300,7 +300,7 @@ impl Report<'_> {
         let live = load.conductors().filter(|(_, usage)| !usage.is_dead);
         status.nodes = Some(NodesStatus {
             lane,
-            api_version: (cache.version() > 0).then(|| format!("1.{}", cache.version())),
+            api_version: settings.offered.map(|_| format!("1.{}", settings.release().spoken())),
             max_in_flight: settings.cap(),
             current_cap: live.map(|(_, usage)| usage.cap).min().unwrap_or_default(),
             others_in_flight: self.0.view().others().count(),

@@ -8,7 +8,9 @@ use crate::call::{CallResult, Receipt};
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::nodes::Done;
 use crate::nodes::fleet::cache::CachedNode;
-use crate::nodes::rules::watchdog::{Conductor, NoRestart, Restarts, Trouble};
+use crate::nodes::rules::watchdog::{
+    Conductor, NoRestart, Restarts, Trouble, is_released_by_restart,
+};
 use crate::nodes::view::View;
 use crate::store::{self, Kind};
 use crate::time::Time;
@@ -159,7 +161,9 @@ fn local_conductor(view: View<'_>, jam: &JamDetector) -> Conductor {
     let local = view.conductors.local(view.settings).map(|member| &member.hostname);
     let is_local = |uuid: &str| local.is_none() || health.owners.get(uuid) == local;
     let is_local_orphan = |cached: &&CachedNode| {
-        cached.trouble.as_deref() == Some(&Trouble::Orphan) && is_local(&cached.node.uuid)
+        cached.trouble.as_deref() == Some(&Trouble::Orphan)
+            && is_released_by_restart(&cached.node, view.settings.release())
+            && is_local(&cached.node.uuid)
     };
     Conductor {
         running: local.is_some_and(|name| health.running.contains(name)),

@@ -126,7 +126,7 @@ pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Repair)> {
             steps.provide_repeats_wipe(node, by_default, cache.ironic_time(now))
         });
         let repair =
-            watchdog::repair(node, trouble, will_wipe, cache.version(), &settings.watchdog)?;
+            watchdog::repair(node, trouble, will_wipe, settings.release(), &settings.watchdog)?;
         Some((Arc::clone(node), repair))
     };
     cache.in_scope().filter_map(repair).collect()

@@ -1,26 +1,20 @@
 //! Reading what no listing shows of a node: its history, its validation and its ports.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use serde::Deserialize;
 use serde_json::Value;
 
+use super::history::{self, Event};
 use super::steps::{self, Record};
 use crate::call::Fault;
 use crate::model::image::InstanceInfo;
-use crate::model::{Node, State};
+use crate::model::{Feature, Node, Release, State};
 use crate::nodes::rules::case::{Details, Port};
 use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Reply;
 use crate::redact::without_secrets;
-use crate::time::Time;
 use crate::{limits, text};
-
-/// The microversion that brought the history.
-const HISTORY: u32 = 78;
-/// Ironic may record an error this long before it has cleaned up and stored the failed state.
-const CLEAN_UP_TIME: Duration = Duration::from_mins(30);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Depth {
@@ -51,15 +45,17 @@ pub fn read(api: &Api, version: u32, node: &Node, depth: Depth) -> Result<Detail
         return Ok(details);
     }
     let mut gaps = Vec::new();
-    if version >= HISTORY
+    if Release::from(version).has(Feature::History)
         && (node.provision_state.is_failed() || node.fault.is_some() || node.last_error.is_some())
     {
-        match last_error(api, &path, node) {
-            Ok(Some(Event { event: Some(error), created_at, .. })) => {
-                details.error = Some(readable(&error));
-                details.error_at = created_at;
+        match history::read(api, &node.uuid) {
+            Ok(events) => {
+                if let Some(Event { event: Some(error), created_at, .. }) =
+                    history::last_error(&events, node)
+                {
+                    (details.error, details.error_at) = (Some(readable(error)), *created_at);
+                }
             }
-            Ok(_) => {}
             Err(fault) => gaps.push(("history", fault)),
         }
     }
@@ -83,46 +79,6 @@ pub fn read(api: &Api, version: u32, node: &Node, depth: Depth) -> Result<Detail
         .map(|(what, fault)| format!("its {what} cannot be read: {fault}"))
         .collect();
     Ok(details)
-}
-
-#[derive(Clone, Deserialize)]
-struct Event {
-    created_at: Option<Time>,
-    severity: Option<String>,
-    event_type: Option<String>,
-    event: Option<String>,
-}
-
-/// The error that ended the node's last operation.
-fn last_error(api: &Api, path: &str, node: &Node) -> Result<Option<Event>, Fault> {
-    #[derive(Deserialize)]
-    struct History {
-        history: Vec<Event>,
-    }
-    let query = format!("detail=true&sort_dir=desc&limit={}", limits::HISTORY_EVENTS);
-    let History { history } = api.get(&format!("{path}/history?{query}"))?;
-    Ok(choose_error(&history, node).cloned())
-}
-
-/// `history` is newest first.
-fn choose_error<'a>(history: &'a [Event], node: &Node) -> Option<&'a Event> {
-    let kind = |event: &'a Event| event.event_type.as_deref().unwrap_or_default();
-    let is_recent = |event: &&'a Event| {
-        !kind(event).ends_with("_start")
-            && event.created_at.map(|at| at + CLEAN_UP_TIME) >= node.provision_updated_at
-    };
-    let errors = history
-        .iter()
-        .take_while(is_recent)
-        .filter(|event| event.severity.as_deref() == Some("ERROR"));
-    // The event that closes an operation only names its step. Power sync and later power changes have
-    // errors of their own, and Ironic gives the latter no type.
-    let is_about_power = |event: &'a Event| {
-        let text = event.event.as_deref().unwrap_or_default();
-        kind(event) == "monitoring" || text.starts_with("Failed to change power state")
-    };
-    let has_failed = node.provision_state.is_failed();
-    errors.min_by_key(|event| (kind(event).ends_with("_end"), has_failed && is_about_power(event)))
 }
 
 fn ports(api: &Api, path: &str) -> Result<Vec<Port>, Fault> {
@@ -190,50 +146,4 @@ pub fn count_images(api: &Api) -> Result<BTreeMap<Box<str>, usize>, Fault> {
     let path = "/v1/nodes?fields=uuid,instance_info&provision_state=active&maintenance=false";
     api.scan(path, limits::PAGE_ITEMS, |node: &Listed| &node.uuid, page, &mut count)?;
     Ok(counts)
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    #[test]
-    fn the_error_is_that_of_the_last_operation_and_not_its_closing_event_or_power_sync() {
-        let node = Node {
-            provision_state: State::DeployFailed,
-            provision_updated_at: Some("2026-01-01T10:00:00".parse().unwrap()),
-            ..Node::default()
-        };
-        let chosen = |events: &[(&str, &str)]| {
-            let event = |(time, kind): &(&str, &str)| json!({"created_at": format!("2026-01-01T{time}:00"), "severity": "ERROR", "event_type": kind});
-            let history: Vec<Event> =
-                serde_json::from_value(events.iter().map(event).collect()).unwrap();
-            choose_error(&history, &node).and_then(|event| event.event_type.clone())
-        };
-        assert_eq!(
-            chosen(&[("11:00", "monitoring"), ("10:00", "deployment_end"), ("09:59", "deploying")])
-                .unwrap(),
-            "deploying"
-        );
-        assert_eq!(
-            chosen(&[
-                ("10:00", "deployment_end"),
-                ("09:58", "deployment_start"),
-                ("09:57", "cleaning")
-            ])
-            .unwrap(),
-            "deployment_end"
-        );
-        assert_eq!(chosen(&[("08:00", "cleaning")]), None);
-
-        let event = |kind: &str, text: &str| Event {
-            created_at: node.provision_updated_at,
-            severity: Some("ERROR".into()),
-            event_type: Some(kind.into()),
-            event: Some(text.into()),
-        };
-        let history = [event("UNKNOWN", "Failed to change power state"), event("deploying", "why")];
-        assert_eq!(choose_error(&history, &node).unwrap().event.as_deref(), Some("why"));
-    }
 }

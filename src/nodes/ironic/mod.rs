@@ -2,6 +2,7 @@
 
 mod conductors;
 mod details;
+mod history;
 pub mod images;
 mod inquiry;
 mod reader;
@@ -23,7 +24,8 @@ use crate::credentials::Service;
 use crate::http::{Method, Transport};
 use crate::model::image::Changes;
 use crate::model::order::{Order, Payload};
-use crate::model::{Node, Verb};
+use crate::model::release::SPOKEN;
+use crate::model::{Node, Release, Verb};
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::{Reply, Session};
@@ -33,21 +35,17 @@ pub use inquiry::{Answers, ImageFrom, Inquiry, Validation};
 use reader::Reader;
 pub use reader::{Memory, ReadError, Reading, Wanted};
 
-/// The oldest microversion with field selection and today's states, and the newest with anything
-/// that we use.
-const VERSIONS: (u32, u32) = (11, 110);
-
 /// The value of `fields=` for a server of `version`, from names that each have their first version.
 fn fields(known: &[(u32, &str)], version: u32) -> String {
     let offered = known.iter().filter(|(since, _)| *since <= version).map(|(_, names)| *names);
     offered.collect::<Vec<_>>().join(",")
 }
 
-/// One page of a listing of nodes or conductors.
+/// One page of a listing of nodes, conductors or events.
 fn page<T: DeserializeOwned>(api: &Api, reply: &Reply) -> Result<Page<T>, Fault> {
     #[derive(Deserialize)]
     struct Listing<T> {
-        #[serde(alias = "conductors")]
+        #[serde(alias = "conductors", alias = "history")]
         nodes: Vec<T>,
         next: Option<String>,
     }
@@ -59,7 +57,7 @@ pub struct Ironic {
     api: Api,
     /// For the servers of images, which get none of the cloud's credentials.
     web: Arc<dyn Transport>,
-    /// Zero until it is negotiated.
+    /// The newest microversion that Ironic offers. Zero until it has been asked.
     version: AtomicU32,
 }
 
@@ -99,17 +97,20 @@ impl Ironic {
             let offer = minor("min_version").zip(minor("version"));
             let (min, max) =
                 offer.ok_or(Fault::NotSent("the address does not answer as Ironic does".into()))?;
-            if max < VERSIONS.0 {
+            if max < SPOKEN.0 {
                 return Err(Fault::NotSent(format!(
                     "Ironic offers API version 1.{max}, and 1.{} is needed",
-                    VERSIONS.0
+                    SPOKEN.0
                 )));
             }
-            version = max.min(VERSIONS.1).max(min);
+            version = max.max(min);
             self.version.store(version, Relaxed);
         }
         Ok((
-            self.api.with_header("x-openstack-ironic-api-version", format!("1.{version}")),
+            self.api.with_header(
+                "x-openstack-ironic-api-version",
+                format!("1.{}", Release::from(version).spoken()),
+            ),
             version,
         ))
     }

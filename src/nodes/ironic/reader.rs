@@ -12,7 +12,7 @@ use crate::call::Fault;
 use crate::config::Scope;
 use crate::http::Method;
 use crate::limits;
-use crate::model::{Node, State, UNREADABLE, is_possible_name};
+use crate::model::{Feature, Node, Release, State, UNREADABLE, is_possible_name};
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::ring::Ring;
 use crate::nodes::rules::scope;
@@ -40,11 +40,6 @@ const FIELDS: [(u32, &str); 10] = [
     (65, "lessee"),
     (82, "shard"),
 ];
-
-/// The microversion that brought `/v1/conductors` and a node's `conductor`.
-const CONDUCTORS: u32 = 49;
-/// From this microversion on, a listing has child nodes only if it asks for them.
-const CHILD_NODES: u32 = 83;
 
 #[derive(Debug, Default)]
 pub struct Reading {
@@ -167,7 +162,7 @@ impl<'a> Reader<'a> {
         let (version, filter) = (self.reading.version, self.filter(false));
         let Reading { nodes, ring, health, steps, .. } = &mut self.reading;
         *steps = steps::read(self.api, version, &filter, nodes)?;
-        if version >= CONDUCTORS && health.error.is_none() {
+        if Release::from(version).has(Feature::Conductors) && health.error.is_none() {
             *health = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
                 .unwrap_or_else(Health::unreadable);
         }
@@ -235,6 +230,10 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
+    fn has(&self, feature: Feature) -> bool {
+        Release::from(self.reading.version).has(feature)
+    }
+
     /// The project that the login is scoped to, if it is.
     fn project(&self) -> Result<Option<Arc<str>>, Fault> {
         Ok(self.api.session.identity()?.project_id.map(Into::into))
@@ -261,7 +260,7 @@ impl<'a> Reader<'a> {
         self.reading.access = Some(match fault.status() {
             Some(403) => limited,
             // Releases that have no list of conductors hide no nodes.
-            _ if self.reading.version < CONDUCTORS => Access::Everything,
+            _ if !self.has(Feature::Conductors) => Access::Everything,
             // The last answer may be out of date, so it cannot prove that a node is gone.
             _ if limited.hides_nodes() && !self.reading.missing.is_empty() => return Err(fault),
             _ => {
@@ -357,7 +356,7 @@ impl<'a> Reader<'a> {
             self.reading.missing.insert(name);
             return Ok(());
         }
-        let conductor = if self.reading.version >= CONDUCTORS { ",conductor" } else { "" };
+        let conductor = if self.has(Feature::Conductors) { ",conductor" } else { "" };
         let path = format!("/v1/nodes/{}?fields={}{conductor}", escape(&name), self.fields);
         match self.api.find(&path).map(|found| found.map(item::read)) {
             Ok(Some(Err(odd))) => self.reading.unreadable.push((name, odd.fault("node"))),
@@ -437,8 +436,9 @@ fn stand_in(odd: Odd) -> Result<Node, Fault> {
     })
 }
 
+/// From some release on, a listing has child nodes only if it asks for them.
 pub fn children(version: u32) -> &'static str {
-    if version >= CHILD_NODES { "&include_children=true" } else { "" }
+    if Release::from(version).has(Feature::ChildNodes) { "&include_children=true" } else { "" }
 }
 
 /// Whether a node that runs no operation is locked, or is available and claimed.

@@ -7,7 +7,7 @@ use crate::api::Submission;
 use crate::model::image::InstanceInfo;
 use crate::model::ready::{Probe, is_http};
 use crate::model::rollout::{Groups, Options};
-use crate::model::{Node, Verb};
+use crate::model::{Feature, Node, Verb};
 use crate::nodes::ironic::{Answers, ImageFrom, Inquiry, Validation};
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
@@ -125,6 +125,15 @@ impl Preflight<'_> {
             }
             None => ImageFacts::default(),
         };
+        let (image, from) = self.image(candidate, node);
+        let is_unclear =
+            image.checksum().is_some() && image.hash_algorithm(facts.sum.as_deref()).is_none();
+        if is_unclear
+            && from == ImageFrom::Request
+            && !self.view.settings.release().has(Feature::ShaChecksums)
+        {
+            return Err("this release's ramdisk has to be told the checksum's algorithm, and the agent cannot tell it from the file; give the sum itself".into());
+        }
         let outage = self.checks_nodes() && self.view.conductors.health().is_unserved(node);
         let objection = (answers.runbook_fault.clone())
             .or(outage.then(|| "no running conductor serves it; start one".into()))

@@ -329,7 +329,7 @@ impl<'a> Screening<'a> {
             if cache.access().is_only_lessee_of(node) {
                 return Err(Outcome::Refused.because("another project owns it; ask its owner"));
             }
-            return recovery::plan(case, wanted, cache.version()).map(Some);
+            return recovery::plan(case, wanted).map(Some);
         }
         if candidate.row.is_some()
             && let Some(steps) = recovery::repeat(case, order.verb)
@@ -341,7 +341,7 @@ impl<'a> Screening<'a> {
             is_named: candidate.target.is_named,
         };
         let known = machines::standing(&node.uuid, self.context).digests(node);
-        admission::check(&request, node, &known, cache.version()).map(|()| None)
+        admission::check(&request, node, &known, self.view.settings.release()).map(|()| None)
     }
 }
 

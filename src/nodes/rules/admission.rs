@@ -1,7 +1,7 @@
 //! Whether a request makes sense for a node. Whether there is room for it is the queue's decision.
 
 use super::evidence::{Digests, Given};
-use crate::model::{Node, State, Verb};
+use crate::model::{Node, Release, State, Verb};
 use crate::outcome::{Outcome, Verdict};
 
 /// One request for one node.
@@ -11,13 +11,13 @@ pub struct Request<'a> {
     pub is_named: bool,
 }
 
-/// `Ok` if the request may be queued for `node`, on a server whose microversion is 1.`version`.
+/// `Ok` if the request may be queued for `node`.
 /// `known` is what the agent has sent to the node.
 pub fn check(
     request: &Request<'_>,
     node: &Node,
     known: &Digests,
-    version: u32,
+    release: Release,
 ) -> Result<(), Verdict> {
     let Given { order, payload, .. } = request.given;
     let (verb, state) = (order.verb, &node.provision_state);
@@ -59,7 +59,7 @@ pub fn check(
         let allowed: Vec<_> = state
             .verbs()
             .iter()
-            .filter(|verb| is_legal(**verb, node))
+            .filter(|verb| is_legal(**verb, node) && release.takes(**verb, state).is_ok())
             .map(Verb::to_string)
             .collect();
         let allowed = if allowed.is_empty() { "no verb".into() } else { allowed.join(", ") };
@@ -70,14 +70,9 @@ pub fn check(
     if let Some(reason) = order.dropped_step(payload) {
         return refuse(reason);
     }
-    let name = verb.to_string();
-    let too_new = order.features(payload).find(|(_, since)| *since > version);
-    match too_new.unwrap_or((&name, verb.since(state))) {
-        (what, since) if since > version => refuse(format!(
-            "{what} needs API version 1.{since} here, and this Ironic offers 1.{version}"
-        )),
-        _ => Ok(()),
-    }
+    let has_features =
+        order.features(payload).try_for_each(|(what, since)| release.offers(what, since));
+    has_features.and(release.takes(verb, state)).or_else(refuse)
 }
 
 /// The flags with which an operator says "not this node". Whoever works on a node in maintenance may

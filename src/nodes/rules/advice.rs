@@ -4,7 +4,7 @@ use super::case::Case;
 use super::watchdog::Trouble;
 use crate::model::diagnosis::{Symptom, Tool};
 use crate::model::erasure::Erasure;
-use crate::model::{Node, State, Verb, is_possible_name};
+use crate::model::{Feature, Node, State, Verb, is_possible_name};
 use crate::outcome::Advice;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,6 +118,7 @@ fn rollout_steps(case: Case<'_>) -> Vec<NextStep> {
 
 fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
     let node = case.node;
+    let release = case.settings.release();
     let is_orphan = case.trouble == Some(&Trouble::Orphan);
     let after_cleaning = || {
         let mut verbs = vec![(Verb::Manage, "Take it back to manageable.")];
@@ -145,15 +146,28 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
         State::RescueFailed | State::UnrescueFailed => {
             vec![(Verb::Unrescue, "Boot its own system again.")]
         }
+        State::ServiceFailed if !release.has(Feature::AbortOfService) => {
+            vec![(
+                Verb::Service,
+                "Service it again, which is the only way back to active on this release. Any harmless step will do.",
+            )]
+        }
         State::ServiceFailed => {
             vec![(Verb::Abort, "Give up the servicing, which makes it active again.")]
         }
-        State::DeployWait => vec![(
-            Verb::Abort,
-            "If it is really stuck, end the wait. Before API version 1.110, only undeploy does that.",
-        )],
+        State::DeployWait if !release.has(Feature::AbortOfDeploy) => {
+            vec![(
+                Verb::Undeploy,
+                "If it is really stuck, end the wait. On this release, only undeploy does that.",
+            )]
+        }
         state if state.is_waiting() => vec![(Verb::Abort, "If it is really stuck, end the wait.")],
         state if state.is_held() => vec![(Verb::Unhold, "Let it go on.")],
+        _ if case.symptom() == Some(Symptom::Failed) => {
+            let is_off = node.power_state.as_deref() == Some("power off");
+            let text = "Ironic may keep an error after its cause has gone. Asking for the power state that the node has tries the BMC, and clears the error.";
+            vec![(if is_off { Verb::PowerOff } else { Verb::PowerOn }, text)]
+        }
         _ => Vec::new(),
     }
 }
@@ -204,6 +218,7 @@ fn command(action: Action, nodes: &[&str], tool: &Tool) -> String {
         _ => "baremetal node".into(),
     };
     let (words, flags) = match action {
+        Action::Verb(verb @ Verb::Service) => (verb.to_string(), " --service-steps STEPS.json"),
         Action::Verb(verb) => (verb.to_string(), ""),
         Action::OverrideOwner(verb) if *tool == Tool::Pointsman => {
             (verb.to_string(), " --override-owner")

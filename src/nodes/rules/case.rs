@@ -214,7 +214,10 @@ impl<'a> Case<'a> {
     fn has_error_at_rest(self) -> bool {
         let Some(error) = self.node.last_error.as_deref() else { return false };
         let state = &self.node.provision_state;
+        // Ironic ends the maintenance of a power failure once the BMC answers, and may keep the error.
+        let is_mended = error.starts_with("During sync_power_state") && self.node.fault.is_none();
         !self.node.was_refused()
+            && !is_mended
             && (matches!(state, State::Enroll | State::Available | State::Active | State::Rescue)
                 || *state == State::Manageable && error.contains("power state"))
     }

@@ -2,7 +2,7 @@
 
 use super::case::{Case, Wait};
 use super::steps::Ramdisk;
-use super::watchdog::Trouble;
+use super::watchdog::{Trouble, is_released_by_restart};
 use crate::model::State;
 use crate::model::diagnosis::Symptom;
 
@@ -83,6 +83,16 @@ static CAUSES: &[Cause] = &[
         applies: |case| matches!(case.trouble, Some(Trouble::DeadLock(_))),
         summary: "a conductor died holding the lock",
         advice: "Start that conductor again: its restart clears its locks. Disks are kept.",
+        remedy: Remedy::Mend,
+    },
+    Cause {
+        id: "stranded_in_servicing",
+        applies: |case| {
+            case.trouble == Some(&Trouble::Orphan)
+                && !is_released_by_restart(case.node, case.settings.release())
+        },
+        summary: "no conductor holds it, and on this release a restart does not release a servicing",
+        advice: "No request moves it. Upgrade Ironic to 2025.1, or set its provision_state to 'service failed' in Ironic's database. Disks are kept.",
         remedy: Remedy::Mend,
     },
     Cause {

@@ -31,6 +31,14 @@ pub fn verdict(
         && !has_interrupted(verb, &before.state, node)
     {
         Outcome::Failed.because(format!("it went on to {state} before the abort took effect"))
+    } else if verb == Verb::Abort
+        && before.state == State::ServiceWait
+        && *state == State::ServiceFailed
+    {
+        // Up to OpenStack 2025.1, that is where an abort leads.
+        Outcome::Succeeded.because(format!(
+            "{state}, and still in its ramdisk; `pointsman explain` gives the way back"
+        ))
     } else if verb.has_reached(node) && !has_failed_service(verb, before, node) {
         let is_unsure = node.is_redacted && verb == Verb::Service;
         let caveat = if is_unsure { "; an abort by others is hidden from this login" } else { "" };

@@ -11,7 +11,7 @@ use crate::model::{State, Verb};
 use crate::outcome::{Outcome, Verdict};
 
 /// The calls that take the node where `wanted` says. With no goal, they destroy nothing.
-pub fn plan(case: Case<'_>, wanted: &Recovery, version: u32) -> Result<Repair, Verdict> {
+pub fn plan(case: Case<'_>, wanted: &Recovery) -> Result<Repair, Verdict> {
     let (node, state) = (case.node, &case.node.provision_state);
     let refuse = |reason: String| Err(Outcome::Refused.because(reason));
     let Some(cause) = cause::diagnose(case) else {
@@ -57,8 +57,14 @@ pub fn plan(case: Case<'_>, wanted: &Recovery, version: u32) -> Result<Repair, V
     {
         return refuse(format!("it would be offered unwiped: {why}"));
     }
-    if verb.since(state) > version {
-        return refuse(format!("{verb} needs API version 1.{} here", verb.since(state)));
+    // The whole path is checked before its first step.
+    let release = case.settings.release();
+    release.takes(verb, state).map_err(|why| Outcome::Refused.because(why))?;
+    if then == Some(Verb::Provide) && node.retired {
+        return refuse(
+            "it is retired, so Ironic would not make it available; recover it --to manageable"
+                .into(),
+        );
     }
     Ok(Repair { prepare: node.maintenance.then_some(Prepare::EndMaintenance), verb, then })
 }

@@ -45,9 +45,10 @@ impl Refusal {
             500 if says(&["Unable to establish connection", "MessagingTimeout"]) => {
                 Self::ConductorUnreachable
             }
+            // OpenStack 2023.1 answers 500.
+            500 | 503 if says(&["concurrent action limit"]) => Self::ConcurrencyLimit,
             500 => Self::ServerError,
             503 if says(&["free conductor workers"]) => Self::NoWorker,
-            503 if says(&["concurrent action limit"]) => Self::ConcurrencyLimit,
             503 if says(&["temporarily unavailable"]) => Self::NoConductor,
             503 => Self::ProxyOverloaded,
             _ => Self::NoAnswer,

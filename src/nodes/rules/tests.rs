@@ -142,7 +142,8 @@ fn no_harm_unasked_a_state_that_we_do_not_know_takes_no_verb() {
     for verb in [Verb::Undeploy, Verb::Delete, Verb::PowerOff] {
         let given = Given { order: &Order::plain(verb), payload: &Payload::default(), salt: "" };
         let request = admission::Request { given, is_named: true };
-        let refusal = admission::check(&request, &node, &Default::default(), 110).unwrap_err();
+        let refusal =
+            admission::check(&request, &node, &Default::default(), 110.into()).unwrap_err();
         assert!(refusal.outcome == Outcome::Refused && refusal.reason.contains("levitating"));
     }
 }
@@ -157,7 +158,7 @@ fn no_harm_unasked_repairs_never_undeploy_an_active_node_or_skip_a_wipe() {
         let trouble = watchdog::diagnose(node, observed, second(1_000_000), &settings.watchdog)?;
         let steps = Steps { cleaning: Cleaning::Automated, ..Steps::default() };
         let will_wipe = steps.provide_repeats_wipe(node, Some(true), second(2));
-        watchdog::repair(node, &trouble, will_wipe, 110, &settings.watchdog)
+        watchdog::repair(node, &trouble, will_wipe, 110.into(), &settings.watchdog)
             .map(|it| (it.prepare, it.verb, it.then))
     };
     for state in State::KNOWN {

@@ -11,7 +11,7 @@ use crate::budget::{Budget, Cooling};
 use crate::config::Watchdog;
 use crate::hold::Hold;
 use crate::model::diagnosis::Symptom;
-use crate::model::{Node, State, Verb};
+use crate::model::{Feature, Node, Release, State, Verb};
 use crate::time::{Time, format_duration};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -53,6 +53,11 @@ impl Trouble {
 
 pub fn looks_orphaned(node: &Node) -> bool {
     node.provision_state.is_working() && node.reservation.is_none() && !node.is_redacted
+}
+
+/// Whether a restart of its conductor fails an orphan, and so frees it.
+pub fn is_released_by_restart(node: &Node, release: Release) -> bool {
+    node.provision_state != State::Servicing || release.has(Feature::ServiceRecovery)
 }
 
 /// What earlier readings add to the latest one of a node.
@@ -118,7 +123,7 @@ pub fn repair(
     node: &Node,
     trouble: &Trouble,
     will_wipe: bool,
-    version: u32,
+    release: Release,
     rules: &Watchdog,
 ) -> Option<Repair> {
     let state = &node.provision_state;
@@ -129,6 +134,8 @@ pub fn repair(
         return None;
     }
     let (verb, then) = match trouble {
+        // There the abort would leave a node that serves failed, and running the ramdisk.
+        _ if *state == State::ServiceWait && !release.has(Feature::AbortOfService) => return None,
         _ if trouble.is_overdue() && rules.abort_overdue && state.is_waiting() => {
             (Verb::Abort, None)
         }
@@ -139,7 +146,7 @@ pub fn repair(
         _ => return None,
     };
     let prepare = node.maintenance.then_some(Prepare::EndMaintenance);
-    (verb.since(state) <= version).then_some(Repair { prepare, verb, then })
+    release.takes(verb, state).is_ok().then_some(Repair { prepare, verb, then })
 }
 
 /// What the repairs of one node have cost.

@@ -302,7 +302,9 @@ impl<'a> Dispatch<'a> {
         sending.note_image(&wanted, standing.replacement, node, self.context.now);
         sending.send(node);
         let former = sending.former.clone().unwrap_or_default();
-        let changes = former.changes_to(&wanted);
+        // All nodes of a rollout get the image that its checksum file named when it was accepted.
+        let changes = former
+            .changes_to(&wanted.for_any_ramdisk(job.image_sum.as_deref(), job.clearance.is_some()));
         sending.digests = digests;
         sending.loses_secret = former.loses_secret(&changes);
         self.lane.jobs.update(job.id, self.context, |job| *job = sending);

@@ -83,24 +83,40 @@ impl Neutron {
 
     pub fn routers(&self) -> Result<Vec<Named>, Fault> {
         let fields = ["id", "name", "admin_state_up", "routes", "external_gateway_info"];
-        self.list("routers", &fields, |router| &router.id)
+        self.list_readable("routers", &fields, |router| &router.id)
     }
 
     pub fn networks(&self) -> Result<Vec<Named>, Fault> {
-        self.list("networks", &NETWORK_FIELDS, |network| &network.id)
+        self.list_readable("networks", &NETWORK_FIELDS, |network| &network.id)
     }
 
     pub fn disabled_networks(&self) -> Result<Vec<Named>, Fault> {
         let path = listing("networks", &NETWORK_FIELDS) + &query([("admin_state_up", "false")]);
-        self.0.list_linked(&path, "networks", |network: &Named| &network.id)
+        let mut networks = Vec::new();
+        self.0.scan_linked(&path, "networks", |network: &Named| &network.id, &mut |network| {
+            networks.push(network)
+        })?;
+        Ok(networks)
+    }
+
+    /// An item that cannot be read is left out. That blocks only the routers that need it.
+    fn list_readable<T: DeserializeOwned>(
+        &self,
+        kind: &str,
+        fields: &[&str],
+        id: fn(&T) -> &str,
+    ) -> Result<Vec<T>, Fault> {
+        let mut items = Vec::new();
+        self.0.scan_linked(&listing(kind, fields), kind, id, &mut |item| items.push(item))?;
+        Ok(items)
     }
 
     pub fn subnets(&self) -> Result<Vec<Subnet>, Fault> {
-        self.list("subnets", &[], |subnet| &subnet.id)
+        self.list_readable("subnets", &[], |subnet| &subnet.id)
     }
 
     pub fn floating_ips(&self) -> Result<Vec<FloatingIp>, Fault> {
-        self.list("floatingips", &[], |ip| &ip.id)
+        self.0.list_linked(&listing("floatingips", &[]), "floatingips", |ip: &FloatingIp| &ip.id)
     }
 
     pub fn has_network(&self, id: &str) -> Result<bool, Fault> {
@@ -152,14 +168,5 @@ impl Neutron {
     ) -> CallResult {
         let api = self.0.with_header("if-match", format!("revision_number={revision}"));
         api.change(method, &port_path(port), body)
-    }
-
-    fn list<T: DeserializeOwned>(
-        &self,
-        kind: &str,
-        fields: &[&str],
-        id: fn(&T) -> &str,
-    ) -> Result<Vec<T>, Fault> {
-        self.0.list_linked(&listing(kind, fields), kind, id)
     }
 }

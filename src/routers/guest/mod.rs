@@ -79,6 +79,9 @@ impl GuestClient {
                     let forget = self.host_key.forget_command();
                     why = format!("{HOST_KEY_CHANGED}; if you know why, run `{forget}`");
                 }
+                if is_ssh && why.contains("rather than the user") {
+                    why += "; set that as `user` in [routers.guest]";
+                }
                 return Guest::Silent(why);
             }
         };

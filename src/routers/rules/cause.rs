@@ -3,6 +3,7 @@
 use super::change::Change;
 use super::facts::{Guest, HOST_KEY_CHANGED, KERNEL_PANIC, View};
 use super::goal::Goal;
+use super::linux::Warning;
 use super::ports::Diagnosis;
 use super::record::Record;
 use super::traffic::Traffic;
@@ -68,6 +69,10 @@ causes! {
     PORT_SECURITY: "port_security", "port security drops what it forwards", "";
     FIREWALL: "guest_firewall", "a firewall in its guest drops what it forwards",
         "Let the router's traffic through the guest's firewall; `nft list ruleset` and `iptables -S FORWARD` show its rules.";
+        GATEWAY_SILENT: "gateway_silent", "the WAN's gateway does not answer",
+        "Check the gateway itself, and the external network between it and the compute host.";
+    CONNTRACK_FULL: "conntrack_full", "the connection table of its guest is full",
+        "Find the host that opens so many connections, or raise net.netfilter.nf_conntrack_max in the guest.";
     OTHER: "other", "something else is in the way", "";
 }
 
@@ -85,8 +90,15 @@ pub fn diagnose(
 ) -> Option<&'static Cause> {
     match record.state {
         State::Configured if record.reason.is_empty() => return None,
-        State::Configured if !traffic.linux.dropped_versions.is_empty() => return Some(&FIREWALL),
-        State::Configured => return Some(&PORT_SECURITY),
+        State::Configured => {
+            return Some(match traffic.linux.warnings.first() {
+                Some(Warning::SilentGateway(_)) => &GATEWAY_SILENT,
+                Some(Warning::ConntrackFull) => &CONNTRACK_FULL,
+                Some(Warning::Firewall(_)) => &FIREWALL,
+                None if traffic.lacks_forwardings => &ROUTING,
+                None => &PORT_SECURITY,
+            });
+        }
         State::Debug => return Some(&DEBUG),
         State::Rebooting | State::Replacing if view.server.is_some() => return Some(&NEW_VM),
         _ if goal.refusal.is_some() => return Some(&UNRESOLVED),

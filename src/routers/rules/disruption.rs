@@ -98,6 +98,7 @@ pub(super) fn start_stage(
         disruption.earlier_rebuild = view.last_rebuild().map(|action| action.request_id.clone());
     }
     machine.record.vms_made += u32::from(change.makes_vm());
+    machine.record.is_push_charged = true;
     let state = if stage == Stage::Rebooting { State::Rebooting } else { State::Replacing };
     machine.enter(state, change.to_string(), Next::Call(change))
 }

@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::facts::{Nic, Port, Subnet, View};
+use super::facts::{FloatingIp, Nic, Port, Subnet, View};
 use super::goal::{Goal, Slot};
 use super::inventory::{Inventory, Key};
 use crate::config::Router;
@@ -28,6 +28,8 @@ pub struct Document {
     head: Value,
     networks: Vec<(Slot, Value)>,
     is_from_one_sweep: bool,
+    /// Its floating IPs have port forwardings, for which this driver has no words.
+    pub lacks_forwardings: bool,
 }
 
 impl Document {
@@ -101,6 +103,17 @@ impl Document {
                     None => kind == NetworkType::External,
                 });
             }
+            // Of a pair that shares the gateway by VRRP, only one guest shows it at a time.
+            if is_linux
+                && kind == NetworkType::Internal
+                && entry["wan"] == false
+                && spec.pair.is_none()
+            {
+                let vacant = vacant_gateways(inventory, &network.id, &subnets, &holders);
+                if !vacant.is_empty() {
+                    entry["vacant_gateways"] = json!(vacant);
+                }
+            }
             if kind == NetworkType::Management && network.external {
                 external_management = Some(networks.len());
             }
@@ -126,6 +139,7 @@ impl Document {
             .filter_map(|ip| Some((&ip.floating_ip_address, ip.fixed_ip_address.as_ref()?)))
             .collect();
         floating.sort();
+        let forwardings = port_forwardings(ours.map_or(&[], Vec::as_slice));
         let mut head = json!({
             "tenant_id": goal.project, "hostname": spec.name, "asn": ASN, "neighbor_asn": ASN,
             "default_v4_gateway": gateway.unwrap_or_default(),
@@ -133,8 +147,16 @@ impl Document {
         });
         if is_linux {
             head["routing"] = routing(inventory, spec, goal);
+            if !forwardings.is_empty() {
+                head["routing"]["port_forwardings"] = json!(forwardings);
+            }
         }
-        Ok(Self { head, networks, is_from_one_sweep: true })
+        Ok(Self {
+            head,
+            networks,
+            is_from_one_sweep: true,
+            lacks_forwardings: !is_linux && !forwardings.is_empty(),
+        })
     }
 
     /// The gateways of its internal subnets that are not the router's own addresses.
@@ -190,6 +212,15 @@ impl Document {
     pub fn keep_from(&mut self, previous: &Self) {
         self.is_from_one_sweep = false;
         keep_missing(&mut self.head["floating_ips"], &previous.head["floating_ips"]);
+        if let Some(old) = previous
+            .head
+            .pointer("/routing/port_forwardings")
+            .filter(|_| self.head.get("routing").is_some())
+        {
+            let new = &mut self.head["routing"]["port_forwardings"];
+            *new = new.as_array().cloned().unwrap_or_default().into();
+            keep_missing(new, old);
+        }
         for (slot, network) in &mut self.networks {
             if let Some((_, old)) = previous.networks.iter().find(|(other, _)| other == slot) {
                 keep_missing(&mut network["allocations"], &old["allocations"]);
@@ -213,6 +244,48 @@ impl Document {
         document["networks"] = networks.collect();
         document
     }
+}
+
+/// Each with its floating IP, in an order that does not depend on the listing.
+fn port_forwardings(ips: &[FloatingIp]) -> Vec<Value> {
+    let mut all = Vec::new();
+    for ip in ips {
+        for mut forwarding in ip.port_forwardings.iter().flatten().cloned() {
+            forwarding.insert("floating_ip".into(), json!(ip.floating_ip_address));
+            all.push(Value::from(forwarding));
+        }
+    }
+    all.sort_by_cached_key(Value::to_string);
+    all
+}
+
+/// The gateways of `subnets` that no port has or may take, where no route of the subnet names one of `ours`.
+fn vacant_gateways<'a>(
+    inventory: &Inventory,
+    network: &str,
+    subnets: &[&'a Subnet],
+    ours: &[Port],
+) -> Vec<&'a str> {
+    let has = |port: &Port, address: &str| {
+        let mut pairs = port.allowed_address_pairs.iter().flatten();
+        port.fixed_ips.iter().any(|ip| ip.ip_address == address)
+            || pairs.any(|pair| pair.ip_address.split('/').next() == Some(address))
+    };
+    let is_ours = |address: &str| ours.iter().any(|port| has(port, address));
+    let routes_to_us = |subnet: &Subnet| {
+        subnet.host_routes.iter().filter_map(|route| route["nexthop"].as_str()).any(is_ours)
+    };
+    let gateways = subnets
+        .iter()
+        .filter(|subnet| !routes_to_us(subnet))
+        .filter_map(|subnet| subnet.gateway_ip.as_deref());
+    // An IPv6 gateway that is link-local belongs to no port.
+    let is_vacant = |gateway: &&str| {
+        !gateway.starts_with("fe80")
+            && !is_ours(gateway)
+            && !inventory.ports.find(Key::Network(network)).any(|port| has(&port, gateway))
+    };
+    gateways.filter(is_vacant).collect()
 }
 
 /// What the `linux` driver needs beyond the appliance's format.

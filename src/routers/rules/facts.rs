@@ -236,6 +236,7 @@ pub struct FloatingIp {
     pub router_id: Option<String>,
     pub floating_ip_address: String,
     pub fixed_ip_address: Option<String>,
+    pub port_forwardings: Option<Vec<serde_json::Map<String, serde_json::Value>>>,
 }
 
 /// What concerns one router, taken from an inventory or read for it alone.

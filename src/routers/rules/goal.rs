@@ -13,7 +13,7 @@ use crate::config::{Router, Source};
 
 /// Marks the management port of a router that is declared by tags.
 const MANAGEMENT_TAG: &str = "pointsman-management";
-const PAIR_TAG: &str = "pointsman-pair:";
+pub const PAIR_TAG: &str = "pointsman-pair:";
 
 /// One interface that a router should have.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]

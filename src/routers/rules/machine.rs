@@ -512,6 +512,7 @@ impl<'a> Machine<'a, '_> {
         }
         let record = &mut *self.record;
         record.rescanned = None;
+        record.is_push_charged = false;
         record.last_error = None;
         record.last_call = None;
         record.hypervisor_refused = false;

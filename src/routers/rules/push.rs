@@ -112,7 +112,9 @@ fn send(
     if machine.record.offered.is_some_and(|offered| offered != digest) {
         machine.record.pushes.new_goal(*now);
     }
-    if machine.record.pushes.cooling(*now).is_none()
+    // A router's first push is no repair.
+    let is_charged = machine.record.is_push_charged || machine.record.offered.is_none();
+    if (is_charged || machine.record.pushes.cooling(*now).is_none())
         && let Some(next) = machine.wait_before_call(
             State::ConfigureVm,
             &format!("push the configuration{detail}"),
@@ -121,7 +123,9 @@ fn send(
     {
         return Some(next);
     }
-    if let Err(Cooling { until }) = machine.record.pushes.charge(&settings.allowance(), *now) {
+    if !is_charged
+        && let Err(Cooling { until }) = machine.record.pushes.charge(&settings.allowance(), *now)
+    {
         let cause = match (&machine.record.last_error, differences) {
             (Some(error), _) => error.clone(),
             (None, Some(text)) => format!("the guest keeps losing its configuration: {text}"),
@@ -132,6 +136,7 @@ fn send(
         return Some(machine.enter(State::Cooldown, cause, Next::Until(until)));
     }
     machine.record.offered = Some(digest);
+    machine.record.is_push_charged = false;
     machine.record.doubt_push();
     let reason = format!("pushing the configuration{detail}");
     Some(machine.enter(State::ConfigureVm, reason, Next::Call(change)))

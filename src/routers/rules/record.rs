@@ -102,6 +102,8 @@ pub struct Record {
     pub rescans: Budget,
 
     pub pushes: Budget,
+    /// A replug, a reboot or a new VM has been charged, and the push that completes it is a part of that.
+    pub is_push_charged: bool,
     pub pushed: Option<Pushed>,
     /// The fingerprint of the last document that a push was tried with.
     pub offered: Option<u64>,
@@ -408,7 +410,10 @@ impl Record {
         let may_have_acted = fault.is_none() || unclear;
         match change {
             // A NIC comes back with none of its configuration.
-            Change::Attach { .. } if may_have_acted => self.doubt_push(),
+            Change::Attach { .. } if may_have_acted => {
+                self.doubt_push();
+                self.is_push_charged = true;
+            }
             _ if change.makes_vm() && !may_have_acted => {
                 self.vms_made = self.vms_made.saturating_sub(1);
             }

@@ -16,13 +16,16 @@ pub struct Traffic<'a> {
     pub inactive: Vec<&'a Port>,
     /// They forward, and have port security.
     pub filtered: Vec<&'a Port>,
+    pub lacks_forwardings: bool,
     /// Empty unless the `linux` driver configures the guest.
     pub linux: Plan,
 }
 
 impl<'a> Traffic<'a> {
     pub fn judge(spec: &Router, goal: &'a Goal, view: &View, diagnosis: &Diagnosis<'a>) -> Self {
-        let mut traffic = Self::default();
+        let lacks_forwardings =
+            goal.document.as_ref().is_some_and(|document| document.lacks_forwardings);
+        let mut traffic = Self { lacks_forwardings, ..Self::default() };
         for &port in &diagnosis.expected {
             if port.is_disabled() {
                 traffic.disabled_ports.push(port);
@@ -75,10 +78,11 @@ impl<'a> Traffic<'a> {
                 labels.join(", ")
             ));
         }
-        for version in &self.linux.dropped_versions {
-            all.push(format!(
-                "a firewall in the guest has lately dropped every new TCP connection over {version}"
-            ));
+        all.extend(self.linux.warnings.iter().map(ToString::to_string));
+        if self.lacks_forwardings {
+            all.push(
+                "its floating IPs have port forwardings, which only the linux driver serves".into(),
+            );
         }
         all
     }

@@ -255,7 +255,8 @@ fn key(record: &Record, now: Time) -> impl std::hash::Hash + Eq + use<> {
         record.boot_is_charged,
         record.creates.outline(now),
     );
-    (budgets, may_escalate, pass, waits, vm, record.pushed.clone())
+    let free_push = record.offered.map(|_| record.is_push_charged);
+    (budgets, may_escalate, pass, waits, vm, record.pushed.clone(), free_push)
 }
 
 fn guest(push: bool) -> Option<GuestDriver> {
@@ -311,7 +312,7 @@ fn no_endless_loop_whatever_a_guest_does_with_its_configuration() {
     world.ports = vec![None];
     world.guests =
         vec![Guest::Silent(String::new()), sees(&["mgmt"], &[]), sees(&["mgmt"], &["10.0.0.5/8"])];
-    check(&world, &[("push", 2 * PASSES)]);
+    check(&world, &[("push", 1 + 2 * PASSES)]);
 }
 
 #[test]

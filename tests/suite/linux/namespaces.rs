@@ -64,6 +64,13 @@ impl Site {
         let ports = [&router.management, &router.ports[0], &router.ports[1]];
         let [management_address, wan_address, lan_address] =
             ports.map(|port| text(&cloud.port(&port.id)["fixed_ips"][0]["ip_address"]).to_owned());
+        // The LAN's gateway is another machine, and its hosts name the router themselves.
+        let lan_network = cloud.port(&ports[2].id)["network_id"].clone();
+        let gateway =
+            json!({"network_id": lan_network, "fixed_ips": [{"ip_address": "10.18.0.1"}]});
+        let made =
+            cloud.call("routers", "network", "POST", "/v2.0/ports", json!({"port": gateway}));
+        assert_eq!(made.0, 201, "{}", made.1);
         let guest = Namespace::new();
         let office = guest.plug("ens3", ports[0]);
         let wan = guest.plug("ens9", ports[1]);
@@ -136,10 +143,11 @@ fn good_news_is_true_whatever_the_guest_loses_is_mended_and_the_rest_is_left_alo
         "ip link set ens4 down",
         "ip link set ens4 mtu 1300",
         "ip route flush dev ens4",
-        "ip route del default dev ens9",
-        "ip route prepend default via 10.16.0.1 proto static",
+        "ip route del default table 214",
+        "ip route replace default via 10.16.0.1 table 214",
         "ip address flush dev ens4; ip address add 10.18.7.7/16 dev ens4",
-        "ip rule del pref 213",
+        "ip rule del pref 21403",
+        "ip rule del pref 21401; ip rule del pref 42400; ip route flush table 214",
         "nft delete table inet pointsman",
         "nft flush chain inet pointsman postrouting",
         "nft insert rule inet pointsman forward drop",
@@ -160,7 +168,8 @@ fn good_news_is_true_whatever_the_guest_loses_is_mended_and_the_rest_is_left_alo
     assert_eq!(lan.host.is_seen_as("10.16.0.1"), None, "the management network is open");
     assert!(guest.sh("nft list tables").contains("operator"));
     assert!(guest.sh("ip route").contains("192.0.2.0/24 via 10.16.0.1"));
-    assert!(!guest.sh("ip address").contains("10.18.7.7"));
+    assert!(guest.sh("ip address").contains("10.18.7.7"), "an address of the operator's is gone");
+    assert_eq!(guest.sh("ip route show default"), "default via 10.16.0.1 dev ens3");
 
     guest.sh(
         "nft 'add chain inet operator out { type filter hook forward priority 0; policy drop; }'",
@@ -174,6 +183,13 @@ fn good_news_is_true_whatever_the_guest_loses_is_mended_and_the_rest_is_left_alo
 
     agent.reload(&site.config("max_replugs = 100", &site.shell(), "nat = false"));
     lan.host.comes_to_reach(WAN_HOST, "10.18.9.9");
+    site.wan.sh("ip address del 10.17.0.1/16 dev eth0");
+    guest.sh("ip neigh flush dev ens9");
+    reaches(&agent, &site.router.name, "configured", Some("gateway_silent"));
+    agent
+        .run(&format!("router update {} --wait", site.router.name))
+        .exits(1)
+        .says("does not answer");
     site.wan.sh("ip link set eth0 down");
     let report = reaches(&agent, &site.router.name, "blocked", Some("cannot_route"));
     assert_eq!(report["reason"], "ens9 has no carrier");
@@ -230,6 +246,33 @@ fn the_sick_do_not_starve_the_healthy_the_other_ports_work_while_one_is_disabled
     reaches(&agent, &site.router.name, "blocked", Some("port_disabled"));
 }
 
+#[test]
+#[ignore = "needs root and nft"]
+fn no_harm_unasked_a_guest_of_the_last_release_moves_over_and_a_moved_floating_ip_loses_its_flows()
+{
+    let site = Site::new();
+    let Site { guest, office, wan, management_address, wan_address, .. } = &site;
+    guest.sh(&format!(
+        "ip link set ens9 up; ip address add {wan_address}/16 dev ens9; ip address add 10.17.9.9 dev ens9
+         ip route add 10.16.0.0/16 dev ens3 table 213; ip route add default via 10.16.0.1 table 213
+         ip rule add from {management_address} table 213 pref 213
+         ip route prepend default via 10.17.0.1 proto 213
+         nft add table inet pointsman; nft 'add chain inet pointsman prerouting {{ type nat hook prerouting priority -100; }}'
+         nft 'add rule inet pointsman prerouting ip daddr 10.17.9.9 dnat ip to {wan_address} comment \"old\"'"
+    ));
+    wan.host.comes_to_reach("10.17.9.9", "10.17.0.1");
+    assert!(guest.sh("cat /proc/net/nf_conntrack").contains("10.17.9.9"));
+    let agent = Agent::start(&site.config("", &site.shell(), ""));
+    site.comes_to_route(&agent);
+    office.host.comes_to_reach(management_address, OFFICE);
+    let left = guest.sh("ip rule; ip route show table all; ip address; cat /proc/net/nf_conntrack");
+    assert!(
+        ["lookup 213", "table 213", "proto 213", "10.17.9.9"].iter().all(|it| !left.contains(it)),
+        "{left}"
+    );
+    assert_eq!(pushes(&agent), 1);
+}
+
 /// An sshd on the guest's loopback, with a new host key, and with accounts of its own.
 fn start_sshd(guest: &Namespace, agent: &Agent) -> Running {
     let _ = fs::remove_file(agent.path("host_key"));
@@ -275,6 +318,8 @@ fn ssh_keeps_to_the_first_host_key_until_the_agent_has_made_a_new_vm() {
     agent.run("triage").exits(1).says("[host_key_changed]");
     agent.run(&format!("router rebuild {name}")).exits(0);
     reaches(&agent, name, "configured", None);
+    let keys = || fs::read_to_string(agent.path("state/known_hosts")).unwrap().lines().count();
+    eventually("the new VM's key to be kept", || keys() == 2);
 
     drop(sshd);
     let _sshd = start_sshd(&site.guest, &agent);

@@ -7,6 +7,7 @@ mod conductors;
 mod contract;
 mod load;
 mod logins;
+mod releases;
 mod triage;
 
 use serde_json::Value;

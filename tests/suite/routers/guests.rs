@@ -66,7 +66,7 @@ fn the_astara_appliance_is_configured_by_mac_and_failed_pushes_have_a_budget() {
     ));
     agent.reaches_for(&router, "cooldown", "failed to validate");
     agent.idle();
-    assert_eq!(appliance.inside().pushes, 3);
+    assert_eq!(appliance.inside().pushes, 1 + 3, "the first push is no repair");
 
     appliance.inside().refuses = false;
     agent.run(&format!("router reset {} --wait", router.name)).exits(0);

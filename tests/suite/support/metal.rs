@@ -17,6 +17,8 @@ use super::process::{Simulator, lab_script, run};
 use super::{Agent, real, wait_for};
 
 pub struct MetalOptions {
+    /// A series of OpenStack that `tests/lab/older` has, in place of the newest.
+    pub release: Option<&'static str>,
     /// `workers_pool_size`; the real service needs 40 or more.
     pub workers: usize,
     /// `rbac_service_role_elevated_access`.
@@ -37,6 +39,7 @@ pub struct MetalOptions {
 impl Default for MetalOptions {
     fn default() -> Self {
         Self {
+            release: None,
             workers: 40,
             elevated_service: false,
             token_lifetime: 3600,
@@ -95,6 +98,7 @@ pub enum Tenancy {
 
 pub struct Metal {
     simulator: Option<Simulator>,
+    is_older: bool,
     dir: TempDir,
     url: String,
     keystone_url: String,
@@ -112,6 +116,7 @@ impl Metal {
     pub fn start(options: MetalOptions) -> Self {
         let mut metal = Self {
             simulator: None,
+            is_older: options.release.is_some(),
             dir: TempDir::with_prefix("pointsman-metal-").unwrap(),
             url: String::new(),
             keystone_url: String::new(),
@@ -150,6 +155,7 @@ impl Metal {
             ("LAB_CLEAN_TIME", "1"),
             ("LAB_CACHE_HASHES", "true"),
         ]);
+        up.envs(options.release.map(|release| ("LAB_RELEASE", release)));
         run(up.envs(options.lab_env.iter().copied()));
         self.url = format!("http://127.0.0.1:{port}");
         self.keystone_url = format!("http://127.0.0.1:{}/v3", port + 1);
@@ -168,6 +174,7 @@ impl Metal {
         if elevated_service {
             args.push("--elevated-service".to_owned());
         }
+        args.extend(options.release.map(|release| format!("--release={release}")));
         args.extend(options.simulator_flags.iter().map(|&flag| flag.to_owned()));
         let simulator = self.simulator.insert(Simulator::start(&args));
         self.url = format!("{}/baremetal", simulator.url);
@@ -212,14 +219,14 @@ impl Metal {
 
     /// A command of the real lab.
     pub fn lab(&self, verb: &str) -> Command {
-        let mut command = Command::new(lab_script("metal"));
+        let mut command = Command::new(lab_script(if self.is_older { "older" } else { "metal" }));
         command.arg(verb).env("LAB_DIR", self.dir.path());
         command
     }
 
     /// A file of the lab, such as `log/conductor-1.pool`.
     pub fn path(&self, name: &str) -> PathBuf {
-        self.dir.path().join("metal").join(name)
+        self.dir.path().join(if self.is_older { "older/metal" } else { "metal" }).join(name)
     }
 
     /// The path of the conductor's `ironic.conf`.
@@ -281,7 +288,7 @@ impl Metal {
 
     /// `path` starts with `/v1`. A null `body` is not sent.
     pub fn call(&self, login: Login, method: &str, path: &str, body: Value) -> (u16, Value) {
-        self.send(login, "1.110", method, path, &body)
+        self.send(login, if self.is_older { "1.82" } else { "1.110" }, method, path, &body)
     }
 
     /// Reads `path` with system scope.

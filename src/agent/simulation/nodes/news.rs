@@ -24,7 +24,9 @@ fn faults(world: &World) -> Vec<String> {
         .values()
         .filter(|node| node.state.ends_with("failed") || node.state == "error");
     let dead = conductor.hosts.iter().filter(|host| !host.seems_alive(world.now));
-    let is_blind = !world.sim.settings.elevated_service && !conductor.nodes.is_empty();
+    let is_blind = !world.sim.settings.elevated_service
+        && world.sim.settings.api >= 87
+        && !conductor.nodes.is_empty();
     (failed.map(|node| format!("{} is in {} since {:?}", node.uuid, node.state, node.moved)))
         .chain(dead.map(|host| format!("{} is dead", host.name)))
         .chain(is_blind.then(|| "the login sees no nodes".into()))

@@ -110,6 +110,15 @@ pub(super) fn check_call(scene: &mut Routers, host: &mut Host, call: &Call) {
             (record.disruption.map_or(0, |it| it.tries), usize::MAX, Duration::ZERO)
         }
     };
+    // The first push, and the one that completes a replug, a reboot or a new VM, belong to that action.
+    let completes_action =
+        kind == CallKind::Push && !std::mem::replace(&mut router.has_been_pushed, true);
+    router.has_been_pushed &= kind == CallKind::Push;
+    if completes_action {
+        router.grants +=
+            usize::from(std::mem::replace(&mut router.document, call.body.clone()) != call.body);
+        return;
+    }
     // An operator's reset can come between a call's charge and the call.
     assert!(charges > 0 || router.grants > 0, "no endless loop: no charge is stored for {call:?}");
     let (rate, excess) = router.rates.entry(format!("{kind:?} {port}")).or_default();

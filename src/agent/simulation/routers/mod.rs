@@ -77,6 +77,8 @@ struct Track {
     /// For each kind of call and its subject, the rate and how often it was exceeded.
     rates: BTreeMap<String, (Rate, usize)>,
     document: serde_json::Value,
+    /// Since the last call of another kind.
+    has_been_pushed: bool,
 }
 
 impl Track {
@@ -133,6 +135,7 @@ impl Routers {
                 grants,
                 rates,
                 document,
+                has_been_pushed: false,
             }
         };
         let escalate = random.choice(["never", "reboot", "replace", "replace"]).unwrap();

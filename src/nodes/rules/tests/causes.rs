@@ -89,7 +89,7 @@ impl Scene {
     }
 
     fn recovery(&self, to: Option<State>) -> String {
-        match recovery::plan(self.case(), &Recovery { to, is_mended: false }, 110) {
+        match recovery::plan(self.case(), &Recovery { to, is_mended: false }) {
             Ok(repair) => recovery::describe(repair, self.case().erasure),
             Err(verdict) => format!("{}: {}", verdict.outcome, verdict.reason),
         }
@@ -112,6 +112,10 @@ fn good_news_is_true_each_cause_is_told_from_its_evidence() {
         ("dead_conductor_lock", stuck(Deploying, Trouble::DeadLock("c1".into()))),
         ("check_failed", Scene::left_out(true)),
         ("not_handed_back", Scene::left_out(false)),
+        (
+            "stranded_in_servicing",
+            stuck(Servicing, Trouble::Orphan).with(|scene| scene.settings.offered = Some(90)),
+        ),
         ("lost_worker", stuck(Deploying, Trouble::Orphan)),
         ("worker_blocked", stuck(Deploying, Trouble::NoProgress(Duration::ZERO))),
         ("overdue", stuck(DeployWait, Trouble::NoProgress(Duration::ZERO))),
@@ -436,7 +440,7 @@ fn errors_that_differ_only_in_ids_addresses_and_times_are_one_group_with_what_it
 #[test]
 fn no_harm_unasked_recovery_destroys_nothing_without_a_goal_and_offers_no_unwiped_node() {
     for state in State::KNOWN {
-        let plan = recovery::plan(Scene::of(state.clone()).case(), &Recovery::default(), 110);
+        let plan = recovery::plan(Scene::of(state.clone()).case(), &Recovery::default());
         let verbs = plan.iter().flat_map(|repair| [Some(repair.verb), repair.then]).flatten();
         assert!(
             verbs

@@ -27,7 +27,7 @@ fn payload(fields: Value) -> Payload {
 /// `ok`, or the outcome and its reason.
 fn admit(order: &Order, payload: &Payload, node: &Node, is_named: bool, version: u32) -> String {
     let request = admission::Request { given: Given { order, payload, salt: "" }, is_named };
-    match admission::check(&request, node, &Digests::default(), version) {
+    match admission::check(&request, node, &Digests::default(), version.into()) {
         Ok(()) => "ok".into(),
         Err(verdict) => format!("{}: {}", verdict.outcome, verdict.reason),
     }

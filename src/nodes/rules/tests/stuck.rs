@@ -35,7 +35,7 @@ fn no_harm_unasked_a_repair_needs_its_setting_and_a_node_that_nobody_guards() {
     on.retry_clean = true;
     on.retry_teardown = true;
     let is_repaired = |node: &Node, trouble: &Trouble, rules| {
-        watchdog::repair(node, trouble, true, 110, rules).is_some()
+        watchdog::repair(node, trouble, true, 110.into(), rules).is_some()
     };
     for (state, trouble) in [
         (CleanWait, Trouble::NoProgress(Duration::ZERO)),

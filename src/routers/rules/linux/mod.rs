@@ -2,17 +2,22 @@
 //!
 //! Only addresses, numbers and checked interface names reach a command.
 
+mod addresses;
 mod firewall;
+mod management;
 pub mod observed;
 mod plan;
+mod routes;
 mod ruleset;
 mod wanted;
 
-pub use plan::{Plan, plan};
+pub use plan::{Plan, Warning, plan};
 
-/// Marks what is ours in the guest: it is the protocol of our routes, and the number of the routing
-/// table and the priority of the rule that keep the management path.
-const MARK: &str = "213";
+/// The routing table that holds all of our routes. The main table stays the guest's own.
+const TABLE: &str = "214";
+/// Release 0.2 kept its routes in the main table with this protocol, and a copy of the management
+/// routes in the table of this number. A guest that it has configured is moved over.
+const FORMER_MARK: &str = "213";
 
 /// One difference between the guest and what is wanted.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +37,7 @@ mod tests {
 
     fn guest(name: &str) -> Observed {
         let links = json!([{"ifname": name, "address": "mac", "flags": [], "mtu": 1500}]);
-        let empty = "#routes4\n[]\n#routes6\n[]\n#sources4\n[]\n#sources6\n[]\n#forwarding";
+        let empty = "#routes4\n[]\n#routes6\n[]\n#rules4\n[]\n#rules6\n[]\n#forwarding";
         Observed::parse(&format!("Welcome\n#links\n{links}\n{empty}\n#ruleset\n#filters\n#end\n"))
             .unwrap()
     }

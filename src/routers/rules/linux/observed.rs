@@ -1,24 +1,37 @@
 //! The script that reads a Linux guest's network in one call, and what it prints.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::{MARK, firewall};
+use super::{FORMER_MARK, TABLE, firewall};
 use crate::routers::rules::facts::Nic;
 
-/// It changes nothing. The IPv6 commands fail on a kernel without IPv6, which then has no such routes.
+/// It changes nothing, but has the kernel ask the WAN's gateways for their MACs. The IPv6 commands fail on a kernel without IPv6, which then has no such routes.
 pub const SCRIPT: &str = r#"{
 set -e
 PATH=$PATH:/usr/sbin:/sbin
 echo '#links'; ip -j -d address
 echo '#routes4'; ip -j -4 route show table all
 echo '#routes6'; ip -j -6 route show table all || echo '[]'
-echo '#sources4'; ip -j -4 rule || echo '[]'
-echo '#sources6'; ip -j -6 rule || echo '[]'
+echo '#rules4'; ip -j -4 rule || echo '[]'
+echo '#rules6'; ip -j -6 rule || echo '[]'
+echo '#sessions'; ss -Htn state established 'sport = :22' 2>/dev/null | head -n 20
+echo '#tracked'; cat /proc/sys/net/netfilter/nf_conntrack_count /proc/sys/net/netfilter/nf_conntrack_max 2>/dev/null || true
+echo '#silent'
+{ ip -4 route show default table 214; ip -6 route show default table 214; } 2>/dev/null | while read -r _ _ gateway _ nic _; do
+    state() { ip neigh show "$gateway" dev "$nic"; }
+    case $(state) in *PERMANENT* | *REACHABLE*) continue ;; esac
+    ip neigh replace "$gateway" dev "$nic" use 2>/dev/null || true
+    for _ in 1 2 3 4 5 6 7 8 9 10 11 12; do
+        case $(state) in *INCOMPLETE*) sleep 0.1 || break ;; *) break ;; esac
+    done
+    case $(state) in *INCOMPLETE* | *FAILED*) echo "$gateway" ;; esac
+done
+
 echo '#forwarding'
 for file in /proc/sys/net/ipv[46]/conf/*/forwarding; do
     # dash reads these files without their newline, and calls that a failure.
@@ -49,9 +62,15 @@ pub struct Observed {
     pub(super) links: Vec<Link>,
     /// The main table, the preferred route to each destination first.
     pub(super) routes: Vec<Route>,
-    /// Our copy of the management NIC's routes, and the source addresses that use it.
-    pub(super) management_routes: Vec<Route>,
-    pub(super) management_sources: Vec<IpAddr>,
+    pub(super) our_routes: Vec<Route>,
+    /// The addresses that the agent has set. Each has a `throw` route in our table, which routes nothing.
+    pub(super) our_addresses: BTreeSet<IpAddr>,
+    pub(super) rules: Vec<Rule>,
+    /// The guest's and the caller's address, for each open ssh session.
+    pub(super) sessions: BTreeSet<(IpAddr, IpAddr)>,
+    pub(super) silent_gateways: Vec<IpAddr>,
+    /// Whether the table of tracked connections has no room, or hardly any.
+    pub(super) is_conntrack_full: bool,
     /// The `forwarding` files under `/proc/sys` that are on.
     pub(super) forwarding: BTreeSet<String>,
     /// Our nftables table, as `nft` lists it.
@@ -97,12 +116,28 @@ impl Link {
         self.permaddr.as_deref().or(self.address.as_deref())
     }
 
+    /// The MAC that it has now, if that is safe in a command.
+    pub fn current_mac(&self) -> Option<&str> {
+        self.address
+            .as_deref()
+            .filter(|mac| mac.len() == 17 && mac.chars().all(|c| c == ':' || c.is_ascii_hexdigit()))
+    }
+
+    pub fn has_address(&self, address: IpAddr) -> bool {
+        self.addresses().iter().any(|held| held.addr() == address)
+    }
+
     pub fn has_flag(&self, flag: &str) -> bool {
         self.flags.iter().any(|set| set == flag)
     }
 
-    fn is_virtual(&self) -> bool {
+    pub fn is_virtual(&self) -> bool {
         self.linkinfo.as_ref().is_some_and(|info| info.info_kind.is_some())
+    }
+
+    /// In a container, that is what a NIC is.
+    pub fn is_veth(&self) -> bool {
+        self.linkinfo.as_ref().is_some_and(|info| info.info_kind.as_deref() == Some("veth"))
     }
 
     pub fn addresses(&self) -> Vec<IpNet> {
@@ -127,27 +162,55 @@ pub(super) struct Route {
     pub gateway: Option<IpAddr>,
     /// Empty for a route that has no single device.
     pub device: String,
-    pub is_ours: bool,
+    pub is_former: bool,
+}
+
+/// A rule of the routing policy.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
+#[serde(default)]
+pub(super) struct Rule {
+    #[serde(skip)]
+    pub is_ipv4: bool,
+    pub priority: u32,
+    src: String,
+    srclen: Option<u8>,
+    pub table: String,
+}
+
+impl Rule {
+    pub fn source(&self) -> Option<IpNet> {
+        let address: IpAddr = self.src.parse().ok()?;
+        self.srclen.map_or(Some(address.into()), |length| IpNet::new(address, length).ok())
+    }
 }
 
 impl Observed {
     pub fn parse(output: &str) -> Result<Self, String> {
         section(output, "end")?;
+        let optional = |name| section(output, name).unwrap_or_default();
+        let tracked: Vec<u64> =
+            optional("tracked").lines().filter_map(|line| line.parse().ok()).collect();
         let mut observed = Self {
             links: json_section(output, "links")?,
             forwarding: section(output, "forwarding")?.lines().map(Into::into).collect(),
             ruleset: section(output, "ruleset")?,
             closed_chains: firewall::closed_chains(&section(output, "filters")?),
+            sessions: optional("sessions").lines().filter_map(session).collect(),
+            silent_gateways: optional("silent")
+                .lines()
+                .filter_map(|line| line.parse().ok())
+                .collect(),
+            is_conntrack_full: matches!(tracked[..], [count, most] if most > 0 && count >= most - most / 20),
             ..Self::default()
         };
         // A bridge or VLAN borrows the MAC of a NIC. The NIC comes first, and so is the one found.
         observed.links.sort_by_key(Link::is_virtual);
         for (version, default) in [(4, "0.0.0.0/0"), (6, "::/0")] {
             observed.add_routes(json_section(output, &format!("routes{version}"))?, default);
-            let policies: Vec<PolicyRule> = json_section(output, &format!("sources{version}"))?;
-            let ours = policies.iter().filter(|policy| policy.table.as_deref() == Some(MARK));
-            let sources = ours.filter_map(|policy| policy.src.as_ref()?.parse::<IpAddr>().ok());
-            observed.management_sources.extend(sources);
+            let rules: Vec<Rule> = json_section(output, &format!("rules{version}"))?;
+            observed
+                .rules
+                .extend(rules.into_iter().map(|rule| Rule { is_ipv4: version == 4, ..rule }));
         }
         Ok(observed)
     }
@@ -159,14 +222,18 @@ impl Observed {
             let Some(destination) = text.parse().ok().or_else(host) else { continue };
             let table = match route.table.as_deref() {
                 None | Some("main") => &mut self.routes,
-                Some(MARK) => &mut self.management_routes,
+                Some(TABLE) if route.kind.as_deref() == Some("throw") => {
+                    self.our_addresses.insert(destination.addr());
+                    continue;
+                }
+                Some(TABLE) => &mut self.our_routes,
                 Some(_) => continue,
             };
             table.push(Route {
                 destination,
                 gateway: route.gateway,
                 device: route.dev.unwrap_or_default(),
-                is_ours: route.protocol.as_deref() == Some(MARK),
+                is_former: route.protocol.as_deref() == Some(FORMER_MARK),
             });
         }
     }
@@ -185,6 +252,8 @@ impl Observed {
 
 #[derive(Deserialize)]
 struct ListedRoute {
+    #[serde(rename = "type")]
+    kind: Option<String>,
     dst: String,
     gateway: Option<IpAddr>,
     dev: Option<String>,
@@ -192,10 +261,10 @@ struct ListedRoute {
     protocol: Option<String>,
 }
 
-#[derive(Deserialize)]
-struct PolicyRule {
-    src: Option<String>,
-    table: Option<String>,
+/// A line of `ss` ends in the local and the peer's address, each with its port.
+fn session(line: &str) -> Option<(IpAddr, IpAddr)> {
+    let mut addresses = line.split_whitespace().filter_map(|word| word.parse::<SocketAddr>().ok());
+    Some((addresses.next()?.ip().to_canonical(), addresses.next()?.ip().to_canonical()))
 }
 
 /// The lines between `#name` and the next such line. A login's banner comes before them all.

@@ -1,17 +1,140 @@
 //! Our nftables table. It is replaced whole, in one transaction, and no other table is touched.
 
-use super::{Fix, firewall};
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::IpNet;
+
+use super::firewall;
+use super::plan::{Draft, Guest};
+use super::wanted::Forwarding;
 use crate::call::fingerprint;
 
 #[derive(Default)]
-pub(super) struct Ruleset {
-    pub prerouting: Vec<String>,
-    pub forward: Vec<String>,
-    pub forwarded: Vec<String>,
-    pub postrouting: Vec<String>,
+struct Ruleset {
+    prerouting: Vec<String>,
+    forward: Vec<String>,
+    forwarded: Vec<String>,
+    postrouting: Vec<String>,
+}
+
+pub(super) fn fix(guest: &Guest<'_>, draft: &mut Draft) {
+    let (wanted, listing) = (guest.wanted, &guest.observed.ruleset);
+    if !wanted.is_enabled {
+        draft
+            .plan
+            .obstacles
+            .push("the Neutron router has admin_state_up = false, so nothing is forwarded".into());
+    }
+    if !wanted.ports.iter().any(|port| port.is_wan)
+        && (wanted.nat == Some(true) || !wanted.outer_addresses().is_empty())
+    {
+        draft
+            .plan
+            .obstacles
+            .push("NAT needs a WAN, and no port is on an external network; set `wan`".into());
+    }
+    let mut ruleset = Ruleset::default();
+    ruleset.add_filters(guest);
+    ruleset.add_nat(guest);
+    let text = ruleset.text();
+    if outline(listing) == outline(&text) {
+        return;
+    }
+    let how = if listing.is_empty() { "is missing" } else { "differs" };
+    draft.add(
+        format!("the nftables table `inet pointsman` {how}"),
+        format!("run nft -f - <<'END'\ntable inet pointsman\ndelete table inet pointsman\n{text}END\nstop_if_failed"),
+    );
+    // An open flow keeps the translation that it began with.
+    let stale = translations(listing).filter(|(comment, ..)| !text.contains(comment));
+    for (outer, inner) in BTreeSet::from_iter(stale.map(|(_, outer, inner)| (outer, inner))) {
+        draft.append(&format!("run forget {outer} {inner}"));
+    }
+}
+
+/// The comment, the floating IP and its host, for each such rule in a `listing` of our table.
+pub(super) fn translations(listing: &str) -> impl Iterator<Item = (&str, Ipv4Addr, Ipv4Addr)> {
+    listing.lines().filter(|line| line.contains(" dnat ")).filter_map(|line| {
+        let (rule, comment) = line.rsplit_once(" comment ")?;
+        let mut addresses = rule.split([' ', ':']).filter_map(|word| word.parse().ok());
+        Some((comment.trim(), addresses.next()?, addresses.next()?))
+    })
+}
+
+fn forwarding_rule(forwarding: &Forwarding) -> String {
+    let Forwarding { outer, inner, protocol, outer_ports: (first, last), inner_ports } =
+        *forwarding;
+    let ports = if first == last { first.to_string() } else { format!("{first}-{last}") };
+    let target = match inner_ports {
+        same if same == (first, last) => String::new(),
+        (only, end) if only == end => format!(":{only}"),
+        (start, end) => {
+            let pairs: Vec<String> = (first..=last)
+                .zip(start..=end)
+                .map(|(from, to)| format!("{from} : {to}"))
+                .collect();
+            format!(" : {protocol} dport map {{ {} }}", pairs.join(", "))
+        }
+    };
+    format!("ip daddr {outer} {protocol} dport {ports} dnat ip to {inner}{target}")
 }
 
 impl Ruleset {
+    fn add_filters(&mut self, guest: &Guest<'_>) {
+        let nics: Vec<&str> = guest.ports.iter().map(|(_, link)| link.name.as_str()).collect();
+        if !guest.wanted.is_enabled {
+            self.forward.extend(nics.iter().map(|nic| format!("iifname \"{nic}\" drop")));
+        }
+        // Forwarding must not open the management network to the router's other networks.
+        let ways_in = guest.management.ways_in.iter().map(|link| link.name.as_str());
+        for way_in in ways_in.filter(|way_in| !nics.contains(way_in)) {
+            for (from, to) in nics.iter().flat_map(|nic| [(*nic, way_in), (way_in, *nic)]) {
+                self.forward.push(format!("iifname \"{from}\" oifname \"{to}\" drop"));
+            }
+        }
+        // Only traffic between the router's own ports tells of its firewall, and not, say, a container's.
+        // With a WAN, only what leaves by that has to pass.
+        let exits = guest.wan.map_or(nics.clone(), |(_, wan)| vec![wan.name.as_str()]);
+        self.forwarded.extend((!nics.is_empty()).then(|| firewall::note("passed", &nics, &nics)));
+        for (_, link) in guest.ports.iter().filter(|(port, _)| !port.is_wan) {
+            self.forward.push(firewall::note("offered", &[&link.name], &exits));
+        }
+    }
+
+    fn add_nat(&mut self, guest: &Guest<'_>) {
+        let wanted = guest.wanted;
+        let forwarded = wanted.forwardings.iter().map(|forwarding| forwarding.inner);
+        let hosts: BTreeSet<Ipv4Addr> =
+            wanted.floating_ips.iter().map(|(_, inner)| *inner).chain(forwarded).collect();
+        // A host that calls a floating IP of its own subnet has to be answered by way of the router.
+        // `ct status dnat` would say that more briefly, but needs a module that small kernels lack.
+        for (port, _) in guest.ports.iter().filter(|(port, _)| !port.is_wan) {
+            for inner in &hosts {
+                if let Some(own) =
+                    port.addresses.iter().find(|own| own.contains(&IpAddr::V4(*inner)))
+                {
+                    self.postrouting.push(format!(
+                        "ip saddr {} ip daddr {inner} snat ip to {}",
+                        own.trunc(),
+                        own.addr()
+                    ));
+                }
+            }
+        }
+        let Some((port, link)) = guest.wan else { return };
+        let outward = format!("oifname \"{}\"", link.name);
+        for (outer, inner) in &wanted.floating_ips {
+            self.prerouting.push(format!("ip daddr {outer} dnat ip to {inner}"));
+            self.postrouting.push(format!("{outward} ip saddr {inner} snat ip to {outer}"));
+        }
+        self.prerouting.extend(wanted.forwardings.iter().map(forwarding_rule));
+        let own = port.addresses.iter().map(IpNet::addr).find(IpAddr::is_ipv4);
+        if let Some(own) = own.filter(|_| wanted.nat != Some(false)) {
+            self.postrouting.push(format!("{outward} meta nfproto ipv4 snat ip to {own}"));
+        }
+    }
+
     /// Each version of `nft` lists a rule in its own words, so a rule is known by its comment.
     fn text(&self) -> String {
         // The guest's own firewall runs between `forward` and `forwarded`.
@@ -34,21 +157,6 @@ impl Ruleset {
             text += "}\n";
         }
         text + "}\n"
-    }
-
-    /// `None` if the guest's `listing` is this ruleset.
-    pub fn fix(&self, listing: &str) -> Option<Fix> {
-        let text = self.text();
-        if outline(listing) == outline(&text) {
-            return None;
-        }
-        let how = if listing.is_empty() { "is missing" } else { "differs" };
-        Some(Fix {
-            problem: format!("the nftables table `inet pointsman` {how}"),
-            commands: format!(
-                "run nft -f - <<'END'\ntable inet pointsman\ndelete table inet pointsman\n{text}END"
-            ),
-        })
     }
 }
 

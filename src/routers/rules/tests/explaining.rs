@@ -42,6 +42,9 @@ fn good_news_is_true_each_trouble_of_a_router_has_its_cause_and_its_next_steps()
     let hypervisor = "Failed to attach network adapter";
     let pushing = || new().guest_sees(&["mgmt"]).pushing();
     let cooling = |error: Option<&str>| edited(pushing(), |scene| {
+        let mut first = scene.clone();
+        drop(first.call(Ok(Receipt::default())));
+        scene.record.offered = first.record.offered;
         scene.record.pushes.give_up(&scene.settings.allowance(), scene.now);
         scene.record.last_error = error.map(Into::into);
     });
@@ -115,7 +118,7 @@ fn the_last_causes_are_told_from_the_state_and_the_guests_plan() {
     ] {
         let mut traffic = Traffic::default();
         traffic.linux.obstacles = obstacles;
-        traffic.linux.dropped_versions = vec!["IPv4"];
+        traffic.linux.warnings = vec![crate::routers::rules::linux::Warning::Firewall("IPv4")];
         let record = Record { state, reason: "a reason".into(), ..Record::default() };
         let cause = cause::diagnose(goal, view, &record, &Default::default(), &traffic);
         assert_eq!(cause.unwrap().id, expected);

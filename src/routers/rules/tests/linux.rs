@@ -2,10 +2,15 @@
 
 use super::*;
 use crate::routers::rules::linux::observed::Observed;
-use crate::routers::rules::linux::{self, Plan};
+use crate::routers::rules::linux::{self, Plan, Warning};
 
 fn address(address: &str, prefix: u8) -> Value {
     json!({"local": address, "prefixlen": prefix, "scope": "global"})
+}
+
+/// The mark of an address that the agent has set.
+fn ours(address: &str) -> Value {
+    json!({"type": "throw", "dst": address, "table": "214"})
 }
 
 /// A router's document, and the guest that has all of it: `eth0` manages, `eth1` is the WAN and
@@ -25,12 +30,22 @@ fn router(edits: &Value) -> Value {
             link("eth0", "172.16.0.5"), link("eth1", "192.0.2.9"), link("eth2", "10.0.0.1"),
         ],
         "routes4": [
-            {"dst": "default", "gateway": "192.0.2.1", "dev": "eth1", "protocol": "213"},
+            {"dst": "default", "gateway": "192.0.2.1", "dev": "eth1", "table": "214"},
             {"dst": "172.16.0.0/24", "dev": "eth0"},
             {"dst": "192.0.2.0/24", "dev": "eth1"},
             {"dst": "10.0.0.0/24", "dev": "eth2"},
+            {"dst": "default", "gateway": "172.16.0.1", "dev": "eth0"},
+            {"dst": "192.0.2.0/24", "dev": "eth1", "table": "214"},
+            {"dst": "10.0.0.0/24", "dev": "eth2", "table": "214"},
+            ours("192.0.2.9"), ours("10.0.0.1"),
         ],
-        "routes6": [], "sources4": [{"src": "10.0.0.1", "table": "main"}], "sources6": [],
+        "rules4": [
+            {"priority": 21401, "table": "214"}, {"priority": 21402, "table": "main"},
+            {"priority": 21403, "table": "214"}, {"priority": 42400, "table": "214"},
+            {"priority": 21404, "table": "214", "src": "192.0.2.0", "srclen": 24},
+            {"priority": 21404, "table": "214", "src": "10.0.0.0", "srclen": 24},
+        ],
+        "routes6": [], "rules6": [],
         "forwarding": ["ipv4/conf/all", "ipv4/conf/eth1", "ipv4/conf/eth2"],
     });
     for edit in edits.as_array().unwrap().chunks(2) {
@@ -45,8 +60,11 @@ fn router(edits: &Value) -> Value {
 
 fn observe(router: &Value, ruleset: &str) -> Observed {
     let mut output = String::new();
-    for name in ["links", "routes4", "routes6", "sources4", "sources6"] {
+    for name in ["links", "routes4", "routes6", "rules4", "rules6"] {
         output += &format!("#{name}\n{}\n", router[name]);
+    }
+    for name in ["sessions", "tracked", "silent"] {
+        output += &format!("#{name}\n{}\n", router[name].as_str().unwrap_or_default());
     }
     output += "#forwarding\n";
     for name in router["forwarding"].as_array().unwrap() {
@@ -76,7 +94,7 @@ fn check(rows: &[(Value, &[&str])]) {
         let plan = plan(edits);
         let script = plan.script();
         let body = script.lines().skip_while(|line| !line.starts_with("stop_if_failed()")).skip(1);
-        let mut lines: Vec<&str> = body.collect();
+        let mut lines: Vec<&str> = body.filter(|line| !line.is_empty()).collect();
         lines.truncate(lines.len() - 2);
         lines.extend(plan.obstacles.iter().map(String::as_str));
         let is_match = lines.iter().zip(*expected).all(|(line, part)| line.contains(part));
@@ -84,15 +102,15 @@ fn check(rows: &[(Value, &[&str])]) {
     }
 }
 
-const DROP_DEFAULT: &str = "ip route del 0.0.0.0/0 proto 213";
-const ADD_DEFAULT: &str = "ip route prepend 0.0.0.0/0 via 192.0.2.1 dev eth1 onlink proto 213";
+const DROP_DEFAULT: &str = "ip route del 0.0.0.0/0 table 214";
+const ADD_DEFAULT: &str =
+    "ip route replace 0.0.0.0/0 via 192.0.2.1 dev eth1 onlink table 214 proto kernel";
 
 #[test]
 #[rustfmt::skip]
-fn links_are_brought_up_with_their_mtu_and_exactly_their_static_addresses() {
+fn no_harm_unasked_links_get_their_mtu_and_addresses_and_lose_only_those_that_the_agent_has_set() {
     let floating = json!({"floating_ip": "192.0.2.20", "fixed_ip": "10.0.0.7"});
-    let leased = json!({"local": "10.5.0.1", "prefixlen": 24, "scope": "global", "dynamic": true});
-    let local = json!({"local": "fe80::1", "prefixlen": 64, "scope": "link"});
+    let mac = "fa:16:3e:00:00:01";
     check(&[
         (json!([]), &[]),
         (json!(["/links/3/flags", []]), &["ip link set dev eth2 up", "ip address replace 10.0.0.1/24 dev eth2"]),
@@ -100,16 +118,19 @@ fn links_are_brought_up_with_their_mtu_and_exactly_their_static_addresses() {
         (json!(["/links/3/mtu", 1400]), &["ip link set dev eth2 mtu 1500"]),
         (json!(["/links/3/max_mtu", 1500]), &[]),
         (json!(["/links/3/max_mtu", 1500, "/networks/2/interface/mtu", 9000]), &["the NIC was plugged with 1500"]),
-        (json!(["/links/3/addr_info", []]), &["ip address replace 10.0.0.1/24 dev eth2"]),
-        (json!(["/networks/2/interface/addresses", []]), &["has no address in Neutron"]),
-        (json!(["/links/2/addr_info/-", leased, "/links/2/addr_info/-", local]), &[]),
-        (json!(["/links/2/addr_info/-", address("10.5.0.1", 32)]), &["ip address del 10.5.0.1/32 dev eth1"]),
-        // The kernel may drop the other addresses and the routes along with a subnet's address.
-        (json!(["/links/2/addr_info/-", address("10.5.0.1", 24)]), &["del 10.5.0.1/24", "replace 192.0.2.9/24", DROP_DEFAULT, ADD_DEFAULT]),
-        (json!(["/floating_ips/-", floating]), &["ip address replace 192.0.2.20/32 dev eth1"]),
-        (json!(["/floating_ips/-", floating, "/links/2/addr_info/-", address("192.0.2.20", 32)]), &[]),
+        (json!(["/links/3/addr_info", [], "/links/3/address", mac, "/links/3/permaddr", "eth2"]), &["ip address replace 10.0.0.1/24 dev eth2", "announce eth2 fa:16"]),
+        (json!(["/links/3/addr_info/-", address("10.0.0.254", 32), "/links/3/addr_info/-", address("10.5.0.1", 24)]), &[]),
+        // The kernel may drop the routes along with an address.
+        (
+            json!(["/links/2/addr_info/-", address("10.5.0.1", 24), "/routes4/-", ours("10.5.0.1")]),
+            &["promote_secondaries", "del 10.5.0.1/24", "del throw 10.5.0.1", "replace 192.0.2.0/24", ADD_DEFAULT],
+        ),
+        (json!(["/floating_ips/-", floating]), &["throw 192.0.2.20", "ip address replace 192.0.2.20/32 dev eth1"]),
+        (json!(["/floating_ips/-", floating, "/links/2/addr_info/-", address("192.0.2.20", 32), "/routes4/-", ours("192.0.2.20")]), &[]),
+        (json!(["/networks/2/vacant_gateways", ["10.0.0.254"]]), &["no port has that address"]),
+        (json!(["/networks/2/vacant_gateways", ["10.0.0.254"], "/links/3/addr_info/-", address("10.0.0.254", 32)]), &[]),
     ]);
-    assert_eq!(plan(&json!(["/links/3/flags", []])).summary(), "eth2 is down");
+    assert!(plan(&json!(["/networks/2/interface/addresses", []])).obstacles[0].contains("no address in Neutron"));
 }
 
 #[test]
@@ -118,60 +139,79 @@ fn routes_and_forwarding_follow_the_document_and_the_routes_of_others_stay() {
     let route = |hop: &str| json!({"destination": "10.9.0.0/16", "nexthop": hop});
     check(&[
         (json!(["/routes4/3/dev", "eth1"]), &["ip route append 10.0.0.0/24 dev eth2"]),
-        (json!(["/routes4/3/dst", "10.7.0.0/24"]), &["ip route append 10.0.0.0/24 dev eth2"]),
-        (json!(["/routes4/0/gateway", "192.0.2.2"]), &[DROP_DEFAULT, ADD_DEFAULT]),
-        (json!(["/routes4/0/dev", "eth2"]), &[DROP_DEFAULT, ADD_DEFAULT]),
+        (json!(["/routes4/0/gateway", "192.0.2.2"]), &[ADD_DEFAULT]),
+        (json!(["/routes4/0/dev", "eth2"]), &[ADD_DEFAULT]),
         (json!(["/networks/1/subnets/0/gateway_ip", "192.0.2.9"]), &[DROP_DEFAULT]),
-        (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "protocol": "213"}]), &["ip route del 10.9.0.1/32"]),
+        (json!(["/networks/1/subnets/0/gateway_ip", ""]), &[DROP_DEFAULT, "has no gateway"]),
+        (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "table": "214"}]), &["ip route del 10.9.0.1/32"]),
         (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "protocol": "bgp"}]), &[]),
-        (json!(["/routing/routes/-", route("10.0.0.3")]), &["del 10.9.0.0/16", "prepend 10.9.0.0/16 via 10.0.0.3 dev eth2"]),
+        (json!(["/routing/routes/-", route("10.0.0.3")]), &["replace 10.9.0.0/16 via 10.0.0.3 dev eth2 onlink table 214"]),
         (json!(["/routing/routes/-", route("10.8.0.1")]), &["no NIC reaches 10.8.0.1"]),
-        (json!(["/routing/routes", [route("10.0.0.3"), route("10.0.0.4")]]), &["del 10.9.0.0/16", "prepend 10.9.0.0/16", "several routes"]),
+        (json!(["/routing/routes", [route("10.0.0.3"), route("10.0.0.4")]]), &["replace 10.9.0.0/16", "several routes"]),
+        (json!(["/rules4/2/priority", 7]), &["rule add pref 21403 not iif lo table 214 protocol kernel"]),
+        (json!(["/rules4/5/src", "10.7.0.0"]), &["rule del pref 21404 from 10.7.0.0/24", "rule add pref 21404 from 10.0.0.0/24 iif lo"]),
         (json!(["/forwarding", ["ipv4/conf/eth1"]]), &["write 1 /proc/sys/net/ipv4/conf/all/", "write 1 /proc/sys/net/ipv4/conf/eth2/"]),
-        (
-            json!(["/networks/1/interface/addresses/-", "fd00::9/64", "/networks/1/subnets/-", {"gateway_ip": "fd00::1"}]),
-            &["fd00::9/64 dev eth1 nodad", "del ::/0", "add ::/0 via fd00::1 dev eth1 proto 213", "eth0/accept_ra", "write 2", "write 1 /proc/sys/net/ipv6/conf/all/"],
-        ),
-        (json!(["/networks/2/interface/addresses/-", "fd00::9/64", "/forwarding/-", "ipv6/conf/all"]), &["nodad"]),
         (json!(["/networks/2/wan", true]), &["name one of them as `wan`"]),
         (json!(["/networks/1/wan", false]), &[DROP_DEFAULT]),
         (json!(["/networks/1/wan", false, "/routing/nat", true]), &[DROP_DEFAULT, "NAT needs a WAN"]),
         (json!(["/routing/nat", true]), &[]),
     ]);
+    let ipv6 = plan(&json!(["/networks/1/interface/addresses/-", "fd00::9/64", "/networks/1/subnets/-", {"gateway_ip": "fd00::1"}])).script();
+    for part in ["fd00::9/64 dev eth1 nodad", "::/0 via fd00::1 dev eth1 table 214", "ip -6 rule add pref 21401", "eth0/accept_ra", "ipv6/conf/all/"] {
+        assert!(ipv6.contains(part), "{part}");
+    }
 }
 
 #[test]
 #[rustfmt::skip]
-fn no_harm_unasked_the_management_nic_keeps_its_addresses_and_its_way_back() {
-    let own_default = json!({"dst": "default", "gateway": "172.16.0.1", "dev": "eth0"});
-    let copy = |dst: &str, gateway: Option<&str>| json!({"dst": dst, "gateway": gateway, "dev": "eth0", "table": "213"});
-    let source = json!({"src": "172.16.0.5", "table": "213"});
-    let keep_apart: &[&str] = &[
-        "ip route replace 172.16.0.0/24 dev eth0 table 213",
-        "ip route replace 0.0.0.0/0 via 172.16.0.1 dev eth0 onlink table 213",
-        "ip -4 rule add from 172.16.0.5 table 213",
-        "stop_if_failed",
-    ];
-    let stray = |prefix| address("10.5.0.1", prefix);
+fn no_harm_unasked_the_way_to_the_agent_depends_on_nothing_of_ours() {
+    let former_default = json!({"dst": "default", "gateway": "192.0.2.1", "dev": "eth1", "protocol": "213"});
+    let former_rule = json!({"priority": 213, "src": "172.16.0.5", "table": "213"});
+    let from_lan_range = "0 0 172.16.0.5:22 10.0.0.99:4000";
     check(&[
-        (json!(["/routes4/-", own_default]), keep_apart),
-        (json!(["/routes4/-", own_default, "/routes4/-", own_default]), keep_apart),
-        // With no management port, it is the first NIC that does not forward.
-        (json!(["/routes4/-", own_default, "/networks/0/interface/lladdr", "absent"]), keep_apart),
-        (json!(["/routes4/-", own_default, "/routes4/-", copy("172.16.0.0/24", None), "/routes4/-", copy("default", Some("172.16.0.1")), "/sources4/-", source]), &[]),
-        (json!(["/routes4/-", copy("172.17.0.0/24", None), "/sources4/-", source]), &["ip route del 172.17.0.0/24 table 213", keep_apart[0], keep_apart[3]]),
-        (json!(["/routes4/1/dst", "10.0.0.0/8"]), &["replace 10.0.0.0/8 dev eth0", keep_apart[2], keep_apart[3]]),
-        // The guest is reached by its LAN port.
-        (json!(["/routing/address", "10.0.0.1", "/links/3/addr_info/-", stray(24)]), &[]),
-        (json!(["/routing/address", "10.0.0.1", "/links/3/addr_info/-", stray(32)]), &["del 10.5.0.1/32"]),
-        (json!(["/routing/address", "10.5.0.1", "/links/3/addr_info/-", stray(32)]), &[]),
-        // Its management port is the WAN, and a floating address is no management address.
-        (json!(["/networks/0/network_type", "", "/forwarding/-", "ipv4/conf/eth0", "/networks/1/network_type", "management", "/links/2/addr_info/-", stray(32)]), &[]),
         (
-            json!(["/routing/address", "192.0.2.9", "/routes4/-", {"dst": "default", "dev": "eth1"}, "/links/2/addr_info/-", address("192.0.2.20", 32), "/floating_ips/-", {"floating_ip": "192.0.2.20", "fixed_ip": "10.0.0.7"}]),
-            &["replace 192.0.2.0/24 dev eth1", "replace 0.0.0.0/0 dev eth1", "rule add from 192.0.2.9 ", "stop_if_failed"],
+            json!(["/routes4/-", former_default, "/rules4/-", former_rule]),
+            &["stop_if_failed", "del 0.0.0.0/0 proto 213", "stop_if_failed", "rule del pref 213", "flush table 213"],
         ),
+        (json!(["/sessions", from_lan_range]), &["ip route del 10.0.0.0/24 dev eth2"]),
+        (json!(["/sessions", from_lan_range, "/links/3/addr_info", []]), &["dev eth2 noprefixroute"]),
+        (json!(["/routing/address", "10.0.0.1"]), &["rule del pref 21404 from 10.0.0.0/24"]),
     ]);
+    let spare = json!({"ifname": "eth3", "address": "eth3", "flags": [], "mtu": 1500, "addr_info": [address("10.7.0.1", 24)]});
+    let doubt = router(&json!(["/networks/0/interface/lladdr", "absent", "/links/-", spare]));
+    assert!(["eth0", "eth3"].iter().all(|nic| ruleset(&doubt).contains(&format!(r#"oifname "{nic}" drop"#))));
+    assert!(linux::plan(&doubt, &observe(&doubt, "")).obstacles[0].contains("set management_port"));
+}
+
+#[test]
+fn good_news_is_true_a_silent_gateway_and_a_full_connection_table_are_told() {
+    assert_eq!(plan(&json!(["/tracked", "12\n65536"])).warnings, []);
+    let warnings = plan(&json!(["/tracked", "65000\n65536", "/silent", "192.0.2.1"])).warnings;
+    assert_eq!(warnings, [Warning::SilentGateway([192, 0, 2, 1].into()), Warning::ConntrackFull]);
+}
+
+#[test]
+fn ports_are_forwarded_and_the_flows_of_a_floating_ip_that_has_moved_are_forgotten() {
+    let forwarding = |outer: &str, inner: &str| {
+        json!({
+            "floating_ip": "192.0.2.21", "internal_ip_address": "10.0.0.8", "protocol": "udp",
+            "external_port_range": outer, "internal_port_range": inner,
+        })
+    };
+    let all =
+        [forwarding("53:53", "54:54"), forwarding("80:81", "80:81"), forwarding("1:2", "7:8")];
+    let table = ruleset(&router(&json!(["/routing/port_forwardings", all])));
+    for rule in
+        ["53 dnat ip to 10.0.0.8:54 ", "80-81 dnat ip to 10.0.0.8 comment", "map { 1 : 7, 2 : 8 }"]
+    {
+        assert!(table.contains(rule), "{table}");
+    }
+    let at =
+        |host| router(&json!(["/floating_ips/-", {"floating_ip": "192.0.2.20", "fixed_ip": host}]));
+    let script =
+        |now| linux::plan(&at(now), &observe(&at(now), &ruleset(&at("10.0.0.7")))).script();
+    assert!(script("10.0.0.8").contains("run forget 192.0.2.20 10.0.0.7"));
+    assert!(!script("10.0.0.7").contains("run forget"));
 }
 
 #[test]
@@ -199,7 +239,8 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
             "oifname eth1 meta nfproto ipv4 snat ip to 192.0.2.9",
         ]
     );
-    let mut unlisted = router(&json!(["/routing/address", "172.16.0.5"]));
+    // No NIC has a host name.
+    let mut unlisted = router(&json!(["/routing/address", "edge.example"]));
     unlisted["networks"].as_array_mut().unwrap().remove(0);
     assert!(ruleset(&unlisted).contains(r#"iifname "eth2" oifname "eth0" drop"#));
     unlisted["networks"].as_array_mut().unwrap().remove(0);
@@ -226,7 +267,7 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
     let listing = ruleset(&router).replacen("size 4;", "elements = { ipv4 expires 1m }", 1);
     let plan = linux::plan(&router, &observe(&router, &listing));
     assert!(plan.fixes.is_empty() && plan.obstacles.is_empty());
-    assert_eq!(plan.dropped_versions, ["IPv4"]);
+    assert_eq!(plan.warnings, [Warning::Firewall("IPv4")]);
 }
 
 #[test]

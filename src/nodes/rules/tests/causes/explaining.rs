@@ -95,7 +95,8 @@ fn good_news_is_true_the_warning_says_whether_the_disks_are_wiped() {
 #[test]
 fn the_advice_for_a_deploys_wait_names_the_way_out_on_older_servers() {
     let names_undeploy = [DeployWait, CleanWait].map(|state| {
-        let step = &advice::next_steps(Scene::of(state).case())[0];
+        let scene = Scene::of(state).with(|scene| scene.settings.offered = Some(101));
+        let step = &advice::next_steps(scene.case())[0];
         step.for_nodes(&["n1"], &Tool::Pointsman).text.contains("only undeploy")
     });
     assert_eq!(names_undeploy, [true, false]);
@@ -262,7 +263,7 @@ fn a_group_counts_its_states_and_heads_each_path_where_there_are_several() {
         &groups(&[Error, Error, DeployFailed, Active].map(|state| Scene::failed(state, "a")))[0];
     let states = [("active", 1), ("deploy failed", 1), ("error", 2)];
     assert_eq!(mixed.states, states.map(|(state, count)| (state.to_owned(), count)).into());
-    assert_eq!(headings(mixed), 2, "an active node has no steps");
+    assert_eq!(headings(mixed), 3);
     assert_eq!(headings(&groups(&[Error, Error].map(Scene::of))[0]), 0);
 }
 
@@ -290,9 +291,12 @@ fn no_harm_unasked_recovery_repeats_nothing_that_is_sure_to_fail_or_to_skip_a_wi
         let plan = scene.recovery(to);
         assert!(plan.starts_with(expected), "{plan}");
     }
-    let scene = Scene::of(RescueFailed);
-    let is_planned = |version| recovery::plan(scene.case(), &Recovery::default(), version).is_ok();
-    assert_eq!([37, 38].map(is_planned), [false, true]);
+    let is_planned = |state, version| {
+        let scene = Scene::of(state).with(|scene| scene.settings.offered = Some(version));
+        recovery::plan(scene.case(), &Recovery::default()).is_ok()
+    };
+    assert_eq!([96, 101].map(|version| is_planned(ServiceFailed, version)), [false, true]);
+    assert_eq!([37, 38].map(|version| is_planned(RescueFailed, version)), [false, true]);
 }
 
 #[test]
