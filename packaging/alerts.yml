@@ -100,25 +100,12 @@ groups:
         annotations:
           summary: "The cloud's answer is overdue, so the other metrics are out of date."
 
-      - alert: PointsmanNodesStuck
-        expr: pointsman_nodes_stuck > 0
-        for: 15m
-        labels: {severity: warning}
-        annotations:
-          summary: "Nodes need attention: {{ $value }} of kind {{ $labels.kind }}."
-
       - alert: PointsmanNodesUnwell
         expr: pointsman_nodes_unwell > 0
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "Nodes need attention: {{ $value }} with the cause {{ $labels.cause }}."
-
-      - alert: PointsmanBatchFailed
-        expr: increase(pointsman_batches_failed_total[1h]) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: "Nodes of a batch have failed in the last hour."
 
       - alert: PointsmanNotifyFailing
         expr: pointsman_notify_failing > 0
@@ -127,16 +114,20 @@ groups:
         annotations:
           summary: "A receiver does not take its notifications."
 
-      - alert: PointsmanRoutersFailing
-        expr: sum without (state) (pointsman_routers{state=~"blocked|cooldown"}) > 0
-        for: 5m
-        labels: {severity: critical}
-        annotations:
-          summary: "Routers that are blocked or cooling down: {{ $value }}."
-
       - alert: PointsmanRoutersUnwell
         expr: pointsman_routers_unwell > 0
         for: 5m
-        labels: {severity: warning}
+        labels: {severity: critical}
         annotations:
           summary: "Routers need attention: {{ $value }} with the cause {{ $labels.cause }}."
+
+      # All that has no alert of its own above.
+      - alert: PointsmanNeedsAttention
+        expr: >-
+          pointsman_attention{cause="",
+          kind!~"store|reload|notify|stale|breaker|gate_full|jammed|dead_conductor|no_conductor|unreachable|blind"} > 0
+          or (pointsman_attention{kind=~"unreachable|blind"} > 0 unless on (instance) pointsman_cloud_reachable == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Something needs attention: {{ $value }} of kind {{ $labels.kind }}."

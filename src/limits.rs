@@ -340,3 +340,31 @@ pub const ETCD_WRITES: usize = 100;
 pub fn sweep_validity(sweep_interval: Duration) -> Duration {
     2 * sweep_interval + FRESH_ANSWER_WAIT
 }
+
+/// The most nodes that an advised command spells out. More are selected with `triage --names`.
+pub const NAMES_IN_COMMAND: usize = 50;
+/// A receiver hears of a group's further members once in this many of its `delay`s.
+pub const DELAYS_BETWEEN_NEWCOMERS: u32 = 12;
+
+/// The events that one machine's record keeps. Older ones are dropped.
+pub const LIFE_EVENTS: usize = 200;
+/// The machines whose records are kept after Ironic has deleted them.
+pub const DELETED_MACHINES: usize = 10_000;
+/// The steps, and the disks, that are recorded for one cleaning.
+pub const RECORDED_ITEMS: usize = 128;
+/// The shortest and the longest time between two looks at the cleanings under way.
+pub const CLEANING_LOOKS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
+/// The nodes for which one such look makes requests of their own.
+pub const NODES_PER_LOOK: usize = 8;
+/// The available nodes whose history one sweep reads, to learn whether they were wiped.
+pub const HISTORIES_PER_SWEEP: usize = 100;
+/// The threads that read the columns which cost a request for each node, and the nodes of one request.
+pub const SURVEY_THREADS: usize = 4;
+pub const SURVEY_NODES: usize = 128;
+
+/// How often the mark of a node that is locked is tried, before its rollout goes on without it.
+pub const MARK_TRIES: u32 = 5;
+/// How long after its "not now" a `before` hook is asked again.
+pub const DEFERRAL: Duration = Duration::from_secs(20);
+/// How long a command that runs its own agent stays on for nodes that are being handed back.
+pub const HAND_BACK_WAIT: Duration = Duration::from_mins(2);

@@ -57,6 +57,11 @@ pub fn run_keeping_end(
     (ended, String::from_utf8_lossy(&outputs.join(&b'\n')).into())
 }
 
+/// Whether a command has exited with 75, which asks for another try later.
+pub fn is_temporary_failure(fault: &Fault) -> bool {
+    matches!(fault, Fault::Lost(why) if why.ends_with("ended with exit status: 75"))
+}
+
 fn execute(
     words: &[String],
     variables: &[String],

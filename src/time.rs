@@ -25,7 +25,7 @@ impl Time {
         Self(self.0.saturating_add(to.0).saturating_sub(from.0))
     }
 
-    fn timestamp(self) -> Timestamp {
+    pub(crate) fn timestamp(self) -> Timestamp {
         let micros = i64::try_from(self.0).unwrap_or(i64::MAX);
         Timestamp::from_microsecond(micros).unwrap_or(Timestamp::MAX)
     }

@@ -1,6 +1,7 @@
 //! The agent's figures in Prometheus's text format. No label holds a name from the cloud, so the
 //! number of series is fixed.
 
+use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
 
 use crate::api::{FindingKind, Lane, Status};
@@ -68,6 +69,19 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
         "build_info",
         "The running release.",
         [(format!("version=\"{}\"", status.version), 1)],
+    );
+    let mut attention: BTreeMap<_, usize> = BTreeMap::new();
+    for finding in &status.attention {
+        *attention
+            .entry((finding.kind, finding.cause.as_deref().unwrap_or_default()))
+            .or_default() += 1;
+    }
+    page.gauge(
+        "attention",
+        "All that needs attention, by kind and cause.",
+        attention
+            .into_iter()
+            .map(|((kind, cause), count)| (format!("kind=\"{kind}\",cause=\"{cause}\""), count)),
     );
     page.gauge("paused", "1 while an operator has paused the agent.", [one(status.paused.into())]);
     page.gauge(

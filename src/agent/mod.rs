@@ -286,10 +286,10 @@ impl Agent {
                 &self.context.counters,
                 &self.meter,
             ))),
-            Request::History { name, since, limit } => self
+            Request::History(query) => self
                 .context
                 .store
-                .excerpt(name.as_deref(), since, limit.min(limits::HISTORY_ROWS))
+                .excerpt(&store::Query { limit: query.limit.min(limits::HISTORY_ROWS), ..query })
                 .map(Reply::History)
                 .map_err(Into::into),
             Request::Pause => return self.pause(requester),

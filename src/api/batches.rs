@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::currency::Currency;
 use crate::model::erasure::Erasure;
 use crate::model::image::ImageChange;
 use crate::model::order::{Order, Payload};
@@ -35,6 +36,12 @@ pub struct Submission {
     #[serde(default)]
     pub skips_preflight: bool,
     pub dry_run: bool,
+    /// The operator has given `--yes`, or has answered the question.
+    #[serde(default)]
+    pub is_confirmed: bool,
+    /// A digest of the group of `apply` that this carries out. `name` is the group's.
+    #[serde(default)]
+    pub declared: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -61,6 +68,8 @@ impl Submission {
             max_failures: None,
             expire_after: None,
             dry_run: false,
+            is_confirmed: false,
+            declared: None,
         }
     }
 }
@@ -106,6 +115,15 @@ pub struct Results {
     /// For a `resume`: the nodes that it lets start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lets_go: Option<usize>,
+    /// The request repeats that of `batch`, which has not ended, so that goes on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_continued: bool,
+    /// Why a group of `apply` starts nothing until a person acts, with the commands for that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub halted: Option<String>,
+    /// The earlier rollout of a group of `apply`, whose waiting nodes this one replaces.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replaces: Option<u64>,
     pub results: Vec<NodeResult>,
     /// What could not be checked, and which nodes were left out unasked, in words.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -137,6 +155,9 @@ pub struct NodeResult {
     /// The last lines of its hooks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
+    /// In the plan of `apply`: how the node stands, whether or not anything can be done for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub currency: Option<Currency>,
     /// For `undeploy` and `provide`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub erasure: Option<Erasure>,
@@ -172,6 +193,7 @@ impl NodeResult {
             image: None,
             output: Vec::new(),
             erasure: None,
+            currency: None,
             snapshot: None,
         }
     }
@@ -195,6 +217,9 @@ pub struct BatchReport {
     pub max_failures: Option<u32>,
     /// Why it takes no more nodes.
     pub stopped: Option<String>,
+    /// Why a node could not be marked as out of service, if one could not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unmarked: Option<String>,
     /// The flags that a retry needs again.
     pub secrets: BTreeSet<String>,
     pub retried_as: Option<u64>,

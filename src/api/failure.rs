@@ -21,6 +21,18 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// The same failure, with what it is about in front.
+    pub fn about(mut self, subject: &str) -> Self {
+        let (Self::Failed(text)
+        | Self::Usage(text)
+        | Self::Unreachable(text)
+        | Self::Busy(text)
+        | Self::Config(text)
+        | Self::Interrupted(text)) = &mut self;
+        *text = format!("{subject}: {text}");
+        self
+    }
+
     pub fn exit_code(&self) -> u8 {
         match self {
             Self::Failed(_) => 1,

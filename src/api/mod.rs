@@ -13,13 +13,14 @@ pub use crate::model::diagnosis::Fact;
 use crate::model::diagnosis::Group;
 use crate::model::rollout::HookRun;
 use crate::outcome::Advice;
+use crate::store::Query;
 use crate::store::{Entry, Excerpt};
 use crate::time::Time;
 pub use batches::{
     Attempt, BatchReport, NodeResult, Parts, Results, Submission, Target, Wait, Work,
 };
 pub use failure::Failure;
-pub use nodes::{Filter, JobReport, NodeReport, NodeRequest};
+pub use nodes::{Filter, JobReport, MachineRecord, MachineReport, NodeReport, NodeRequest};
 pub use routers::{RouterAction, RouterReport, RouterRequest, RouterResult};
 pub use status::{
     ConductorStatus, Finding, FindingKind, GateStatus, Lane, LeaseStatus, NodesStatus, Pause,
@@ -31,15 +32,8 @@ pub use status::{
 pub enum Request {
     Status,
     Metrics,
-    History {
-        name: Option<String>,
-        #[serde(default)]
-        since: Time,
-        limit: usize,
-    },
-    Explain {
-        name: String,
-    },
+    History(Query),
+    Explain { name: String },
     Pause,
     Resume,
     Reload,
@@ -59,6 +53,7 @@ pub enum Reply {
     Groups(Vec<Group>),
     HookRun(HookRun),
     Nodes(Vec<NodeReport>),
+    Record(Box<MachineRecord>),
     Results(Results),
     Batches(Vec<BatchReport>),
     Batch(Box<BatchReport>),

@@ -1,12 +1,15 @@
 //! Requests about nodes, and the report on one node.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Submission, Target};
 use crate::config::Hook;
+use crate::model::cleaning::Cleaning;
 use crate::model::diagnosis::Tool;
+use crate::model::life::{Entry, ImageEvidence};
 use crate::model::{Node, State, Verb};
 use crate::time::Time;
 
@@ -19,6 +22,14 @@ pub enum NodeRequest {
         fresh: bool,
     },
     Show {
+        name: String,
+    },
+    /// The columns of these nodes that cost a request each. The nodes have just been listed.
+    Survey {
+        uuids: Vec<String>,
+        columns: Vec<String>,
+    },
+    Record {
         name: String,
     },
     Explain {
@@ -91,24 +102,13 @@ pub struct Filter {
     pub resource_class: Option<String>,
     pub conductor_group: Option<String>,
     pub shard: Option<String>,
-    /// Fields such as `extra.rack`, each with its value.
+    /// What is reported beside the usual: fields of Ironic's such as `extra.rack`, `image` and `failures`.
     #[serde(default)]
-    pub conditions: Vec<(String, String)>,
+    pub columns: Vec<String>,
 }
 
 impl Filter {
-    /// `values` are the node's values for the fields of `conditions`.
-    pub fn matches(&self, node: &Node, values: &[Option<String>]) -> bool {
-        let meets = |(index, (_, wanted)): (usize, &(String, String))| {
-            let Some(Some(value)) = values.get(index) else { return false };
-            let is_flag = (["true", "false"].contains(&value.as_str())
-                || crate::text::is_uuid(value))
-                && value.eq_ignore_ascii_case(wanted);
-            value == wanted
-                || is_flag
-                || serde_json::from_slice::<Vec<String>>(value.as_bytes())
-                    .is_ok_and(|items| items.contains(wanted))
-        };
+    pub fn matches(&self, node: &Node) -> bool {
         let allows = |wanted: &Option<String>, value: &Option<Arc<str>>| {
             wanted.is_none() || wanted.as_deref() == value.as_deref()
         };
@@ -117,7 +117,6 @@ impl Filter {
             && allows(&self.resource_class, &node.resource_class)
             && allows(&group, &node.conductor_group)
             && allows(&self.shard, &node.shard)
-            && self.conditions.iter().enumerate().all(meets)
     }
 }
 
@@ -129,10 +128,42 @@ pub struct NodeReport {
     pub job: Option<JobReport>,
     pub trouble: Option<String>,
     pub cause: Option<String>,
-    /// These two are read for `node show`, and for a node that is unwell.
-    pub image: Option<String>,
+    /// It is read for `node show`, and for a node that is unwell.
     pub step: Option<String>,
     pub read_at: Time,
+    #[serde(flatten)]
+    pub machine: MachineReport,
+    /// The fields of Ironic's that were asked for, as far as they are set.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub fields: BTreeMap<String, String>,
+}
+
+/// What is known of the machine. What was not asked for, or is not known, is `None`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct MachineReport {
+    /// The image that was last deployed with success.
+    pub image: Option<String>,
+    pub image_evidence: Option<ImageEvidence>,
+    pub cleaning: Option<Cleaning>,
+    pub bios: Option<String>,
+    pub bmc: Option<String>,
+    pub serial: Option<String>,
+    /// Its own, in the last thirty days.
+    pub failures: Option<usize>,
+}
+
+/// What `node record` prints.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MachineRecord {
+    pub name: String,
+    pub uuid: String,
+    /// `None` if Ironic no longer lists the node.
+    pub provision_state: Option<State>,
+    pub retired: bool,
+    #[serde(flatten)]
+    pub machine: MachineReport,
+    /// Oldest first. The agent knows nothing of the time before the first.
+    pub events: Vec<Entry>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! What `pointsman status` reports.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -89,6 +90,8 @@ pub enum FindingKind {
     BatchPaused,
     /// A rollout can start no node until a person has mended another.
     BatchBlocked,
+    /// A node's `before` hook has said "not now" for too long.
+    Deferred,
     Unreachable,
     Stale,
     Blind,
@@ -129,7 +132,13 @@ pub mod subject {
 pub struct Finding {
     pub kind: FindingKind,
     /// For a node or a router, the id of its cause, such as `bmc_login`.
-    pub cause: Option<String>,
+    pub cause: Option<Cow<'static, str>>,
+    /// The cause in words that hold for all its findings, where `message` is about this subject alone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<Cow<'static, str>>,
+    /// Tells apart troubles that share a cause: two unknown errors, or two pauses of one batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub variant: Option<u64>,
     pub subject: String,
     pub message: String,
     pub since: Option<Time>,
@@ -137,7 +146,30 @@ pub struct Finding {
 
 impl Finding {
     pub fn new(kind: FindingKind, subject: &str, message: String, since: Option<Time>) -> Self {
-        Self { kind, cause: None, subject: subject.into(), message, since }
+        Self {
+            kind,
+            cause: None,
+            summary: None,
+            variant: None,
+            subject: subject.into(),
+            message,
+            since,
+        }
+    }
+
+    pub fn with_cause(self, id: &'static str, summary: impl Into<Cow<'static, str>>) -> Self {
+        Self { cause: Some(id.into()), summary: Some(summary.into()), ..self }
+    }
+
+    /// What is true of all of `findings`, which share a cause and a variant.
+    pub fn common_message(findings: &[&Self]) -> String {
+        let Some(first) = findings.first() else { return String::new() };
+        match &first.summary {
+            Some(summary) if findings.iter().any(|other| other.message != first.message) => {
+                summary.to_string()
+            }
+            _ => first.message.clone(),
+        }
     }
 }
 
@@ -185,6 +217,12 @@ pub struct NodesStatus {
     /// What an operator should know, though nothing is wrong.
     pub notes: Vec<String>,
     pub states: BTreeMap<String, usize>,
+    /// The nodes that a rollout has drained, and not yet handed back.
+    #[serde(default)]
+    pub drained: Vec<String>,
+    /// An `after` hook has yet to run, or a mark to be removed.
+    #[serde(default)]
+    pub is_handing_back: bool,
     pub gate: Option<GateStatus>,
     /// The share of the fleet, in words, unless it is all of it.
     pub scope: Option<String>,

@@ -9,7 +9,7 @@ use crate::api::{Failure, Request};
 use crate::config::Paths;
 use crate::control::Client;
 use crate::limits::HISTORY_ROWS;
-use crate::store::{Excerpt, Store};
+use crate::store::{Excerpt, Query, Store};
 use crate::time::{Time, parse_past};
 
 #[derive(clap::Subcommand)]
@@ -35,6 +35,9 @@ pub enum Command {
         /// How many of the newest entries to list [default: 100, or 20000 with --since]
         #[arg(long)]
         limit: Option<usize>,
+        /// Only what people did and what went wrong, as for a handover
+        #[arg(long)]
+        notable: bool,
     },
     /// Say what is wrong with a node or router, what was tried, and what to do next
     Explain {
@@ -88,15 +91,16 @@ impl Command {
                     .collect();
                 out.report(&samples, |_| out.raw(&page));
             }
-            Self::History { name, since, limit } => {
+            Self::History { name, since, limit, notable } => {
                 let limit = limit.unwrap_or(if since.is_some() { HISTORY_ROWS } else { 100 });
-                let from = since.unwrap_or_default();
                 let name = name.as_deref().map(crate::text::node_key);
-                let request = Request::History { name: name.clone(), since: from, limit };
+                let query =
+                    Query { name, since: since.unwrap_or_default(), limit, only_notable: *notable };
+                let request = Request::History(query.clone());
                 let excerpt = match ask!(client, request, History) {
-                    Err(absent @ Failure::Unreachable(_)) => Store::read_only(&paths()?.state_dir)?
-                        .ok_or(absent)?
-                        .excerpt(name.as_deref(), from, limit)?,
+                    Err(absent @ Failure::Unreachable(_)) => {
+                        Store::read_only(&paths()?.state_dir)?.ok_or(absent)?.excerpt(&query)?
+                    }
                     excerpt => excerpt?,
                 };
                 history(&excerpt, *since, out);

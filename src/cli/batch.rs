@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::direct::Backend;
 use super::node::follow::{self, Progress, Watch};
 use super::node::options::{BatchOptions, Limits, RunOptions};
 use super::node::select::Chosen;
@@ -105,21 +106,23 @@ impl Batch {
 }
 
 impl Command {
+    /// Whether the command starts work, which then needs an agent until it has ended.
+    pub fn starts_work(&self) -> bool {
+        match self {
+            Self::Resume { options, .. } => !options.dry_run,
+            Self::Undo { options, .. } | Self::Retry { options, .. } => !options.run.dry_run,
+            _ => false,
+        }
+    }
+
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
+        let backend = &Backend::Agent(client.clone());
         let start = |batch: &BatchReport, work, options, limits, payload, targets| {
-            submit::Run {
+            submit::Run::new(backend, out, options, limits, batch.verb, work, payload).start(
                 client,
-                out,
-                options,
-                limits,
-                verb: batch.verb,
-                work,
-                payload,
-                selected_in: None,
-                is_agreed: false,
-                noted: Default::default(),
-            }
-            .start(targets, Chosen::Indirectly)
+                targets,
+                Chosen::Indirectly,
+            )
         };
         let no_limits = Limits::default();
         match self {

@@ -13,6 +13,7 @@ use crossbeam_channel::Sender;
 use serde_json::{Value, json};
 
 use super::direct::{Direct, Examine};
+use super::login::Login;
 use super::output::{Colour, Output};
 use super::{Cli, Command, ask};
 use crate::agent::{Clients, Event};
@@ -65,7 +66,11 @@ pub fn run(out: &Output) -> Result {
         out,
         sim,
         other_client,
-        client: Client { socket: config.paths.socket.clone(), origin: Default::default() },
+        client: Client {
+            socket: config.paths.socket.clone(),
+            origin: Default::default(),
+            is_in_command: false,
+        },
     };
 
     let failing_server = &routers[0].server_id;
@@ -209,8 +214,12 @@ impl Demo<'_> {
             "Triage: what is wrong, by cause. It needs no agent, and only reads",
         );
         self.say("$ pointsman triage");
-        let direct = Direct::new(config.clone(), Tool::Pointsman, Examine::AllUnwell)?;
-        let found = super::triage::run(&direct, &self.out.muted_if_json());
+        let direct = Direct::new(
+            Login { config: config.clone(), tool: Tool::Pointsman, env: Default::default() },
+            Examine::AllUnwell,
+        )?;
+        let found =
+            super::triage::run(&Default::default(), &direct, None, &self.out.muted_if_json());
         let causes: Vec<_> =
             direct.status().attention.into_iter().filter_map(|finding| finding.cause).collect();
         self.require(found.is_err() && causes == ["image_checksum"], "triage missed the cause")?;

@@ -1,19 +1,18 @@
 //! Answering a question with no agent: a dry-run agent runs in this process, and stores nothing.
 
 use std::cell::RefCell;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
 use indicatif::ProgressBar;
 
+use super::login::{self, Login};
 use super::output::progress_bar;
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::{Answer, Explanation, Failure, Request, RouterRequest};
-use crate::config::{self, Config};
+use crate::config::Config;
 use crate::control::Client;
-use crate::credentials::Env;
 use crate::engine::Requester;
 use crate::model::diagnosis::Tool;
 use crate::nodes::Nodes;
@@ -67,40 +66,8 @@ pub struct Direct {
 }
 
 impl Direct {
-    /// Takes the login from `cloud`, or else from the first that is there of: the configuration that is
-    /// named, `OS_*` variables, and the default configuration.
-    pub fn find(
-        cloud: Option<&str>,
-        named: Option<&Path>,
-        env: &Env,
-        examine: Examine,
-    ) -> Result<Self, Failure> {
-        let has_login =
-            ["OS_CLOUD", "OS_AUTH_URL", "OS_ENDPOINT"].iter().any(|name| env.contains_key(*name));
-        let default = Path::new(config::DEFAULT_PATH);
-        let file = match named {
-            _ if cloud.is_some() => None,
-            Some(path) if path.exists() || !has_login => Some(path),
-            _ => (!has_login && default.exists()).then_some(default),
-        };
-        if let Some(path) = file {
-            return Self::new(Config::load(path, env)?, Tool::Pointsman, examine);
-        }
-        if cloud.is_none() && !has_login {
-            return Err(Failure::Config(
-                "no cloud is named; give --os-cloud NAME or --config FILE, or set OS_* variables"
-                    .into(),
-            ));
-        }
-        let mut config = Config::of_cloud(cloud, env)?;
-        if let (Some(path), None) = (named, cloud) {
-            let path = path.display();
-            config.warnings.push(format!("{path} does not exist, so the OS_* variables are used"));
-        }
-        Self::new(config, Tool::Baremetal(cloud.map(String::from)), examine)
-    }
-
-    pub fn new(mut config: Config, tool: Tool, examine: Examine) -> Result<Self, Failure> {
+    /// It starts from a copy of the state: the configuration's if that exists, and otherwise the user's.
+    pub fn new(Login { mut config, tool, env }: Login, examine: Examine) -> Result<Self, Failure> {
         let routers =
             config.routers.is_some().then(|| Config { nodes: None, gate: None, ..config.clone() });
         config.routers = None;
@@ -113,15 +80,20 @@ impl Direct {
         }
         let clients = Clients::connect(&config, Arc::default())?;
         let (ironic, clock) = (clients.ironic.clone(), Clock::start());
-        let agent = Agent::new(&config, clients, Store::in_memory()?, true, 0, clock.now())?;
-        Ok(Self {
-            agent: RefCell::new(agent),
-            clock,
-            routers,
-            ironic,
-            tool,
-            notes: config.warnings,
-        })
+        let mut notes = std::mem::take(&mut config.warnings);
+        if tool != Tool::Pointsman || !config.paths.state_dir.exists() {
+            let address = ironic.as_deref().and_then(|ironic| login::address(ironic).ok());
+            config.paths.state_dir = address
+                .and_then(|it| login::state_folder(&it, &env).ok())
+                .unwrap_or("/nonexistent".into());
+        }
+        let store = if ironic.is_some() {
+            copy_of_state(&config, &mut notes)?
+        } else {
+            Store::in_memory()?
+        };
+        let agent = Agent::new(&config, clients, store, true, 0, clock.now())?;
+        Ok(Self { agent: RefCell::new(agent), clock, routers, ironic, tool, notes })
     }
 
     /// Whether there is a `[routers]` section and no `[nodes]`.

@@ -1,11 +1,14 @@
 //! The command line.
 
 mod agent;
+mod apply;
 mod batch;
 mod check;
 mod demo;
 mod direct;
 mod hook;
+mod in_command;
+mod login;
 #[cfg(feature = "manual")]
 mod manual;
 pub mod node;
@@ -18,6 +21,7 @@ mod triage;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{Parser, Subcommand};
 use log::LevelFilter;
@@ -28,8 +32,11 @@ use crate::control::{Client, Origin};
 use crate::credentials::Env;
 use crate::daemon::{Daemon, Source, logging, signals};
 use crate::limits::MESSAGE_CHARS;
+use crate::model::diagnosis::Tool;
 use check::Receivers;
 use direct::{Backend, Direct, Examine};
+use in_command::Need;
+use login::Login;
 use output::Output;
 
 /// Keeps OpenStack bare-metal nodes and router VMs from getting stuck
@@ -42,7 +49,7 @@ struct Cli {
     /// The agent's socket, in place of the configuration's
     #[arg(long, global = true, env = "POINTSMAN_SOCKET", value_name = "PATH", help_heading = GLOBAL, hide_env_values = true)]
     socket: Option<PathBuf>,
-    /// Read this cloud of clouds.yaml, with no agent; for triage, explain, node list and node show
+    /// Work on this cloud of clouds.yaml with no daemon. A command that changes something then waits for its work
     #[arg(long, global = true, value_name = "NAME", help_heading = GLOBAL)]
     os_cloud: Option<String>,
     /// The same, with the login of OS_* variables or of the configuration
@@ -56,6 +63,9 @@ struct Cli {
     reason: Option<String>,
     #[command(subcommand)]
     command: Command,
+    /// The number after `--wait` that was taken for a time limit.
+    #[arg(skip)]
+    wait_number: Option<String>,
 }
 
 const GLOBAL: &str = "Global options";
@@ -65,7 +75,10 @@ const EXIT_CODES: &str = "Exit codes: 0 done, 1 failed, 2 wrong usage, 69 agent 
 #[derive(Subcommand)]
 enum Command {
     /// Group all that is wrong by its cause, with the next safe command. It only reads, and needs no agent
-    Triage,
+    Triage(triage::Args),
+    /// Bring groups of nodes to the image and firmware that a file names; overwrites the root disks of those that are behind
+    Apply(apply::Args),
+
     /// Run the agent in the foreground
     Run {
         /// Change nothing and store nothing; `status` lists what going live would change
@@ -105,10 +118,9 @@ pub fn main() -> ExitCode {
     }
     // A core would hold passwords. Lowering a limit cannot fail.
     let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
-    let (cli, wait_number) = parse_arguments();
+    let cli = parse_arguments();
     let out = Output::new(cli.json);
-    let checked = wait_number.map_or(Ok(()), |number| cli.check_is_no_node(&number));
-    match checked.and_then(|()| cli.run(&out)).and(out.finish()) {
+    match cli.run(&out).and(out.finish()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             out.fail(&failure);
@@ -118,8 +130,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Lets `--wait 600` be a time limit, as it is for the `baremetal` command, while `--wait NODE` names a node.
-/// Also returns the number that was taken for one.
-fn parse_arguments() -> (Cli, Option<String>) {
+fn parse_arguments() -> Cli {
     let words: Vec<OsString> = std::env::args_os().collect();
     let is_number = |word: &OsString| word.to_str().is_some_and(|word| word.parse::<u32>().is_ok());
     let mut options = words.windows(2).take_while(|pair| pair[0] != "--");
@@ -129,10 +140,10 @@ fn parse_arguments() -> (Cli, Option<String>) {
         joined[at] = format!("--wait={number}").into();
         // Otherwise the command needs the number: it is a batch, or the name of a router.
         if let Ok(cli) = Cli::try_parse_from(joined) {
-            return (cli, Some(number));
+            return Cli { wait_number: Some(number), ..cli };
         }
     }
-    (Cli::parse_from(words), None)
+    Cli::parse_from(words)
 }
 
 /// Refuses a reason that the history would not keep whole.
@@ -173,20 +184,39 @@ impl Cli {
             LevelFilter::Off
         });
         let is_direct = self.direct || self.os_cloud.is_some();
-        let direct = |examine| {
-            let (cloud, config) = (self.os_cloud.as_deref(), self.config.as_deref());
-            let direct = Direct::find(cloud, config, &environment()?, examine)?;
+        let direct = |login, examine| {
+            let direct = Direct::new(login, examine)?;
             for note in &direct.notes {
                 out.aside(format_args!("warning: {note}"));
             }
             Ok::<_, Failure>(direct)
         };
-        let backend = || direct(Examine::OnRequest).map(|direct| Backend::Direct(Box::new(direct)));
+        let backend = || {
+            direct(self.login()?, Examine::OnRequest)
+                .map(|direct| Backend::Direct(Box::new(direct)))
+        };
         match &self.command {
-            Command::Triage => triage::run(&direct(Examine::AllUnwell)?, out),
-            Command::Node(node::Command::Read(command)) if is_direct => command.run(&backend()?, out),
+            Command::Triage(args) => {
+                let mut login = self.login()?;
+                if let Some((settings, _)) = &mut login.config.nodes {
+                    let settings = Arc::make_mut(settings);
+                    settings.expect_cleaning = args.expect_cleaning.or(settings.expect_cleaning);
+                }
+                let running = (login.tool == Tool::Pointsman).then(|| {
+                    self.client().and_then(|client| ask!(client, Request::Status, Status))
+                });
+                triage::run(
+                    args,
+                    &direct(login, Examine::AllUnwell)?,
+                    running.and_then(Result::ok),
+                    out,
+                )
+            }
+            Command::Node(node::Command::Read(command)) if is_direct => {
+                command.run(&backend()?, out)
+            }
             Command::Agent(agent::Command::Explain { name }) if is_direct => {
-                let direct = direct(Examine::OnRequest)?;
+                let direct = direct(self.login()?, Examine::OnRequest)?;
                 if let Some(router) = direct.explain_router(name)? {
                     out.report(&router, |router| report::explanation(out, router));
                     return Ok(());
@@ -194,33 +224,77 @@ impl Cli {
                 let backend = Backend::Direct(Box::new(direct));
                 node::read::Command::Explain { node: name.clone() }.run(&backend, out)
             }
-            _ if is_direct => Err(Failure::Usage(
-                "--os-cloud and --direct work with triage, explain, node list and node show; other commands use the agent's cloud".into(),
-            )),
+            Command::Apply(args)
+                if args.check && (is_direct || self.client()?.ask(&Request::Status).is_err()) =>
+            {
+                apply::run(args, &backend()?, out)
+            }
+            _ if is_direct => {
+                in_command::run(self.login()?, self.need()?, self.origin(), out, |client| {
+                    self.run_with(client, out)
+                })
+            }
             Command::Run { dry_run } => self.serve(*dry_run),
             Command::Demo => demo::run(out),
             Command::Check { notify } => {
                 let receivers = if *notify { Receivers::Test } else { Receivers::List };
                 check::run(self.config_path(), &environment()?, receivers, out)
             }
-            Command::Agent(command) => command.run(&self.client()?, || self.paths(), out),
-            Command::Node(command) => command.run(&self.client()?, out),
-            Command::Hook(args) => hook::run(args, &self.client()?, out),
-            Command::Batch(command) => command.run(&self.client()?, out),
-            Command::Router(command) => command.run(&self.client()?, out),
             Command::Simulate(args) => {
                 simulate::run(args).map_err(|error| Failure::Failed(error.to_string()))
             }
+            _ => self.run_with(&self.client()?, out),
         }
     }
 
-    /// `--wait 101` is ambiguous where a node is called 101.
-    fn check_is_no_node(&self, number: &str) -> Result<(), Failure> {
-        let show = Request::Node(NodeRequest::Show { name: number.into() });
-        if !matches!(self.command, Command::Node(_)) {
-            return Ok(());
+    /// Runs a command that needs an agent.
+    fn run_with(&self, client: &Client, out: &Output) -> Result<(), Failure> {
+        match &self.command {
+            Command::Agent(command) => command.run(client, || self.paths(), out),
+            Command::Apply(args) => apply::run(args, &Backend::Agent(client.clone()), out),
+            Command::Node(command) => {
+                self.check_is_no_node(client).and_then(|()| command.run(client, out))
+            }
+            Command::Hook(args) => hook::run(args, client, out),
+            Command::Batch(command) => command.run(client, out),
+            Command::Router(command) => command.run(client, out),
+            Command::Triage(_)
+            | Command::Run { .. }
+            | Command::Demo
+            | Command::Check { .. }
+            | Command::Simulate(_) => Ok(()),
         }
-        match self.client()?.ask(&show) {
+    }
+
+    /// What the command needs of an agent that runs inside it.
+    fn need(&self) -> Result<Need, Failure> {
+        Ok(match &self.command {
+            Command::Apply(args) if !args.options.dry_run => Need::Work,
+            Command::Node(command) if command.starts_work() => Need::Work,
+            Command::Batch(command) if command.starts_work() => Need::Work,
+            Command::Agent(agent::Command::Status { .. }) | Command::Node(_) => Need::Status,
+            Command::Apply(_) | Command::Batch(_) | Command::Hook(_) => Need::Answer,
+            Command::Agent(agent::Command::History { .. } | agent::Command::Resume) => Need::Answer,
+            _ => {
+                return Err(Failure::Usage(
+                    "--os-cloud and --direct work with the commands for nodes and batches, and with apply, triage, explain, status and history; this one needs the agent".into(),
+                ));
+            }
+        })
+    }
+
+    fn login(&self) -> Result<Login, Failure> {
+        Login::find(self.os_cloud.as_deref(), self.config.as_deref(), environment()?)
+    }
+
+    fn origin(&self) -> Origin {
+        Origin { reason: self.reason.clone(), sudo_user: std::env::var("SUDO_USER").ok() }
+    }
+
+    /// `--wait 101` is ambiguous where a node is called 101.
+    fn check_is_no_node(&self, client: &Client) -> Result<(), Failure> {
+        let Some(number) = &self.wait_number else { return Ok(()) };
+        match client.ask(&Request::Node(NodeRequest::Show { name: number.clone() })) {
             Ok(_) => Err(Failure::Usage(format!(
                 "{number} is a node, and may also be the time limit of --wait; put --wait after the nodes, or write --wait={number}"
             ))),
@@ -245,9 +319,7 @@ impl Cli {
             Some(socket) => socket.clone(),
             None => self.paths()?.socket,
         };
-        let origin =
-            Origin { reason: self.reason.clone(), sudo_user: std::env::var("SUDO_USER").ok() };
-        Ok(Client { socket, origin })
+        Ok(Client { socket, origin: self.origin(), is_in_command: false })
     }
 
     fn serve(&self, dry_run: bool) -> Result<(), Failure> {

@@ -132,21 +132,35 @@ pub fn table<const N: usize>(
     header: Option<[&str; N]>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Vec<String> {
-    let rows = rows.into_iter().map(|row| row.map(|cell| printable(&cell)));
-    let rows: Vec<[String; N]> =
-        header.map(|names| names.map(String::from)).into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        let widest = rows.iter().map(|row| measure_text_width(&row[column])).max();
-        widest.unwrap_or(0).min(MAX_COLUMN_WIDTH)
-    });
-    let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| pad_str(cell, width, Alignment::Left, None))
-            .collect::<Vec<_>>()
-            .join("  ")
+    align(
+        header
+            .map(|names| names.map(String::from))
+            .into_iter()
+            .chain(rows)
+            .map(Vec::from)
+            .collect(),
+    )
+}
+
+/// Lines up the columns of rows that all have as many cells.
+pub fn align(mut rows: Vec<Vec<String>>) -> Vec<String> {
+    rows.iter_mut().flatten().for_each(|cell| *cell = printable(cell));
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| measure_text_width(&row[column]))
+            .max()
+            .unwrap_or(0)
+            .min(MAX_COLUMN_WIDTH)
     };
-    rows.iter().map(|row| line(row).trim_end().into()).collect()
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| pad_str(cell, *width, Alignment::Left, None));
+        cells.collect::<Vec<_>>().join("  ").trim_end().into()
+    };
+    rows.iter().map(line).collect()
 }
 
 pub fn progress_bar(message: impl Into<String>, length: u64) -> ProgressBar {

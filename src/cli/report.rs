@@ -4,10 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::output::{Colour, Output, or_blank, table, tally};
+use crate::api::MachineReport;
 use crate::api::{
     ConductorStatus, Explanation, Failure, Finding, Lane, LeaseStatus, NodeReport, NodeResult,
     Pause, Results, RouterReport, Status,
 };
+use crate::model::life::ImageEvidence;
 use crate::outcome::{Advice, Outcome};
 use crate::store::Entry;
 use crate::text::some_of;
@@ -143,27 +145,32 @@ pub fn status(out: &Output, status: &Status) {
 
 /// One row for each finding, and for nodes one for each cause, the largest first.
 fn findings(out: &Output, all: &[Finding], now: Time) {
-    let mut rows: Vec<(&Finding, Vec<String>)> = Vec::new();
+    let mut rows: Vec<Vec<&Finding>> = Vec::new();
     let mut row_of_cause = BTreeMap::new();
     for finding in all {
-        let cause = finding
-            .cause
-            .as_ref()
-            .map(|cause| (cause, finding.kind, finding.message.split(':').next()));
+        let cause = (finding.cause.as_ref())
+            .map(|cause| (cause, finding.variant, finding.kind, finding.message.split(':').next()));
         let row =
             cause.map_or(rows.len(), |cause| *row_of_cause.entry(cause).or_insert(rows.len()));
         match rows.get_mut(row) {
-            Some((_, subjects)) => subjects.push(finding.subject.clone()),
-            None => rows.push((finding, vec![finding.subject.clone()])),
+            Some(members) => members.push(finding),
+            None => rows.push(vec![finding]),
         }
     }
-    rows.sort_by_key(|(first, subjects)| first.cause.as_ref().map(|_| Reverse(subjects.len())));
-    let row = |(first, subjects): &(&Finding, Vec<String>)| {
-        let age = or_blank(first.since.map(|since| format_duration(now - since)));
-        [String::new(), some_of(subjects, subjects.len(), 3), age, first.message.clone()]
+    rows.sort_by_key(|members| members[0].cause.as_ref().map(|_| Reverse(members.len())));
+    let row = |members: &Vec<&Finding>| {
+        let age = or_blank(
+            members
+                .iter()
+                .filter_map(|it| it.since)
+                .min()
+                .map(|since| format_duration(now - since)),
+        );
+        let subjects = Vec::from_iter(members.iter().take(3).map(|it| &it.subject));
+        [String::new(), some_of(&subjects, members.len(), 3), age, Finding::common_message(members)]
     };
     out.table(None, rows.iter().take(FINDINGS_SHOWN).map(row));
-    let hidden: usize = rows.iter().skip(FINDINGS_SHOWN).map(|(_, subjects)| subjects.len()).sum();
+    let hidden: usize = rows.iter().skip(FINDINGS_SHOWN).map(Vec::len).sum();
     if hidden > 0 {
         out.line(format_args!("  and {hidden} more, which --json lists"));
     }
@@ -250,7 +257,10 @@ pub fn nodes(out: &Output, nodes: &[NodeReport]) {
         let maintenance = node.maintenance.then(|| "maintenance".into());
         let cause = cause.clone().filter(|cause| cause != "maintenance");
         let notes: Vec<_> =
-            [job, maintenance, trouble.clone(), cause].into_iter().flatten().collect();
+            [job, maintenance, node.retired.then(|| "retired".into()), trouble.clone(), cause]
+                .into_iter()
+                .flatten()
+                .collect();
         let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
         let (target, power) =
             (or_blank(node.target_provision_state.as_ref()), or_blank(node.power_state.as_ref()));
@@ -267,7 +277,7 @@ pub fn nodes(out: &Output, nodes: &[NodeReport]) {
 
 pub fn node(
     out: &Output,
-    NodeReport { node, job, trouble, cause, image, step, read_at }: &NodeReport,
+    NodeReport { node, job, trouble, cause, machine, step, read_at, .. }: &NodeReport,
 ) {
     let job = job.as_ref().map(|job| {
         format!(
@@ -283,7 +293,7 @@ pub fn node(
         (node.protected, "protected"),
         (node.retired, "retired"),
     ];
-    out.fields([
+    let fields = [
         ("name", or_blank(node.name.as_ref())),
         ("uuid", node.uuid.to_string()),
         ("provision_state", node.provision_state.to_string()),
@@ -304,7 +314,7 @@ pub fn node(
         ),
         ("maintenance_reason", or_blank(node.maintenance_reason.as_ref())),
         ("fault", or_blank(node.fault.as_ref())),
-        ("image", or_blank(image.as_ref())),
+        ("health", or_blank(node.health.as_ref())),
         ("step", or_blank(step.as_ref())),
         ("claimed by", or_blank(node.claim())),
         ("owner", or_blank(node.owner.as_ref())),
@@ -314,8 +324,31 @@ pub fn node(
         ("job", or_blank(job)),
         ("trouble", or_blank(trouble.as_ref())),
         ("cause", or_blank(cause.as_ref())),
-        ("read_at", read_at.to_string()),
-    ]);
+    ];
+    out.fields(
+        fields.into_iter().chain(machine_fields(machine)).chain([("read_at", read_at.to_string())]),
+    );
+}
+
+pub fn machine_fields(machine: &MachineReport) -> [(&'static str, String); 6] {
+    let MachineReport { image, image_evidence, cleaning, bios, bmc, serial, failures } = machine;
+    let how = match image_evidence {
+        Some(ImageEvidence::Seen) => "the agent saw it deployed",
+        _ => "by Ironic's record only",
+    };
+    [
+        ("image", or_blank(image.as_ref().map(|image| format!("{image} ({how})")))),
+        ("cleaning", or_blank(cleaning.map(|claim| format!("{claim}: {}", claim.describe())))),
+        ("bios", or_blank(bios.as_ref())),
+        ("bmc", or_blank(bmc.as_ref())),
+        ("serial", or_blank(serial.as_ref())),
+        (
+            "failures",
+            or_blank(
+                failures.filter(|count| *count > 0).map(|count| format!("{count} in 30 days")),
+            ),
+        ),
+    ]
 }
 
 pub fn nothing_selected(out: &Output) {

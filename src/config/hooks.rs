@@ -95,6 +95,11 @@ impl Hooks {
             .collect()
     }
 
+    /// Passes these variables on too. The section's own still win.
+    pub fn inherit<'a>(&mut self, names: impl Iterator<Item = &'a String>) {
+        self.env = Secret::new(names.cloned().chain(self.env.expose().clone()).collect());
+    }
+
     pub fn command(&self, hook: Hook) -> Option<&[String]> {
         match hook {
             Hook::Before => self.before.as_deref(),

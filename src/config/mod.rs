@@ -136,13 +136,37 @@ impl Config {
     }
 
     /// For the nodes of a cloud in `clouds.yaml`, or with `None` of the one that `OS_*` variables give.
-    pub fn of_cloud(name: Option<&str>, env: &Env) -> Result<Self, crate::credentials::Error> {
-        let cloud = Cloud::find(name, None, env)?;
+    /// The file at `path`, if there is one, gives the hooks, and the settings that fit any cloud.
+    pub fn of_cloud(name: Option<&str>, path: &Path, env: &Env) -> Result<Self, String> {
+        let document = File::read_optional(path)
+            .and_then(|file| file.map(|file| file.parse::<Document>()).transpose());
+        let document = document.map_err(|error| error.to_string())?;
+        let (nodes, hooks) = document.map(|it| (it.nodes, it.hooks)).unwrap_or_default();
+        let mut nodes = nodes.map(Spanned::into_inner).unwrap_or_default();
+        (nodes.hooks, nodes.scope, nodes.watchdog.conductor) = (hooks, Scope::All, None);
+        let cloud = Logins { clouds_file: None, env }.find(name)?;
         Ok(Self {
+            history: limits::HISTORY_ROWS,
             warnings: cloud.warnings.clone(),
-            nodes: Some((Arc::default(), cloud)),
+            nodes: Some((Arc::new(nodes), cloud)),
             ..Self::default()
         })
+    }
+
+    /// For an agent inside one command. It repairs nothing, has no gate, routers or listeners, and gives
+    /// its hooks the user's whole environment.
+    pub fn for_command(self, env: &Env) -> Self {
+        let Self { mut nodes, history, warnings, .. } = self;
+        if let Some((settings, _)) = &mut nodes {
+            let settings = Arc::make_mut(settings);
+            settings.is_in_command = true;
+            let watchdog = &mut settings.watchdog;
+            (watchdog.abort_overdue, watchdog.retry_clean, watchdog.retry_teardown) =
+                Default::default();
+            watchdog.restart_command = None;
+            settings.hooks.values_mut().for_each(|hooks| hooks.inherit(env.keys()));
+        }
+        Self { nodes, history, warnings, ..Self::default() }
     }
 
     /// As if `text` had been read from `path`.

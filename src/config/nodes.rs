@@ -12,6 +12,8 @@ use super::{File, Hook, Hooks, Logins, Scope};
 use crate::budget::Allowance;
 use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
 use crate::model::Release;
+use crate::model::cleaning::Expectation;
+use crate::model::erasure::AutomatedCleaning;
 use crate::model::ready::Ready;
 use crate::model::release::Series;
 
@@ -29,7 +31,7 @@ pub struct ConductorSettings {
     pool: PoolSettings,
     pub max_concurrent_deploy: usize,
     pub max_concurrent_clean: usize,
-    automated_clean: bool,
+    automated_clean: AutomatedCleaning,
     /// It sends a login of its own to image servers.
     pub has_image_login: bool,
     ramdisk_heartbeat_timeout: Duration,
@@ -94,6 +96,13 @@ pub struct Nodes {
     pub ready_timeout: Duration,
     #[serde(deserialize_with = "duration")]
     pub boot_time: Duration,
+    /// How long a `before` hook may say "not now" before its node needs attention.
+    #[serde(deserialize_with = "duration")]
+    pub max_deferral: Duration,
+    pub expect_cleaning: Option<Expectation>,
+    /// The agent runs inside one command, so it takes up only the work that this command asks for.
+    #[serde(skip)]
+    pub is_in_command: bool,
     pub watchdog: Watchdog,
 }
 
@@ -121,6 +130,9 @@ impl Default for Nodes {
             ready: None,
             ready_timeout: Duration::from_mins(15),
             boot_time: Duration::from_mins(5),
+            max_deferral: Duration::from_hours(24),
+            expect_cleaning: None,
+            is_in_command: false,
             watchdog: Watchdog::default(),
         }
     }
@@ -272,7 +284,7 @@ impl Nodes {
     }
 
     /// The conductor's `automated_clean`, if it is known.
-    pub fn automated_clean(&self) -> Option<bool> {
+    pub fn automated_clean(&self) -> Option<AutomatedCleaning> {
         self.conductor.as_ref().map(|conductor| conductor.automated_clean)
     }
 

@@ -34,8 +34,10 @@ impl std::fmt::Display for Topic {
 
 #[derive(Clone, Debug)]
 pub struct Notify {
-    /// Stands for the receiver in reports and in the store, since its address is a secret.
+    /// Stands for the receiver in reports, since its address is a secret.
     pub name: String,
+    /// Otherwise its name is only its place in the file, which says nothing about who it is.
+    pub is_named: bool,
     pub destination: Destination,
     pub kinds: BTreeSet<Topic>,
     /// How long a cause must last to be sent.
@@ -97,11 +99,12 @@ impl Declared {
         if kinds.is_empty() {
             return Err("kinds is empty, so nothing would be sent; leave it out to get all".into());
         }
+        let is_named = self.name.is_some();
         let name = self.name.unwrap_or(format!("notify-{number}"));
         if name.is_empty() || !name.chars().all(|c| c.is_alphanumeric() || "-_. ".contains(c)) {
             return Err("write its name with letters, digits, spaces and - _ .".into());
         }
-        Ok(Notify { name, destination, kinds, delay: self.delay })
+        Ok(Notify { name, is_named, destination, kinds, delay: self.delay })
     }
 
     /// No error quotes a value, since the URL may have been given to the wrong key.

@@ -22,6 +22,8 @@ pub struct Client {
     pub socket: PathBuf,
     /// It is sent with each request.
     pub origin: Origin,
+    /// The agent runs inside this very command.
+    pub is_in_command: bool,
 }
 
 impl Client {

@@ -125,6 +125,16 @@ impl Context {
         self.store.put(Kind::Agent, "last_write_failure", &self.now);
     }
 
+    /// The salt of this agent's digests, made at its first use.
+    pub fn salt(&mut self) -> Result<String, store::Error> {
+        if let Some(salt) = self.store.get(Kind::Agent, "salt")? {
+            return Ok(salt);
+        }
+        let salt = format!("{:032x}", self.random.u128(..));
+        self.store.put(Kind::Agent, "salt", &salt);
+        Ok(salt)
+    }
+
     pub fn answer_once_stored(&mut self, requester: Requester, reply: Reply) {
         self.replies.push((requester, reply));
     }

@@ -26,6 +26,20 @@ pub enum Symptom {
     OutOfService,
     Maintenance,
     Hold,
+    /// It is available, and its disks are not as clean as the site expects.
+    NotWiped,
+    /// Its BMC reports critical health.
+    Unhealthy,
+    RepeatOffender,
+    /// Its BMC reports a warning.
+    Degraded,
+}
+
+impl Symptom {
+    /// Whether an operation has gone wrong, so that the node's history and ports are worth reading.
+    pub fn needs_details(self) -> bool {
+        self <= Self::Unusable
+    }
 }
 
 /// The program for which commands are written.
@@ -49,6 +63,9 @@ pub struct Group {
     pub evidence: Vec<Fact>,
     pub shared: Vec<Shared>,
     pub advice: Vec<Advice>,
+    /// The long lists of nodes that the commands take from `triage --names KEY`, by that key.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub selections: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -14,7 +14,7 @@ const MASK: &str = "******";
 
 /// Whichever of these comes first names what the node boots.
 const SOURCES: [&str; 3] = ["image_source", "boot_iso", "kernel"];
-const CHECKSUMS: [&str; 3] = ["image_checksum", "image_os_hash_algo", "image_os_hash_value"];
+pub const CHECKSUMS: [&str; 3] = ["image_checksum", "image_os_hash_algo", "image_os_hash_value"];
 /// The keys that describe an image and do not begin with `image_`.
 const OTHER_IMAGE_KEYS: [&str; 9] = [
     "boot_iso",

@@ -1,9 +1,12 @@
 //! The terms that the command, the agent and the rules share: nodes, requests and diagnoses. Nothing
 //! here reads a clock, logs or does I/O.
 
+pub mod cleaning;
+pub mod currency;
 pub mod diagnosis;
 pub mod erasure;
 pub mod image;
+pub mod life;
 pub mod node;
 pub mod order;
 pub mod ready;
@@ -13,6 +16,7 @@ pub mod router;
 mod snapshot;
 mod state;
 mod verb;
+pub mod window;
 
 pub use node::{Node, UNREADABLE, fill_in, is_possible_name};
 pub use release::{Feature, Release};

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::State;
+use super::cleaning::Traces;
 use super::image::InstanceInfo;
 use crate::time::Time;
 
@@ -60,6 +61,51 @@ pub struct Node {
     /// Read only where it is needed, since it can be large.
     #[serde(default, skip_serializing)]
     pub instance_info: Option<Box<InstanceInfo>>,
+    /// `OK`, `Warning` or `Critical`, by its BMC.
+    #[serde(default)]
+    pub health: Option<Arc<str>>,
+    #[serde(default, rename = "extra", deserialize_with = "mark_in_extra", skip_serializing)]
+    pub mark: Option<Box<Mark>>,
+    /// A sweep reads these for an available node, once for each time that it becomes so.
+    #[serde(skip)]
+    pub traces: Option<Box<Traces>>,
+}
+
+/// What a rollout writes into the `extra` of a node, for as long as it has the node out of service.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Mark {
+    pub by: String,
+    pub since: Time,
+    pub batch: u64,
+    /// Tells one agent's state from another's.
+    pub agent: String,
+}
+
+impl Mark {
+    pub const KEY: &str = "pointsman_out_of_service";
+}
+
+impl std::fmt::Display for Mark {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { by, since, batch, .. } = self;
+        write!(
+            f,
+            "out of service since {since}, for batch {batch} of {}",
+            crate::text::one_line(by)
+        )
+    }
+}
+
+/// Anyone may write to `extra`, so a value in another form still counts as a mark.
+fn mark_in_extra<'de, D: Deserializer<'de>>(extra: D) -> Result<Option<Box<Mark>>, D::Error> {
+    #[derive(Deserialize)]
+    struct Extra {
+        pointsman_out_of_service: Option<serde_json::Value>,
+    }
+    let value =
+        Option::<Extra>::deserialize(extra)?.and_then(|extra| extra.pointsman_out_of_service);
+    Ok(value.map(|value| serde_json::from_value(value).unwrap_or_default()))
 }
 
 /// Ironic takes only the unreserved characters of a URL, and keeps some names for paths of its API.
@@ -99,6 +145,18 @@ impl Node {
         if !self.is_placed && self.conductor_group == earlier.conductor_group {
             (self.conductor, self.is_placed) = (earlier.conductor.clone(), earlier.is_placed);
         }
+    }
+
+    /// Whether the `earlier` reading has traces that this one lacks, and that still hold.
+    pub fn can_inherit_traces(&self, earlier: &Self) -> bool {
+        self.traces.is_none()
+            && earlier.traces.is_some()
+            && self.provision_updated_at == earlier.provision_updated_at
+    }
+
+    /// The project that uses the node.
+    pub fn project(&self) -> Option<&Arc<str>> {
+        self.lessee.as_ref().or(self.owner.as_ref())
     }
 
     /// What has claimed the node, in words.

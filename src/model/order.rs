@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::currency::Versions;
 use super::image::InstanceInfo;
 use super::{Node, State, Verb, fill_in};
 use crate::secret::Secret;
@@ -25,6 +26,31 @@ pub struct Order {
     pub maintenance_reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub recovery: Option<Recovery>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub procedure: Option<Procedure>,
+    /// Rebuild even the nodes that have the image.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub again: bool,
+    /// Deploy even a node that holds another project's data.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allows_unwiped: bool,
+}
+
+/// A request that takes each node through several verbs, as one job. Its cleaning or servicing has the
+/// order's steps or runbook.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Procedure {
+    /// From `enroll`, through inspection and any burn-in, to `available`.
+    Onboard,
+    Retire {
+        undeploys: bool,
+        deletes: bool,
+    },
+    /// To the firmware and the image of a group of `apply`. Either may be left out.
+    Update {
+        firmware: Versions,
+    },
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -46,6 +72,30 @@ impl Order {
             override_owner: false,
             maintenance_reason: None,
             recovery: None,
+            procedure: None,
+            again: false,
+            allows_unwiped: false,
+        }
+    }
+
+    /// What is sent for `verb`, where that is one of several that this order leads to.
+    pub fn for_verb(&self, verb: Verb) -> Self {
+        match verb {
+            Verb::Clean | Verb::Service if self.procedure.is_some() => {
+                let steps = self.steps.clone().filter(|_| self.runbook.is_none());
+                Self { steps, runbook: self.runbook.clone(), ..Self::plain(verb) }
+            }
+            _ if verb != self.verb => Self::plain(verb),
+            _ if self.procedure.is_some() => Self { runbook: None, ..self.clone() },
+            _ => self.clone(),
+        }
+    }
+
+    /// The firmware that each node has to report in the end.
+    pub fn firmware(&self) -> Option<&Versions> {
+        match &self.procedure {
+            Some(Procedure::Update { firmware }) if !firmware.is_empty() => Some(firmware),
+            _ => None,
         }
     }
 

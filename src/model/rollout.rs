@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Verb;
 use super::ready::{self, Ready};
+use super::window::Window;
 use crate::redact::without_secrets;
 use crate::time::format_duration;
 
@@ -25,6 +26,7 @@ pub struct Options {
     pub ready: Option<Ready>,
     pub ready_text: Option<String>,
     pub ready_timeout: Option<Duration>,
+    pub windows: Vec<Window>,
 }
 
 /// The options of an accepted rollout, with the defaults filled in.
@@ -62,6 +64,9 @@ pub type Groups = BTreeMap<String, Vec<Option<String>>>;
 pub struct HookRun {
     pub error: Option<String>,
     pub last_lines: Vec<String>,
+    /// It has exited with 75, which from a `before` hook means "not now".
+    #[serde(skip)]
+    pub is_deferred: bool,
 }
 
 impl Options {
@@ -103,6 +108,7 @@ impl Options {
             ready: self.ready.or(earlier.ready),
             ready_text: self.ready_text.or(earlier.ready_text.filter(|_| keeps_text)),
             ready_timeout: self.ready_timeout.or(earlier.ready_timeout),
+            windows: if self.windows.is_empty() { earlier.windows } else { self.windows },
         }
     }
 
@@ -148,7 +154,7 @@ impl Limits {
 
     /// The limits in words.
     pub fn describe(&self, max_failures: Option<u32>) -> String {
-        let Options { canary, soak, pause_after_canary, parallel, per, by, hooks, .. } =
+        let Options { canary, soak, pause_after_canary, parallel, per, by, hooks, windows, .. } =
             &self.options;
         let mut parts = Vec::new();
         if let Some(canary @ 1..) = canary {
@@ -162,6 +168,12 @@ impl Limits {
         );
         parts.extend(by.iter().map(|field| format!("one {field} after another")));
         parts.extend(hooks.iter().map(|name| format!("hooks {name}")));
+        if !windows.is_empty() {
+            parts.push(format!(
+                "only within {}",
+                Vec::from_iter(windows.iter().map(ToString::to_string)).join(" or ")
+            ));
+        }
         parts.push(match max_failures {
             Some(most @ 2..) => format!("a pause after {most} failures"),
             _ => "a pause at the first failure".into(),
@@ -293,6 +305,7 @@ mod tests {
             ready: Some(Ready::Url("http://{extra.ip}/?token=1".into())),
             ready_text: Some("v2".into()),
             ready_timeout: Some(BOOT_TIME),
+            windows: Vec::new(),
         };
         assert_eq!([all.fields(), all.ready_fields()].concat(), ["rack", "row", "extra.ip"]);
         let limits = Limits { options: all.clone(), ..Limits::default() };

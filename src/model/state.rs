@@ -107,6 +107,27 @@ impl State {
         matches!(self, Self::DeployHold | Self::CleanHold | Self::ServiceHold)
     }
 
+    /// A tenant's system is on the disk, or may be, and has not been torn down.
+    pub fn is_occupied(&self) -> bool {
+        use State::*;
+        self.verbs().contains(&Verb::Undeploy)
+            || matches!(
+                self,
+                Deploying
+                    | DeployHold
+                    | Deleting
+                    | Deleted
+                    | Rescuing
+                    | Unrescuing
+                    | Servicing
+                    | ServiceHold
+            )
+    }
+
+    pub fn is_cleaning(&self) -> bool {
+        matches!(self, Self::Cleaning | Self::CleanWait | Self::CleanHold)
+    }
+
     pub fn is_failed(&self) -> bool {
         *self == Self::Error || self.as_str().ends_with(" failed")
     }

@@ -1,5 +1,6 @@
 //! The lane itself, which hands each event to the owners that it concerns.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Done;
@@ -9,6 +10,7 @@ use super::ironic::Ironic;
 use super::owners::{Owners, view};
 use super::request::serve;
 use super::rollout::driver;
+use super::rollout::marks;
 use super::rollout::runner::Runner;
 use super::rollout::state::{Progress, State};
 use super::rules::job::Phase;
@@ -25,8 +27,9 @@ use crate::{config, limits, store};
 
 pub struct Nodes(Owners);
 
-/// One each for the sweep, the poll, an abort and the conductor's restart, and those for examinations and preflights.
-const WATCH_THREADS: usize = 4 + limits::EXAMINATIONS_AT_ONCE + limits::PREFLIGHTS_AT_ONCE;
+/// One each for the sweep, the poll, the look at cleanings, an abort and the conductor's restart, and
+/// those for examinations and preflights.
+const WATCH_THREADS: usize = 5 + limits::EXAMINATIONS_AT_ONCE + limits::PREFLIGHTS_AT_ONCE;
 
 impl Nodes {
     pub fn load(
@@ -36,6 +39,15 @@ impl Nodes {
         context: &mut Context,
     ) -> Result<Self, store::Error> {
         let mut lane = Owners::load(settings, ironic, runner, context)?;
+        if lane.settings.is_in_command {
+            let downtimes = lane.machines.downtimes().map(|(_, downtime)| downtime.batch);
+            for id in
+                BTreeSet::from_iter(lane.jobs.batches().chain(lane.rows.ids()).chain(downtimes))
+            {
+                let has_work = results::count_pending(lane.view(), id) > 0;
+                lane.batches.put_to_sleep(id, has_work, context);
+            }
+        }
         // No work outlives the stop of its batch.
         for id in Vec::from_iter(lane.jobs.batches().chain(lane.rows.ids())) {
             ending::apply_stop(&mut lane, id, context);
@@ -115,6 +127,14 @@ impl Nodes {
             return;
         }
         lane.examiner.start(&lane.ironic, &mut lane.outbox);
+        if let Some(look) = lane.lives.start_look(context) {
+            let (ironic, asked) = (Arc::clone(&lane.ironic), context.now);
+            lane.outbox.push(Step::read(
+                PoolKind::NodeWatch,
+                move || ironic.look(look),
+                move |sights| Done::Looked(asked, sights),
+            ));
+        }
         while let Some((waiter, inquiry)) = lane.waiters.start_inquiry() {
             let ironic = Arc::clone(&lane.ironic);
             let done = |answers| Done::Inquired(Box::new(waiter), answers);
@@ -155,7 +175,8 @@ impl Nodes {
                 }
             }
             Done::Examined(node, depth, details) => {
-                lane.examiner.finish(node, depth, details);
+                lane.examiner.finish(Arc::clone(&node), depth, details);
+                readings::note_failure(lane, &node.uuid, context);
                 for waiter in lane.waiters.take_examined(&lane.cache, &lane.examiner) {
                     serve::serve(lane, waiter, context);
                 }
@@ -177,6 +198,8 @@ impl Nodes {
                     }
                 }
             }
+            Done::Looked(asked, sights) => lane.lives.end_look(sights, asked, &lane.cache, context),
+            Done::Unmarked(ticket, result) => marks::end_removal(lane, &ticket, &result, context),
             Done::Task(ticket, end) => driver::end_task(lane, &ticket, end, context),
             Done::HookTried(requester, run) => {
                 lane.is_trying_hook = false;
@@ -243,7 +266,7 @@ impl Nodes {
     pub fn report(&self, status: &mut Status) {
         let lane = &self.0;
         Report(lane).add_to(status);
-        status.attention.extend(results::halts(lane.view()));
+        status.attention.extend(results::halts(lane.view(), status.now));
         status.failed_batches = results::failed_batches(lane.view());
     }
 

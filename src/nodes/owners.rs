@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::done::Done;
 use super::fleet::cache::NodeCache;
 use super::fleet::conductors::Conductors;
+use super::fleet::lives::Lives;
 use super::fleet::machines::Machines;
 use super::fleet::reader::NodeReader;
 use super::health::examiner::Examiner;
@@ -23,7 +24,6 @@ use super::work::batches::Batches;
 use super::work::gate_queue::GateQueue;
 use super::work::jobs::{JobTable, Serial};
 use super::work::origin::Origin;
-use super::work::payloads;
 use crate::engine::{Context, Outbox};
 use crate::{config, store};
 
@@ -51,6 +51,7 @@ pub struct Owners {
     pub gate: GateQueue,
 
     pub machines: Machines,
+    pub lives: Lives,
     pub cache: NodeCache,
     pub conductors: Conductors,
     pub reader: NodeReader,
@@ -71,6 +72,7 @@ macro_rules! view {
             rows: &$lane.rows,
             gate: &$lane.gate,
             machines: &$lane.machines,
+            lives: &$lane.lives,
             cache: &$lane.cache,
             conductors: &$lane.conductors,
             examiner: &$lane.examiner,
@@ -94,7 +96,7 @@ impl Owners {
             origin: Origin::load(ironic.session().place(), context)?,
             ironic,
             runner,
-            salt: payloads::salt(context)?,
+            salt: context.salt()?,
             outbox: Outbox::new(),
             waiters: Waiters::default(),
             parts: Parts::default(),
@@ -107,6 +109,7 @@ impl Owners {
             batches,
             gate: GateQueue::default(),
             machines: Machines::load(context)?,
+            lives: Lives::default(),
             cache,
             conductors: Conductors::default(),
             reader: NodeReader::new(),

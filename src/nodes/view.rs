@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use super::fleet::cache::{CachedNode, NodeCache};
 use super::fleet::conductors::Conductors;
+use super::fleet::lives::Lives;
 use super::fleet::machines::Machines;
 use super::health::examiner::Examiner;
 use super::ironic::Depth;
@@ -20,6 +21,7 @@ use super::work::jobs::{JobTable, QueueKind};
 use crate::hold::Hold;
 use crate::model::Node;
 use crate::model::erasure::Erasure;
+use crate::model::node::Mark;
 use crate::time::Time;
 use crate::{config, limits};
 
@@ -31,6 +33,7 @@ pub struct View<'a> {
     pub rows: &'a Rows,
     pub gate: &'a GateQueue,
     pub machines: &'a Machines,
+    pub lives: &'a Lives,
     pub cache: &'a NodeCache,
     pub conductors: &'a Conductors,
     pub examiner: &'a Examiner,
@@ -105,6 +108,19 @@ impl<'a> View<'a> {
         })
     }
 
+    pub fn erasure(self, node: &Node) -> Erasure {
+        Erasure::of(node, self.conductors.automated_clean(self.cache, &node.uuid, self.settings))
+    }
+
+    /// The node's mark, unless a rollout that this agent knows has written it.
+    pub fn foreign_mark(self, node: &'a Node) -> Option<&'a Mark> {
+        let is_ours = |mark: &Mark| {
+            self.machines.is_marked(&node.uuid)
+                || mark.agent == self.machines.agent_id() && self.batches.get(mark.batch).is_ok()
+        };
+        node.mark.as_deref().filter(|mark| !is_ours(mark))
+    }
+
     /// All that is known about one node.
     pub fn case(self, cached: &'a CachedNode) -> Case<'a> {
         let Self { settings, cache, conductors, examiner, .. } = self;
@@ -121,8 +137,13 @@ impl<'a> View<'a> {
             steps,
             details,
             lacks_driver: conductors.ring().lacks_driver_of(node),
-            erasure: Erasure::of(node, conductors.automated_clean(cache, &node.uuid, settings)),
+            erasure: self.erasure(node),
             left_out: self.left_out(&node.uuid),
+            foreign_mark: self.foreign_mark(node),
+            is_offered_unwiped: self.lives.is_offered_unwiped(node, settings),
+            is_repeat_offender: self
+                .lives
+                .is_repeat_offender(&node.uuid, cache.ironic_time(read_at)),
             settings,
             ironic_now: cache.ironic_time(read_at),
         }
@@ -228,7 +249,7 @@ impl<'a> View<'a> {
                     .jobs
                     .batches()
                     .any(|id| self.batches.get(id).is_ok_and(|batch| batch.paused.is_none()))
-            || self.machines.watched().next().is_some()
+            || self.machines.watched().chain(self.lives.unread()).next().is_some()
             || self.gate.slots().next().is_some()
             || self.gate.waiting() > 0 && hold != Some(Hold::Paused)
     }
@@ -236,7 +257,7 @@ impl<'a> View<'a> {
     /// When the load is likely to fall. Only our own jobs' ends can be foreseen.
     pub fn first_end(self) -> Option<Time> {
         let is_all_ours = self.gate.is_idle()
-            && self.machines.watched().next().is_none()
+            && self.machines.watched().chain(self.lives.unread()).next().is_none()
             && self.others().next().is_none();
         if is_all_ours { self.jobs.first_end() } else { None }
     }

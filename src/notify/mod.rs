@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::api::{Finding, FindingKind, Status};
-use crate::call::Fault;
-use crate::config::{Config, Watchdog};
+use crate::call::{Fault, fingerprint};
+use crate::config::{Config, Destination, Notify, Watchdog};
 use crate::engine::{Context, Outbox, PoolKind, Step};
 use crate::limits;
 use crate::store::Kind;
@@ -51,7 +51,7 @@ pub struct Notifier {
 }
 
 impl Notifier {
-    /// A receiver keeps its ledger for as long as it keeps its name. A dry run has no receivers.
+    /// A receiver keeps its ledger for as long as it keeps its name or, with none, its destination. A dry run has no receivers.
     pub fn configure(
         &mut self,
         config: &Config,
@@ -64,10 +64,16 @@ impl Notifier {
         }
         let earlier = std::mem::take(&mut self.feeds);
         for receiver in receivers {
-            let name = receiver.settings.name.clone();
+            let name = ledger_key(&receiver.settings, context);
+            // Format 2 has an unnamed receiver's ledger under its place in the file.
+            let ledger = stored.remove(&name).or_else(|| {
+                let ledger = stored.get_mut(&receiver.settings.name).map(std::mem::take)?;
+                context.store.put(Kind::Notified, &name, &ledger);
+                Some(ledger)
+            });
             let feed = Feed {
                 receiver,
-                ledger: stored.remove(&name).unwrap_or_default(),
+                ledger: ledger.unwrap_or_default(),
                 timers: Timers::default(),
                 sending_since: earlier.get(&name).and_then(|feed| feed.sending_since),
                 failures: 0,
@@ -136,18 +142,18 @@ impl Notifier {
     pub fn done(&mut self, Done { receiver, last_change, result }: Done, context: &mut Context) {
         let Some(feed) = self.feeds.get_mut(&receiver) else { return };
         feed.sending_since = None;
-        let was_failing = feed.ledger.failure().is_some();
+        let (name, was_failing) = (&feed.receiver.settings.name, feed.ledger.failure().is_some());
         match result {
             Ok(()) => {
                 if was_failing {
-                    log::info!("notifying {receiver} works again");
+                    log::info!("notifying {name} works again");
                 }
                 feed.failures = 0;
                 feed.ledger.note_delivery(last_change);
             }
             Err(fault) => {
                 if !was_failing {
-                    log::warn!("notifying {receiver} failed, and will be tried again: {fault}");
+                    log::warn!("notifying {name} failed, and will be tried again: {fault}");
                 }
                 feed.failures = feed.failures.saturating_add(1);
                 let pause = feed.receiver.settings.delay.saturating_mul(feed.failures);
@@ -171,12 +177,23 @@ impl Notifier {
 
     /// One for each receiver that does not take its messages.
     pub fn findings(&self) -> impl Iterator<Item = Finding> {
-        self.feeds.iter().filter_map(|(name, feed)| {
+        self.feeds.values().filter_map(|feed| {
             let (since, error) = feed.ledger.failure()?;
             let message = format!(
                 "its messages cannot be delivered, and are kept: {error}; try `pointsman check --notify`"
             );
-            Some(Finding::new(FindingKind::Notify, name, message, Some(*since)))
+            Some(Finding::new(FindingKind::Notify, &feed.receiver.settings.name, message, Some(*since)))
         })
     }
+}
+
+/// The digest is salted, since a destination is a secret.
+fn ledger_key(receiver: &Notify, context: &mut Context) -> String {
+    let destination = match &receiver.destination {
+        _ if receiver.is_named => return receiver.name.clone(),
+        Destination::Webhook { url, .. } => url.expose().to_string(),
+        Destination::Command(words) => words.expose().join(" "),
+    };
+    // No name has a slash.
+    format!("/{:016x}", fingerprint(&(context.salt().unwrap_or_default(), destination)))
 }

@@ -125,6 +125,7 @@ mod tests {
         let command = ["sh", "-c", script, "https://chat.test/hooks/hunter2"].map(String::from);
         let settings = Notify {
             name: "chat".into(),
+            is_named: true,
             destination: Destination::Command(Secret::new(command.into())),
             kinds: [].into(),
             delay: Duration::ZERO,

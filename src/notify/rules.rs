@@ -1,11 +1,12 @@
 //! What is news: a status and a ledger go in, and the changes to send come out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Finding, FindingKind, Lane, Status, subject};
+use crate::call::fingerprint;
 use crate::config::{Notify, Topic, Watchdog};
 use crate::limits;
 use crate::model::diagnosis::Symptom;
@@ -45,7 +46,7 @@ fn classify(finding: &Finding) -> (Topic, Source) {
             (Topic::Agent, Source::Ironic)
         }
         (Unreachable | Stale | Blind, _) => (Topic::Agent, Source::NovaAndNeutron),
-        (BatchFailed | BatchStopped | BatchPaused | BatchBlocked, _) => {
+        (BatchFailed | BatchStopped | BatchPaused | BatchBlocked | Deferred, _) => {
             (Topic::Batches, Source::Batches)
         }
         (Breaker, subject::ROUTERS) | (Rebuild | Backlog | Router | OfRouter(_), _) => {
@@ -65,7 +66,7 @@ pub struct Group {
     pub count: usize,
     /// The first few.
     pub subjects: Vec<String>,
-    /// What the first finding says.
+    /// What is true of them all.
     pub message: String,
 }
 
@@ -73,6 +74,9 @@ pub struct Group {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Open {
     group: Group,
+    /// A digest of each finding that the receiver has heard of.
+    #[serde(default)]
+    members: BTreeSet<u64>,
     source: Source,
     /// From then on it is dropped without a word if it is gone: it has aged, and not cleared.
     expires: Option<Time>,
@@ -84,11 +88,11 @@ struct Open {
 }
 
 /// What one status shows.
-pub struct Observation {
+pub struct Observation<'a> {
     now: Time,
     /// The agent has run for long enough to see the faults that are slow to show.
     has_watched_long: bool,
-    present: BTreeMap<String, Open>,
+    present: BTreeMap<String, Vec<&'a Finding>>,
     /// When each configured source was last read. `None` while its readings prove nothing.
     read_at: BTreeMap<Source, Option<Time>>,
 }
@@ -100,12 +104,12 @@ pub struct Observer {
 }
 
 impl Observer {
-    pub fn observe(
+    pub fn observe<'a>(
         &mut self,
-        status: &Status,
+        status: &'a Status,
         routers: Repairs,
         watchdog: &Watchdog,
-    ) -> Observation {
+    ) -> Observation<'a> {
         let good_sweep = |lane: &Lane| if lane.error.is_none() { lane.last_sweep } else { None };
         let mut read_at = BTreeMap::from([(Source::Agent, Some(status.now))]);
         if let Some(nodes) = &status.nodes {
@@ -137,40 +141,71 @@ impl Observer {
     }
 }
 
+fn is_shared(finding: &Finding) -> bool {
+    matches!(finding.kind, FindingKind::OfNode(_) | FindingKind::OfRouter(_))
+}
+
+fn cause_of(finding: &Finding) -> String {
+    finding.cause.as_deref().map_or_else(|| finding.kind.to_string(), String::from)
+}
+
+fn member(finding: &Finding) -> u64 {
+    fingerprint(&(&finding.subject, finding.variant))
+}
+
 /// Nodes and routers share a group if they share a cause. Anything else is a group of its own.
-fn group_by_cause(status: &Status) -> BTreeMap<String, Open> {
+fn group_by_cause(status: &Status) -> BTreeMap<String, Vec<&Finding>> {
     let is_starting = status.now - status.started < limits::FIRST_SWEEP_WAIT;
-    let mut groups = BTreeMap::new();
+    let mut groups: BTreeMap<String, Vec<&Finding>> = BTreeMap::new();
     for finding in status.attention.iter().chain(&status.failed_batches) {
-        let Finding { kind, subject, message, since, .. } = finding;
-        if is_starting && *kind == FindingKind::Stale && since.is_none() {
+        if is_starting && finding.kind == FindingKind::Stale && finding.since.is_none() {
             continue;
         }
-        let (topic, source) = classify(finding);
-        let cause = finding.cause.clone().unwrap_or_else(|| kind.to_string());
-        let key = match kind {
-            FindingKind::OfNode(_) | FindingKind::OfRouter(_) => format!("{topic}/{cause}"),
-            _ => format!("{topic}/{cause}/{subject}"),
+        let (topic, cause) = (classify(finding).0, cause_of(finding));
+        let key = match finding.variant {
+            _ if !is_shared(finding) => format!("{topic}/{cause}/{}", finding.subject),
+            Some(variant) => format!("{topic}/{cause}/{variant}"),
+            None => format!("{topic}/{cause}"),
         };
-        let expires = match kind {
-            FindingKind::BatchFailed | FindingKind::BatchStopped => {
-                since.map(|since| since + limits::FAILED_BATCH_SHOWN)
-            }
-            _ => None,
-        };
-        let Open { group, .. } = groups.entry(key).or_insert_with(|| {
-            let message = one_line(message);
-            let group = Group { kind: topic, cause, count: 0, subjects: Vec::new(), message };
-            let is_slow_to_show =
-                matches!(kind, FindingKind::Jammed | FindingKind::OfNode(Symptom::NoProgress));
-            Open { group, source, expires, is_slow_to_show, was_seen: true }
-        });
-        group.count += 1;
-        if group.subjects.len() < limits::MESSAGE_NAMES {
-            group.subjects.push(one_line(subject));
-        }
+        groups.entry(key).or_default().push(finding);
     }
     groups
+}
+
+impl Open {
+    /// `findings` are those of one group, and at least one.
+    fn of(findings: &[&Finding]) -> Self {
+        let first = findings[0];
+        let (topic, source) = classify(first);
+        let group = Group {
+            kind: topic,
+            cause: cause_of(first),
+            count: findings.len(),
+            subjects: findings
+                .iter()
+                .take(limits::MESSAGE_NAMES)
+                .map(|it| one_line(&it.subject))
+                .collect(),
+            message: one_line(&Finding::common_message(findings)),
+        };
+        let is_slow_to_show =
+            matches!(first.kind, FindingKind::Jammed | FindingKind::OfNode(Symptom::NoProgress));
+        let members = findings.iter().copied().map(member).collect();
+        Self { group, members, source, expires: expiry(first), is_slow_to_show, was_seen: true }
+    }
+
+    /// A ledger of format 2 has no members, and only the first few names.
+    fn has_heard_of(&self, finding: &Finding) -> bool {
+        self.members.contains(&member(finding))
+            || self.members.is_empty()
+                && finding.variant.is_none()
+                && self.group.subjects.contains(&finding.subject)
+    }
+}
+
+fn expiry(finding: &Finding) -> Option<Time> {
+    let is_news = matches!(finding.kind, FindingKind::BatchFailed | FindingKind::BatchStopped);
+    finding.since.filter(|_| is_news).map(|since| since + limits::FAILED_BATCH_SHOWN)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -208,6 +243,10 @@ struct Unsent {
 pub struct Timers {
     present_since: BTreeMap<String, Time>,
     absent_since: BTreeMap<String, Time>,
+    /// The members that each group has lacked, and since when.
+    missing: BTreeMap<String, (Time, BTreeSet<u64>)>,
+    /// Before this time, a group's further members are only gathered.
+    quiet_until: BTreeMap<String, Time>,
 }
 
 /// What is stored for one receiver.
@@ -225,26 +264,62 @@ pub struct Ledger {
 
 impl Ledger {
     /// Returns whether the ledger has changed, and has to be stored.
-    pub fn review(&mut self, seen: &Observation, receiver: &Notify, timers: &mut Timers) -> bool {
-        let before = (self.last_number, self.open.len());
+    pub fn review(
+        &mut self,
+        seen: &Observation<'_>,
+        receiver: &Notify,
+        timers: &mut Timers,
+    ) -> bool {
+        let outline = |ledger: &Self| {
+            let members: usize = ledger.open.values().map(|open| open.members.len()).sum();
+            (ledger.last_number, ledger.open.len(), ledger.unsent.len(), members)
+        };
+        let before = outline(self);
+        self.unsent.retain(|unsent| receiver.kinds.contains(&unsent.change.group.kind));
         self.open.retain(|key, open| {
             let has_expired = open.expires.is_some_and(|expires| expires <= seen.now);
+            // The cause is still there, under the keys of its variants.
+            let is_split = seen
+                .present
+                .keys()
+                .any(|other| other.strip_prefix(key).is_some_and(|rest| rest.starts_with('/')));
             receiver.kinds.contains(&open.group.kind)
                 && seen.read_at.contains_key(&open.source)
-                && (seen.present.contains_key(key) || !has_expired)
+                && (seen.present.contains_key(key) || !has_expired && !is_split)
         });
         self.close_cleared(seen, receiver.delay, timers);
+        self.forget_mended(seen, receiver.delay, timers);
         self.open_new(seen, receiver, timers);
-        before != (self.last_number, self.open.len())
+        before != outline(self)
+    }
+
+    /// Forgets the members that have left their group for `delay`, so that their next failure is news.
+    fn forget_mended(&mut self, seen: &Observation<'_>, delay: Duration, timers: &mut Timers) {
+        let mut earlier = std::mem::take(&mut timers.missing);
+        for (key, open) in &mut self.open {
+            let (Some(present), Some(Some(read_at))) =
+                (seen.present.get(key), seen.read_at.get(&open.source))
+            else {
+                continue;
+            };
+            let mut missing = &open.members - &present.iter().copied().map(member).collect();
+            let (since, before) = earlier.remove(key).unwrap_or((*read_at, missing.clone()));
+            missing.retain(|member| before.contains(member));
+            if *read_at >= since + delay {
+                open.members.retain(|member| !missing.contains(member));
+            } else if !missing.is_empty() {
+                timers.missing.insert(key.clone(), (since, missing));
+            }
+        }
     }
 
     /// A cause has cleared when a good reading lacks it, and so does another that is `delay` later.
-    fn close_cleared(&mut self, seen: &Observation, delay: Duration, timers: &mut Timers) {
+    fn close_cleared(&mut self, seen: &Observation<'_>, delay: Duration, timers: &mut Timers) {
         let earlier = std::mem::take(&mut timers.absent_since);
         let mut cleared = Vec::new();
         for (key, open) in &mut self.open {
             if let Some(present) = seen.present.get(key) {
-                open.expires = present.expires;
+                open.expires = expiry(present[0]);
                 open.was_seen = true;
             } else if let Some(Some(read_at)) = seen.read_at.get(&open.source)
                 && (open.was_seen || !open.is_slow_to_show || seen.has_watched_long)
@@ -264,24 +339,48 @@ impl Ledger {
         }
     }
 
-    /// Once one new cause has lasted for the receiver's delay, all new causes are sent together.
-    fn open_new(&mut self, seen: &Observation, receiver: &Notify, timers: &mut Timers) {
+    /// Once some news has lasted for the receiver's delay, all news is sent together.
+    fn open_new(&mut self, seen: &Observation<'_>, receiver: &Notify, timers: &mut Timers) {
         let own_failure = format!("{}/{}/{}", Topic::Agent, FindingKind::Notify, receiver.name);
         let earlier = std::mem::take(&mut timers.present_since);
-        for (key, Open { group, .. }) in &seen.present {
-            let is_wanted = receiver.kinds.contains(&group.kind) && *key != own_failure;
-            if is_wanted && !self.open.contains_key(key) {
-                let since = earlier.get(key).copied().unwrap_or(seen.now);
-                timers.present_since.insert(key.clone(), since);
+        timers.quiet_until.retain(|key, until| *until > seen.now && self.open.contains_key(key));
+        let mut news = Vec::new();
+        for (key, findings) in &seen.present {
+            let open = self.open.get(key);
+            let is_new = |finding: &&Finding| open.is_none_or(|open| !open.has_heard_of(finding));
+            let newcomers: Vec<&Finding> = findings.iter().copied().filter(is_new).collect();
+            if newcomers.is_empty()
+                || !receiver.kinds.contains(&classify(findings[0]).0)
+                || *key == own_failure
+            {
+                continue;
+            }
+            let since = earlier.get(key).copied().unwrap_or(seen.now);
+            timers.present_since.insert(key.clone(), since);
+            // A group's next message waits until its last has been delivered.
+            let is_unsent = open.is_some() && self.unsent.iter().any(|unsent| unsent.key == *key);
+            if !is_unsent && !timers.quiet_until.contains_key(key) {
+                news.push((key, since, newcomers));
             }
         }
-        if timers.present_since.values().all(|since| seen.now - *since < receiver.delay) {
+        if news.iter().all(|(_, since, _)| seen.now - *since < receiver.delay) {
             return;
         }
-        for (key, at) in std::mem::take(&mut timers.present_since) {
-            let open = seen.present[&key].clone();
-            self.enqueue(key.clone(), Change { event: Event::New, at, group: open.group.clone() });
-            self.open.insert(key, open);
+        for (key, at, newcomers) in news {
+            timers.present_since.remove(key);
+            if is_shared(newcomers[0]) {
+                timers.quiet_until.insert(
+                    key.clone(),
+                    seen.now + receiver.delay * limits::DELAYS_BETWEEN_NEWCOMERS,
+                );
+            }
+            self.enqueue(
+                key.clone(),
+                Change { event: Event::New, at, group: Open::of(&newcomers).group },
+            );
+            let mut open = Open::of(&seen.present[key]);
+            open.members.extend(self.open.remove(key).into_iter().flat_map(|known| known.members));
+            self.open.insert(key.clone(), open);
         }
     }
 

@@ -350,10 +350,9 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, max_nics: usize, statu
     // A repair that is only planned mends nothing.
     if (is_at_rest || is_planned) && !record.reason.is_empty() {
         let message = format!("{state}: {}", record.reason);
-        status.attention.push(Finding {
-            cause: router.cause(max_nics).map(|cause| cause.id.into()),
-            ..Finding::new(FindingKind::OfRouter(state), name, message, Some(record.since))
-        });
+        let finding = Finding::new(FindingKind::OfRouter(state), name, message, Some(record.since));
+        let cause = router.cause(max_nics).unwrap_or(&cause::OTHER);
+        status.attention.push(finding.with_cause(cause.id, cause.summary));
     }
     // If the whole cloud cannot be read, one finding says that for all of its routers.
     if let Some(error) = &router.read_error
@@ -361,9 +360,7 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, max_nics: usize, statu
     {
         let message =
             format!("the router cannot be read, so it is not repaired: {}", error.message);
-        status.attention.push(Finding {
-            cause: Some(cause::UNREADABLE.id.into()),
-            ..Finding::new(FindingKind::OfRouter(State::Unknown), name, message, None)
-        });
+        let finding = Finding::new(FindingKind::OfRouter(State::Unknown), name, message, None);
+        status.attention.push(finding.with_cause(cause::UNREADABLE.id, cause::UNREADABLE.summary));
     }
 }

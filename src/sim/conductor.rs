@@ -50,6 +50,12 @@ pub struct Node {
     pub booted: Option<Time>,
     /// The steps of the manual cleaning that was last asked for.
     pub manual_steps: Vec<Value>,
+    /// Those of the cleaning that runs, or that has failed.
+    pub clean_steps: Vec<Value>,
+    pub deploy_began: Option<Time>,
+    pub cleaning_began: Option<Time>,
+    /// A deploy has written to its disks since they were last erased.
+    pub has_data: bool,
     pub run: Option<Run>,
     pub last_heartbeat: Option<Time>,
 }
@@ -100,6 +106,32 @@ fn failed(state: &str) -> &'static str {
         "unrescuing" => "unrescue failed",
         "servicing" => "service failed",
         _ => "error",
+    }
+}
+
+/// What entering `state` does to the machine's disks, and to the traces that Ironic keeps of that.
+fn note_disks(node: &mut Node, state: &str, now: Time) {
+    let was_cleaning = matches!(node.state, "cleaning" | "clean wait");
+    let is_automated = node.target != Some("manageable") || node.state == "deleting";
+    match state {
+        "deploying" => (node.deploy_began, node.has_data) = (Some(now), true),
+        "cleaning" if was_cleaning || is_automated && node.fields["automated_clean"] == false => {}
+        "cleaning" => {
+            let automated =
+                ["erase_devices_metadata", "erase_devices"].map(|name| json!({"step": name}));
+            node.clean_steps =
+                if is_automated { automated.into() } else { node.manual_steps.clone() };
+            node.cleaning_began = Some(now);
+        }
+        "available" | "manageable"
+            if was_cleaning
+                && node.target == Some(state)
+                && node.cleaning_began >= node.deploy_began =>
+        {
+            node.has_data &= !node.clean_steps.iter().any(|it| it["step"] == "erase_devices");
+            node.clean_steps.clear();
+        }
+        _ => {}
     }
 }
 
@@ -293,6 +325,7 @@ impl Conductor {
 
     fn enter(&mut self, number: u64, state: &'static str, now: Time) {
         self.edit(number, |node| {
+            note_disks(node, state, now);
             (node.state, node.moved, node.locked) = (state, Some(now), working(state));
             if node.target == Some(state) || matches!(state, "error" | "enroll") {
                 node.target = None;
@@ -439,6 +472,9 @@ impl Conductor {
         if tearing_down {
             node.fields["instance_info"] = json!({});
             node.fields["instance_uuid"] = Value::Null;
+            node.target = node
+                .target
+                .map(|target| if node.fields["retired"] == true { "manageable" } else { target });
         }
         let target = node.target.unwrap_or("error");
         match (text(&node.fields["driver_info"][fault]), waiting) {

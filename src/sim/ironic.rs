@@ -21,7 +21,7 @@ const READ_ONLY: &str = "uuid,provision_state,target_provision_state,provision_u
     service_step,driver_internal_info,updated_at";
 const WRITABLE: &str = "name,driver,driver_info,instance_info,instance_uuid,extra,properties,\
     maintenance,maintenance_reason,protected,retired,conductor_group,shard,resource_class,owner,\
-    lessee,description,parent_node,automated_clean,deploy_interface";
+    lessee,description,parent_node,automated_clean,deploy_interface,health,inspection_finished_at";
 
 fn error(status: u16, message: impl Into<String>) -> Reply {
     let side = if status < 500 { "Client" } else { "Server" };
@@ -120,6 +120,10 @@ impl Api<'_> {
                 });
                 Reply::ok(json!({"conductors": hosts.collect::<Value>()}))
             }
+            // A runbook of such a name installs what the node has in `lab_new_firmware`.
+            ("GET", ["v1", "runbooks", name]) if name.starts_with("CUSTOM_LAB") => {
+                Reply::ok(json!({"steps": []}))
+            }
             ("GET", ["v1", "runbooks", name]) => {
                 Err(error(404, format!("Runbook {name} could not be found.")))
             }
@@ -138,6 +142,15 @@ impl Api<'_> {
                 match (method, rest) {
                     ("GET", []) => Reply::ok(self.show(number, self.call.param("fields"))?),
                     ("GET", ["history"]) => self.history(number),
+                    ("GET", ["firmware"]) => {
+                        let versions =
+                            self.ironic.nodes[&number].fields["driver_info"]["lab_firmware"]
+                                .as_object();
+                        let part = |(name, version)| json!({"component": name, "current_version": version});
+                        Reply::ok(
+                            json!({"firmware": versions.into_iter().flatten().map(part).collect::<Value>()}),
+                        )
+                    }
                     ("GET", ["ports"]) => Reply::ok(json!({"ports": []})),
                     ("GET", ["validate"]) => self.validate(number),
                     ("GET", ["management", "boot_device"]) => self.boot_device(number),
@@ -243,13 +256,7 @@ impl Api<'_> {
             "deploy_step" => current_step(node, &["deploying", "wait call-back"]),
             "clean_step" => current_step(node, &["cleaning", "clean wait"]),
             "service_step" => current_step(node, &["servicing", "service wait"]),
-            "driver_internal_info" => match node.last_heartbeat {
-                // Unlike Ironic's other times, this one names no zone.
-                Some(time) => {
-                    json!({"agent_last_heartbeat": super::call::stamp(time, "%Y-%m-%dT%H:%M:%S.%6f")})
-                }
-                None => json!({}),
-            },
+            "driver_internal_info" => internal_info(node),
             _ => {
                 let unset = unset(name)?;
                 node.fields.get(name).cloned().unwrap_or(unset)
@@ -459,7 +466,10 @@ impl Api<'_> {
         let is_too_new = node.state == "service failed"
             && (verb == "abort" && self.newest < 101 || verb == "deleted" && self.newest < 96);
         let step = transition(node.state, verb).filter(|_| !is_too_new).ok_or_else(refusal)?;
-        if matches!(verb, "clean" | "service") && body[format!("{verb}_steps")].is_null() {
+        if matches!(verb, "clean" | "service")
+            && body[format!("{verb}_steps")].is_null()
+            && body["runbook"].is_null()
+        {
             let why = format!("is required when setting target provision state to {verb}");
             return Err(error(400, format!("\"{verb}_steps\" {why}")));
         }
@@ -484,6 +494,13 @@ impl Api<'_> {
             self.ironic.edit(number, |node| node.manual_steps.clone_from(steps));
         }
         self.ironic.provision(number, step, self.call.now)?;
+        if body["runbook"].is_string() {
+            self.ironic.edit(number, |node| {
+                if let Some(new) = node.fields["driver_info"].get("lab_new_firmware").cloned() {
+                    node.fields["driver_info"]["lab_firmware"] = new;
+                }
+            });
+        }
         Ok(Reply::empty(202))
     }
 
@@ -514,10 +531,32 @@ fn unset(name: &str) -> Option<Value> {
     }
 }
 
+fn internal_info(node: &Node) -> Value {
+    let mut info = json!({});
+    for (key, time) in [
+        ("agent_last_heartbeat", node.last_heartbeat),
+        ("agent_cached_deploy_steps_refreshed", node.deploy_began),
+        ("agent_cached_clean_steps_refreshed", node.cleaning_began),
+    ] {
+        // Unlike Ironic's other times, these name no zone.
+        if let Some(time) = time {
+            info[key] = super::call::stamp(time, "%Y-%m-%dT%H:%M:%S.%6f").into();
+        }
+    }
+    // A step that fails leaves the list behind.
+    if !node.clean_steps.is_empty() {
+        info["clean_steps"] = node.clean_steps.clone().into();
+    }
+    info
+}
+
 /// The step under way, if the node is in one of `states`.
 fn current_step(node: &Node, states: &[&str]) -> Value {
     match &node.run {
         Some(run) if states.contains(&node.state) => run.current.step.clone(),
+        None if node.state == "cleaning" && states.contains(&node.state) => {
+            node.clean_steps.first().cloned().unwrap_or(json!({}))
+        }
         _ => json!({}),
     }
 }

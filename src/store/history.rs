@@ -23,6 +23,45 @@ pub struct Entry {
     pub request_id: Option<String>,
 }
 
+impl Entry {
+    /// Whether a person did it, or something went wrong.
+    pub fn is_notable(&self) -> bool {
+        let has = |words: &[&str]| words.iter().any(|word| self.detail.contains(word));
+        match self.event.as_str() {
+            "succeeded" | "already" | "gated" | "lease" | "renamed" => false,
+            "call" | "hook" | "check" => {
+                !self.detail.ends_with(": accepted") && !self.detail.ends_with(": passed")
+            }
+            "moved" => self.detail.ends_with(" failed") || has(&["to error", "into maintenance"]),
+            "state" => has(&["blocked", "cooldown", "unknown"]),
+            _ => true,
+        }
+    }
+}
+
+/// Which entries are wanted.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Query {
+    /// A name or an id.
+    pub name: Option<String>,
+    #[serde(default)]
+    pub since: Time,
+    pub limit: usize,
+    #[serde(default)]
+    pub only_notable: bool,
+}
+
+impl Query {
+    pub(super) fn matches(&self, entry: &Entry) -> bool {
+        entry.at >= self.since
+            && self
+                .name
+                .as_ref()
+                .is_none_or(|name| entry.subject == *name || entry.id.as_ref() == Some(name))
+            && (!self.only_notable || entry.is_notable())
+    }
+}
+
 /// A part of the history, and what it lacks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Excerpt {
@@ -40,13 +79,8 @@ impl FromSql for Time {
     }
 }
 
-/// The last `limit` stored entries about `subject`, a name or an id, newest first.
-pub(super) fn newest(
-    db: &Connection,
-    subject: Option<&str>,
-    since: Time,
-    limit: usize,
-) -> rusqlite::Result<Vec<Entry>> {
+/// The last `limit` stored entries that match, newest first.
+pub(super) fn newest(db: &Connection, query: &Query, limit: usize) -> rusqlite::Result<Vec<Entry>> {
     // Times are stored in one fixed form, so they sort as text.
     let mut statement = db.prepare_cached(
         "SELECT * FROM history
@@ -54,7 +88,7 @@ pub(super) fn newest(
     )?;
     // A file of format 1 is read as it is while no agent has opened it.
     let has_reasons = statement.column_index("reason").is_ok();
-    let entries = statement.query_map((subject, format!("{since:#}")), |row| {
+    let entries = statement.query_map((&query.name, format!("{:#}", query.since)), |row| {
         Ok(Entry {
             at: row.get("at")?,
             subject: row.get("subject")?,
@@ -66,7 +100,10 @@ pub(super) fn newest(
             request_id: row.get("request_id")?,
         })
     })?;
-    entries.take(limit).collect()
+    entries
+        .filter(|entry| entry.as_ref().map_or(true, |entry| query.matches(entry)))
+        .take(limit)
+        .collect()
 }
 
 /// The time of the oldest entry, unless it is the first that was ever made.

@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 
 use crate::limits;
 use crate::time::{Clocks, Time};
-pub use history::{Entry, Excerpt};
+pub use history::{Entry, Excerpt, Query};
 #[cfg(test)]
 pub use migration::migrate_records;
 
@@ -70,6 +70,8 @@ pub enum Kind {
     Payload,
     /// One machine's standing.
     Machine,
+    /// The record of what has happened to one machine. Its times are Ironic's.
+    Life,
     /// An open row of a rollout.
     Row,
     /// The groups of a rollout that has open rows.
@@ -94,6 +96,7 @@ impl Kind {
             Self::Result => "result",
             Self::Payload => "payload",
             Self::Machine => "machine",
+            Self::Life => "life",
             Self::Row => "row",
             Self::Groups => "groups",
             Self::Repair => "repair",
@@ -172,6 +175,11 @@ impl Store {
             );
         }
         self.clocks = Some(clocks);
+    }
+
+    /// What the system clock reads at the agent's `time`, as after a suspend.
+    pub fn system_time(&self, time: Time) -> Time {
+        self.clocks.map_or(time, |clocks| clocks.system_time(time))
     }
 
     /// Whether a commit is due although no record waits for it.
@@ -406,26 +414,18 @@ impl Store {
 
     /// The last `limit` entries about `subject`, a name or an id, oldest first.
     pub fn history(&self, subject: Option<&str>, limit: usize) -> Result<Vec<Entry>, Error> {
-        Ok(self.excerpt(subject, Time::default(), limit)?.entries)
+        Ok(self
+            .excerpt(&Query { name: subject.map(Into::into), limit, ..Query::default() })?
+            .entries)
     }
 
-    /// Like [`Self::history`], from `since` on.
-    pub fn excerpt(
-        &self,
-        subject: Option<&str>,
-        since: Time,
-        limit: usize,
-    ) -> Result<Excerpt, Error> {
-        let matches = |entry: &&Entry| {
-            entry.at >= since
-                && subject
-                    .is_none_or(|name| entry.subject == name || entry.id.as_deref() == subject)
-        };
+    pub fn excerpt(&self, query: &Query) -> Result<Excerpt, Error> {
+        let (matches, limit) = (|entry: &&Entry| query.matches(entry), query.limit);
         // One entry more than the limit shows whether there are others.
         let wanted = limit.saturating_add(1);
         let mut entries: Vec<Entry> =
             self.pending_history.iter().rev().filter(matches).take(wanted).cloned().collect();
-        entries.extend(history::newest(&self.db, subject, since, wanted - entries.len())?);
+        entries.extend(history::newest(&self.db, query, wanted - entries.len())?);
         let is_cut_short = entries.len() > limit;
         entries.truncate(limit);
         entries.reverse();

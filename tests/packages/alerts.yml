@@ -160,30 +160,6 @@ tests:
 
   - interval: 1m
     input_series:
-      - {series: 'pointsman_nodes_stuck{kind="orphan"}', values: 0x9 2x300}
-    alert_rule_test:
-      - {alertname: PointsmanNodesStuck, eval_time: 24m}
-      - alertname: PointsmanNodesStuck
-        eval_time: 25m
-        exp_alerts:
-          - exp_labels: {severity: warning, kind: orphan}
-            exp_annotations: {summary: "Nodes need attention: 2 of kind orphan."}
-
-  - interval: 1m
-    input_series:
-      - {series: 'pointsman_routers{state="cooldown"}', values: 0x9 1x2 0x60}
-      - {series: 'pointsman_routers{state="blocked"}', values: 0x12 1x60}
-      - {series: 'pointsman_routers{state="configured"}', values: 9x60}
-    alert_rule_test:
-      - {alertname: PointsmanRoutersFailing, eval_time: 14m}
-      - alertname: PointsmanRoutersFailing
-        eval_time: 15m
-        exp_alerts:
-          - exp_labels: {severity: critical}
-            exp_annotations: {summary: "Routers that are blocked or cooling down: 1."}
-
-  - interval: 1m
-    input_series:
       - {series: 'pointsman_routers_unwell{cause="guest_panic"}', values: 0x9 1x60}
       - {series: 'pointsman_routers_unwell{cause="port_held"}', values: 0x70}
     alert_rule_test:
@@ -191,7 +167,7 @@ tests:
       - alertname: PointsmanRoutersUnwell
         eval_time: 15m
         exp_alerts:
-          - exp_labels: {severity: warning, cause: guest_panic}
+          - exp_labels: {severity: critical, cause: guest_panic}
             exp_annotations: {summary: "Routers need attention: 1 with the cause guest_panic."}
 
   - interval: 1m
@@ -205,18 +181,6 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, group: edge}
             exp_annotations: {summary: "No agent keeps the routers of group edge."}
-
-  - interval: 1m
-    input_series:
-      - {series: pointsman_batches_failed_total, values: 0x9 1x90}
-    alert_rule_test:
-      - {alertname: PointsmanBatchFailed, eval_time: 9m}
-      - alertname: PointsmanBatchFailed
-        eval_time: 10m
-        exp_alerts:
-          - exp_labels: {severity: warning}
-            exp_annotations: {summary: "Nodes of a batch have failed in the last hour."}
-      - {alertname: PointsmanBatchFailed, eval_time: 75m}
 
   - interval: 1m
     input_series:
@@ -239,3 +203,18 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, cause: bmc_login}
             exp_annotations: {summary: "Nodes need attention: 2 with the cause bmc_login."}
+
+  - interval: 1m
+    input_series:
+      - {series: 'pointsman_attention{kind="backlog",cause=""}', values: 0x9 1x60}
+      - {series: 'pointsman_attention{kind="failed",cause="bmc_login"}', values: 1x70}
+      - {series: 'pointsman_attention{kind="jammed",cause=""}', values: 1x70}
+      - {series: 'pointsman_attention{kind="unreachable",cause=""}', values: 1x70}
+      - {series: pointsman_cloud_reachable, values: 0x70}
+    alert_rule_test:
+      - {alertname: PointsmanNeedsAttention, eval_time: 14m}
+      - alertname: PointsmanNeedsAttention
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, kind: backlog}
+            exp_annotations: {summary: "Something needs attention: 1 of kind backlog."}

@@ -180,7 +180,7 @@ impl Run {
             self.run_for(Duration::from_secs(15));
         }
         for request in [
-            Request::History { name: None, since: Default::default(), limit: usize::MAX },
+            Request::History(crate::store::Query { limit: usize::MAX, ..Default::default() }),
             Request::Metrics,
         ] {
             let text = match self.host.ask_now(request) {

@@ -171,6 +171,8 @@ impl World {
             || uri.host() == Some("etcd")
             || uri.path().starts_with("/identity")
             || body.get("os-getConsoleOutput").is_some()
+ // The scene judges a rollout's marks by the nodes' `extra`.
+ || body[0]["path"].as_str().is_some_and(|path| path.starts_with("/extra/"))
         {
             return None;
         }

@@ -39,6 +39,9 @@ pub struct Progress {
     /// The agent's last report, without its results.
     #[serde(skip)]
     report: Option<BatchReport>,
+    /// The command has repeated one whose batch had not ended.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_continued: bool,
     /// Accepted work goes on after the command has ended.
     still_running: bool,
     /// Why the command has stopped waiting, if the batch has not ended.
@@ -101,6 +104,7 @@ impl Progress {
 
     pub fn take_answer(&mut self, answer: Results) {
         self.batch = answer.batch.or(self.batch);
+        self.is_continued |= answer.is_continued;
         (self.limits, self.boot) = (answer.limits, answer.boot);
         self.update(answer.results);
     }
@@ -123,7 +127,17 @@ impl Progress {
 
     /// Why the batch cannot go on without a person, once nothing of it is under way.
     fn halt(&self) -> Option<String> {
-        let report = self.report.as_ref().filter(|report| report.under_way == 0)?;
+        self.describe_halt()
+            .filter(|_| self.report.as_ref().is_some_and(|report| report.under_way == 0))
+    }
+
+    /// Repeating a command lifts no pause, and has to say so.
+    pub fn halt_of_continued(&self) -> Option<String> {
+        self.describe_halt().filter(|_| self.is_continued)
+    }
+
+    fn describe_halt(&self) -> Option<String> {
+        let report = self.report.as_ref()?;
         let paused = report.paused.as_ref().map(|why| ("paused", why));
         let (word, why) = paused.or(report.blocked.as_ref().map(|why| ("blocked", why)))?;
         Some(format!(
@@ -159,6 +173,12 @@ impl Progress {
             watch.print_notes();
             self.print_limits(watch.out);
         }
+        if self.is_continued {
+            watch.out.line(format_args!(
+                "the same request has not ended, so batch {} goes on",
+                or_blank(self.batch)
+            ));
+        }
         let is_live = watch.out.is_terminal && !watch.out.json;
         let bar = if is_live {
             progress_bar(watch.verb.to_string(), self.results.len() as u64)
@@ -179,11 +199,12 @@ impl Progress {
             } else if has_all_ended {
                 break Ok(());
             } else if interrupted.load(Ordering::Relaxed) {
-                break Err(Failure::Interrupted(self.leave("interrupted")));
+                break Err(Failure::Interrupted(self.leave("interrupted", watch.client)));
             } else if is_overdue {
-                break Err(Failure::Failed(
-                    self.leave(&format!("not ended after {}", format_duration(time_limit))),
-                ));
+                break Err(Failure::Failed(self.leave(
+                    &format!("not ended after {}", format_duration(time_limit)),
+                    watch.client,
+                )));
             }
             // The longer it has taken, the less a moment matters.
             sleep((began.elapsed() / 20).clamp(TICK, 5 * TICK));
@@ -284,7 +305,12 @@ impl Progress {
         *last = waits;
     }
 
-    fn leave(&self, why: &str) -> String {
+    fn leave(&self, why: &str, client: &Client) -> String {
+        if let Some(id) = self.batch.filter(|_| client.is_in_command) {
+            return format!(
+                "{why}: Ironic finishes what it has been sent, and nothing more starts; the same command goes on, and so does `pointsman batch resume {id}` for the same cloud"
+            );
+        }
         let busy = self.results.iter().filter(|result| result.outcome == Outcome::Busy).count();
         let unsent = or_blank((busy > 0).then(|| format!(", and {busy} nodes were not accepted")));
         let batch =
@@ -329,7 +355,11 @@ impl Progress {
         if self.boot.is_none() && results.iter().any(|result| result.boot_seen == Some(false)) {
             out.line("boot: not seen, since Ironic only switches the power on; --ready URL lets the agent look");
         }
-        for erasure in [Erasure::Off, Erasure::Unknown] {
+        if let Some(why) = self.report.as_ref().and_then(|report| report.unmarked.as_ref()) {
+            out.aside(format_args!("note: a node's extra could not be written, so other agents do not see that it is out of service: {why}"));
+        }
+        for erasure in [Erasure::MetadataOnly, Erasure::OtherSteps, Erasure::Off, Erasure::Unknown]
+        {
             let goes_ahead = |result: &&NodeResult| {
                 result.outcome == Outcome::Succeeded || result.outcome.is_pending()
             };

@@ -40,7 +40,7 @@ fn invalid(source: &str, problem: impl std::fmt::Display) -> Failure {
     Failure::Usage(format!("{source}: {problem}"))
 }
 
-fn parse_file(text: &str, path: &Path) -> Result<Value, Failure> {
+pub fn parse_file(text: &str, path: &Path) -> Result<Value, Failure> {
     parse::document(text, path, &name(path))
 }
 
@@ -55,7 +55,7 @@ fn check_size(value: &Value) -> Result<(), String> {
     }
 }
 
-fn check_keys(fields: &Map<String, Value>, known: &[&str]) -> Result<(), String> {
+pub fn check_keys(fields: &Map<String, Value>, known: &[&str]) -> Result<(), String> {
     let Some(key) = fields.keys().find(|key| !known.contains(&key.as_str())) else { return Ok(()) };
     Err(match text::suggest(key, known.iter().copied()) {
         Some(meant) => format!("unknown key `{key}`; did you mean `{meant}`?"),

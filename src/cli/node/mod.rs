@@ -1,11 +1,14 @@
 //! `pointsman node`. Verbs and flags have the names that the `baremetal` command gives them.
 
+mod columns;
+mod condition;
 pub mod follow;
 pub mod input;
 pub mod list;
 pub mod options;
 pub mod parse;
 pub mod read;
+mod record;
 pub mod select;
 pub mod submit;
 
@@ -20,24 +23,57 @@ use super::output::Output;
 use super::{ask, report};
 use crate::api::{Failure, NodeRequest, NodeResult, Request, Target, Work};
 use crate::control::Client;
-use crate::model::order::{Order, Payload, Recovery};
+use crate::model::order::{Order, Payload, Procedure, Recovery};
 use crate::model::{State, Verb};
-use options::BatchOptions;
+use options::{BatchOptions, RunOptions};
 use select::Selection;
 
 /// How often a command that waits asks the agent.
 pub const TICK: Duration = Duration::from_millis(100);
+
+const ERASE: &str = r#"[{"interface": "deploy", "step": "erase_devices"}]"#;
 
 #[derive(Subcommand)]
 pub enum Command {
     #[command(flatten)]
     Read(read::Command),
     /// Deploy available nodes; overwrites their root disks
-    Deploy(Deploy),
+    Deploy {
+        #[command(flatten)]
+        args: Deploy,
+        /// Deploy even on nodes that still hold another project's data
+        #[arg(long)]
+        allow_unwiped: bool,
+    },
     /// Tear nodes down; wipes their disks where automated cleaning is on
     Undeploy(Common),
-    /// Deploy active nodes again; overwrites their root disks
-    Rebuild(Deploy),
+    /// Deploy active nodes again; overwrites their root disks. With an image, only the nodes that lack it
+    Rebuild {
+        #[command(flatten)]
+        args: Deploy,
+        /// Also rebuild the nodes that have the image, or may have it
+        #[arg(long)]
+        again: bool,
+    },
+    /// Take new nodes from enroll, through inspection and a burn-in, to available
+    Onboard {
+        /// The runbook that burns them in [default: no burn-in]
+        #[arg(long)]
+        runbook: Option<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Take machines out for good: mark them retired, erase their disks, switch them off and print their record
+    Retire {
+        /// Also end what runs on those that are in service
+        #[arg(long)]
+        undeploy: bool,
+        /// Then remove the nodes from Ironic; the agent keeps their record
+        #[arg(long)]
+        delete: bool,
+        #[command(flatten)]
+        common: Common,
+    },
     /// Make nodes manageable
     Manage(Common),
     /// Make manageable nodes available; wipes their disks where automated cleaning is on
@@ -124,7 +160,7 @@ pub enum Command {
         #[arg(long)]
         done: bool,
     },
-    /// Clear the watchdog's counters
+    /// Clear the watchdog's counters, and say that you know of a machine's failures
     Reset {
         #[command(flatten)]
         selection: Selection,
@@ -187,7 +223,7 @@ pub struct Deploy {
 }
 
 #[derive(Args)]
-struct Images {
+pub struct Images {
     /// The image for all nodes: a URL, or the id of a Glance image
     #[arg(long, value_name = "URL", conflicts_with = "manifest")]
     image: Option<String>,
@@ -257,7 +293,7 @@ pub struct SoftPower {
 type Payloads = (Payload, Option<Vec<Target>>);
 
 impl Images {
-    fn load(&self) -> Result<Payloads, Failure> {
+    pub fn load(&self) -> Result<Payloads, Failure> {
         let mut config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
         let mut manifest = self.manifest.as_deref().map(input::manifest).transpose()?;
         if let (None, Some(targets)) = (&config_drive, &mut manifest) {
@@ -320,19 +356,28 @@ impl<'a> Change<'a> {
         };
         payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
         let (targets, chosen) = selection.targets(manifest, client, out)?;
-        let run = submit::Run {
-            client,
+        let (backend, verb) = (&Backend::Agent(client.clone()), order.verb);
+        let prints_record = matches!(order.procedure, Some(Procedure::Retire { .. }))
+            && !options.run.dry_run
+            && !out.json;
+        // The record is complete only once the erase has ended.
+        let wait = options.run.wait.or(prints_record.then_some(Duration::ZERO));
+        let run_options = &RunOptions { wait, ..options.run };
+        let mut run = submit::Run::new(
+            backend,
             out,
-            options: &options.run,
-            limits: &options.limits,
-            verb: order.verb,
-            work: Work::New(order),
+            run_options,
+            &options.limits,
+            verb,
+            Work::New(order),
             payload,
-            selected_in: selection.state(),
-            is_agreed: false,
-            noted: Default::default(),
-        };
-        run.start(targets, chosen)
+        );
+        run.selected_in = selection.state();
+        let names = Vec::from_iter(
+            targets.iter().filter(|_| prints_record).map(|target| target.node.clone()),
+        );
+        run.start(client, targets, chosen)?;
+        if prints_record { record::print(&names, backend, out) } else { Ok(()) }
     }
 }
 
@@ -385,6 +430,20 @@ impl SoftPower {
 }
 
 impl Command {
+    /// Whether the command starts work, which then needs an agent until it has ended.
+    pub fn starts_work(&self) -> bool {
+        !matches!(
+            self,
+            Self::Read(_)
+                | Self::Cancel(_)
+                | Self::HandBack { .. }
+                | Self::Reset { .. }
+                | Self::Abort(_)
+                | Self::Unhold(_)
+                | Self::Maintenance(_)
+        )
+    }
+
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
         let change = match self {
             Self::Read(command) => return command.run(&Backend::Agent(client.clone()), out),
@@ -419,8 +478,28 @@ impl Command {
             Self::Maintenance(Maintenance::Unset { selection, options }) => {
                 Change::new(Order::plain(Verb::EndMaintenance), selection, options)
             }
-            Self::Deploy(args) => args.change(Verb::Deploy)?,
-            Self::Rebuild(args) => args.change(Verb::Rebuild)?,
+            Self::Deploy { args, allow_unwiped } => {
+                let mut change = args.change(Verb::Deploy)?;
+                change.order.allows_unwiped = *allow_unwiped;
+                change
+            }
+            Self::Rebuild { args, again } => {
+                let mut change = args.change(Verb::Rebuild)?;
+                change.order.again = *again;
+                change
+            }
+            Self::Onboard { runbook, common } => {
+                let mut change = common.change(Verb::Provide);
+                (change.order.procedure, change.order.runbook) =
+                    (Some(Procedure::Onboard), runbook.clone());
+                change
+            }
+            Self::Retire { undeploy, delete, common } => {
+                let mut change = common.change_with_steps(Verb::Clean, Some(ERASE))?;
+                change.order.procedure =
+                    Some(Procedure::Retire { undeploys: *undeploy, deletes: *delete });
+                change
+            }
             Self::Undeploy(common) => common.change(Verb::Undeploy),
             Self::Manage(common) => common.change(Verb::Manage),
             Self::Provide(common) => common.change(Verb::Provide),

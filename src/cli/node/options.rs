@@ -5,8 +5,10 @@ use std::time::Duration;
 use clap::Args;
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 
+use crate::control::Client;
 use crate::model::ready::Ready;
 use crate::model::rollout;
+use crate::model::window::Window;
 use crate::time::parse_duration;
 
 const ROLLOUT: &str = "Protecting the service on the nodes";
@@ -67,6 +69,9 @@ pub struct Limits {
     /// How long a node may take to answer [default: the agent's ready_timeout]
     #[arg(long, value_name = "TIME", value_parser = time_limit, help_heading = ROLLOUT)]
     ready_timeout: Option<Duration>,
+    /// Start nodes only then, such as 'Tue-Thu 09:00-16:00 Europe/Berlin'. The days and the zone may be left out
+    #[arg(long, value_name = "WHEN", help_heading = ROLLOUT)]
+    window: Vec<Window>,
     /// A name for the batch, which `pointsman batch` commands take in place of its number
     #[arg(long, value_name = "TEXT", value_parser = batch_name)]
     pub name: Option<String>,
@@ -78,6 +83,13 @@ pub struct BatchOptions {
     pub run: RunOptions,
     #[command(flatten)]
     pub limits: Limits,
+}
+
+impl RunOptions {
+    /// A command that runs its own agent always waits, since the work ends with it.
+    pub fn wait(&self, client: &Client) -> Option<Duration> {
+        self.wait.or(client.is_in_command.then_some(Duration::ZERO))
+    }
 }
 
 impl Limits {
@@ -96,6 +108,7 @@ impl Limits {
             ready: self.ready.clone(),
             ready_text: self.ready_text.clone(),
             ready_timeout: self.ready_timeout,
+            windows: self.window.clone(),
         })
     }
 }

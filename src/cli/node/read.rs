@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use super::columns::{self, Table};
+use super::record;
 use super::select::{Selector, matching};
 use crate::api::{Failure, NodeRequest, Request};
 use crate::cli::direct::Backend;
@@ -19,11 +21,26 @@ pub enum Command {
         /// Print only the names, for the next command to read
         #[arg(long, short = 'q')]
         names: bool,
+        /// Print these columns: any field of Ironic's, and image, cleaning, health, bios, bmc, serial and failures
+        #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = columns::name, conflicts_with = "names")]
+        columns: Vec<String>,
+        /// Print how many nodes have each value of this column
+        #[arg(long, value_name = "FIELD", value_delimiter = ',', value_parser = columns::name, conflicts_with_all = ["names", "columns"])]
+        count_by: Vec<String>,
+        /// Print CSV
+        #[arg(long, conflicts_with = "names")]
+        csv: bool,
         #[command(flatten)]
         selector: Selector,
     },
     /// Show one node
     Show { node: String },
+    /// Print a machine's life: its deploys, its cleanings with their steps, and its failures
+    Record {
+        /// Names, UUIDs or globs. A deleted node, and a former name, work too
+        #[arg(value_name = "NODE", required = true)]
+        nodes: Vec<String>,
+    },
     /// Say what is wrong with a node, what was tried, and what to do next
     Explain { node: String },
 }
@@ -31,11 +48,25 @@ pub enum Command {
 impl Command {
     pub fn run(&self, backend: &Backend, out: &Output) -> Result<(), Failure> {
         match self {
-            Self::List { nodes: words, names, selector } => {
-                let list = |fresh| {
-                    let request = NodeRequest::List { filter: selector.filter(), fresh };
-                    ask!(backend, Request::Node(request), Nodes)
-                };
+            Self::Record { nodes } => record::print(nodes, backend, out)?,
+            Self::List { nodes: words, names, columns, count_by, csv, selector } => {
+                let mut shown = [&columns[..], count_by].concat();
+                let is_plain = shown.is_empty() && !*csv;
+                if shown.is_empty() && *csv {
+                    shown = [
+                        "name",
+                        "uuid",
+                        "provision_state",
+                        "power_state",
+                        "maintenance",
+                        "retired",
+                    ]
+                    .map(String::from)
+                    .into();
+                } else if is_plain && out.json {
+                    shown.push("image".into());
+                }
+                let list = |fresh: bool| selector.find(backend, &shown, fresh || !is_plain);
                 let mut nodes = list(false)?;
                 selector.require_match(&nodes)?;
                 // An empty list does not show its age, and may be taken for "no node has failed".
@@ -54,6 +85,12 @@ impl Command {
                     nodes.retain(|report| wanted.contains(&report.node.uuid));
                 }
                 warn_if_stale(nodes.iter().map(|node| node.read_at).max(), backend, out);
+                if !is_plain {
+                    columns::survey(&mut nodes, shown.iter(), backend)?;
+                    let table = Table::of_nodes(&nodes, &shown);
+                    if count_by.is_empty() { table } else { table.counted() }.print(*csv, out);
+                    return Ok(());
+                }
                 out.report(nodes.as_slice(), |nodes| {
                     if *names {
                         out.lines(nodes.iter().map(|report| report.node.label().into()).collect());

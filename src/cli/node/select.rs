@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 
+use super::columns;
+use super::condition::{Condition, glob};
 use super::input;
 use super::list::List;
 use crate::api::{Failure, Filter, NodeReport, NodeRequest, Request, Target};
 use crate::cli::ask;
+use crate::cli::direct::Backend;
 use crate::cli::output::Output;
 use crate::control::Client;
 use crate::model::State;
@@ -30,9 +33,9 @@ pub struct Selector {
     /// Only nodes of this shard
     #[arg(long, help_heading = HEADING)]
     shard: Option<String>,
-    /// Only nodes whose field has this value, such as extra.rack=r4
-    #[arg(long = "where", value_name = "FIELD=VALUE", value_parser = condition, help_heading = HEADING)]
-    conditions: Vec<(String, String)>,
+    /// Only nodes whose field has this value, such as extra.rack=r4. Also FIELD!=VALUE, globs, and several values with commas
+    #[arg(long = "where", value_name = "FIELD=VALUE", help_heading = HEADING)]
+    conditions: Vec<Condition>,
 }
 
 #[derive(Args)]
@@ -78,24 +81,14 @@ fn group(text: &str) -> Result<String, String> {
     }
 }
 
-fn condition(text: &str) -> Result<(String, String), String> {
-    match text.split_once('=') {
-        Some((name, value)) if !value.is_empty() => {
-            Ok((super::options::field(name)?, value.into()))
-        }
-        _ => Err("write a field and its value, such as extra.rack=r4".into()),
-    }
-}
-
 /// No node's name can have these characters.
-fn is_glob(word: &str) -> bool {
+pub fn is_glob(word: &str) -> bool {
     word.contains(['*', '?', '['])
 }
 
 /// The nodes of `found` that a glob, a name or a UUID stands for. None at all is an error.
 pub fn matching<'a>(word: &str, found: &'a [NodeReport]) -> Result<Vec<&'a NodeReport>, Failure> {
-    // A shell takes both for "none of these", and the crate only the second.
-    let pattern = glob::Pattern::new(&word.replace("[^", "[!"))
+    let pattern = glob(word)
         .map_err(|error| Failure::Usage(format!("{word} is no valid glob: {}", error.msg)))?;
     let matches = |report: &&NodeReport| {
         pattern.matches(report.node.label()) || report.node.uuid.eq_ignore_ascii_case(word)
@@ -108,27 +101,65 @@ pub fn matching<'a>(word: &str, found: &'a [NodeReport]) -> Result<Vec<&'a NodeR
 }
 
 impl Selector {
+    pub fn is_set(&self) -> bool {
+        !self.conditions.is_empty() || self.filter(&[]) != Filter::default()
+    }
+
+    /// The nodes that match, with `columns` as far as a listing has them.
+    pub fn find(
+        &self,
+        backend: &Backend,
+        columns: &[String],
+        fresh: bool,
+    ) -> Result<Vec<NodeReport>, Failure> {
+        let request = NodeRequest::List {
+            filter: self.filter(columns),
+            fresh: fresh || !self.conditions.is_empty(),
+        };
+        let mut nodes = ask!(backend, Request::Node(request), Nodes)?;
+        // With a slip in the field's name, `!=` would leave out nothing.
+        let is_unset = |it: &&Condition| {
+            it.is_negated
+                && columns::is_ironics(&it.field)
+                && nodes.iter().all(|report| !report.fields.contains_key(&it.field))
+        };
+        if let Some(condition) = self.conditions.iter().find(is_unset).filter(|_| !nodes.is_empty())
+        {
+            return Err(Failure::Failed(format!(
+                "--where {condition}: no node has a value for that field; check its name"
+            )));
+        }
+        let meets = |report: &NodeReport, is_surveyed: bool| {
+            let mut conditions =
+                self.conditions.iter().filter(|it| columns::is_surveyed(&it.field) == is_surveyed);
+            conditions.all(|it| it.holds_for(columns::cell(report, &it.field).as_deref()))
+        };
+        nodes.retain(|report| meets(report, false));
+        columns::survey(&mut nodes, self.conditions.iter().map(|it| &it.field), backend)?;
+        nodes.retain(|report| meets(report, true));
+        Ok(nodes)
+    }
+
     /// A `--where` that matches nothing is more likely a slip than an answer.
     pub fn require_match(&self, found: &[NodeReport]) -> Result<(), Failure> {
-        let conditions: Vec<String> =
-            self.conditions.iter().map(|(field, value)| format!("{field}={value}")).collect();
-        if found.is_empty() && !conditions.is_empty() {
+        if found.is_empty() && !self.conditions.is_empty() {
+            let conditions =
+                Vec::from_iter(self.conditions.iter().map(ToString::to_string)).join(" and ");
             return Err(Failure::Failed(format!(
-                "--where {} matches no node; check the field and its value",
-                conditions.join(" and ")
+                "--where {conditions} matches no node; check the field and its value"
             )));
         }
         Ok(())
     }
 
-    pub fn filter(&self) -> Filter {
+    fn filter(&self, columns: &[String]) -> Filter {
         let Self { provision_state, resource_class, conductor_group, shard, conditions } = self;
         Filter {
             provision_state: provision_state.clone(),
             resource_class: resource_class.clone(),
             conductor_group: conductor_group.clone(),
             shard: shard.clone(),
-            conditions: conditions.clone(),
+            columns: columns::to_list(conditions.iter().map(|it| &it.field).chain(columns)),
         }
     }
 }
@@ -150,24 +181,19 @@ impl Selection {
         client: &Client,
         out: &Output,
     ) -> Result<(Vec<Target>, Chosen), Failure> {
-        let filter = self.selector.filter();
         let (piped, mut names): (Vec<String>, Vec<String>) =
             self.nodes.iter().cloned().partition(|name| name == "-");
         let lists: Vec<PathBuf> =
             self.file.iter().cloned().chain(piped.first().map(Into::into)).collect();
         let is_named = !self.nodes.is_empty() || !lists.is_empty();
-        let is_filtered = filter != Filter::default();
+        let is_filtered = self.selector.is_set();
         for path in &lists {
             names.extend(read_list(path, client, out)?);
         }
         let has_glob = names.iter().any(|name| is_glob(name));
         let mut found = Vec::new();
         if is_filtered || has_glob {
-            found = ask!(
-                client,
-                Request::Node(NodeRequest::List { filter: filter.clone(), fresh: true }),
-                Nodes
-            )?;
+            found = self.selector.find(&Backend::Agent(client.clone()), &[], true)?;
             self.selector.require_match(&found)?;
         }
         let mut named = Vec::new();

@@ -10,6 +10,7 @@ use super::select::Chosen;
 use crate::api::{
     Failure, NodeRequest, NodeResult, Parts, Request, Results, Submission, Target, Work,
 };
+use crate::cli::direct::Backend;
 use crate::cli::output::Output;
 use crate::cli::{ask, report};
 use crate::control::Client;
@@ -21,32 +22,63 @@ use crate::outcome::Outcome;
 use crate::text::node_key;
 
 pub struct Run<'a> {
-    pub client: &'a Client,
+    pub backend: &'a Backend,
     pub out: &'a Output,
     pub options: &'a RunOptions,
     pub limits: &'a Limits,
     pub verb: Verb,
     pub work: Work,
     pub payload: Payload,
-    /// These two are those of a [`Submission`].
+    /// These three are those of a [`Submission`].
     pub selected_in: Option<State>,
     pub is_agreed: bool,
+    pub declared: Option<u64>,
     /// The notes that have been printed. The plan and each part of the request may repeat them.
     pub noted: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
+pub enum Mode {
     Real,
     Plan,
     /// A plan that is made only to learn how the nodes are now.
     Snapshot,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    pub fn new(
+        backend: &'a Backend,
+        out: &'a Output,
+        options: &'a RunOptions,
+        limits: &'a Limits,
+        verb: Verb,
+        work: Work,
+        payload: Payload,
+    ) -> Self {
+        let (selected_in, is_agreed, declared, noted) = Default::default();
+        Self {
+            backend,
+            out,
+            options,
+            limits,
+            verb,
+            work,
+            payload,
+            selected_in,
+            is_agreed,
+            declared,
+            noted,
+        }
+    }
+
     /// The agent chooses the nodes of a retry, a resume and an undo.
-    pub fn start(mut self, mut targets: Vec<Target>, chosen: Chosen) -> Result<(), Failure> {
-        let watch = Watch { client: self.client, out: self.out, verb: self.verb };
+    pub fn start(
+        mut self,
+        client: &Client,
+        mut targets: Vec<Target>,
+        chosen: Chosen,
+    ) -> Result<(), Failure> {
+        let watch = Watch { client, out: self.out, verb: self.verb };
         let mut seen = BTreeSet::new();
         targets.retain(|target| seen.insert(node_key(&target.node)));
         for target in &mut targets {
@@ -73,15 +105,17 @@ impl Run<'_> {
             && !self.options.yes
         {
             self.confirm(&mut targets, harm)?;
-        } else if self.options.wait.is_some()
+        } else if self.options.wait(client).is_some()
             && matches!(self.work, Work::Retry { .. } | Work::Undo(_))
         {
             // Only the agent knows these nodes, and any that are refused as busy are offered again.
             self.plan(&mut targets, Mode::Snapshot)?;
         }
         // A maintenance takes a moment, and whoever has said "I know" expects the next check to pass.
-        let time_limit =
-            self.options.wait.or(self.verb.is_maintenance().then_some(Duration::from_mins(1)));
+        let time_limit = self
+            .options
+            .wait(client)
+            .or(self.verb.is_maintenance().then_some(Duration::from_mins(1)));
         let wait = time_limit
             .map(|limit| follow::catch_interrupt().map(|flag| (limit, flag)))
             .transpose()?;
@@ -91,9 +125,11 @@ impl Run<'_> {
             report::nothing_selected(self.out);
             return Ok(());
         }
-        if is_resume && let Some(id) = progress.batch {
+        if (is_resume || progress.is_continued)
+            && let Some(id) = progress.batch
+        {
             progress.take_in(*ask!(
-                self.client,
+                self.backend,
                 Request::Node(NodeRequest::Batch { id, from: 0, pending: true }),
                 Batch
             )?);
@@ -112,7 +148,9 @@ impl Run<'_> {
                 }
             })
         });
-        progress.finish(watch, followed)
+        let halt = progress.halt_of_continued();
+        progress.finish(watch, followed)?;
+        halt.map_or(Ok(()), |why| Err(Failure::Failed(why)))
     }
 
     fn submit_into(
@@ -135,7 +173,7 @@ impl Run<'_> {
     }
 
     /// Sends the targets in as few parts as the socket's limits allow. The agent judges them together.
-    fn submit(&mut self, all: &[Target], mode: Mode) -> Result<Results, Failure> {
+    pub fn submit(&mut self, all: &[Target], mode: Mode) -> Result<Results, Failure> {
         let (key, mut targets) = (fastrand::u64(..), all);
         loop {
             let mut bytes = 0;
@@ -148,7 +186,7 @@ impl Run<'_> {
                 break;
             }
             ask!(
-                self.client,
+                self.backend,
                 Request::Node(NodeRequest::Part { key, targets: targets[..count].into() }),
                 Results
             )?;
@@ -160,6 +198,8 @@ impl Run<'_> {
             payload: self.payload.clone(),
             selected_in: self.selected_in.clone(),
             is_agreed: self.is_agreed,
+            is_confirmed: self.is_agreed && mode == Mode::Real || self.options.yes,
+            declared: self.declared,
             name: self.limits.name.clone(),
             max_failures: self.limits.max_failures,
             expire_after: self.limits.expire_after,
@@ -169,8 +209,8 @@ impl Run<'_> {
             ..Submission::new(self.work.clone(), targets.into())
         };
         let answer =
-            ask!(self.client, Request::Node(NodeRequest::Submit(Box::new(submission))), Results)?;
-        if let Some(id) = answer.batch {
+            ask!(self.backend, Request::Node(NodeRequest::Submit(Box::new(submission))), Results)?;
+        if let Some(id) = answer.batch.filter(|_| mode == Mode::Real) {
             self.work = Work::More(id);
         }
         for note in answer.notes.iter().filter(|note| self.noted.insert((*note).clone())) {
@@ -180,7 +220,7 @@ impl Run<'_> {
     }
 
     /// Makes a dry run, and binds the request to the nodes as that has shown them.
-    fn plan(&mut self, targets: &mut Vec<Target>, mode: Mode) -> Result<Results, Failure> {
+    pub fn plan(&mut self, targets: &mut Vec<Target>, mode: Mode) -> Result<Results, Failure> {
         let plan = self.submit(targets, mode)?;
         let mut given: BTreeMap<String, Target> =
             targets.drain(..).map(|target| (node_key(&target.node), target)).collect();
@@ -207,6 +247,9 @@ impl Run<'_> {
         }
         let erases_nothing = planned.iter().all(|result| result.erasure == Some(Erasure::Off));
         let harm = match self.verb {
+            _ if matches!(&self.work, Work::New(order) if order.procedure.is_some()) => {
+                "takes the steps that are shown for each node"
+            }
             Verb::Undeploy if erases_nothing => "ends what runs on the nodes",
             Verb::Provide if erases_nothing => "offers the nodes with their disks as they are",
             _ => harm,
@@ -233,17 +276,19 @@ impl Run<'_> {
                 self.out.aside(format_args!("{label}: {text}"));
             }
         }
-        // Standard input may be the list of nodes.
-        let terminal =
-            if stderr().is_terminal() { std::fs::File::open("/dev/tty").ok() } else { None };
-        let terminal =
-            terminal.ok_or(Failure::Usage("nothing was done; add --yes to go ahead".into()))?;
-        self.out.aside("Go ahead? [y/N]");
-        let answer =
-            BufReader::new(terminal).lines().next().and_then(Result::ok).unwrap_or_default();
-        match answer.trim().to_lowercase().as_str() {
-            "y" | "yes" => Ok(()),
-            _ => Err(Failure::Failed("nothing was done".into())),
-        }
+        ask_to_go_ahead(self.out)
+    }
+}
+
+pub fn ask_to_go_ahead(out: &Output) -> Result<(), Failure> {
+    // Standard input may be the list of nodes.
+    let terminal = if stderr().is_terminal() { std::fs::File::open("/dev/tty").ok() } else { None };
+    let terminal =
+        terminal.ok_or(Failure::Usage("nothing was done; add --yes to go ahead".into()))?;
+    out.aside("Go ahead? [y/N]");
+    let answer = BufReader::new(terminal).lines().next().and_then(Result::ok).unwrap_or_default();
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(()),
+        _ => Err(Failure::Failed("nothing was done".into())),
     }
 }

@@ -2,15 +2,19 @@
 
 mod routers;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use serde_json::json;
 
 use super::direct::Direct;
 use super::output::{Colour, Output, or_blank, tally};
 use super::{ask, report};
+use crate::api::Status;
 use crate::api::{Failure, Finding, FindingKind, NodeRequest, Request};
 use crate::model::State;
+use crate::model::cleaning::Expectation;
 use crate::model::diagnosis::Group;
+use crate::model::diagnosis::Symptom;
 use crate::nodes::rules::triage::{IMAGE, is_rare};
 use crate::text::some_of;
 use crate::time::{Time, format_duration};
@@ -47,11 +51,38 @@ impl Serialize for Report {
     }
 }
 
-pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// What an available node must have had [default: any, unless the whole cloud does not clean]
+    #[arg(long, value_name = "CLEANING", value_parser = PossibleValuesParser::new(["full", "any", "none"]).map(expectation))]
+    pub expect_cleaning: Option<Expectation>,
+    /// Print only the nodes of this cause, or of a key in an advised command, for the next command to read
+    #[arg(long, value_name = "CAUSE")]
+    names: Option<String>,
+}
+
+fn expectation(word: String) -> Expectation {
+    match word.as_str() {
+        "full" => Expectation::Full,
+        "any" => Expectation::Any,
+        _ => Expectation::None,
+    }
+}
+
+/// `running` is the status of the agent that looks after this cloud, if there is one.
+pub fn run(
+    args: &Args,
+    direct: &Direct,
+    running: Option<Box<Status>>,
+    out: &Output,
+) -> Result<(), Failure> {
     let mut report = Report::default();
     if !direct.has_only_routers() {
         let request = Request::Node(NodeRequest::Triage { tool: direct.tool.clone() });
         report.groups = ask!(direct, request, Groups)?;
+        if let Some(key) = &args.names {
+            return print_names(key, &report.groups, out);
+        }
         let status = direct.status();
         let (states, notes) =
             status.nodes.map(|nodes| (nodes.states, nodes.notes)).unwrap_or_default();
@@ -71,6 +102,7 @@ pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
         report.service.extend(found.service);
         report.notes.extend(found.notes);
     }
+    add_agents_findings(&mut report, running.map(|status| status.attention).unwrap_or_default());
     out.report(&report, |report| show(report, direct.status().now, out));
     if are_routers_unreadable {
         return Err(Failure::Unreachable("the routers cannot be read; see the error above".into()));
@@ -82,6 +114,43 @@ pub fn run(direct: &Direct, out: &Output) -> Result<(), Failure> {
         0 => Ok(()),
         1 => Err(Failure::Failed("1 cause needs attention".into())),
         causes => Err(Failure::Failed(format!("{causes} causes need attention"))),
+    }
+}
+
+fn print_names(key: &str, groups: &[Group], out: &Output) -> Result<(), Failure> {
+    let of_cause = groups
+        .iter()
+        .filter(|group| group.cause == key && !group.acknowledged)
+        .map(|group| &group.nodes);
+    let names: Vec<String> = of_cause
+        .chain(groups.iter().filter_map(|group| group.selections.get(key)))
+        .flatten()
+        .cloned()
+        .collect();
+    if names.is_empty() {
+        return Err(Failure::Failed(format!(
+            "no node matches {key} now; run `pointsman triage` again"
+        )));
+    }
+    out.report(&names, |names| out.lines(names.clone()));
+    Ok(())
+}
+
+/// Adds what only a running agent can know: its own troubles, and what takes long watching to see.
+fn add_agents_findings(report: &mut Report, findings: Vec<Finding>) {
+    let is_agents_own = |finding: &Finding| match finding.kind {
+        FindingKind::OfNode(symptom) => {
+            matches!(symptom, Symptom::OutOfService | Symptom::NoProgress | Symptom::RepeatOffender)
+        }
+        kind => finding.cause.is_none() && !(kind == FindingKind::Stale && finding.since.is_none()),
+    };
+    for finding in findings.into_iter().filter(is_agents_own) {
+        let is_listed = report.groups.iter().any(|group| group.nodes.contains(&finding.subject))
+            || report
+                .service
+                .iter()
+                .any(|known| (known.kind, &known.subject) == (finding.kind, &finding.subject));
+        report.service.extend((!is_listed).then_some(finding));
     }
 }
 

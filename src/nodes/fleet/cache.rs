@@ -47,6 +47,13 @@ pub struct Age {
     pub fresh_until: Time,
 }
 
+/// Two readings of one node that differ.
+pub struct Change {
+    /// With the time from it to the new one.
+    pub old: Option<(Arc<Node>, Duration)>,
+    pub new: Arc<Node>,
+}
+
 /// What a fresh reading says about a name.
 #[derive(Clone, Copy)]
 pub enum Lookup<'a> {
@@ -100,6 +107,8 @@ pub struct NodeCache {
     busy: BTreeSet<Arc<str>>,
     /// The nodes that Ironic shows out of service.
     down: BTreeSet<Arc<str>>,
+    /// The nodes that have a rollout's mark.
+    marked: BTreeSet<Arc<str>>,
     /// The nodes that the last sweep found locked by a dead conductor, and when each last moved. The
     /// verdict holds for those locks alone, since the conductor may have come back.
     dead_locks: BTreeMap<Arc<str>, Option<Time>>,
@@ -200,6 +209,17 @@ impl NodeCache {
         self.down.iter().map(|uuid| &**uuid)
     }
 
+    pub fn marked(&self) -> impl Iterator<Item = &Node> {
+        self.marked.iter().map(|uuid| &*self.nodes[uuid].node)
+    }
+
+    /// Takes in that the node's mark has been removed.
+    pub fn unmark(&mut self, uuid: &str) {
+        if let (true, Some(cached)) = (self.marked.remove(uuid), self.nodes.get_mut(uuid)) {
+            Arc::make_mut(&mut cached.node).mark = None;
+        }
+    }
+
     pub fn is_down(&self, uuid: &str) -> bool {
         self.down.contains(uuid)
     }
@@ -237,6 +257,28 @@ impl NodeCache {
                 _ => return None,
             };
             scope::contains(&self.scope, node).then_some((&**node, change))
+        };
+        nodes.iter().filter_map(change).collect()
+    }
+
+    /// The nodes among new readings that are new, have moved, or have another name.
+    pub fn changes(&self, nodes: &[Arc<Node>], asked: Time) -> Vec<Change> {
+        let change = |node: &Arc<Node>| {
+            let old = self.nodes.get(&node.uuid);
+            // Each heartbeat moves the time stamp of a wait.
+            let is_same = |old: &Node| {
+                old.name == node.name
+                    && old.provision_state == node.provision_state
+                    && (old.provision_updated_at == node.provision_updated_at
+                        || node.provision_state.is_busy())
+            };
+            let is_news = old.is_none_or(|old| old.age.asked <= asked && !is_same(&old.node));
+            (is_news && !node.is_unreadable() && scope::contains(&self.scope, node)).then(|| {
+                Change {
+                    old: old.map(|old| (Arc::clone(&old.node), asked - old.age.asked)),
+                    new: Arc::clone(node),
+                }
+            })
         };
         nodes.iter().filter_map(change).collect()
     }
@@ -323,6 +365,9 @@ impl NodeCache {
     fn merge_older(&mut self, older: &Node, age: Age) {
         let Some(newer) = self.nodes.get_mut(&older.uuid) else { return };
         newer.age.fresh_until = newer.age.fresh_until.max(age.fresh_until);
+        if newer.node.can_inherit_traces(older) {
+            Arc::make_mut(&mut newer.node).traces.clone_from(&older.traces);
+        }
         if older.is_placed || older.instance_info.is_some() {
             let node = Arc::make_mut(&mut newer.node);
             node.instance_info.clone_from(&older.instance_info);
@@ -342,6 +387,9 @@ impl NodeCache {
         let old = self.remove(&node.uuid);
         if let Some(old) = old.as_ref().filter(|old| old.node.is_placed && !node.is_placed) {
             Arc::make_mut(&mut node).inherit_place(&old.node);
+        }
+        if let Some(old) = old.as_ref().filter(|old| node.can_inherit_traces(&old.node)) {
+            Arc::make_mut(&mut node).traces.clone_from(&old.node.traces);
         }
         // One wait may follow another with no reading between them, and has steps of its own.
         if node.provision_state.is_waiting()
@@ -412,6 +460,9 @@ impl NodeCache {
         if node.why_down().is_some() {
             self.down.insert(node.uuid.clone());
         }
+        if node.mark.is_some() {
+            self.marked.insert(node.uuid.clone());
+        }
         if let Some(name) = &node.name {
             self.uuids_by_name.insert(name.clone(), node.uuid.clone());
         }
@@ -422,6 +473,7 @@ impl NodeCache {
         let cached = self.nodes.remove(uuid)?;
         self.busy.remove(uuid);
         self.down.remove(uuid);
+        self.marked.remove(uuid);
         // Another node may have been given its name since.
         if self.uuids_by_name.get(cached.node.label()) == Some(&cached.node.uuid) {
             self.uuids_by_name.remove(cached.node.label());

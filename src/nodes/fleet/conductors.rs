@@ -8,6 +8,7 @@ use super::read::Read;
 use crate::config::{self, Scope};
 use crate::engine::{Context, Notice};
 use crate::model::Node;
+use crate::model::erasure::AutomatedCleaning;
 use crate::nodes::ironic::Health;
 use crate::nodes::rules::ring::{Member, Placement, Ring};
 use crate::nodes::rules::scope;
@@ -57,7 +58,7 @@ impl Conductors {
         cache: &NodeCache,
         uuid: &str,
         settings: &config::Nodes,
-    ) -> Option<bool> {
+    ) -> Option<AutomatedCleaning> {
         if self.is_own(&self.placement(cache, uuid), settings) {
             settings.automated_clean()
         } else {
@@ -191,11 +192,11 @@ impl Conductors {
         }
     }
 
-    pub fn note_health(&mut self, health: Health) {
-        for name in health.dead.difference(&self.health.dead) {
-            log::error!("conductor {name} is dead; start it again");
-        }
+    /// Returns the conductors that have died since the last reading.
+    pub fn note_health(&mut self, health: Health) -> Vec<std::sync::Arc<str>> {
+        let died = health.dead.difference(&self.health.dead).cloned().collect();
         self.health = health;
+        died
     }
 }
 
@@ -221,7 +222,7 @@ pub mod tests {
         cache: NodeCache,
         pub jobs: JobTable,
         gate: GateQueue,
-        rest: (Batches, Rows, Machines, Examiner),
+        rest: (Batches, Rows, Machines, Examiner, crate::nodes::fleet::lives::Lives),
     }
 
     impl Fleet {
@@ -260,9 +261,20 @@ pub mod tests {
                 cache,
                 jobs,
                 gate,
-                rest: (batches, rows, machines, examiner),
+                rest: (batches, rows, machines, examiner, lives),
             } = self;
-            View { settings, jobs, gate, cache, conductors, batches, rows, machines, examiner }
+            View {
+                settings,
+                jobs,
+                gate,
+                cache,
+                conductors,
+                batches,
+                rows,
+                machines,
+                lives,
+                examiner,
+            }
         }
     }
 

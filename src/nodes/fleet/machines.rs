@@ -31,6 +31,9 @@ pub struct Standing {
     pub downtime: Option<Downtime>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub failure: Option<LastFailure>,
+    /// The node's `extra` may have a mark that the agent has to remove.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_marked: bool,
 }
 
 /// A request that has failed on the node, which has not been mended since.
@@ -47,6 +50,9 @@ pub struct Machines {
     /// By UUID.
     downtimes: BTreeMap<String, (Downtime, Tries)>,
     failures: BTreeMap<String, LastFailure>,
+    /// Each with the failed tries to remove its mark, and the time of the next.
+    marked: BTreeMap<String, (u32, Time)>,
+    agent_id: String,
     next_tidying: Time,
 }
 
@@ -86,12 +92,14 @@ impl Standing {
 }
 
 impl Machines {
-    pub fn load(context: &Context) -> Result<Self, store::Error> {
-        let mut machines = Self::default();
+    pub fn load(context: &mut Context) -> Result<Self, store::Error> {
+        let agent_id = format!("{:016x}", crate::call::fingerprint(&context.salt()?));
+        let mut machines = Self { agent_id, ..Self::default() };
         for uuid in context.store.keys(Kind::Machine)? {
-            let Standing { downtime, failure, .. } =
+            let Standing { downtime, failure, is_marked, .. } =
                 context.store.get(Kind::Machine, &uuid)?.unwrap_or_default();
             machines.failures.extend(failure.map(|failure| (uuid.clone(), failure)));
+            machines.marked.extend(is_marked.then(|| (uuid.clone(), Default::default())));
             if let Some(mut downtime) = downtime {
                 downtime.rewind(context.now);
                 machines.downtimes.insert(uuid, (downtime, Tries::default()));
@@ -121,6 +129,36 @@ impl Machines {
             .iter()
             .filter(move |(_, entry)| needs_reading(entry))
             .map(|(uuid, _)| uuid.as_str())
+    }
+
+    /// What tells this agent's marks from others'.
+    pub fn agent_id(&self) -> &str {
+        &self.agent_id
+    }
+
+    pub fn is_marked(&self, uuid: &str) -> bool {
+        self.marked.contains_key(uuid)
+    }
+
+    pub fn set_marked(&mut self, uuid: &str, is_marked: bool, context: &mut Context) {
+        change(uuid, context, |standing| standing.is_marked = is_marked);
+        self.marked.remove(uuid);
+        self.marked.extend(is_marked.then(|| (uuid.into(), Default::default())));
+    }
+
+    /// The nodes that are back in service and still marked, each with the time of the next try.
+    pub fn stale_marks(&self) -> impl Iterator<Item = (&str, Time)> {
+        let stale = self.marked.iter().filter(|(uuid, _)| !self.downtimes.contains_key(*uuid));
+        stale.map(|(uuid, (_, next_try))| (uuid.as_str(), *next_try))
+    }
+
+    /// Each pause is twice the last, from `shortest` on.
+    pub fn put_off_unmarking(&mut self, uuid: &str, shortest: std::time::Duration, now: Time) {
+        if let Some((tries, next_try)) = self.marked.get_mut(uuid) {
+            *next_try =
+                now + shortest.saturating_mul(1 << (*tries).min(16)).min(limits::RETRY_DELAY);
+            *tries += 1;
+        }
     }
 
     pub fn failures(&self) -> impl Iterator<Item = &LastFailure> {
@@ -238,6 +276,7 @@ impl Machines {
         if context.now >= self.next_tidying {
             self.next_tidying = context.now + limits::TIDYING_INTERVAL;
             tidy(cache, context)?;
+            super::lives::tidy(cache, context)?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 pub mod cache;
 pub mod conductors;
+pub mod lives;
 pub mod machines;
 pub mod read;
 pub mod reader;

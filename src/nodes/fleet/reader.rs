@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::read::{Poll, Read};
 use crate::engine::{Context, Outage, PoolKind, Step};
 use crate::limits;
+use crate::model::Verb;
 use crate::nodes::Done;
 use crate::nodes::ironic::{Ironic, Memory, ReadError, Wanted};
 use crate::nodes::request::waiters::Waiters;
@@ -178,10 +179,21 @@ fn memory(view: View<'_>, most_nodes: usize, now: Time) -> Memory {
     }
 }
 
+/// The reading that shows such a deploy's end also has to show what was deployed.
+fn deploys_unread_image(job: &Job) -> bool {
+    job.verb == Verb::Deploy && job.image.is_none() && job.is_sent()
+}
+
 fn wanted(view: View<'_>, waiters: &Waiters, has_work: bool, now: Time) -> Wanted {
     let ours: Vec<&str> =
         view.jobs.started().map(|job| &*job.node).chain(view.gate.nodes()).collect();
-    let named = || ours.iter().copied().chain(view.machines.watched()).chain(waiters.names());
+    let named = || {
+        ours.iter()
+            .copied()
+            .chain(view.machines.watched())
+            .chain(view.lives.unread())
+            .chain(waiters.names())
+    };
     // A power change does not show in the order of the listing, and may be what holds us up.
     let powering = view.cache.busy().filter(|node| has_work && node.target_power_state.is_some());
     let powering = powering.map(|node| &*node.uuid).take(view.settings.cap());
@@ -192,7 +204,8 @@ fn wanted(view: View<'_>, waiters: &Waiters, has_work: bool, now: Time) -> Wante
         nodes: named().chain(powering).map(String::from).collect(),
         unplaced: named().filter(is_unplaced).map(String::from).collect(),
         latest: if sees_load { limits::POLL_NODES.max(2 * load) } else { 0 },
-        with_image: waiters.want_image() || view.jobs.started().any(Job::wants_image),
+        with_image: waiters.want_image()
+            || view.jobs.started().any(|job| job.wants_image() || deploys_unread_image(job)),
         with_ring: sees_load && view.conductors.wants_ring(view.settings, now),
         // One node costs the server about as much as fifty in a list.
         singly: 4 + view.cache.kept().len() / 50,

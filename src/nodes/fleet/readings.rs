@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::cache::CachedNode;
+use super::lives;
 use super::read::Read;
 use crate::api::{Failure, Submission, Target, Work};
 use crate::config::Scope;
 use crate::engine::{Context, Notice};
 use crate::model::Node;
 use crate::model::diagnosis::Symptom;
+use crate::model::life::Event;
 use crate::model::order::Order;
 use crate::nodes::ironic::{Answers, ReadError, Reading};
 use crate::nodes::owners::{Owners, view};
@@ -17,6 +19,7 @@ use crate::nodes::request::admit::admit;
 use crate::nodes::request::intent::Author;
 use crate::nodes::request::serve;
 use crate::nodes::rollout::driver;
+use crate::nodes::rules::cause;
 use crate::nodes::rules::job::Phase;
 use crate::nodes::rules::watchdog::{NoRestart, Repair};
 use crate::nodes::work::jobs::QueueKind;
@@ -58,7 +61,17 @@ fn absorb(lane: &mut Owners, read: &Read, mut reading: Reading, context: &mut Co
         lane.reader.sweep_by(lane.conductors.note_ring(ring, read, context));
     }
     if read.is_sweep() {
-        lane.conductors.note_health(reading.health.clone());
+        for name in lane.conductors.note_health(reading.health.clone()) {
+            let (subject, detail) =
+                (&format!("conductor {name}"), "it is dead; start it again".into());
+            context.record(Notice {
+                subject,
+                event: "died",
+                detail,
+                log: Some(log::Level::Error),
+                ..Notice::default()
+            });
+        }
     }
     lane.cache.note_service(&reading, now);
     if lane.settings.offered != Some(reading.version) {
@@ -81,11 +94,47 @@ fn absorb(lane: &mut Owners, read: &Read, mut reading: Reading, context: &mut Co
     }
     let refused =
         lane.jam.find_refusals(view!(lane), &reading.nodes, lane.restarter.last_restart(), now);
+    let changes = lane.cache.changes(&reading.nodes, read.asked);
     lane.reader.sweep_by(lane.cache.absorb(read, reading, &lane.settings, context));
+    for change in changes {
+        let (uuid, erasure) = (&change.new.uuid, lane.view().erasure(&change.new));
+        let job = lane.jobs.of_node(uuid).find(|job| {
+            job.is_sent() && job.prepare.is_none() && !job.verb.is_urgent() && !job.verb.is_power()
+        });
+        lane.lives.observe(&change, job, erasure, &lane.settings, context);
+        note_failure(lane, uuid, context);
+    }
+    if read.is_sweep() {
+        lane.lives.review(&lane.cache, &lane.settings);
+    }
     for uuid in refused {
         lane.reader.sweep_by(lane.jam.note_refusal(view!(lane), &uuid, now));
     }
     lane.jobs.reconsider();
+}
+
+/// Enters the node's failure in its record, if it has failed. A later call corrects the cause.
+pub fn note_failure(lane: &mut Owners, uuid: &str, context: &mut Context) {
+    let Some(cached) = lane.cache.find(uuid).filter(|it| it.node.provision_state.is_failed())
+    else {
+        return;
+    };
+    let (node, case) = (&cached.node, lane.view().case(cached));
+    let (Some(at), Some(cause)) = (node.provision_updated_at, cause::diagnose(case)) else {
+        return;
+    };
+    let failure = Event::Failed {
+        state: node.provision_state.clone(),
+        cause: cause.id.into(),
+        step: case.step().map(Into::into),
+        is_machines: cause::is_machines_failure(case),
+    };
+    // Power sync erases the error, and an earlier reading may still have had it.
+    let is_known = case.error().is_some()
+        || lives::life(uuid, context).is_none_or(|life| !life.has_failure(at));
+    if is_known && !node.was_refused() {
+        lane.lives.change(node, context, |life| life.note_failure(at, failure));
+    }
 }
 
 /// Acts on a complete reading of the fleet, which was `asked` for then.
@@ -118,11 +167,7 @@ fn review(lane: &mut Owners, asked: Time, context: &mut Context) {
     // A whole group may lack its driver, and a person's maintenance says all that there is to say.
     let needs_details = |cached: &&CachedNode| {
         let case = view.case(cached);
-        !case.lacks_driver
-            && !matches!(
-                case.symptom(),
-                None | Some(Symptom::Maintenance | Symptom::Hold | Symptom::OutOfService)
-            )
+        !case.lacks_driver && case.symptom().is_some_and(Symptom::needs_details)
     };
     let unwell = lane.cache.in_scope().filter(needs_details);
     let unwell =

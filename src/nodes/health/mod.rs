@@ -2,6 +2,7 @@
 
 pub mod examiner;
 pub mod jam;
+pub mod machine;
 pub mod report;
 pub mod restart;
 pub mod watchdog;

@@ -3,20 +3,23 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use super::machine;
 use super::watchdog::allowed_repairs;
 use crate::api::{
     ConductorStatus, Explanation, Failure, Filter, Finding, FindingKind, JobReport, Lane,
     NodeReport, NodesStatus, Status, subject,
 };
+use crate::call::fingerprint;
 use crate::config::Scope;
 use crate::engine::Context;
 use crate::hold::Hold;
 use crate::model::diagnosis::{Symptom, Tool};
-use crate::model::rollout::Groups;
 use crate::model::{Node, State};
 use crate::nodes::fleet::cache::CachedNode;
 use crate::nodes::ironic::ReadError;
+use crate::nodes::ironic::{Answers, IMAGE};
 use crate::nodes::owners::Owners;
+use crate::nodes::rollout::marks;
 use crate::nodes::rollout::rules::table::Phase as RowPhase;
 use crate::nodes::rollout::state::Progress;
 use crate::nodes::rules::capacity::{Client, Stage};
@@ -70,7 +73,7 @@ impl Report<'_> {
         })
     }
 
-    fn describe(&self, cached: &CachedNode) -> NodeReport {
+    fn describe(&self, cached: &CachedNode, answers: &Answers) -> NodeReport {
         let mut node = Node::clone(&cached.node);
         if let Some((state, target)) = self.mark(cached) {
             node.provision_state = state;
@@ -88,24 +91,55 @@ impl Report<'_> {
             job,
             trouble,
             cause: cause::diagnose(case).map(|cause| cause.id.into()),
-            image: details.and_then(|details| details.image.as_deref()).map(String::from),
+            machine: machine::report(self.0.view(), &cached.node, answers),
+            fields: BTreeMap::new(),
             step: step.map(String::from),
             read_at: cached.age.asked,
         }
     }
 
-    pub fn list(&self, filter: &Filter, values: &Groups) -> Vec<NodeReport> {
-        let all = self.0.cache.in_scope().map(|cached| self.describe(cached));
-        let mut nodes: Vec<_> = all
-            .filter(|report| {
-                filter.matches(
-                    &report.node,
-                    values.get(&*report.node.uuid).map_or(&[], Vec::as_slice),
-                )
-            })
-            .collect();
+    /// The answers have the values of [`fields`].
+    pub fn list(
+        &self,
+        filter: &Filter,
+        answers: &Answers,
+        context: &Context,
+    ) -> Result<Vec<NodeReport>, Failure> {
+        if let Some(field) = &answers.unknown_field {
+            return Err(Failure::Failed(format!(
+                "Ironic's nodes have no field {field}; `baremetal node show` lists the fields"
+            )));
+        }
+        let (fields, needs_life) = (
+            fields(filter),
+            filter.columns.iter().any(|column| [IMAGE, "failures"].contains(&column.as_str())),
+        );
+        let mut nodes = Vec::new();
+        for cached in self.0.cache.in_scope() {
+            let mut report = self.describe(cached, answers);
+            if !filter.matches(&report.node) {
+                continue;
+            }
+            let values =
+                fields.iter().zip(answers.fields.get(&*cached.node.uuid).into_iter().flatten());
+            report.fields =
+                values.filter_map(|(field, value)| Some((field.clone(), value.clone()?))).collect();
+            if needs_life {
+                let recorded = report.fields.remove(IMAGE);
+                report.machine =
+                    machine::with_life(report.machine, &cached.node, recorded.as_deref(), context);
+            }
+            nodes.push(report);
+        }
         nodes.sort_by(|a, b| a.node.label().cmp(b.node.label()));
-        nodes
+        Ok(nodes)
+    }
+
+    pub fn surveyed(&self, uuids: &[String], answers: &Answers) -> Vec<NodeReport> {
+        uuids
+            .iter()
+            .filter_map(|uuid| Some(self.describe(self.0.cache.find(uuid)?, answers)))
+            .collect()
     }
 
     fn find(&self, name: &str, now: Time) -> Result<&CachedNode, Failure> {
@@ -122,8 +156,20 @@ impl Report<'_> {
         }
     }
 
-    pub fn show(&self, name: &str, now: Time) -> Result<NodeReport, Failure> {
-        self.find(name, now).map(|cached| self.describe(cached))
+    pub fn show(
+        &self,
+        name: &str,
+        answers: &Answers,
+        context: &Context,
+    ) -> Result<NodeReport, Failure> {
+        let cached = self.find(name, context.now)?;
+        let recorded =
+            self.0.examiner.details(&cached.node).and_then(|details| details.image.as_deref());
+        let report = self.describe(cached, answers);
+        Ok(NodeReport {
+            machine: machine::with_life(report.machine, &cached.node, recorded, context),
+            ..report
+        })
     }
 
     pub fn explain(
@@ -135,17 +181,18 @@ impl Report<'_> {
         let cached = self.find(name, context.now)?;
         let (node, case) = (&cached.node, self.0.view().case(cached));
         let cause = cause::diagnose(case);
-        let mut problems: Vec<String> = cause.iter().map(|cause| cause.summary.into()).collect();
+        let mut problems: Vec<String> =
+            cause.iter().map(|cause| cause.summary_for(case).into()).collect();
         problems.extend(self.other_problems(cached, case, context.now));
         let mut advice = Vec::new();
         if self.0.jam.affects(self.0.view(), &node.uuid) {
             advice.push(Advice::say("The conductor is jammed, and only a restart of the conductor helps: it refuses all work until then."));
         }
-        advice.extend(cause.into_iter().flat_map(|cause| triage::advise(cause, &[case], tool)));
+        advice.extend(cause.into_iter().flat_map(|cause| triage::advise(cause, &[case], tool).0));
         Ok(Explanation {
             kind: "node".into(),
             name: node.label().into(),
-            state: self.describe(cached).node.provision_state.into(),
+            state: self.describe(cached, &Answers::default()).node.provision_state.into(),
             problem: (!problems.is_empty()).then(|| problems.join("; ")),
             cause: cause.map(|cause| cause.id.into()),
             evidence: triage::facts(case),
@@ -274,6 +321,10 @@ impl Report<'_> {
         }
 
         let mut notes: Vec<String> = cache.access().caveat().into_iter().collect();
+        notes.extend(self.0.lives.notes(cache, settings));
+        notes.extend(
+            self.0.rows.ids().filter_map(|id| Progress::of(self.0.view(), id)?.describe_rest()),
+        );
         let reached_limits = self.0.view().reached_limits();
         for limit in &reached_limits {
             notes.push(format!(
@@ -309,6 +360,14 @@ impl Report<'_> {
             stuck,
             jammed: self.0.jam.seems_jammed(),
             notes,
+            drained: self
+                .0
+                .machines
+                .downtimes()
+                .filter(|(_, it)| it.is_drained())
+                .map(|(_, it)| it.name.clone())
+                .collect(),
+            is_handing_back: marks::is_handing_back(self.0),
             gate: gate.status(),
             states,
         });
@@ -343,7 +402,7 @@ impl Report<'_> {
                 message,
                 Some(downtime.since),
             );
-            Some(Finding { cause: Some("not_handed_back".into()), ..finding })
+            Some(finding.with_cause("not_handed_back", "a rollout has left it out of service"))
         })
     }
 
@@ -480,20 +539,28 @@ impl Report<'_> {
     }
 }
 
+/// The columns that are read from Ironic's listing.
+pub fn fields(filter: &Filter) -> Vec<String> {
+    filter.columns.iter().filter(|column| *column != "failures").cloned().collect()
+}
+
 fn node_finding(case: Case<'_>) -> Option<Finding> {
     let (symptom, cause) = (case.symptom()?, cause::diagnose(case)?);
+    let signature = cause.signature(case);
     let words = match case.error() {
-        Some(error) if cause.remedy == cause::Remedy::Unknown => text::keep_ends(error, 160),
+        Some(error) if signature.is_some() => text::keep_ends(error, 160),
         _ => cause.summary.into(),
     };
     let reason = case.persons_reason().map(|reason| format!(" ({reason})")).unwrap_or_default();
     let rollout =
         case.left_out.map(|left_out| format!("; {}", left_out.describe())).unwrap_or_default();
     let message = format!("{}: {words}{reason}{rollout}", case.node.provision_state);
-    let mut finding =
+    let finding =
         Finding::new(FindingKind::OfNode(symptom), case.node.label(), message, case.since());
-    finding.cause = Some(cause.id.into());
-    Some(finding)
+    Some(Finding {
+        variant: signature.as_ref().map(fingerprint),
+        ..finding.with_cause(cause.id, cause.summary_for(case))
+    })
 }
 
 fn phase(job: &Job) -> &'static str {

@@ -37,7 +37,7 @@ pub fn read(api: &Api, version: u32, node: &Node, depth: Depth) -> Result<Detail
         .get(&format!("{path}?fields={},instance_info", super::fields(&steps::FIELDS, version)))?;
     let mut details = Details {
         error: node.last_error.clone(),
-        image: record.instance_info.as_ref().and_then(InstanceInfo::source).map(readable),
+        image: record.instance_info.as_ref().and_then(super::machine::image_of).map(Into::into),
         steps: record.steps(node, version),
         ..Details::default()
     };

@@ -5,17 +5,22 @@ use std::time::Instant;
 
 use serde_json::Value;
 
+use super::machine::{self, Facts, Survey};
 use super::{details, images};
 use crate::call::Fault;
 use crate::http::Transport;
 use crate::limits;
 use crate::model::Verb;
+use crate::model::image::InstanceInfo;
 use crate::model::order::dropped_step;
 use crate::model::rollout::Groups;
 use crate::nodes::rules::refusal::Refusal;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::Reply;
 use crate::text::is_uuid;
+
+/// Among the fields, this stands for the image that the node's record names.
+pub const IMAGE: &str = "image";
 
 #[derive(Debug, Default)]
 pub struct Inquiry {
@@ -24,6 +29,7 @@ pub struct Inquiry {
     pub images: images::Questions,
     pub runbook: Option<String>,
     pub validations: Vec<Validation>,
+    pub survey: Survey,
 }
 
 #[derive(Debug)]
@@ -44,6 +50,10 @@ pub enum ImageFrom {
 #[derive(Debug, Default)]
 pub struct Answers {
     pub fields: Groups,
+    /// One of those fields that Ironic's nodes do not have.
+    pub unknown_field: Option<String>,
+    /// What the survey has found, by UUID.
+    pub machines: BTreeMap<String, Facts>,
     pub images: images::Findings,
     /// Why the runbook is sure to fail on every node.
     pub runbook_fault: Option<String>,
@@ -59,6 +69,7 @@ impl Inquiry {
             && self.images.files.is_empty()
             && self.runbook.is_none()
             && self.validations.is_empty()
+            && self.survey.nodes.is_empty()
     }
 
     /// `web` has none of the cloud's credentials.
@@ -68,8 +79,9 @@ impl Inquiry {
         version: u32,
         web: &dyn Transport,
     ) -> Result<Answers, Fault> {
-        let mut answers =
-            Answers { fields: read_fields(api, version, &self.fields)?, ..Answers::default() };
+        let (fields, unknown_field) = read_fields(api, version, &self.fields)?;
+        let machines = self.survey.make(api, version, Instant::now() + limits::PREFLIGHT_TIME);
+        let mut answers = Answers { fields, unknown_field, machines, ..Answers::default() };
         let deadline = Instant::now() + limits::PREFLIGHT_TIME;
         answers.images = self.images.ask(web, deadline);
         answers.unchecked.append(&mut answers.images.unchecked);
@@ -167,28 +179,46 @@ fn needs_image(api: &Api, uuid: &str) -> Result<bool, Fault> {
     Ok(!has_volume && interface.is_some_and(|name| !matches!(name, "custom-agent" | "noop")))
 }
 
-fn read_fields(api: &Api, version: u32, paths: &[String]) -> Result<Groups, Fault> {
-    let mut groups = Groups::new();
+/// Also returns a field that the nodes do not have, if one is asked for.
+fn read_fields(
+    api: &Api,
+    version: u32,
+    paths: &[String],
+) -> Result<(Groups, Option<String>), Fault> {
+    let (mut groups, mut unknown) = (Groups::new(), None);
     if paths.is_empty() {
-        return Ok(groups);
+        return Ok((groups, unknown));
     }
+    let tops: BTreeSet<&str> = paths
+        .iter()
+        .filter_map(|path| path.split('.').next())
+        .map(|top| if top == IMAGE { "instance_info" } else { top })
+        .collect();
     let page = |reply: &Reply| {
         let Page { items: nodes, has_more } = super::page::<Value>(api, reply)?;
+        unknown = nodes
+            .first()
+            .and_then(|node| tops.iter().find(|top| node.get(**top).is_none()))
+            .map(ToString::to_string);
+        let value = |node: &Value, path: &str| match path {
+            IMAGE => machine::image_of(&InstanceInfo(node["instance_info"].as_object()?.clone())),
+            _ => field(node, path),
+        };
         let values = |node: &Value| {
             (
                 node["uuid"].as_str().unwrap_or_default().to_owned(),
-                paths.iter().map(|path| field(node, path)).collect(),
+                paths.iter().map(|path| value(node, path)).collect(),
             )
         };
         Ok(Page { items: nodes.iter().map(values).collect(), has_more })
     };
     // A listing fails for the name of a field that it does not have, and has some only in full.
-    let tops: BTreeSet<&str> = paths.iter().filter_map(|path| path.split('.').next()).collect();
+
     let is_column = |name: &&str| {
         ["extra", "properties", "instance_info", "driver_info", "driver", "name"].contains(name)
     };
     let fields = if tops.iter().all(is_column) {
-        format!("?fields=uuid,{}", Vec::from_iter(tops).join(","))
+        format!("?fields=uuid,{}", Vec::from_iter(tops.iter().copied()).join(","))
     } else {
         "/detail?".into()
     };
@@ -201,7 +231,7 @@ fn read_fields(api: &Api, version: u32, paths: &[String]) -> Result<Groups, Faul
         page,
         &mut take,
     )?;
-    Ok(groups)
+    Ok((groups, unknown))
 }
 
 /// The value at a dotted path, as text. A key may itself have dots.

@@ -5,6 +5,7 @@ mod details;
 mod history;
 pub mod images;
 mod inquiry;
+pub mod machine;
 mod reader;
 mod steps;
 
@@ -23,6 +24,7 @@ use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::{Method, Transport};
 use crate::model::image::Changes;
+use crate::model::node::Mark;
 use crate::model::order::{Order, Payload};
 use crate::model::release::SPOKEN;
 use crate::model::{Node, Release, Verb};
@@ -31,7 +33,7 @@ use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::{Reply, Session};
 pub use conductors::Health;
 pub use details::Depth;
-pub use inquiry::{Answers, ImageFrom, Inquiry, Validation};
+pub use inquiry::{Answers, IMAGE, ImageFrom, Inquiry, Validation};
 use reader::Reader;
 pub use reader::{Memory, ReadError, Reading, Wanted};
 
@@ -159,6 +161,23 @@ impl Ironic {
         self.with_api(|api, version| details::read(api, version, node, depth))
     }
 
+    pub fn look(&self, look: machine::Look) -> Result<machine::Sights, Fault> {
+        self.with_api(|api, version| look.take(api, version))
+    }
+
+    pub fn firmware(&self, uuid: &str) -> Result<BTreeMap<String, String>, Fault> {
+        self.with_api(|api, version| machine::read_firmware(api, version, uuid))
+    }
+
+    /// Writes the mark into the node's `extra`, or removes it. Doing either twice does no harm.
+    pub fn write_mark(&self, uuid: &str, mark: Option<&Mark>) -> CallResult {
+        self.patch(uuid, [(format!("/extra/{}", Mark::KEY), mark.map(|mark| json!(mark)))])
+    }
+
+    pub fn mark_retired(&self, uuid: &str) -> CallResult {
+        self.patch(uuid, [("/retired".into(), Some(true.into()))])
+    }
+
     /// Has Ironic call the node's BMC, which changes nothing.
     pub fn ask_bmc(&self, uuid: &str) -> Result<(), Fault> {
         let path = format!("/v1/nodes/{}/management/boot_device", escape(uuid));
@@ -199,9 +218,19 @@ impl Ironic {
 
     /// Making the same changes twice does no harm.
     pub fn write_instance_info(&self, uuid: &str, changes: &Changes) -> CallResult {
+        let path =
+            |key: &str| format!("/instance_info/{}", key.replace('~', "~0").replace('/', "~1"));
+        self.patch(uuid, changes.iter().map(|(key, value)| (path(key), value.clone())))
+    }
+
+    /// Sets the value at each path, or with `None` removes it.
+    fn patch(
+        &self,
+        uuid: &str,
+        changes: impl IntoIterator<Item = (String, Option<Value>)>,
+    ) -> CallResult {
         let mut patch = Vec::new();
-        for (key, value) in changes {
-            let path = format!("/instance_info/{}", key.replace('~', "~0").replace('/', "~1"));
+        for (path, value) in changes {
             // A key that is not there cannot be removed, so it is first made to exist.
             patch.push(
                 json!({"op": "add", "path": path, "value": value.clone().unwrap_or("".into())}),

@@ -24,10 +24,10 @@ use crate::text::is_uuid;
 use crate::time::Time;
 
 /// The fields of [`Node`], each group with the microversion that brought it.
-const FIELDS: [(u32, &str); 10] = [
+const FIELDS: [(u32, &str); 11] = [
     (
         1,
-        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,maintenance_reason,instance_uuid,driver",
+        "uuid,name,provision_state,target_provision_state,provision_updated_at,power_state,target_power_state,reservation,last_error,maintenance,maintenance_reason,instance_uuid,driver,extra",
     ),
     (21, "resource_class"),
     (42, "fault"),
@@ -39,6 +39,7 @@ const FIELDS: [(u32, &str); 10] = [
     (61, "retired"),
     (65, "lessee"),
     (82, "shard"),
+    (109, "health"),
 ];
 
 #[derive(Debug, Default)]
@@ -162,6 +163,8 @@ impl<'a> Reader<'a> {
         let (version, filter) = (self.reading.version, self.filter(false));
         let Reading { nodes, ring, health, steps, .. } = &mut self.reading;
         *steps = steps::read(self.api, version, &filter, nodes)?;
+        // `status` counts the nodes that this leaves unread.
+        let _ = super::machine::add_traces(self.api, version, nodes);
         if Release::from(version).has(Feature::Conductors) && health.error.is_none() {
             *health = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
                 .unwrap_or_else(Health::unreadable);
@@ -405,13 +408,25 @@ impl<'a> Reader<'a> {
         } else {
             node.updated_at = None;
         }
+        if let Some(old) = self.memory.find(&node.uuid).filter(|old| node.can_inherit_traces(old)) {
+            node.traces.clone_from(&old.traces);
+        }
         if let Some(same) = self.memory.find(&node.uuid).filter(|old| ***old == node) {
             return Arc::clone(same);
         }
         let Node {
-            driver, power_state, resource_class, conductor_group, shard, owner, lessee, ..
+            driver,
+            power_state,
+            resource_class,
+            conductor_group,
+            shard,
+            owner,
+            lessee,
+            health,
+            ..
         } = &mut node;
-        let words = [driver, power_state, resource_class, conductor_group, shard, owner, lessee];
+        let words =
+            [driver, power_state, resource_class, conductor_group, shard, owner, lessee, health];
         for word in words.into_iter().flatten() {
             match self.words.get(word) {
                 Some(shared) => word.clone_from(shared),

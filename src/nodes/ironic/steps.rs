@@ -85,9 +85,12 @@ impl Record {
             }
             _ => (&self.clean_step, "clean_step_index"),
         };
-        let current = step["step"]
-            .as_str()
-            .map(|name| Step { name: text::one_line(name).into(), index: info[index].as_u64() });
+        let current = step["step"].as_str().map(|name| Step {
+            name: text::one_line(name).into(),
+            interface: text::one_line(step["interface"].as_str().unwrap_or_default()).into(),
+            ignores_abort: step["abortable"] == false,
+            index: info[index].as_u64(),
+        });
         let cleaning = if info["declarative_cleaning"] == true {
             Cleaning::Chosen
         } else if version >= MARKS_CHOSEN_STEPS && info["clean_steps"].is_array() {

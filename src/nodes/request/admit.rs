@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 
+use super::declared::Earlier;
 use super::intent::{Author, Intent};
 use super::plan::{self, Entry, Plan};
 use super::screening::Decision;
@@ -48,6 +49,7 @@ pub fn is_queue_full(view: View<'_>, submission: &Submission, intent: &Intent) -
             && !matches!(submission.work, Work::More(_));
     !submission.dry_run
         && !may_be_rollout
+        && !view.settings.is_in_command
         && !matches!(submission.work, Work::Resume(_))
         && view.jobs.queue(QueueKind::of(verb)).room() == 0
 }
@@ -81,6 +83,17 @@ pub fn admit(
     if submission.dry_run || context.dry_run {
         return Ok(plan.show(lane.view()));
     }
+    match plan.earlier {
+        Earlier::Unfinished(id) if lane.batches.is_dormant(id) => {
+            lane.batches.update(id, context, |batch, _| batch.wake());
+            lane.jobs.reconsider();
+            return Ok(plan.into_results(None, lane.view()));
+        }
+        Earlier::Unfinished(_) | Earlier::Halted(_) => {
+            return Ok(plan.into_results(None, lane.view()));
+        }
+        Earlier::None | Earlier::Replaced(_) => {}
+    }
     // With nothing else pending, a roll-back can discard all that is.
     let has_joins = plan.entries.iter().any(|entry| matches!(entry.decision, Decision::Join(_)));
     if (!is_full || has_joins) && context.store.is_dirty() {
@@ -100,6 +113,7 @@ pub fn admit(
                     probe,
                     has_operated: planned.is_check_only,
                     started: None,
+                    deferred_since: None,
                 };
                 draft.rows.push(add_row(row, entry, submission, context));
             }
@@ -111,9 +125,19 @@ pub fn admit(
     if is_kept {
         store(lane, &mut plan, draft, submission, has_work, context)?;
     }
-    let order = plan.batch.order.clone();
+    let (order, earlier) = (plan.batch.order.clone(), plan.earlier.clone());
     let results = plan.into_results(is_kept.then_some(id), lane.view());
-    record_request(&order, submission, &results, author, context);
+    if let Earlier::Replaced(old) = earlier {
+        lane.batches
+            .update(old, context, |batch, _| (batch.declared, batch.is_dormant) = (None, false));
+        if lane.rows.table(old).is_some() {
+            ending::stop_batch(lane, old, "replaced by a changed file", context);
+        }
+    }
+    // An `apply` that runs every hour, and finds nothing to do, would fill the history.
+    if is_kept || submission.declared.is_none() {
+        record_request(&order, submission, &results, author, context);
+    }
     Ok(results)
 }
 
@@ -149,7 +173,7 @@ fn enqueue(
 ) {
     let id = draft.serial.next_job();
     let (queue, answer) = match &entry.decision {
-        Decision::End(_) => return,
+        Decision::End(_) | Decision::Continue(_) => return,
         Decision::Join(job) => {
             let is_new =
                 lane.jobs.get(*job).is_some_and(|job| job.batches().all(|id| id != batch.id));
@@ -206,6 +230,9 @@ fn store(
             .is_some_and(|progress| progress.pause_after_canary().is_some());
     if is_resume {
         (batch.paused, batch.failures) = (None, 0);
+        (batch.resumes, batch.is_dormant) = (batch.resumes + 1, false);
+        // A stopped batch stays so, and its group of `apply` may start anew.
+        batch.declared.take_if(|_| batch.stopped.is_some());
         batch.is_canary_approved |= approves;
     } else if !draft.rows.is_empty() {
         context.store.put(Kind::Groups, &numbered(id), &plan.groups);
@@ -268,7 +295,7 @@ fn earlier_batch(lane: &Owners, work: &Work, id: u64) -> Option<Batch> {
     };
     if let Work::Undo(_) = work {
         earlier.stopped.get_or_insert(format!("undone by batch {id}"));
-        earlier.paused = None;
+        (earlier.paused, earlier.is_dormant) = (None, false);
     } else {
         earlier.retried_as = Some(id);
     }

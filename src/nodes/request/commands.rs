@@ -10,7 +10,9 @@ use crate::engine::{Context, Notice, PoolKind, Requester, Step};
 use crate::hold::Hold;
 use crate::limits;
 use crate::model::Node;
+use crate::model::life::Event;
 use crate::nodes::done::Done;
+use crate::nodes::fleet::lives;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::driver;
 use crate::nodes::rollout::runner::HookCall;
@@ -52,6 +54,7 @@ pub fn cancel_batch(
     context: &mut Context,
 ) -> Result<(), Failure> {
     lane.batches.get(id)?;
+    lane.batches.update(id, context, |batch, _| batch.wake());
     context.record(Notice {
         subject: &format!("batch {id}"),
         detail: "cancel".into(),
@@ -93,6 +96,10 @@ pub fn reset(
     let cleared = || Outcome::Succeeded.because("its counters are cleared");
     let mut results = for_each_node(lane, names, |lane, node| {
         lane.watchdog.reset(&node.uuid, context);
+        if lives::life(&node.uuid, context).is_some_and(|life| life.has_open_failure()) {
+            let (now, user) = (context.now, requester.user.clone());
+            lane.lives.change(node, context, |life| life.add(now, Event::Acknowledged { user }));
+        }
         cleared()
     });
     if names.is_empty() {
@@ -114,7 +121,20 @@ pub fn hand_back(
     context: &mut Context,
 ) -> Reply {
     let results = for_each_node(lane, names, |lane, node| {
+        if let Some(id) =
+            lane.machines.downtime(&node.uuid).filter(|it| it.is_free()).map(|it| it.batch)
+        {
+            // Its batch stays paused.
+            lane.batches.update(id, context, |batch, _| batch.is_dormant = false);
+        }
         match lane.machines.downtime(&node.uuid) {
+            None if lane.view().foreign_mark(node).is_some() && is_done => {
+                lane.machines.set_marked(&node.uuid, true, context);
+                Outcome::Succeeded.because("its mark is being removed, and no hook has run")
+            }
+            None if let Some(mark) = lane.view().foreign_mark(node) => Outcome::Refused.because(format!(
+                "it is {mark}, which this agent does not know; undo its drain yourself, and then add --done"
+            )),
             None => Outcome::Already.because("no rollout has it out of service"),
             Some(downtime) if !downtime.is_free() => Outcome::Refused
                 .because(format!("batch {} is still at work on it; wait for that", downtime.batch)),

@@ -3,11 +3,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::declared::{self, Earlier};
 use crate::api::{BatchReport, Failure, NodeResult, Submission, Target, Work};
 use crate::engine::{Context, Requester};
 use crate::limits;
 use crate::model::order::{Order, Payload};
 use crate::model::rollout::{Circumstances, Options};
+use crate::model::window;
 use crate::model::{Snapshot, State, Verb};
 use crate::nodes::fleet::machines;
 use crate::nodes::owners::Owners;
@@ -19,6 +21,7 @@ use crate::nodes::work::results;
 use crate::outcome::{Outcome, Verdict};
 use crate::secret::Secret;
 use crate::text::node_key;
+use crate::time::format_duration;
 
 /// One node that a request is about.
 #[derive(Default)]
@@ -39,6 +42,7 @@ pub struct Intent {
     pub candidates: Vec<Candidate>,
     /// Which nodes are left out unasked, in words.
     pub notes: Vec<String>,
+    pub earlier: Earlier,
 }
 
 /// Who asks, and why.
@@ -89,7 +93,7 @@ impl Intent {
             Work::More(id) | Work::Resume(id) => {
                 let mut batch = view.batches.get(id)?.clone();
                 batch.skips_preflight |= submission.skips_preflight;
-                return Ok(Self { batch, candidates, notes });
+                return Ok(Self { batch, candidates, notes, earlier: Earlier::None });
             }
             Work::Retry { batch, .. } => {
                 let earlier = view.batches.get(batch)?;
@@ -97,7 +101,9 @@ impl Intent {
             }
             Work::Undo(id) => {
                 let earlier = view.batches.get(id)?;
-                (Order { steps: None, ..earlier.order.clone() }, Some(earlier), Some(id))
+                let order =
+                    Order { steps: None, procedure: None, runbook: None, ..earlier.order.clone() };
+                (order, Some(earlier), Some(id))
             }
         };
         let mut batch = Batch::new(
@@ -123,8 +129,11 @@ impl Intent {
                     .map(String::from),
             );
         }
+        batch.declared = declared::digest(lane, submission)
+            .or(earlier.filter(|_| undoes.is_none()).and_then(|it| it.declared));
         set_limits(view, &mut batch, submission, earlier, &candidates)?;
-        Ok(Self { batch, candidates, notes })
+        check_windows(view, &mut batch, context)?;
+        Ok(Self { batch, candidates, notes, earlier: declared::earlier(lane, submission) })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -151,7 +160,13 @@ fn set_limits(
     let mut inherited = earlier.and_then(|batch| batch.limits.clone()).unwrap_or_default().options;
     // The text that showed the new version would fail the former one.
     inherited.ready_text.take_if(|_| matches!(submission.work, Work::Undo(_)));
-    let options: Options = submission.rollout.clone().or(inherited);
+    // Whoever undoes a bad image wants it gone now.
+    inherited.windows.retain(|_| !matches!(submission.work, Work::Undo(_)));
+    let mut options: Options = submission.rollout.clone().or(inherited);
+    // A group of `apply` is a rollout even if it has one node.
+    if batch.declared.is_some() && !options.is_set() {
+        options.canary = Some(1);
+    }
     if let Some(name) = &options.hooks {
         view.settings.hooks_named(name).map_err(Failure::Usage)?;
     }
@@ -177,6 +192,23 @@ fn set_limits(
     let usual = batch.limits.is_none().then_some(view.settings.expire_after);
     batch.lifetime = submission.expire_after.or(usual).unwrap_or(batch.lifetime);
     Ok(())
+}
+
+/// Until its own first node has ended, a rollout with windows goes by the time that the last one's took.
+fn check_windows(view: View<'_>, batch: &mut Batch, context: &Context) -> Result<(), Failure> {
+    let Some(limits) = batch.limits.as_ref().filter(|limits| !limits.options.windows.is_empty())
+    else {
+        return Ok(());
+    };
+    batch.node_time = view.batches.last_node_time(batch.order.verb).max(limits.boot_time);
+    let takes = batch.expected_node_time();
+    match window::next_start(&limits.options.windows, context.now, takes) {
+        Some(_) => Ok(()),
+        None => Err(Failure::Usage(format!(
+            "the window is too short for one node, which takes {}; widen it",
+            format_duration(takes)
+        ))),
+    }
 }
 
 /// What the command has sent for the nodes that the agent chooses.
@@ -270,7 +302,9 @@ fn to_resume(
     context: &Context,
 ) -> Result<Vec<Candidate>, Failure> {
     let batch = view.batches.get(id)?;
-    if let Some(why) = &batch.stopped {
+    if let Some(why) =
+        batch.stopped.as_ref().filter(|_| batch.declared.is_none() && !batch.is_dormant)
+    {
         return Err(Failure::Failed(format!(
             "batch {id} has ended ({why}); `pointsman batch retry {id}` starts a new one"
         )));

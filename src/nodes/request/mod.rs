@@ -6,7 +6,9 @@
 
 pub mod admit;
 mod commands;
+mod declared;
 pub mod intent;
+mod machine;
 pub mod parts;
 mod plan;
 mod preflight;

@@ -2,14 +2,19 @@
 //! admission takes it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
+use super::declared::Earlier;
 use super::intent::{Candidate, Intent};
 use super::screening::{Decision, Planned, Screening};
 use crate::api::{Failure, NodeResult, Results, Submission, Work};
 use crate::call::fingerprint;
 use crate::engine::Context;
+use crate::model::cleaning::Cleaning;
+use crate::model::currency::Currency;
 use crate::model::order::Payload;
 use crate::model::rollout::Groups;
+use crate::model::{Node, State, Verb, window};
 use crate::nodes::ironic::Answers;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::rules::table::{self, Phase, Place, Table};
@@ -20,6 +25,10 @@ use crate::nodes::work::batches::Batch;
 use crate::nodes::work::results;
 use crate::outcome::Outcome;
 use crate::text::some_of;
+use crate::time::{Time, format_duration};
+
+/// What the estimate of a plan goes by, until a rollout has shown how long a node takes here.
+const USUAL_NODE_TIME: Duration = Duration::from_mins(20);
 
 pub struct Plan {
     pub batch: Batch,
@@ -28,8 +37,10 @@ pub struct Plan {
     pub groups: Groups,
     /// The turn of each node that a rollout runs, by UUID.
     pub places: BTreeMap<String, Place>,
+    pub earlier: Earlier,
     notes: Vec<String>,
     lets_go: Option<usize>,
+    now: Time,
 }
 
 pub struct Entry {
@@ -43,23 +54,12 @@ pub struct Entry {
 pub fn make(
     lane: &Owners,
     submission: &Submission,
-    Intent { batch, candidates, mut notes }: Intent,
+    Intent { batch, candidates, mut notes, mut earlier }: Intent,
     answers: &Answers,
     repair: Option<Repair>,
     context: &Context,
 ) -> Result<Plan, Failure> {
     let (view, is_resume) = (lane.view(), matches!(submission.work, Work::Resume(_)));
-    if let Some(name) = &submission.name
-        && let Some(other) = view
-            .batches
-            .named(name)
-            .filter(|other| other.id != batch.id && results::count_pending(view, other.id) > 0)
-    {
-        return Err(Failure::Failed(format!(
-            "batch {} is named {name}, and has not ended; wait for it, or choose another name",
-            other.id
-        )));
-    }
     // A repair may go on to a second verb, so no operator's request is the same as one.
     let request = fingerprint(&(&batch.order, &submission.payload, repair.is_some()));
     let screening = Screening {
@@ -70,6 +70,7 @@ pub fn make(
         repair,
         batch: &batch,
         request,
+        replaces: if let Earlier::Replaced(id) = earlier { Some(id) } else { None },
         context,
     };
     let changed = || {
@@ -97,6 +98,23 @@ pub fn make(
     {
         return Err(changed());
     }
+    let continued = entries.iter().find_map(|entry| {
+        if let Decision::Continue(id) = entry.decision { Some(id) } else { None }
+    });
+    earlier = continued.filter(|_| earlier == Earlier::None).map_or(earlier, Earlier::Unfinished);
+    let wait = match &earlier {
+        Earlier::Unfinished(id) => Some(format!("batch {id} has not ended; ask again once it has")),
+        Earlier::Halted(_) => Some("its group waits for a person".into()),
+        Earlier::Replaced(_) => None,
+        Earlier::None => check_name(view, submission, batch.id).map(|()| None)?,
+    };
+    for (entry, why) in
+        entries.iter_mut().filter(|entry| entry.planned().is_some()).zip(wait.iter().cycle())
+    {
+        entry.decision = Decision::End(Outcome::Skipped.because(why));
+        (entry.result.outcome, entry.result.reason) = (Outcome::Skipped, why.clone());
+    }
+    notes.extend(unwiped_nodes(&screening, &entries).filter(|_| !submission.dry_run));
     let planned: Vec<&str> =
         entries.iter().filter_map(|entry| Some(entry.planned()?.job.node.as_str())).collect();
     let lets_go = is_resume.then(|| planned.len() + count_waiting(view, batch.id));
@@ -115,7 +133,45 @@ pub fn make(
     notes.extend(
         unverified_images(&candidates, &entries).filter(|_| batch.undoes.is_some() && !is_resume),
     );
-    Ok(Plan { batch, entries, groups, places, notes, lets_go })
+    Ok(Plan {
+        batch,
+        entries,
+        groups,
+        places,
+        earlier,
+        notes,
+        lets_go,
+        now: context.store.system_time(context.now),
+    })
+}
+
+/// A name stands for one batch at a time.
+fn check_name(view: View<'_>, submission: &Submission, id: u64) -> Result<(), Failure> {
+    let named =
+        submission.name.as_ref().and_then(|name| Some((name, view.batches.named(name)?.id)));
+    match named.filter(|(_, other)| *other != id && results::count_pending(view, *other) > 0) {
+        Some((name, other)) => Err(Failure::Failed(format!(
+            "batch {other} is named {name}, and has not ended; wait for it, or choose another name"
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// Whoever deploys without a plan still hears of these.
+fn unwiped_nodes(screening: &Screening<'_>, entries: &[Entry]) -> Option<String> {
+    let Screening { view, batch, .. } = screening;
+    let nodes = entries
+        .iter()
+        .filter_map(|entry| Some(&*view.cache.find(&entry.planned()?.job.node)?.node));
+    let is_unwiped = |node: &&Node| {
+        node.provision_state == State::Available
+            && view.lives.cleaning(node, None) == Cleaning::NotWiped
+    };
+    let names = Vec::from_iter(
+        nodes.filter(|_| batch.order.verb == Verb::Deploy).filter(is_unwiped).map(Node::label),
+    );
+    (!names.is_empty())
+        .then(|| format!("not wiped since the last tenant: {}", some_of(&names, names.len(), 5)))
 }
 
 fn count_waiting(view: View<'_>, id: u64) -> usize {
@@ -133,6 +189,9 @@ fn entry(screening: &Screening<'_>, candidate: &Candidate) -> Entry {
         Decision::Join(id) => {
             let first = view.jobs.get(*id).map_or(batch.id, |job| job.batch);
             Outcome::Joined.because(format!("the same request is under way in batch {first}"))
+        }
+        Decision::Continue(id) => {
+            Outcome::Joined.because(format!("the same request goes on in batch {id}"))
         }
         Decision::Unread => Outcome::Refused
             .because("it changed while it was being read, so nothing was done; try again"),
@@ -154,6 +213,20 @@ fn entry(screening: &Screening<'_>, candidate: &Candidate) -> Entry {
         result.snapshot = Some(then.clone());
     } else if result.outcome == Outcome::Skipped {
         result.snapshot = None;
+    }
+    if let (Some(_), Some(cached)) = (screening.submission.declared, view.cache.find(&target.node))
+    {
+        let payload = target
+            .payload
+            .clone()
+            .unwrap_or_default()
+            .for_node(&screening.submission.payload, &cached.node);
+        result.currency = match decision {
+            Decision::Continue(_) => {
+                Some(Currency::Behind("its rollout has not finished it".into()))
+            }
+            _ => screening.machine(candidate).known(&cached.node, &payload).currency(),
+        };
     }
     Entry { decision, payload: target.payload.clone(), result }
 }
@@ -188,6 +261,8 @@ impl Entry {
 impl Plan {
     /// The plan as the operator sees it. A rollout's nodes come in the order in which they would start.
     pub fn show(mut self, view: View<'_>) -> Results {
+        let mut estimate = String::new();
+
         if let (Some(limits), None) = (&self.batch.limits, self.lets_go) {
             let mut table = Table::new(
                 limits.clone(),
@@ -198,6 +273,19 @@ impl Plan {
                 table.set(uuid, Some((*place, Phase::Waiting)));
             }
             let rounds = table.rounds(state::situation(view, &self.batch), view.width());
+            let takes = self
+                .batch
+                .node_time
+                .filter(|time| Some(*time) > limits.boot_time)
+                .unwrap_or(USUAL_NODE_TIME);
+            let count =
+                rounds.values().max().copied().filter(|_| !limits.options.windows.is_empty());
+            if let Some(end) = count.and_then(|count| {
+                window::likely_end(&limits.options.windows, self.now, takes, count)
+            }) {
+                estimate =
+                    format!("; likely to end by {end}, if a node takes {}", format_duration(takes));
+            }
             let round = |entry: &Entry| rounds.get(entry.planned()?.job.node.as_str()).copied();
             for entry in self.entries.iter_mut().filter(|entry| entry.planned().is_some()) {
                 let when = round(entry)
@@ -210,14 +298,22 @@ impl Plan {
                 (entry.planned().is_none(), round(entry).unwrap_or(usize::MAX))
             });
         }
-        self.into_results(None, view)
+        let results = self.into_results(None, view);
+        Results { limits: results.limits.map(|limits| limits + &estimate), ..results }
     }
 
     pub fn into_results(self, batch: Option<u64>, view: View<'_>) -> Results {
         let Batch { limits, order, max_failures, .. } = &self.batch;
         let hooks = limits.as_ref().and_then(|limits| limits.options.hooks.as_deref());
         Results {
-            batch,
+            batch: if let Earlier::Unfinished(id) = self.earlier { Some(id) } else { batch },
+            is_continued: matches!(self.earlier, Earlier::Unfinished(_)),
+            replaces: if let Earlier::Replaced(id) = self.earlier {
+                Some(id).filter(|id| results::count_pending(view, *id) > 0)
+            } else {
+                None
+            },
+            halted: if let Earlier::Halted(why) = self.earlier { Some(why) } else { None },
             limits: limits.as_ref().map(|limits| limits.describe(*max_failures)),
             boot: limits.as_ref().and_then(|limits| {
                 limits.describe_boot(order.verb, view.settings.has_check_hook(hooks))

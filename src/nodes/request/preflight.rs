@@ -1,9 +1,11 @@
 //! Catching what can be known to be wrong with a request, before any node is touched.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::intent::{Candidate, Intent};
 use crate::api::Submission;
+use crate::model::State;
 use crate::model::image::InstanceInfo;
 use crate::model::ready::{Probe, is_http};
 use crate::model::rollout::{Groups, Options};
@@ -76,6 +78,9 @@ impl Preflight<'_> {
         let deploys = matches!(verb, Verb::Deploy | Verb::Rebuild)
             && !self.submission.skips_preflight
             && !is_check_only;
+        // Only the firmware of a node that is not in use is brought up to date.
+        let deploys =
+            deploys && (self.batch.order.procedure.is_none() || node.provision_state.is_occupied());
         let is_needed = from == ImageFrom::Request || verb == Verb::Rebuild || self.checks_nodes();
         (deploys && is_needed).then_some((image, from))
     }
@@ -85,6 +90,10 @@ impl Preflight<'_> {
         let mut inquiry = Inquiry { fields: self.fields(), ..Inquiry::default() };
         inquiry.runbook =
             self.batch.order.runbook.clone().filter(|_| !self.submission.skips_preflight);
+        let order = &self.batch.order;
+        (inquiry.survey.firmware, inquiry.survey.traces) =
+            (order.firmware().is_some(), order.verb == Verb::Deploy);
+        inquiry.survey.skip_list = self.plans_cleaning();
         let images = &mut inquiry.images;
         images.may_have_login = conductors.ring().is_shared()
             || settings.conductor.as_ref().is_none_or(|conductor| conductor.has_image_login);
@@ -101,6 +110,9 @@ impl Preflight<'_> {
                     }
                 }
             }
+            if self.needs_survey(&cached.node) {
+                inquiry.survey.nodes.push(Arc::clone(&cached.node));
+            }
             if self.checks_nodes()
                 && (candidate.target.shown.is_some() || !self.submission.is_agreed)
             {
@@ -110,6 +122,24 @@ impl Preflight<'_> {
             }
         }
         inquiry
+    }
+
+    fn plans_cleaning(self) -> bool {
+        let cleans = matches!(
+            self.batch.order.verb,
+            Verb::Undeploy | Verb::Provide | Verb::Recover | Verb::Clean
+        );
+        cleans && self.submission.dry_run && !self.submission.skips_preflight
+    }
+
+    /// A sweep reads whether an available node is wiped, but may not have come since it was released.
+    fn needs_survey(self, node: &Node) -> bool {
+        let lacks_traces = self.batch.order.verb == Verb::Deploy
+            && node.provision_state == State::Available
+            && node.traces.is_none()
+            && node.provision_updated_at.is_some()
+            && (self.submission.dry_run || self.view.lives.last_project(&node.uuid).is_some());
+        lacks_traces || self.plans_cleaning() || self.batch.order.firmware().is_some()
     }
 
     /// What is known of the node's new image, or why the request is sure to fail on it.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::intent::Candidate;
+use super::machine::Machine;
 use super::preflight::Preflight;
 use crate::api::{Submission, Work};
 use crate::call::fingerprint;
@@ -17,13 +18,16 @@ use crate::nodes::fleet::cache::{CachedNode, Lookup};
 use crate::nodes::fleet::machines;
 use crate::nodes::ironic::Answers;
 use crate::nodes::rollout::rows::Row;
+use crate::nodes::rollout::rules::table::Phase as RowPhase;
 use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::job::{Clearance, Job, Phase, Wipe};
+use crate::nodes::rules::procedure;
 use crate::nodes::rules::watchdog::{Prepare, Repair};
 use crate::nodes::rules::{admission, recovery, scope};
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::jobs::QueueKind;
+use crate::nodes::work::{ending, results};
 use crate::outcome::{Outcome, Verdict};
 use crate::redact::without_secrets;
 
@@ -31,6 +35,8 @@ pub enum Decision {
     End(Verdict),
     /// The job with this number does the same as was asked.
     Join(u64),
+    /// The batch with this number was asked for the same, and has not ended.
+    Continue(u64),
     /// There is no fresh reading to decide by.
     Unread,
     Run(Box<Planned>),
@@ -56,6 +62,9 @@ pub struct Screening<'a> {
     pub batch: &'a Batch,
     /// The fingerprint of the order with the shared payload.
     pub request: u64,
+    /// The batch whose waiting nodes this request takes over.
+    pub replaces: Option<u64>,
+
     pub context: &'a Context,
 }
 
@@ -134,12 +143,37 @@ impl<'a> Screening<'a> {
         }
     }
 
+    /// The rollout, or the batch of a command that has ended, which has the same request for the node.
+    fn unfinished(&self, node: &Node, request: u64) -> Option<u64> {
+        let View { jobs, rows, batches, .. } = self.view;
+        if !matches!(self.submission.work, Work::New(_)) || self.replaces.is_some() {
+            return None;
+        }
+        let has_same_row = |id: &u64| {
+            rows.table(*id).is_some_and(|table| table.row(&node.uuid).is_some())
+                && results::count_pending(self.view, *id) > 0
+                && batches.get(*id).is_ok_and(|batch| batch.stopped.is_none())
+                && ending::row(*id, &node.uuid, self.context)
+                    .is_some_and(|row| row.job.request == request)
+        };
+        let job = jobs
+            .newest_of(&node.uuid)
+            .filter(|job| job.request == request && batches.is_dormant(job.batch));
+        rows.ids().find(has_same_row).or(job.map(|job| job.batch))
+    }
+
     /// Joins the node's job, or is refused because of that or of its row. `None` if the request may go on.
     fn meet_earlier_work(&self, node: &Node, request: u64) -> Option<Decision> {
         let (View { jobs, rows, batches, .. }, asked) = (self.view, self.batch.order.verb);
-        // An undo ends the batch that it undoes.
-        let is_other =
-            |id: &u64| !matches!(self.submission.work, Work::Undo(undone) if undone == *id);
+        if let Some(id) = self.unfinished(node, request) {
+            return Some(Decision::Continue(id));
+        }
+        // An undo ends the batch that it undoes, and a changed group the waiting part of its rollout.
+        let is_other = |id: &u64| {
+            let is_replaced = self.replaces == Some(*id)
+                && rows.claim(&node.uuid) == Some((*id, RowPhase::Waiting));
+            !is_replaced && !matches!(self.submission.work, Work::Undo(undone) if undone == *id)
+        };
         let refuse = |id: u64, verb: Verb| {
             let reason = match batches.get(id) {
                 Ok(batch) if batch.paused.is_some() && id != self.batch.id => {
@@ -213,7 +247,20 @@ impl<'a> Screening<'a> {
             .clone()
             .unwrap_or_default()
             .for_node(&self.submission.payload, node);
-        let steps = self.steps(candidate, cached, &payload)?;
+        let (order, machine) = (&self.batch.order, self.machine(candidate));
+        let known = machine.known(node, &payload);
+        let (steps, legs) = match &order.procedure {
+            Some(wanted) => (None, procedure::plan(wanted, order, self.view.case(cached), &known)?),
+            None => {
+                known
+                    .image
+                    .iter()
+                    .try_for_each(procedure::unless_behind)
+                    .map_err(with_way_to_force)?;
+                (self.steps(candidate, cached, &payload)?, Vec::new())
+            }
+        };
+        let remarks = machine.remarks(node, &legs).map_err(refuse)?;
         let lapse = self.lapse(candidate, node);
         if let (Some(why), None) = (&lapse, &candidate.row) {
             return Err(Outcome::Skipped.because(why));
@@ -235,19 +282,30 @@ impl<'a> Screening<'a> {
             (job.prepare, job.verb, job.then) = (prepare, verb, then);
         }
         let by_default = conductors.automated_clean(cache, &node.uuid, settings);
-        job.erasure = [Some(job.verb), job.then]
-            .into_iter()
-            .flatten()
-            .find_map(|verb| Erasure::by_verb(verb, node, by_default));
+        if let [first, later @ ..] = &legs[..] {
+            (job.prepare, job.verb, job.later) = (first.prepare, first.verb, later.into());
+        }
+        let verbs = Vec::from_iter(
+            [job.verb].into_iter().chain(job.then).chain(job.later.iter().map(|leg| leg.verb)),
+        );
+        job.erasure =
+            verbs.iter().copied().find_map(|verb| Erasure::by_verb(verb, node, by_default));
         if self.batch.order.recovery.is_some() && job.erasure.is_some() {
             job.wipe = Wipe::Required;
         }
-        if payload.instance_info.is_some() {
+        if payload.instance_info.is_some() && legs.is_empty() {
             job.prepare = Some(Prepare::InstanceInfo);
         }
-        job.image = job.image.take().or_else(|| image_change(job.verb, node, &payload));
+        job.image = job
+            .image
+            .take()
+            .or_else(|| verbs.iter().find_map(|verb| image_change(*verb, node, &payload)));
         (job.is_image_raw, job.image_sum) = (facts.is_raw, facts.sum);
         let words = match (steps, job.erasure, &job.image) {
+            (_, _, image) if legs.len() > 1 || !legs.is_empty() && image.is_none() => {
+                let image = image.as_ref().map(|image| format!("; {image}")).unwrap_or_default();
+                format!("{state}: {}{image}", procedure::describe(&legs, order))
+            }
             (Some(steps), erasure, _) => format!(
                 "{state}: {}",
                 recovery::describe(steps, erasure.unwrap_or(Erasure::Unknown))
@@ -258,7 +316,13 @@ impl<'a> Screening<'a> {
             }
             (None, None, None) => state.to_string(),
         };
+        let words = [words].into_iter().chain(remarks).collect::<Vec<_>>().join("; ");
         Ok(Planned { job, probe, is_check_only: false, words })
+    }
+
+    pub fn machine<'s>(&'s self, candidate: &'s Candidate) -> Machine<'s> {
+        let Self { view, salt, submission, answers, batch, context, .. } = *self;
+        Machine { view, salt, submission, answers, batch, candidate, context }
     }
 
     /// Whether someone has named another image in the record of a node that a resume repeats. Ironic
@@ -343,6 +407,11 @@ impl<'a> Screening<'a> {
         let known = machines::standing(&node.uuid, self.context).digests(node);
         admission::check(&request, node, &known, self.view.settings.release()).map(|()| None)
     }
+}
+
+fn with_way_to_force(mut verdict: Verdict) -> Verdict {
+    verdict.reason += "; --again rebuilds it anyway";
+    verdict
 }
 
 fn image_change(verb: Verb, node: &Node, payload: &Payload) -> Option<ImageChange> {

@@ -11,7 +11,8 @@ use crate::api::{Failure, NodeRequest, Reply, Results, Work};
 use crate::engine::{Context, Requester};
 use crate::model::Verb;
 use crate::nodes::fleet::cache::Lookup;
-use crate::nodes::health::report::Report;
+use crate::nodes::health::machine;
+use crate::nodes::health::report::{self, Report};
 use crate::nodes::ironic::{Depth, Inquiry};
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::state::Progress;
@@ -40,6 +41,7 @@ pub fn take(
             }
         }
         NodeRequest::Show { name }
+        | NodeRequest::Record { name }
         | NodeRequest::Explain { name, .. }
         | NodeRequest::TryHook { name, .. } => names.push(name.clone()),
         NodeRequest::HandBack { names: asked, .. } => names.clone_from(asked),
@@ -83,8 +85,15 @@ pub fn read_for(lane: &mut Owners, mut waiter: Waiter, context: &mut Context) {
 /// What has to be asked for a request, beyond the reading of its nodes.
 fn inquiry(lane: &Owners, waiter: &Waiter, context: &Context) -> Option<Inquiry> {
     let inquiry = match &waiter.request {
-        NodeRequest::List { filter, .. } => Inquiry {
-            fields: filter.conditions.iter().map(|(field, _)| field.clone()).collect(),
+        NodeRequest::List { filter, .. } => {
+            Inquiry { fields: report::fields(filter), ..Inquiry::default() }
+        }
+        NodeRequest::Survey { uuids, columns } => Inquiry {
+            survey: machine::survey(lane.view(), uuids, columns.iter().map(String::as_str)),
+            ..Inquiry::default()
+        },
+        NodeRequest::Show { .. } | NodeRequest::Record { .. } => Inquiry {
+            survey: machine::survey(lane.view(), &waiter.names, ["cleaning", "bios", "serial"]),
             ..Inquiry::default()
         },
         NodeRequest::Submit(submission) if !waiter.names.is_empty() => {
@@ -117,7 +126,9 @@ pub fn examine_or_serve(lane: &mut Owners, mut waiter: Waiter, context: &mut Con
     for cached in waiter.names.iter().filter_map(|name| lane.cache.find(name)) {
         let (view, node) = (lane.view(), &cached.node);
         match &waiter.request {
-            NodeRequest::Show { .. } => wanted.push((Arc::clone(node), Depth::Record)),
+            NodeRequest::Show { .. } | NodeRequest::Record { .. } => {
+                wanted.push((Arc::clone(node), Depth::Record))
+            }
             NodeRequest::Explain { .. } => wanted.push((Arc::clone(node), view.full_depth(node))),
             NodeRequest::Submit(submission)
                 if is_recovery(lane, &submission.work)
@@ -176,13 +187,18 @@ pub fn serve(
     };
     let answer = match request {
         NodeRequest::List { filter, .. } => {
-            Ok(Reply::Nodes(Report(lane).list(&filter, &answers.fields)))
+            Report(lane).list(&filter, &answers, context).map(Reply::Nodes)
         }
+        NodeRequest::Survey { uuids, .. } => {
+            Ok(Reply::Nodes(Report(lane).surveyed(&uuids, &answers)))
+        }
+        NodeRequest::Record { name } => machine::record(lane.view(), &name, &answers, context)
+            .map(|record| Reply::Record(Box::new(record))),
         NodeRequest::Triage { tool } => {
             Ok(Reply::Groups(triage::group(lane.view().cases(), &tool)))
         }
         NodeRequest::Show { name } => {
-            Report(lane).show(&name, context.now).map(|node| Reply::Nodes(vec![node]))
+            Report(lane).show(&name, &answers, context).map(|node| Reply::Nodes(vec![node]))
         }
         NodeRequest::Explain { name, tool } => {
             Report(lane).explain(&name, &tool, context).map(Reply::Explanation)

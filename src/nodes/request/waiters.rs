@@ -35,16 +35,15 @@ impl Waiter {
 
     /// Whether an old answer is better than none.
     pub fn takes_old_answer(&self) -> bool {
-        let has_conditions = matches!(&self.request, NodeRequest::List { filter, .. } if !filter.conditions.is_empty());
-        !has_conditions
-            && !matches!(
-                self.request,
-                NodeRequest::TryHook { .. }
-                    | NodeRequest::Submit(_)
-                    | NodeRequest::HandBack { .. }
-                    | NodeRequest::Triage { .. }
-                    | NodeRequest::List { fresh: true, .. }
-            )
+        !matches!(
+            self.request,
+            NodeRequest::TryHook { .. }
+                | NodeRequest::Survey { .. }
+                | NodeRequest::Submit(_)
+                | NodeRequest::HandBack { .. }
+                | NodeRequest::Triage { .. }
+                | NodeRequest::List { fresh: true, .. }
+        )
     }
 }
 

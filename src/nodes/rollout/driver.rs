@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::marks;
 use super::rows::Row;
 use super::rules::downtime::{Checks, Downtime, Facts, Next, Stage, Told, Tries};
+use super::rules::table::{Deferral, Opening};
 use super::rules::table::{Phase, Place};
 use super::rules::task::{Task, TaskEnd, TaskKind, Ticket};
 use super::runner::HookCall;
@@ -16,6 +18,9 @@ use crate::api::NodeResult;
 use crate::call::Fault;
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::hold::Hold;
+use crate::limits;
+use crate::model::currency::Currency;
+use crate::model::window;
 use crate::model::{Node, State, Verb};
 use crate::nodes::done::Done;
 use crate::nodes::fleet::cache::Lookup;
@@ -32,6 +37,9 @@ const WITHDRAWN: &str = "it has to wait";
 
 /// Moves all that can move. Returns whether a fresh reading would let more go ahead.
 pub fn advance(lane: &mut Owners, context: &mut Context) -> bool {
+    for id in Vec::from_iter(lane.rows.ids()) {
+        begin_turn(lane, id, context);
+    }
     // Whoever has waited longest gets the next free thread.
     let last_end = |uuid: &str| lane.machines.tries(uuid).map(|tries| tries.last_end);
     let mut uuids: Vec<String> = lane.machines.downtimes().map(|(uuid, _)| uuid.into()).collect();
@@ -40,13 +48,41 @@ pub fn advance(lane: &mut Owners, context: &mut Context) -> bool {
     for uuid in &uuids {
         wants_reading |= advance_machine(lane, uuid, context);
     }
-    for id in Vec::from_iter(lane.rows.ids()) {
+    for id in Vec::from_iter(lane.rows.ids().filter(|id| !lane.batches.is_dormant(*id))) {
         withdraw(lane, id, context);
         close_rows(lane, id, context);
         offer_rows(lane, id, context);
         note_pause(lane, id, context);
     }
+    marks::remove_stale(lane, context);
     wants_reading
+}
+
+/// Tells the rollout's table what time it is, and sets the timers for its windows and deferrals.
+fn begin_turn(lane: &mut Owners, id: u64, context: &mut Context) {
+    let Some(Progress { batch, limits: asked, table, .. }) = Progress::of(lane.view(), id) else {
+        return;
+    };
+    let (now, wall_time) = (context.now, context.store.system_time(context.now));
+    let opening =
+        match window::next_start(&asked.options.windows, wall_time, batch.expected_node_time()) {
+            Some(start) if start <= wall_time => Opening::Now,
+            Some(start) => {
+                context.is_due(now + (start - wall_time));
+                Opening::At(start)
+            }
+            None => Opening::Never,
+        };
+    let is_drained =
+        |uuid: &&str| lane.machines.downtime(uuid).is_some_and(|it| it.stage == Stage::Changing);
+    let drained = Vec::from_iter(table.started().filter(is_drained).map(String::from));
+    for (_, deferral) in table.deferrals() {
+        context.is_due(deferral.until);
+    }
+    if let Some(table) = lane.rows.table_mut(id) {
+        table.begin_turn(now, opening);
+        drained.iter().for_each(|uuid| table.end_deferral(uuid));
+    }
 }
 
 /// After a sweep, each node whose check has failed is checked again.
@@ -92,6 +128,9 @@ fn advance_machine(lane: &mut Owners, uuid: &str, context: &mut Context) -> bool
     loop {
         let Some(downtime) = lane.machines.downtime(uuid) else { return false };
         let (stage, batch) = (downtime.stage, lane.batches.get(downtime.batch).ok());
+        if lane.batches.is_dormant(downtime.batch) {
+            return false;
+        }
         if must_release(downtime, batch) {
             release(lane, uuid, context);
             continue;
@@ -231,8 +270,8 @@ fn result(lane: &Owners, job: &Job, mut verdict: Verdict) -> NodeResult {
 
 fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Context) {
     let Some(downtime) = lane.machines.downtime(uuid) else { return };
-    let (id, is_cancelled, has_operated) =
-        (downtime.batch, downtime.is_cancelled, downtime.has_operated);
+    let &Downtime { batch: id, is_cancelled, has_operated, is_deferred, .. } = downtime;
+    let hint = downtime.output.last().map(|line| format!(": {line}")).unwrap_or_default();
     let Some(mut row) = ending::row(id, uuid, context) else {
         return lane.rows.remove(id, uuid, context);
     };
@@ -240,6 +279,24 @@ fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Contex
     if verdict.outcome == Outcome::Cancelled && !is_cancelled && !is_stopped {
         // The job was only withdrawn.
         row.phase = Phase::Waiting;
+        if let Some(table) = lane.rows.table_mut(id).filter(|_| is_deferred) {
+            if row.deferred_since.is_none() {
+                let detail = format!("before: not now{hint}");
+                context.record(Notice {
+                    subject: &row.job.name,
+                    id: Some(uuid),
+                    event: "deferred",
+                    detail,
+                    log: Some(log::Level::Info),
+                    ..Notice::default()
+                });
+            }
+            let (since, until) =
+                (*row.deferred_since.get_or_insert(context.now), context.now + limits::DEFERRAL);
+            table.defer(uuid, Deferral { since, until });
+            row.place = table.place_behind(row.place);
+            context.is_due(until);
+        }
         return lane.rows.put(&row, context);
     }
     if let (Outcome::Succeeded, Some(started)) = (verdict.outcome, row.started) {
@@ -248,7 +305,9 @@ fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Contex
         };
         let took = context.now - started;
         lane.batches.update(id, context, |batch, _| {
-            batch.node_time = Some(took.saturating_sub(soak(batch).unwrap_or_default()));
+            // One quick node must not let a slow one run over the end of a window.
+            let took = took.saturating_sub(soak(batch).unwrap_or_default());
+            batch.node_time = Some(took.max((took + batch.node_time.unwrap_or_default()) / 2));
         });
     }
     if verdict.outcome.is_failure() && !is_stopped {
@@ -289,11 +348,13 @@ fn start_task(
     context: &mut Context,
 ) -> bool {
     let (kind, now) = (task.kind(), context.now);
-    let takes_down = matches!(kind, TaskKind::Bmc | TaskKind::Drain);
+    let takes_down = matches!(kind, TaskKind::Bmc | TaskKind::Drain) || task == Task::Mark;
     // A pause lets a node that is down come back.
     let is_held = context.holds().any(|hold| hold != Hold::Paused || takes_down);
     let Some(downtime) = lane.machines.downtime(uuid) else { return false };
-    if is_held || !kind.has_room(&lane.tasks) {
+    // The mark of the node's last downtime may still be on its way out.
+    let meets_removal = task == Task::Mark && lane.tasks.iter().any(|ticket| ticket.uuid == uuid);
+    if is_held || meets_removal || !kind.has_room(&lane.tasks) {
         return false;
     }
     let node = match (lane.cache.find(uuid), lane.cache.lookup(uuid, now)) {
@@ -309,6 +370,18 @@ fn start_task(
     let (pool, run): (_, Box<dyn FnOnce() -> TaskEnd + Send>) = match task.clone() {
         Task::AskBmc => {
             (PoolKind::Probes, Box::new(move || TaskEnd::of_bmc(ironic.ask_bmc(&node.uuid))))
+        }
+        Task::Mark => (PoolKind::Probes, Box::new(marks::writing(lane, uuid, downtime))),
+        Task::CheckFirmware(wanted) => {
+            let check = move || match ironic
+                .firmware(&node.uuid)
+                .map(|found| Currency::of_firmware(&wanted, &found))
+            {
+                Ok(None | Some(Currency::Current(_))) => TaskEnd::passed(),
+                Ok(Some(other)) => TaskEnd::failed(other.reason()),
+                Err(_) => TaskEnd::NotRun,
+            };
+            (PoolKind::Probes, Box::new(check))
         }
         Task::Probe(probe) => (
             PoolKind::Probes,
@@ -343,6 +416,9 @@ fn start_task(
         downtime.start(&task, settings);
         tries.running = Some((downtime.stage, now));
     });
+    if task == Task::Mark {
+        lane.machines.set_marked(uuid, true, context);
+    }
     lane.tasks.push(ticket.clone());
     let done = move |end: Result<TaskEnd, Fault>| match end {
         Ok(end) => Done::Task(ticket, end),
@@ -362,6 +438,11 @@ pub fn end_task(lane: &mut Owners, ticket: &Ticket, end: TaskEnd, context: &mut 
         TaskEnd::Unclear(why) => Some(why.clone()),
         TaskEnd::NotRun => None,
     };
+    let needs_mark = |it: &Downtime| {
+        it.stage == Stage::Draining && it.planned.as_ref().is_some_and(|checks| checks.needs_mark)
+    };
+    let was_marking = lane.machines.downtime(&ticket.uuid).is_some_and(needs_mark);
+    let is_refused = matches!(&end, TaskEnd::Ran(run) if run.error.is_some());
     let take_in = |downtime: &mut Downtime, tries: &mut Tries| {
         // The node may have gone on to another stage, or another rollout, since the task began.
         let (stage, _) = tries.running.take_if(|(_, started)| *started == ticket.started)?;
@@ -372,14 +453,23 @@ pub fn end_task(lane: &mut Owners, ticket: &Ticket, end: TaskEnd, context: &mut 
         downtime.end_task(tries, end, now - ticket.started, settings, now);
         // A check that fails once more, and a BMC that answers, are no news.
         let is_routine = downtime.stage == Stage::Failed && stage != Stage::Reporting
-            || stage == Stage::AskingBmc && error.is_none();
-        let has_moved = before != (downtime.stage, downtime.drained_by.len());
+            || (stage == Stage::AskingBmc || was_marking) && error.is_none()
+            || downtime.is_deferred;
+        let has_moved = before != (downtime.stage, downtime.drained_by.len())
+            || was_marking && !needs_mark(downtime);
         (has_moved && !is_routine).then(|| (downtime.name.clone(), stage))
     };
     let Some((name, stage)) = lane.machines.update(&ticket.uuid, context, take_in).flatten() else {
         return;
     };
+    if was_marking
+        && let Some(id) = lane.machines.downtime(&ticket.uuid).map(|downtime| downtime.batch)
+    {
+        lane.machines.set_marked(&ticket.uuid, !is_refused, context);
+        lane.batches.update(id, context, |batch, _| batch.unmarked.clone_from(&error));
+    }
     let (event, task) = match stage {
+        _ if was_marking => ("check", "its mark in extra"),
         Stage::AskingBmc => ("check", "BMC"),
         Stage::Booting { .. } => ("check", "ready"),
         Stage::Draining => ("hook", "before"),
@@ -420,6 +510,8 @@ fn must_withdraw(lane: &Owners, id: u64, context: &Context) -> bool {
     Progress::of(lane.view(), job.batch).is_some_and(|progress| {
         context.paused
             || progress.pause().is_some()
+            || progress.table.opening() != Opening::Now
+                && matches!(downtime.stage, Stage::Starting | Stage::AskingBmc)
             || is_about_to_drain && progress.is_group_full(&job.node)
     })
 }
@@ -522,6 +614,8 @@ fn checks(batch: &Batch, row: &Row) -> Checks {
         asks_bmc: needs_bmc
             && !batch.skips_preflight
             && (!was_free || limits.options.hooks.is_some()),
+        needs_mark: !was_free,
+        firmware: batch.order.firmware().cloned(),
         probe: row.probe.clone(),
         probe_timeout: limits.options.ready_timeout,
         awaits_silence: batch.order.verb == Verb::Reboot && batch.order.soft && !row.has_operated,

@@ -5,6 +5,7 @@
 //! carries that out. `state` derives what a rollout is doing from the rows and the machines.
 
 pub mod driver;
+pub mod marks;
 pub mod rows;
 pub mod rules;
 pub mod runner;

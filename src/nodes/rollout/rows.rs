@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::rules::table::{Phase, Place, Table};
+use super::rules::table::{Deferral, Phase, Place, Table};
 use crate::engine::Context;
 use crate::model::Node;
 use crate::model::order::Payload;
@@ -27,6 +27,9 @@ pub struct Row {
     /// The operation has succeeded, so a resume repeats only the checks.
     pub has_operated: bool,
     pub started: Option<Time>,
+    /// Since when its `before` hook has said "not now".
+    #[serde(default)]
+    pub deferred_since: Option<Time>,
 }
 
 #[derive(Default)]
@@ -96,9 +99,10 @@ impl Row {
         self.job.has_changed = ended.has_changed;
         let has_secret =
             |sent: &Payload| sent.config_drive.is_some() || sent.rescue_password.is_some();
-        if let (job::Phase::Running { .. }, Some(sent)) =
-            (ended.phase, self.payload(context).filter(has_secret))
-        {
+        if let (job::Phase::Running { .. }, Some(sent)) = (
+            ended.phase,
+            self.payload(context).filter(|sent| has_secret(sent) && ended.later.is_empty()),
+        ) {
             self.set_payload(
                 &Payload { config_drive: None, rescue_password: None, ..sent },
                 context,
@@ -125,12 +129,19 @@ impl Rows {
             Table::new(batch.limits.clone().unwrap_or_default(), batch.max_failures, groups);
         for row in rows {
             table.set(&row.job.node, Some((row.place, row.phase)));
+            if let Some(since) = row.deferred_since {
+                table.defer(&row.job.node, Deferral { since, until: Time::default() });
+            }
         }
         self.tables.insert(batch.id, table);
     }
 
     pub fn table(&self, batch: u64) -> Option<&Table> {
         self.tables.get(&batch)
+    }
+
+    pub fn table_mut(&mut self, batch: u64) -> Option<&mut Table> {
+        self.tables.get_mut(&batch)
     }
 
     /// The batches that have open rows, oldest first.

@@ -82,7 +82,8 @@ impl Runner {
         let mut last_lines: Vec<String> =
             lines.map(|line| text::one_line(&without_secrets(line))).collect();
         last_lines.reverse();
-        HookRun { error: result.err().map(|fault| fault.to_string()), last_lines }
+        let is_deferred = result.as_ref().is_err_and(process::is_temporary_failure);
+        HookRun { error: result.err().map(|fault| fault.to_string()), last_lines, is_deferred }
     }
 
     /// The error quotes nothing of the answer, since a node's owner may choose where its fields lead.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::rules::downtime::{Downtime, Stage};
+use super::rules::table::Opening;
 use super::rules::table::{Phase, Situation, Table, Tally};
 use crate::api::Wait;
 use crate::hold::Hold;
@@ -14,6 +15,7 @@ use crate::nodes::rules::job;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::outcome::{Outcome, Verdict};
+use crate::time::format_duration;
 
 /// The names that a [`Wait`] spells out.
 const NAMES: usize = 4;
@@ -21,6 +23,8 @@ const NAMES: usize = 4;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum State {
     Running,
+    /// Its windows are closed, or all its waiting rows have said "not now". Nothing needs a person.
+    Resting,
     /// No node starts until `batch resume`.
     Paused(String),
     /// No node can start until a person has mended another.
@@ -38,11 +42,18 @@ pub struct Progress<'a> {
 }
 
 /// The one definition of "down": every node that we have drained or broken, that a job of ours is
-/// changing, or that Ironic last showed out of service.
+/// changing, that Ironic last showed out of service, or that another agent has marked.
 pub fn down(view: View<'_>) -> impl Iterator<Item = &str> {
     let ours =
         view.machines.downtimes().filter(|(_, downtime)| downtime.is_down()).map(|(uuid, _)| uuid);
-    ours.chain(view.jobs.started().map(|job| job.node.as_str())).chain(view.cache.down())
+    let marked = view
+        .cache
+        .marked()
+        .filter(move |node| view.foreign_mark(node).is_some())
+        .map(|node| &*node.uuid);
+    ours.chain(view.jobs.started().map(|job| job.node.as_str()))
+        .chain(view.cache.down())
+        .chain(marked)
 }
 
 /// The fleet as `batch` has to count it.
@@ -103,6 +114,18 @@ impl<'a> Progress<'a> {
         if self.table.started().len() > 0 {
             return State::Running;
         }
+        match self.table.opening() {
+            _ if self.table.count_waiting() == 0 => {}
+            Opening::Never => {
+                let takes = format_duration(self.batch.expected_node_time());
+                return State::Blocked(format!("a node takes {takes}, and no window is that long"));
+            }
+            Opening::At(_) => return State::Resting,
+            Opening::Now if self.table.waiting().all(|uuid| self.table.is_deferred(uuid)) => {
+                return State::Resting;
+            }
+            Opening::Now => {}
+        }
         match self.blocker() {
             None if self.table.count_waiting() == 0 => State::Ended,
             None => State::Running,
@@ -114,6 +137,17 @@ impl<'a> Progress<'a> {
             }
             Some((_, why)) => State::Blocked(why),
         }
+    }
+
+    /// When its next node starts, if it waits for a window.
+    pub fn describe_rest(&self) -> Option<String> {
+        let Opening::At(start) = self.table.opening() else { return None };
+        let (id, left) = (self.batch.id, self.table.count_waiting());
+        (left > 0 && self.pause().is_none()).then(|| {
+            format!(
+                "batch {id} waits for its window with {left} nodes left; the next starts at {start}"
+            )
+        })
     }
 
     /// A node that keeps every waiting row from starting, and that nobody is bringing back. With the
@@ -160,7 +194,7 @@ impl<'a> Progress<'a> {
             (Some(downtime), None) => {
                 format!("batch {} has left it out of service", downtime.batch)
             }
-            (None, None) => return None,
+            (None, None) => self.view.foreign_mark(&cache.find(uuid)?.node)?.to_string(),
         };
         Some((uuid, format!("{}{group} is down ({why})", self.view.name(uuid))))
     }
@@ -172,12 +206,15 @@ impl<'a> Progress<'a> {
         let room = self.view.width().saturating_sub(ahead);
         // Until the fleet has been read, any neighbour may be down.
         let knows_fleet = cache.has_been_swept() || self.limits.options.per.is_empty();
-        let is_halted = self.batch.stopped.is_some() || self.pause().is_some();
+        let is_halted = self.batch.stopped.is_some()
+            || self.table.opening() != Opening::Now
+            || self.pause().is_some();
         if room == 0 || self.table.count_waiting() == 0 || !knows_fleet || is_halted {
             return Vec::new();
         }
         let is_free = |uuid: &str| {
             jobs.newest_of(uuid).is_none()
+                && !self.table.is_deferred(uuid)
                 && machines.downtime(uuid).is_none_or(Downtime::is_free)
                 && !self.view.is_conductor_down(uuid)
         };
@@ -187,6 +224,11 @@ impl<'a> Progress<'a> {
     /// Whether a neighbour has gone down since the row of `uuid` was started.
     pub fn is_group_full(&self, uuid: &str) -> bool {
         let was_down = self.view.cache.is_down(uuid)
+            || self
+                .view
+                .cache
+                .find(uuid)
+                .is_some_and(|it| self.view.foreign_mark(&it.node).is_some())
             || self
                 .view
                 .machines
@@ -201,12 +243,19 @@ impl<'a> Progress<'a> {
     pub fn count_under_way(&self) -> usize {
         let only_waits =
             |it: &&Downtime| it.is_booting_unseen() || matches!(it.stage, Stage::Soaking { .. });
-        self.table.started().len() - self.downtimes().filter(only_waits).count()
+        if self.batch.is_dormant {
+            0
+        } else {
+            self.table.started().len() - self.downtimes().filter(only_waits).count()
+        }
     }
 
     pub fn time_left(&self) -> Option<Duration> {
         let rounds = u32::try_from(self.table.rounds_left(self.view.width())).unwrap_or(u32::MAX);
-        Some(self.batch.node_time?.saturating_mul(rounds))
+        self.batch
+            .node_time
+            .filter(|_| self.limits.options.windows.is_empty())
+            .map(|time| time.saturating_mul(rounds))
     }
 
     /// What each of these open rows is doing or waiting for. `agent_hold` holds up all work.
@@ -250,6 +299,16 @@ impl<'a> Progress<'a> {
         let outage = || self.view.is_conductor_down(uuid).then_some(Hold::ConductorDown);
         let wait = match (halt.or(tally.hold(uuid)).or_else(outage), self.view.jobs.newest_of(uuid))
         {
+            _ if halt.is_none()
+                && let Opening::At(start) = self.table.opening() =>
+            {
+                format!("waits for the window that opens at {start}")
+            }
+            _ if halt.is_none()
+                && let Some(deferral) = self.table.deferral(uuid) =>
+            {
+                format!("its before hook has said \"not now\" since {}", deferral.since)
+            }
             (Some(Hold::GroupLimit), _) if let Some((group, others)) = tally.full_group(uuid) => {
                 format!("waits, as {} of {group} is down", self.view.name(others[0]))
             }

@@ -1,6 +1,7 @@
 //! The next safe commands for a node that is unwell.
 
 use super::case::Case;
+use super::cause::{Cause, Remedy};
 use super::watchdog::Trouble;
 use crate::model::diagnosis::{Symptom, Tool};
 use crate::model::erasure::Erasure;
@@ -17,6 +18,19 @@ pub enum Action {
     /// A subcommand of `pointsman batch`, and the batch.
     Batch(&'static str, u64),
     HandBack,
+    /// A person has handed the node back.
+    HandedBack,
+    Erase,
+    Reset,
+}
+
+/// How a command names its nodes.
+#[derive(Clone, Copy)]
+pub enum Nodes<'a> {
+    /// These are safe in a shell.
+    Named(&'a [&'a str]),
+    /// The key for `triage --names`.
+    Selection(&'a str),
 }
 
 /// One step, which is the same for many nodes.
@@ -27,12 +41,46 @@ pub struct NextStep {
     warning: Option<String>,
 }
 
-pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
+pub fn next_steps(case: Case<'_>, cause: &Cause) -> Vec<NextStep> {
     let (node, state) = (case.node, &case.node.provision_state);
     let say = |text, action| NextStep { text, action, warning: None };
     let mut steps = Vec::new();
     if case.persons_reason().is_some() {
         return steps;
+    }
+    match case.symptom() {
+        Some(Symptom::NotWiped) => return erasure_steps(),
+        Some(Symptom::RepeatOffender) => {
+            return vec![say("Once you have seen to it, say that you know.", Some(Action::Reset))];
+        }
+        Some(Symptom::Unhealthy) => {
+            return vec![say(
+                "Say that you know, and it no longer asks for attention.",
+                Some(Action::GiveReason),
+            )];
+        }
+        Some(Symptom::OutOfService) if case.left_out.is_none() => {
+            return vec![say("Once it serves again, remove the mark.", Some(Action::HandedBack))];
+        }
+        _ => {}
+    }
+    if case.may_write_firmware() {
+        let warning = Some(
+            "a power cut or a reset while the BMC writes firmware can destroy the machine".into(),
+        );
+        steps.push(NextStep {
+            warning,
+            ..say("First see in the BMC that no firmware job is running.", None)
+        });
+    }
+    let step = case.steps.and_then(|steps| steps.current.as_ref());
+    if state.is_waiting() && step.is_some_and(|step| step.ignores_abort) && !node.maintenance {
+        steps.push(say("The step cannot be aborted: Ironic would act on an abort only once the step has ended.", None));
+        return steps;
+    }
+    if *state == State::DeployFailed && case.layers().is_some_and(|layers| layers.precedes_write())
+    {
+        steps.push(say("This attempt wrote nothing, so what the disk held before it is still whole. Whether a power cycle boots that depends on the firmware and the network.", None));
     }
     if case.has_stale_claim() {
         steps.push(say("Then remove the claim.", Some(Action::RemoveClaim)));
@@ -40,7 +88,8 @@ pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
     // A bare deploy would repeat the change with no check, and leave the rollout paused.
     let is_rollouts = case.left_out.is_some_and(|it| it.can_resume) && state.is_failed();
     if is_rollouts {
-        return rollout_steps(case);
+        steps.extend(rollout_steps(case));
+        return steps;
     }
     let verbs = way_back(case);
     if node.claim().is_some() && !verbs.is_empty() {
@@ -66,6 +115,9 @@ pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
         };
         steps.push(say(text, Some(Action::Verb(Verb::EndMaintenance))));
     }
+    if cause.remedy == Remedy::Mend && state.is_failed() && !verbs.is_empty() {
+        steps.push(say("Until that is mended, a repeat fails in the same way. After that:", None));
+    }
     for (verb, text) in verbs {
         let action =
             if node.claim().is_some() { Action::OverrideOwner(verb) } else { Action::Verb(verb) };
@@ -84,6 +136,19 @@ pub fn next_steps(case: Case<'_>) -> Vec<NextStep> {
     let at = if state.is_failed() { 0 } else { steps.len() };
     steps.splice(at..at, rollout_steps(case));
     steps
+}
+
+fn erasure_steps() -> Vec<NextStep> {
+    let step = |text, action, warning: Option<&str>| NextStep {
+        text,
+        action: Some(action),
+        warning: warning.map(Into::into),
+    };
+    vec![
+        step("Take it off offer.", Action::Verb(Verb::Manage), None),
+        step("Erase it.", Action::Erase, Some("this wipes the disks")),
+        step("Offer it again, once the erase has ended.", Action::Verb(Verb::Provide), None),
+    ]
 }
 
 fn rollout_steps(case: Case<'_>) -> Vec<NextStep> {
@@ -132,10 +197,7 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
         State::CleanFailed => after_cleaning(),
         State::Error => vec![(Verb::Undeploy, "Repeat the tear-down.")],
         State::DeployFailed => {
-            vec![(
-                Verb::Deploy,
-                "Deploy again. If it failed before the write began, the old data is still on the disk.",
-            )]
+            vec![(Verb::Deploy, "Deploy again.")]
         }
         State::Enroll if case.symptom() == Some(Symptom::Failed) => {
             vec![(Verb::Manage, "Verify it again.")]
@@ -179,6 +241,9 @@ fn warning(verb: Verb, state: &State, erasure: Erasure) -> Option<String> {
         }
         (Verb::Abort, _) => None,
         (Verb::Undeploy | Verb::Provide, Erasure::On) => Some("this wipes the disks".into()),
+        (Verb::Undeploy | Verb::Provide, Erasure::MetadataOnly | Erasure::OtherSteps) => {
+            Some(erasure.to_string())
+        }
         (Verb::Undeploy, Erasure::Off) => {
             Some(format!("this offers the node again, and {erasure}"))
         }
@@ -191,8 +256,7 @@ fn warning(verb: Verb, state: &State, erasure: Erasure) -> Option<String> {
 }
 
 impl NextStep {
-    /// With the command for `nodes`, which are safe in a shell.
-    pub fn for_nodes(&self, nodes: &[&str], tool: &Tool) -> Advice {
+    pub fn for_nodes(&self, nodes: Nodes<'_>, tool: &Tool) -> Advice {
         let command = self.action.map(|action| command(action, nodes, tool));
         Advice { text: self.text.into(), command, warning: self.warning.clone() }
     }
@@ -207,16 +271,13 @@ fn is_plain(name: &str) -> bool {
     is_possible_name(name) && !name.starts_with(['-', '~'])
 }
 
-fn command(action: Action, nodes: &[&str], tool: &Tool) -> String {
-    let baremetal = match tool {
-        Tool::Baremetal(Some(cloud)) if is_plain(cloud) => {
-            format!("baremetal --os-cloud {cloud} node")
-        }
-        Tool::Baremetal(Some(cloud)) => {
-            format!("baremetal --os-cloud '{}' node", cloud.replace('\'', r"'\''"))
-        }
-        _ => "baremetal node".into(),
+fn command(action: Action, nodes: Nodes<'_>, tool: &Tool) -> String {
+    let login = match tool {
+        Tool::Baremetal(Some(cloud)) if is_plain(cloud) => format!(" --os-cloud {cloud}"),
+        Tool::Baremetal(Some(cloud)) => format!(" --os-cloud '{}'", cloud.replace('\'', r"'\''")),
+        _ => String::new(),
     };
+    let direct = if *tool == Tool::Baremetal(None) { " --direct" } else { &login };
     let (words, flags) = match action {
         Action::Verb(verb @ Verb::Service) => (verb.to_string(), " --service-steps STEPS.json"),
         Action::Verb(verb) => (verb.to_string(), ""),
@@ -226,15 +287,30 @@ fn command(action: Action, nodes: &[&str], tool: &Tool) -> String {
         Action::OverrideOwner(verb) => (verb.to_string(), ""),
         Action::GiveReason => (Verb::SetMaintenance.to_string(), " --reason 'WHY'"),
         Action::RemoveClaim => ("unset".into(), " --instance-uuid"),
+        Action::Erase => (
+            "clean".into(),
+            r#" --clean-steps '[{"interface": "deploy", "step": "erase_devices"}]'"#,
+        ),
         Action::HandBack => ("hand-back".into(), ""),
-        Action::Batch(command, id) => return format!("pointsman batch {command} {id}"),
+        Action::HandedBack => ("hand-back".into(), " --done"),
+        Action::Reset => ("reset".into(), ""),
+        Action::Batch(command, id) => return format!("pointsman batch {command} {id}{direct}"),
     };
+    let is_ours = matches!(action, Action::HandBack | Action::HandedBack | Action::Reset)
+        || *tool == Tool::Pointsman && action != Action::RemoveClaim;
+    let listing = |key| format!("pointsman triage{login} --names {key}");
+    // Older releases of `baremetal` take one node at a time.
+    let each =
+        |list| format!("for node in {list}; do baremetal{login} node {words} $node{flags}; done");
     match nodes {
-        _ if *tool == Tool::Pointsman && action != Action::RemoveClaim => {
-            format!("pointsman node {words} {}{flags}", nodes.join(" "))
+        Nodes::Named(names) if is_ours => {
+            format!("pointsman node {words} {}{flags}{direct}", names.join(" "))
         }
-        [node] => format!("{baremetal} {words} {node}{flags}"),
-        // Older releases of that command take one node at a time.
-        _ => format!("for node in {}; do {baremetal} {words} $node{flags}; done", nodes.join(" ")),
+        Nodes::Selection(key) if is_ours => {
+            format!("{} | pointsman node {words} -{flags}{direct}", listing(key))
+        }
+        Nodes::Named([node]) => format!("baremetal{login} node {words} {node}{flags}"),
+        Nodes::Named(names) => each(names.join(" ")),
+        Nodes::Selection(key) => each(format!("$({})", listing(key))),
     }
 }

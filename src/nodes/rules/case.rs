@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use super::layers::Layers;
 use super::steps::{Ramdisk, Steps};
 use super::watchdog::Trouble;
 use crate::config;
 use crate::model::diagnosis::Symptom;
 use crate::model::erasure::Erasure;
+use crate::model::node::Mark;
 use crate::model::{Node, State};
 use crate::time::{Time, format_duration};
 
@@ -88,6 +90,10 @@ pub struct Case<'a> {
     pub lacks_driver: bool,
     pub erasure: Erasure,
     pub left_out: Option<LeftOut<'a>>,
+    /// The mark of a rollout that this agent does not know.
+    pub foreign_mark: Option<&'a Mark>,
+    pub is_offered_unwiped: bool,
+    pub is_repeat_offender: bool,
     pub settings: &'a config::Nodes,
     pub ironic_now: Time,
 }
@@ -113,15 +119,22 @@ impl<'a> Case<'a> {
             None if self.has_stale_claim() || self.lacks_driver => Symptom::Unusable,
             None if matches!(state, State::Unknown(_)) => Symptom::Unusable,
             None if self.left_out.is_some() => Symptom::OutOfService,
+            None if self.foreign_mark.is_some() && !state.is_busy() => Symptom::OutOfService,
             None if node.maintenance => Symptom::Maintenance,
             None if state.is_held() => Symptom::Hold,
+            None if self.is_offered_unwiped => Symptom::NotWiped,
+            None if node.health.as_deref() == Some("Critical") => Symptom::Unhealthy,
+            None if self.is_repeat_offender => Symptom::RepeatOffender,
+            None if node.health.as_deref() == Some("Warning") => Symptom::Degraded,
             None => return None,
         })
     }
 
-    /// A person has said "I know", by a maintenance with a reason or by a hold step.
+    /// A person has said "I know", by a maintenance with a reason or by a hold step. A
+    /// BMC's mere warning is listed with those.
     pub fn is_acknowledged(self) -> bool {
-        self.persons_reason().is_some() || self.symptom() == Some(Symptom::Hold)
+        self.persons_reason().is_some()
+            || matches!(self.symptom(), Some(Symptom::Hold | Symptom::Degraded))
     }
 
     pub fn persons_reason(self) -> Option<&'a str> {
@@ -148,15 +161,8 @@ impl<'a> Case<'a> {
         }
     }
 
-    /// Whether its error, or what `validate` rejects, has any of `texts`, which are in lower case.
-    pub fn says(self, texts: &[&str]) -> bool {
-        let invalid = self.details.iter().flat_map(|details| &details.invalid).map(String::as_str);
-        let mut words: Vec<&str> = self.error().into_iter().collect();
-        if words.is_empty() || words[0].starts_with("Timeout") {
-            words.extend(invalid);
-        }
-        let words = words.join(" ").to_lowercase();
-        texts.iter().any(|text| words.contains(text))
+    pub fn layers(self) -> Option<Layers<'a>> {
+        self.error().map(Layers::of)
     }
 
     /// `None` unless it waits for a ramdisk of which something is known.
@@ -229,7 +235,10 @@ impl<'a> Case<'a> {
             _ if self.wait() == Some(Wait::Hung) => self.steps?.booted,
             Symptom::Fault | Symptom::Maintenance => self.details?.error_at,
             Symptom::Unusable => self.node.updated_at,
-            Symptom::OutOfService => Some(self.left_out?.since),
+            Symptom::OutOfService => {
+                self.left_out.map(|it| it.since).or(self.foreign_mark.map(|it| it.since))
+            }
+            Symptom::Unhealthy | Symptom::Degraded | Symptom::RepeatOffender => None,
             _ => {
                 self.details.and_then(|details| details.error_at).or(self.node.provision_updated_at)
             }
@@ -240,8 +249,21 @@ impl<'a> Case<'a> {
     pub fn step(self) -> Option<&'a str> {
         match self.steps.and_then(|steps| steps.current.as_ref()) {
             Some(step) => Some(&step.name),
-            None if self.node.provision_state.is_failed() => step_in(self.error()?),
+            None if self.node.provision_state.is_failed() => self.layers()?.step,
             None => None,
+        }
+    }
+
+    /// Whether the BMC may be writing firmware, for a step that runs or that has failed.
+    pub fn may_write_firmware(self) -> bool {
+        let is_firmware = |name: &str| name.contains("firmware") || name == "bios";
+        match (self.steps.and_then(|steps| steps.current.as_ref()), self.layers()) {
+            (Some(step), _) => is_firmware(&step.interface) || is_firmware(&step.name),
+            (None, Some(layers)) if self.node.provision_state.is_failed() => {
+                layers.interface.into_iter().chain(layers.step).any(is_firmware)
+                    || layers.shows("firmware update")
+            }
+            (None, _) => false,
         }
     }
 
@@ -286,6 +308,8 @@ impl<'a> Case<'a> {
             add("result", Some(left_out.reason).filter(|_| self.error().is_none()));
         }
         add("wait", self.describe_wait().as_deref());
+        add("mark", self.foreign_mark.map(ToString::to_string).as_deref());
+        add("health", node.health.as_deref().filter(|health| *health != "OK"));
         add("fault", node.fault.as_deref());
         if node.maintenance {
             let reason = node.maintenance_reason.as_deref().unwrap_or("no reason is given");
@@ -297,6 +321,8 @@ impl<'a> Case<'a> {
         }
         add("locked by", node.reservation.as_deref());
         add("claimed by", node.claim().as_deref());
+        add("owner", node.owner.as_deref());
+        add("lessee", node.lessee.as_deref());
         if self.wait().is_none() {
             add("step", self.step());
         }
@@ -351,15 +377,4 @@ pub fn persons_reason<'a>(node: &'a Node, recorded: Option<&str>) -> Option<&'a 
             || reason.contains(&*node.uuid)
             || IRONICS_REASONS.iter().any(|start| reason.starts_with(start)));
     (node.maintenance && !is_ironics).then_some(reason)
-}
-
-/// The name in "Deploy step deploy.write_image failed", or in a step's dictionary.
-fn step_in(error: &str) -> Option<&str> {
-    if let Some((_, rest)) = error.split_once("'step': '") {
-        return rest.split('\'').next();
-    }
-    let (before, _) = error.split_once(" failed")?;
-    let (_, step) = before.split_once(" step ")?;
-    let (_interface, name) = step.split_once('.')?;
-    (!step.contains(' ')).then_some(name)
 }

@@ -11,9 +11,13 @@ use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::model::currency::Currency;
+use crate::model::image::CHECKSUMS;
 use crate::model::image::{InstanceInfo, describes_image};
 use crate::model::order::{Order, Payload};
+use crate::model::ready::is_http;
 use crate::model::{Node, Verb};
+use crate::redact::without_secrets;
 use crate::time::Time;
 
 const CONFIG_DRIVE: &str = "config drive";
@@ -46,6 +50,19 @@ pub struct Given<'a> {
     pub salt: &'a str,
 }
 
+/// What is known of the images beside the digests and Ironic's record.
+#[derive(Default)]
+pub struct Lookups<'a> {
+    /// What the checksum file that is given says now.
+    pub wanted_sum: Option<&'a str>,
+    /// The address that is given redirects, so Ironic's record would have another.
+    pub is_redirected: bool,
+    /// The sum of the image that the agent last sent.
+    pub sent_sum: Option<&'a str>,
+    /// The image that the agent last saw deployed.
+    pub seen_image: Option<&'a str>,
+}
+
 impl Given<'_> {
     fn parts(&self) -> Vec<(String, Value)> {
         let Self { order, payload, .. } = self;
@@ -70,25 +87,73 @@ impl Given<'_> {
         BASE64_STANDARD_NO_PAD.encode(digest(&SHA256, format!("{}{value}", self.salt).as_bytes()))
     }
 
-    /// The first thing given that the node is not proved to have.
-    pub fn unproven(&self, known: &Digests, shown: &InstanceInfo) -> Option<String> {
-        let is_proven = |(name, value): &(String, Value)| match known.0.get(name) {
-            Some(sent) => *sent == Some(self.digest(value)),
-            None => shown.shows(name, value),
+    /// Whether an active node has all that is given. `shown` is its record in Ironic.
+    pub fn compare(
+        &self,
+        known: &Digests,
+        shown: &InstanceInfo,
+        lookups: &Lookups<'_>,
+    ) -> Currency {
+        let (wanted, as_given) =
+            (self.payload.instance_info().unwrap_or_default(), shown.as_given());
+        let literal = |sum: &&str| !is_http(sum);
+        let recorded_sum =
+            as_given.checksum().filter(literal).filter(|_| !known.0.contains_key("image_source"));
+        // Sums of two algorithms say nothing about each other.
+        let sums = lookups
+            .wanted_sum
+            .or(wanted.checksum().filter(literal))
+            .zip(lookups.sent_sum.or(recorded_sum));
+        let has_same_sum =
+            sums.filter(|(a, b)| a.len() == b.len()).map(|(a, b)| a.eq_ignore_ascii_case(b));
+        let has = |name: &str, value: &Value| -> Option<bool> {
+            let (is_source, is_sum) = (name == "image_source", CHECKSUMS.contains(&name));
+            let was_seen_otherwise = lookups
+                .seen_image
+                .is_some_and(|seen| Some(seen) != value.as_str().map(without_secrets).as_deref());
+            match known.0.get(name) {
+                Some(None) => Some(false),
+                _ if is_sum && has_same_sum.is_some() => has_same_sum,
+                Some(Some(sent)) => Some(*sent == self.digest(value)),
+                None if is_source && lookups.is_redirected && !shown.shows(name, value) => {
+                    has_same_sum
+                }
+                None if is_source && was_seen_otherwise => Some(false),
+                None if shown.shows(name, value) || as_given.shows(name, value) => Some(true),
+                None if is_sum || [CONFIG_DRIVE, RESCUE_PASSWORD, DEPLOY_STEPS].contains(&name) => {
+                    None
+                }
+                // Ironic hides some values, and rewrites others that describe an image.
+                None if describes_image(name) => as_given.visible(name).map(|_| false),
+                None => {
+                    (!shown.0.contains_key(name) || shown.visible(name).is_some()).then_some(false)
+                }
+            }
         };
         let mut parts = self.parts();
         parts.sort_by_key(|(name, _)| name != "image_source");
-        let (name, _) = parts.into_iter().find(|part| !is_proven(part))?;
-        Some(match name.as_str() {
-            _ if !known.0.contains_key(&name)
-                && shown.visible(&name).is_none()
-                && !describes_image(&name) =>
-            {
-                format!("nothing shows that it has this {name}")
+        let first = |answer| {
+            let (name, _) = parts.iter().find(|(name, value)| has(name, value) == answer)?;
+            Some(if name == "image_source" { "image" } else { name.as_str() })
+        };
+        match (first(Some(false)), first(None)) {
+            (Some(what), _) => Currency::Behind(format!("it has another {what}")),
+            (None, Some(what)) => {
+                Currency::Unknown(format!("nothing shows that it has this {what}"))
             }
-            "image_source" => "it has another image".into(),
-            _ => format!("it has another {name}"),
-        })
+            _ if known.0.contains_key("image_source") => {
+                Currency::Current("the agent has deployed this image".into())
+            }
+            _ => Currency::Current("Ironic's record has this image".into()),
+        }
+    }
+
+    /// The first thing given that the node is not proved to have.
+    pub fn unproven(&self, known: &Digests, shown: &InstanceInfo) -> Option<String> {
+        match self.compare(known, shown, &Lookups::default()) {
+            Currency::Current(_) => None,
+            other => Some(other.reason().into()),
+        }
     }
 
     /// What is known of the node once the request has succeeded.
@@ -124,6 +189,44 @@ mod tests {
         let info = serde_json::from_value(json!({"image_source": image, "root_gb": 10})).unwrap();
         let config_drive = drive.map(|drive| Secret::new(drive.into()));
         Payload { instance_info: Some(info), config_drive, ..Payload::default() }
+    }
+
+    #[test]
+    fn no_harm_unasked_only_a_node_that_is_known_to_differ_is_behind() {
+        let (old, new) = ("a".repeat(64), "b".repeat(64));
+        let info = serde_json::from_value(
+            json!({"image_source": "http://i/os", "image_checksum": "http://i/SUMS"}),
+        )
+        .unwrap();
+        let payload = &Payload { instance_info: Some(info), ..Payload::default() };
+        let given = Given { order: &Order::plain(Verb::Rebuild), payload, salt: "s" };
+        let plain = || Lookups { wanted_sum: Some(&new), ..Lookups::default() };
+        let record = |source, sum| json!({"image_source": source, "image_os_hash_value": sum});
+        let converted = json!({"image_source": "http://i/os", "image_checksum": null, "image_os_hash_value": old, "image_disk_format": "raw"});
+        for (shown, lookups, expected) in [
+            (record("http://i/os", &new), plain(), "Current"),
+            (record("http://i/os", &old), plain(), "Behind"),
+            (record("http://mirror/os", &new), plain(), "Behind"),
+            (
+                record("http://mirror/os", &new),
+                Lookups { is_redirected: true, ..plain() },
+                "Current",
+            ),
+            (
+                record("http://i/os", &new),
+                Lookups { seen_image: Some("http://i/old"), ..plain() },
+                "Behind",
+            ),
+            (record("http://******@i/os", &new), plain(), "Unknown"),
+            (converted, plain(), "Unknown"),
+        ] {
+            let found = given.compare(
+                &Digests::default(),
+                &serde_json::from_value(shown.clone()).unwrap(),
+                &lookups,
+            );
+            assert!(format!("{found:?}").starts_with(expected), "{shown}: {found:?}");
+        }
     }
 
     #[test]

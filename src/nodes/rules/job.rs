@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::access::Access;
 use super::evidence::Digests;
+use super::procedure::Leg;
 use super::refusal::Refusal;
 use super::undo::{Image, Replacement};
 use super::watchdog::{Prepare, Trouble};
@@ -39,6 +40,9 @@ pub struct Job {
     pub verb: Verb,
     /// A verb that follows once this one has succeeded.
     pub then: Option<Verb>,
+    /// The further verbs of a procedure.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub later: Vec<Leg>,
     /// A call that has to succeed before the verb is sent.
     pub prepare: Option<Prepare>,
     /// Its `instance_info` may have been written.
@@ -202,6 +206,7 @@ impl Job {
             name: node.label().into(),
             verb,
             then: None,
+            later: Vec::new(),
             prepare: None,
             is_prepared: false,
             former: None,
@@ -257,7 +262,9 @@ impl Job {
 
     /// Whether a call may still go out for it, for the first time or again.
     pub fn may_send_more(&self) -> bool {
-        self.then.is_some() || !matches!(self.phase, Phase::Running { .. })
+        self.then.is_some()
+            || !self.later.is_empty()
+            || !matches!(self.phase, Phase::Running { .. })
     }
 
     pub fn tears_down_a_wait(&self) -> bool {
@@ -280,6 +287,7 @@ impl Job {
             Some(Prepare::InstanceInfo) => "set instance_info".into(),
             Some(Prepare::Restore) => "restore instance_info".into(),
             Some(Prepare::EndMaintenance) => "unset maintenance".into(),
+            Some(Prepare::MarkRetired) => "set retired".into(),
             None => self.verb.to_string(),
         }
     }
@@ -574,7 +582,7 @@ impl Job {
     fn note_preparation(&mut self) {
         match self.prepare {
             Some(Prepare::InstanceInfo) => self.is_prepared = true,
-            Some(Prepare::EndMaintenance) => self.is_half_done = true,
+            Some(Prepare::EndMaintenance | Prepare::MarkRetired) => self.is_half_done = true,
             Some(Prepare::Restore) | None => {}
         }
     }
@@ -633,7 +641,7 @@ impl Job {
         let is_exempt = match self.prepare {
             Some(Prepare::EndMaintenance) => self.before.has_same_fault(node),
             Some(Prepare::Restore) => true,
-            Some(Prepare::InstanceInfo) | None => false,
+            Some(Prepare::InstanceInfo | Prepare::MarkRetired) | None => false,
         };
         if !is_exempt && let Some(why) = admission::off_limits(self.verb, node, self.is_named) {
             return unsent(Outcome::Skipped, &why);
@@ -691,7 +699,7 @@ impl Job {
 
     fn follow(&mut self, seen: Seen<'_>, now: Time) -> Next {
         let Some(node) = seen.node else { return self.node_is_gone(seen) };
-        if node.provision_state == State::CleanWait && self.erasure.is_some() {
+        if node.provision_state == State::CleanWait && self.erasure == Some(Erasure::Unknown) {
             self.erasure = Some(Erasure::On);
         }
         // A rollout must not hand a node back to service, or start the next, while it is held.
@@ -711,7 +719,7 @@ impl Job {
             return Next::End(verdict);
         }
         let is_unwiped_offer =
-            node.provision_state == State::Available && self.erasure != Some(Erasure::On);
+            node.provision_state == State::Available && !self.erasure.is_some_and(Erasure::cleans);
         match self.wipe {
             Wipe::Required if is_unwiped_offer && self.then.is_none() => {
                 self.wipe = Wipe::Missing;
@@ -723,8 +731,30 @@ impl Job {
             }
             Wipe::Optional | Wipe::Required => {}
         }
-        let Some(next_verb) = self.then.take() else { return Next::End(verdict) };
-        self.verb = next_verb;
+        // The tear-down of a retired node may end manageable by itself.
+        if self
+            .later
+            .first()
+            .is_some_and(|leg| leg.verb == Verb::Manage && leg.verb.has_reached(node))
+        {
+            self.later.remove(0);
+        }
+        (self.prepare, self.verb) =
+            match self.then.take() {
+                Some(verb) => (None, verb),
+                None if self.later.is_empty() => return Next::End(verdict),
+                None if node.provision_state.is_held() => {
+                    return Next::End(Outcome::Failed.because(
+                        "it has stopped at a hold step, so its further steps are not sent",
+                    ));
+                }
+                None => {
+                    let Leg { prepare, verb } = self.later.remove(0);
+                    (prepare, verb)
+                }
+            };
+        // What the earlier verb has written is not put back.
+        (self.is_prepared, self.has_changed) = (false, self.has_changed || self.is_prepared);
         self.is_half_done = true;
         self.unclear_calls = 0;
         self.phase = Phase::Ready { at: now };

@@ -4,6 +4,7 @@ use super::case::Case;
 use super::cause::{self, Remedy};
 use super::steps::Cleaning;
 use super::watchdog::{Prepare, Repair};
+use crate::model::cleaning::Expectation;
 use crate::model::diagnosis::Symptom;
 use crate::model::erasure::Erasure;
 use crate::model::order::Recovery;
@@ -118,11 +119,16 @@ fn why_unwiped(case: Case<'_>) -> Option<&'static str> {
         && (case.node.target_provision_state != Some(State::Available)
             || case.steps.is_some_and(|steps| steps.cleaning == Cleaning::Chosen));
     match case.erasure {
-        Erasure::Off => Some("automated cleaning is off. Erase it with `pointsman node clean`"),
+        Erasure::Off => Some(
+            "automated cleaning is off, or has no erase step. Erase it with `pointsman node clean`",
+        ),
         Erasure::Unknown if was_manual => {
             Some("a manual cleaning failed. Recover it without --to, and repeat that")
         }
-        Erasure::On | Erasure::Unknown => None,
+        Erasure::MetadataOnly if case.settings.expect_cleaning == Some(Expectation::Full) => Some(
+            "automated cleaning erases only the partition tables. Erase it with `pointsman node clean`",
+        ),
+        _ => None,
     }
 }
 
@@ -130,6 +136,9 @@ fn why_unwiped(case: Case<'_>) -> Option<&'static str> {
 pub fn describe(repair: Repair, erasure: Erasure) -> String {
     let step = |verb: Verb| match (verb, erasure) {
         (Verb::Undeploy | Verb::Provide, Erasure::On) => format!("{verb} (wipes the disks)"),
+        (Verb::Undeploy | Verb::Provide, Erasure::MetadataOnly | Erasure::OtherSteps) => {
+            format!("{verb} ({erasure})")
+        }
         (Verb::Undeploy | Verb::Provide, _) => {
             format!("{verb} (wipes the disks, or else the node is taken back to manageable)")
         }

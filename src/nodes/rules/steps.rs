@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use crate::model::erasure::{AutomatedCleaning, Erasure};
 use crate::model::{Node, State};
 use crate::time::Time;
 
@@ -19,9 +20,12 @@ pub struct Steps {
     pub booted: Option<Time>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Step {
     pub name: Box<str>,
+    pub interface: Box<str>,
+    /// Ironic only notes an abort of this step, and acts on it once the step has ended.
+    pub ignores_abort: bool,
     /// Its place in the list, since a step may be listed twice.
     pub index: Option<u64>,
 }
@@ -74,7 +78,7 @@ impl Steps {
     pub fn provide_repeats_wipe(
         &self,
         node: &Node,
-        by_default: Option<bool>,
+        by_default: Option<AutomatedCleaning>,
         ironic_now: Time,
     ) -> bool {
         let has_just_failed =
@@ -83,6 +87,7 @@ impl Steps {
         let target_is_reliable = node.last_error.as_deref().is_some_and(|error| {
             !error.contains("can't be resumed by conductor") && !error.contains("take over")
         });
+        let erasure = Erasure::of(node, by_default);
         let was_automated = match self.cleaning {
             Cleaning::Automated => true,
             Cleaning::Chosen => false,
@@ -90,7 +95,7 @@ impl Steps {
         };
         was_automated
             && node.target_provision_state == Some(State::Available)
-            && node.automated_clean.or(by_default).unwrap_or(has_just_failed)
+            && (erasure.cleans() || erasure == Erasure::Unknown && has_just_failed)
             && !node.retired
     }
 }

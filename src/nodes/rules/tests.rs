@@ -157,7 +157,7 @@ fn no_harm_unasked_repairs_never_undeploy_an_active_node_or_skip_a_wipe() {
         let observed = Observed { orphaned_for: Duration::MAX, ..Observed::default() };
         let trouble = watchdog::diagnose(node, observed, second(1_000_000), &settings.watchdog)?;
         let steps = Steps { cleaning: Cleaning::Automated, ..Steps::default() };
-        let will_wipe = steps.provide_repeats_wipe(node, Some(true), second(2));
+        let will_wipe = steps.provide_repeats_wipe(node, Some(site(true)), second(2));
         watchdog::repair(node, &trouble, will_wipe, 110.into(), &settings.watchdog)
             .map(|it| (it.prepare, it.verb, it.then))
     };
@@ -295,11 +295,11 @@ fn no_harm_unasked_a_cleaning_is_repeated_only_on_evidence_that_the_same_wipe_wi
             ..node(State::CleanFailed)
         };
         let steps = Steps { cleaning, ..Steps::default() };
-        let found = steps.provide_repeats_wipe(&failed, by_default, second(2));
+        let found = steps.provide_repeats_wipe(&failed, by_default.map(site), second(2));
         // The conductor's setting may have changed since an old failure.
         let is_known = by_default.or(of_node).is_some();
         assert_eq!(
-            steps.provide_repeats_wipe(&failed, by_default, second(999)),
+            steps.provide_repeats_wipe(&failed, by_default.map(site), second(999)),
             is_repeated && is_known
         );
         assert_eq!(found, is_repeated, "{cleaning:?} {error:?} {by_default:?} {of_node:?}");
@@ -310,7 +310,7 @@ fn no_harm_unasked_a_cleaning_is_repeated_only_on_evidence_that_the_same_wipe_wi
 fn good_news_is_true_a_step_is_timed_though_heartbeats_renew_the_time_stamp() {
     let waiting = Node { provision_updated_at: Some(second(9000)), ..node(State::CleanWait) };
     let trouble = |name: &str, minutes| {
-        let step = Step { name: name.into(), index: Some(0) };
+        let step = Step { name: name.into(), index: Some(0), ..Step::default() };
         let step = Some((&step, Duration::from_mins(minutes)));
         let observed = Observed { step, ..Observed::default() };
         watchdog::diagnose(&waiting, observed, second(9001), &config::Watchdog::default())
@@ -359,4 +359,9 @@ fn our_own_rolled_back_call_is_not_taken_for_another_clients_move() {
     assert_eq!(sees(&mut job, &rolled_back, 12), Next::Send);
     let moved = Node { provision_updated_at: Some(second(13)), ..rolled_back };
     assert_eq!(outcome(sees(&mut job, &moved, 14)), Some(Outcome::Skipped));
+}
+
+fn site(is_on: bool) -> crate::model::erasure::AutomatedCleaning {
+    let steps = crate::model::erasure::Erasure::On;
+    crate::model::erasure::AutomatedCleaning { is_on, steps, skips_read_only: false }
 }

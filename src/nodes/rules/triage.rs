@@ -3,9 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::advice::{self, NextStep};
+use super::advice::{self, NextStep, Nodes};
 use super::case::Case;
-use super::cause::{self, Cause, Remedy};
+use super::cause::{self, Cause};
+use crate::call::fingerprint;
+use crate::limits;
 use crate::model::Node;
 use crate::model::diagnosis::{Fact, Group, Shared, Symptom, Tool};
 use crate::outcome::Advice;
@@ -35,8 +37,8 @@ pub fn group<'a>(cases: impl Iterator<Item = Case<'a>>, tool: &Tool) -> Vec<Grou
             healthy.push(case.node);
             continue;
         };
-        let kind_of_error = (cause.remedy == Remedy::Unknown).then(|| signature(case));
-        let key = (cause.id, case.is_acknowledged(), case.persons_reason(), kind_of_error);
+
+        let key = (cause.id, case.is_acknowledged(), case.persons_reason(), cause.signature(case));
         unwell.entry(key).or_insert((cause, Vec::new())).1.push(case);
     }
     let mut groups: Vec<_> = unwell.into_values().collect();
@@ -53,41 +55,57 @@ fn describe(cause: &Cause, mut cases: Vec<Case<'_>>, healthy: &[&Node], tool: &T
     for case in &cases {
         *states.entry(case.node.provision_state.to_string()).or_default() += 1;
     }
+    let (advice, selections) = advise(cause, &cases, tool);
     Group {
         cause: cause.id.into(),
-        summary: cause.summary.into(),
+        summary: cause.summary_for(cases[0]).into(),
         acknowledged: cases[0].is_acknowledged(),
         nodes: cases.iter().map(|case| case.node.label().into()).collect(),
         states,
         since: cases.iter().filter_map(|case| case.since()).min(),
         evidence: facts(cases[0]),
         shared: shared(&cases, healthy),
-        advice: advise(cause, &cases, tool),
+        advice,
+        selections,
     }
 }
 
-/// The cause's advice, and then each step with the nodes that need it.
-pub fn advise(cause: &Cause, cases: &[Case<'_>], tool: &Tool) -> Vec<Advice> {
+/// The cause's advice, and then each step with the nodes that need it. Also returns the selections
+/// that stand for long lists of nodes in those commands.
+pub fn advise(
+    cause: &Cause,
+    cases: &[Case<'_>],
+    tool: &Tool,
+) -> (Vec<Advice>, BTreeMap<String, Vec<String>>) {
     // Nodes that need the same steps share their commands, which then stay in order.
     let mut paths: Vec<(Vec<NextStep>, Vec<&str>)> = Vec::new();
     for case in cases {
-        let (steps, name) = (advice::next_steps(*case), advice::shell_name(case.node));
+        let (steps, name) = (advice::next_steps(*case, cause), advice::shell_name(case.node));
         match paths.iter_mut().find(|(other, _)| *other == steps) {
             Some((_, nodes)) => nodes.push(name),
             None => paths.push((steps, vec![name])),
         }
     }
-    let mut advice = vec![Advice::say(cause.advice)];
+    let (mut advice, mut selections) =
+        (vec![Advice::say(cause.advice_for(cases[0]))], BTreeMap::new());
     for (steps, nodes) in &paths {
         let first = advice.len();
-        advice.extend(steps.iter().map(|step| step.for_nodes(nodes, tool)));
+        // The key follows from the trouble and its steps, so it never selects nodes that need other steps.
+        let digest = fingerprint(&format!("{:?} {steps:?}", cause.signature(cases[0])));
+        let key = format!("{}-{:06x}", cause.id, digest >> 40);
+        let is_long = nodes.len() > limits::NAMES_IN_COMMAND && !steps.is_empty();
+        let listed = if is_long { Nodes::Selection(&key) } else { Nodes::Named(nodes) };
+        advice.extend(steps.iter().map(|step| step.for_nodes(listed, tool)));
+        if is_long {
+            selections.insert(key, nodes.iter().map(|name| (*name).into()).collect());
+        }
         // Where a group's nodes take different paths, each path says whose it is.
         if paths.len() > 1 && !steps.is_empty() {
             let heading = format!("For {}:", some_of(nodes, nodes.len(), 3));
             advice.insert(first, Advice::say(&heading));
         }
     }
-    advice
+    (advice, selections)
 }
 
 fn shared<'a>(cases: &[Case<'a>], healthy: &[&Node]) -> Vec<Shared> {
@@ -118,26 +136,4 @@ fn shared<'a>(cases: &[Case<'a>], healthy: &[&Node]) -> Vec<Shared> {
 /// Whether a value that `count` of so many healthy nodes have sets a group apart from them.
 pub fn is_rare(count: usize, healthy: usize) -> bool {
     2 * count < healthy
-}
-
-/// The node's error without what differs from node to node: its name, ids, addresses and times. A
-/// number of up to three digits that stands alone stays, since it may be a status or an exit code.
-fn signature(case: Case<'_>) -> String {
-    let error = case.error().unwrap_or_default();
-    let is_separator = |c: char| c.is_whitespace() || "'\"(),=[]{}".contains(c);
-    let words: Vec<&str> =
-        error.split(is_separator).map(|word| word.trim_end_matches(['.', ':', ';'])).collect();
-    let keeps = |(index, word): &(usize, &&str)| {
-        let next = words.get(index + 1).copied().unwrap_or_default();
-        let is_duration =
-            ["sec", "min", "ms", "attempt", "tries"].iter().any(|unit| next.starts_with(unit));
-        let is_code = word.len() <= 3 && word.chars().all(|c| c.is_ascii_digit()) && !is_duration;
-        let is_address =
-            word.contains("://") || word.matches(':').count() > 1 || word.matches('.').count() > 1;
-        let is_id = word.contains(|c: char| c.is_ascii_digit())
-            || **word == case.node.label()
-            || word.starts_with("/dev/");
-        !word.is_empty() && (is_code || !is_address && !is_id)
-    };
-    words.iter().enumerate().filter(keeps).map(|(_, word)| *word).collect::<Vec<_>>().join(" ")
 }

@@ -108,6 +108,7 @@ pub enum Prepare {
     Restore,
     /// Ends the maintenance that Ironic itself set when cleaning failed.
     EndMaintenance,
+    MarkRetired,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

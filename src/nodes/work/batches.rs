@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::api::{Failure, NodeResult};
 use crate::engine::Context;
 use crate::limits;
+use crate::model::Verb;
 use crate::model::order::Order;
 use crate::model::rollout::Limits;
 use crate::outcome::Outcome;
@@ -37,6 +38,16 @@ pub struct Batch {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub undoes: Option<u64>,
 
+    /// A salted digest of the group of `apply` that it carries out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declared: Option<u64>,
+    /// The command that ran it has ended, so nothing of it moves until a command asks for it again.
+    #[serde(default)]
+    pub is_dormant: bool,
+    /// Why a node could not be marked as out of service, if one could not.
+    #[serde(default)]
+    pub unmarked: Option<String>,
+
     /// Why it takes no more nodes.
     pub stopped: Option<String>,
     /// Who has paused it, in words, and since when. A rollout's other pauses follow from its rows.
@@ -44,6 +55,8 @@ pub struct Batch {
     /// A person has resumed it at the pause after its canary.
     #[serde(default)]
     pub is_canary_approved: bool,
+    #[serde(default)]
+    pub resumes: u64,
     pub retried_as: Option<u64>,
 
     /// Results are numbered as they come, and a node has one for each attempt.
@@ -53,9 +66,11 @@ pub struct Batch {
     /// Since it began, or was last resumed.
     pub failures: u32,
     pub last_result: Option<Time>,
-    /// How long its last node took, from its start to its success.
+    /// How long its last nodes took, from their start to their success.
     pub node_time: Option<Duration>,
 }
+
+const COMMAND_ENDED: &str = "the command that ran it has ended";
 
 fn result_key(batch: u64, number: u64) -> String {
     format!("{}/{}", numbered(batch), numbered(number))
@@ -76,9 +91,13 @@ impl Batch {
             skips_preflight: false,
             secrets: BTreeSet::new(),
             undoes: None,
+            declared: None,
+            is_dormant: false,
+            unmarked: None,
             stopped: None,
             paused: None,
             is_canary_approved: false,
+            resumes: 0,
             retried_as: None,
             results: 0,
             succeeded: 0,
@@ -91,6 +110,24 @@ impl Batch {
     /// When what it has not sent is dropped.
     pub fn expires(&self) -> Time {
         self.created + self.lifetime
+    }
+
+    /// How long a node is taken to need, to decide whether it fits in a window.
+    pub fn expected_node_time(&self) -> Duration {
+        self.node_time
+            .or(self.limits.as_ref().and_then(|limits| limits.boot_time))
+            .unwrap_or_default()
+    }
+
+    /// Ends the pause of a batch whose command had ended, and no other.
+    pub fn wake(&mut self) {
+        self.is_dormant = false;
+        self.paused.take_if(|(why, _)| why == COMMAND_ENDED);
+    }
+
+    /// Whether `apply` has to wait for a person before it sends this group out again.
+    pub fn has_ended_badly(&self) -> bool {
+        self.stopped.is_some() || self.failures > 0
     }
 
     /// Stores a result. The batch has to be stored after it.
@@ -166,6 +203,24 @@ impl Batches {
         self.0.values()
     }
 
+    pub fn is_dormant(&self, id: u64) -> bool {
+        self.0.get(&id).is_some_and(|batch| batch.is_dormant)
+    }
+
+    pub fn put_to_sleep(&mut self, id: u64, has_work: bool, context: &mut Context) {
+        self.update(id, context, |batch, context| {
+            batch.is_dormant = true;
+            if has_work && batch.stopped.is_none() {
+                batch.paused.get_or_insert((COMMAND_ENDED.into(), context.now));
+            }
+        });
+    }
+
+    /// How long a node took in the last rollout of this verb.
+    pub fn last_node_time(&self, verb: Verb) -> Option<Duration> {
+        self.all().rev().filter(|batch| batch.order.verb == verb).find_map(|batch| batch.node_time)
+    }
+
     /// The batch and its retries, oldest first.
     pub fn with_retries(&self, id: u64) -> impl Iterator<Item = &Batch> {
         std::iter::successors(self.0.get(&id), |earlier| self.0.get(&earlier.retried_as?))
@@ -193,7 +248,13 @@ impl Batches {
     pub fn prune(&mut self, is_open: impl Fn(u64) -> bool, context: &mut Context) {
         let mut results: u64 = self.all().map(|batch| batch.results).sum();
         while self.0.len() > limits::BATCHES || results > limits::BATCH_RESULTS {
-            let oldest = self.0.keys().take(self.0.len() - 1).copied().find(|id| !is_open(*id));
+            // To forget a group's failure would let `apply` send it out again.
+            let halts_group = |it: &Batch| it.declared.is_some() && it.has_ended_badly();
+            let oldest = self
+                .all()
+                .take(self.0.len() - 1)
+                .find(|it| !is_open(it.id) && !halts_group(it))
+                .map(|it| it.id);
             let Some(batch) = oldest.and_then(|id| self.0.remove(&id)) else { return };
             for number in 0..batch.results {
                 context.store.remove(Kind::Result, &result_key(batch.id, number));

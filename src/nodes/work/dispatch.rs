@@ -10,7 +10,7 @@ use crate::call::CallResult;
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::hold::Hold;
 use crate::model::Verb;
-use crate::model::order::{Order, Payload};
+use crate::model::order::Payload;
 use crate::nodes::Done;
 use crate::nodes::fleet::cache::Lookup;
 use crate::nodes::fleet::machines;
@@ -169,6 +169,7 @@ impl<'a> Dispatch<'a> {
     fn is_halted(&self, job: &Job) -> bool {
         match job.clearance {
             _ if job.ending.is_some() => false,
+            _ if self.lane.batches.is_dormant(job.batch) => true,
             Some(_) => {
                 !job.is_half_done
                     && Progress::of(self.view(), job.batch).is_some_and(|it| it.pause().is_some())
@@ -284,13 +285,14 @@ impl<'a> Dispatch<'a> {
     /// Stores the job as sending, and hands its call to a worker.
     fn send(&mut self, job: Job) -> Option<()> {
         let node = &self.lane.cache.find(&job.node)?.node;
-        // A verb that only prepares for the batch's own takes none of its arguments.
-        let (order, payload) = match self.lane.batches.get(job.batch).ok()? {
-            batch if batch.order.verb == job.verb => {
-                (batch.order.clone(), payloads::of_job(&job, node, self.context)?)
-            }
-            _ => (Order::plain(job.verb), Payload::default()),
+        let asked = &self.lane.batches.get(job.batch).ok()?.order;
+        // A verb that only prepares for the batch's own takes none of its secrets.
+        let payload = if asked.verb == job.verb {
+            payloads::of_job(&job, node, self.context)?
+        } else {
+            Payload::default()
         };
+        let order = asked.for_verb(job.verb);
         let given = Given { order: &order, payload: &payload, salt: &self.lane.salt };
         let standing = machines::standing(&job.node, self.context);
         let digests = given.after_success(standing.digests(node));
@@ -317,6 +319,7 @@ impl<'a> Dispatch<'a> {
                 ironic.write_instance_info(&job.node, &former.reversal(&changes))
             }
             Some(Prepare::EndMaintenance) => ironic.end_maintenance(&job.node),
+            Some(Prepare::MarkRetired) => ironic.mark_retired(&job.node),
             None => ironic.send(&job.node, &order, &payload),
         };
         self.lane

@@ -4,6 +4,7 @@ use super::results;
 use crate::api::NodeResult;
 use crate::engine::{Context, Notice};
 use crate::model::Verb;
+use crate::nodes::fleet::lives;
 use crate::nodes::fleet::machines::LastFailure;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::rows::{self, Row};
@@ -13,7 +14,15 @@ use crate::outcome::{Outcome, Verdict};
 
 /// A plain job's end is its node's result. After a rollout's job, the machine's downtime goes on.
 pub fn end_jobs(lane: &mut Owners, verdicts: Vec<(u64, Verdict)>, context: &mut Context) {
-    for (job, verdict) in lane.jobs.finish(verdicts, context) {
+    for (job, mut verdict) in lane.jobs.finish(verdicts, context) {
+        if verdict.outcome == Outcome::Succeeded
+            && matches!(job.verb, Verb::Undeploy | Verb::Provide | Verb::Clean)
+        {
+            let life = lives::life(&job.node, context).unwrap_or_default();
+            verdict.reason.extend(
+                life.cleaning_at(job.before.moved_at).map(|watched| format!("; {watched}")),
+            );
+        }
         lane.machines.note_job(&job, verdict.outcome, context);
         if job.clearance.is_none() {
             let has_booted = job.verb.boots() && verdict.outcome == Outcome::Succeeded;

@@ -4,17 +4,7 @@ use crate::engine::Context;
 use crate::model::Node;
 use crate::model::order::Payload;
 use crate::nodes::rules::job::Job;
-use crate::store::{self, Kind};
-
-/// The salt of this agent's digests, made at its first use.
-pub fn salt(context: &mut Context) -> Result<String, store::Error> {
-    if let Some(salt) = context.store.get(Kind::Agent, "salt")? {
-        return Ok(salt);
-    }
-    let salt = format!("{:032x}", context.random.u128(..));
-    context.store.put(Kind::Agent, "salt", &salt);
-    Ok(salt)
-}
+use crate::store::Kind;
 
 /// What the job's node is sent. `None` if the state file has lost it.
 pub fn of_job(job: &Job, node: &Node, context: &Context) -> Option<Payload> {

@@ -9,6 +9,7 @@ use crate::hold::Hold;
 use crate::model::Verb;
 use crate::nodes::rollout::rows;
 use crate::nodes::rollout::rules::table::Phase as RowPhase;
+use crate::nodes::rollout::rules::table::{Deferral, Opening};
 use crate::nodes::rollout::state::{Progress, State};
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::view::View;
@@ -70,7 +71,7 @@ pub fn report(
     let (paused, blocked) = match progress.as_ref().map(Progress::state) {
         Some(State::Paused(why)) => (Some(why), None),
         Some(State::Blocked(why)) => (None, Some(why)),
-        Some(State::Running | State::Ended) => (None, None),
+        Some(State::Running | State::Resting | State::Ended) => (None, None),
         None => (batch.paused.clone().map(|(why, _)| why), None),
     };
     let hooks = batch.limits.as_ref().and_then(|limits| limits.options.hooks.as_deref());
@@ -93,11 +94,12 @@ pub fn report(
         way_on: paused.as_ref().or(blocked.as_ref()).map(|_| way_on(view, id, blocked.is_some())),
         paused,
         blocked,
+        unmarked: batch.unmarked.clone(),
         secrets: batch.secrets.clone(),
         retried_as: batch.retried_as,
         pending: count_pending(view, id),
         under_way: progress.as_ref().map_or_else(
-            || own_jobs.filter(|job| is_under_way(job)).count(),
+            || own_jobs.filter(|job| is_under_way(job) && !batch.is_dormant).count(),
             Progress::count_under_way,
         ),
         seconds_left: progress.as_ref().and_then(Progress::time_left).map(|time| time.as_secs()),
@@ -209,24 +211,36 @@ pub fn list(view: View<'_>, limit: usize, context: &Context) -> Result<Vec<Batch
         .collect()
 }
 
-/// The batches that cannot go on without a person.
-pub fn halts(view: View<'_>) -> Vec<Finding> {
+/// The batches that cannot go on without a person, and the nodes that have put theirs off for long.
+pub fn halts(view: View<'_>, now: Time) -> Vec<Finding> {
     let open: BTreeSet<u64> = view.rows.ids().chain(view.jobs.batches()).collect();
     let finding = |id: u64| {
         let batch = view.batches.get(id).ok()?;
         let (kind, word, why) = match Progress::of(view, id).map(|progress| progress.state()) {
             Some(State::Paused(why)) => (FindingKind::BatchPaused, "paused", why),
             Some(State::Blocked(why)) => (FindingKind::BatchBlocked, "blocked", why),
-            Some(State::Running | State::Ended) => return None,
+            Some(State::Running | State::Resting | State::Ended) => return None,
             None => (FindingKind::BatchPaused, "paused", batch.paused.clone()?.0),
         };
         let (verb, left) = (batch.order.verb, count_pending(view, id));
         let way_on = way_on(view, id, kind == FindingKind::BatchBlocked);
         let message = format!("its {verb} is {word} with {left} nodes left, as {why}; {way_on}");
         let since = batch.paused.as_ref().map(|(_, since)| *since).or(batch.last_result);
-        Some(Finding::new(kind, &format!("batch {id}"), message, since.or(Some(batch.created))))
+        let finding =
+            Finding::new(kind, &format!("batch {id}"), message, since.or(Some(batch.created)));
+        Some(Finding { variant: (batch.resumes > 0).then_some(batch.resumes), ..finding })
     };
-    open.into_iter().filter_map(finding).collect()
+    let mut findings: Vec<Finding> = open.into_iter().filter_map(finding).collect();
+    for (id, table) in view.rows.ids().filter_map(|id| Some((id, view.rows.table(id)?))) {
+        let is_overdue = |(_, it): &(_, Deferral)| {
+            table.opening() == Opening::Now && now - it.since >= view.settings.max_deferral
+        };
+        findings.extend(table.deferrals().filter(is_overdue).map(|(uuid, deferral)| {
+            let message = format!("its before hook keeps saying \"not now\" to batch {id}; end its work, or `pointsman node cancel` it");
+            Finding::new(FindingKind::Deferred, view.name(uuid), message, Some(deferral.since))
+        }));
+    }
+    findings
 }
 
 /// The batches that have lately failed on nodes which are not mended yet. Newest first.

@@ -26,6 +26,7 @@ fn node(name: &str, cause: &str) -> Finding {
 fn receiver() -> Notify {
     Notify {
         name: "chat".into(),
+        is_named: true,
         destination: Destination::Command(Secret::new(Vec::new())),
         kinds: [Topic::Nodes, Topic::Batches].into(),
         delay: Duration::from_secs(5),
@@ -50,7 +51,7 @@ fn status(now: Time, findings: &[Finding], error: Option<&str>) -> Status {
 }
 
 /// By an agent that has swept since its start.
-fn observe(status: &Status, routers: Repairs) -> Observation {
+fn observe(status: &Status, routers: Repairs) -> Observation<'_> {
     Observer { nodes_seen_since: Some(at(0)) }.observe(status, routers, &Watchdog::default())
 }
 
@@ -82,7 +83,7 @@ impl Scene {
 }
 
 #[test]
-fn a_storm_is_sent_together_and_neither_a_blip_nor_a_latecomer_is_news() {
+fn a_storm_is_sent_together_a_blip_is_no_news_and_latecomers_are_gathered() {
     let mut scene = Scene::default();
     scene.pass(3, &[node("a", "blip")], None);
     scene.pass(3, &[node("a", "bmc")], None);
@@ -90,12 +91,33 @@ fn a_storm_is_sent_together_and_neither_a_blip_nor_a_latecomer_is_news() {
     scene.pass(3, &storm, None);
     assert_eq!(scene.deliver(), ["New bmc 2", "New image 1"]);
     storm.push(node("d", "bmc"));
-    scene.pass(60, &storm, None);
-    scene.pass(3, &[], None);
-    scene.pass(60, &storm[2..], None);
+    scene.pass(30, &storm, None);
     assert_eq!(scene.deliver(), [""; 0]);
+    storm.push(node("e", "bmc"));
+    scene.pass(40, &storm, None);
+    assert_eq!(scene.deliver(), ["New bmc 2"]);
+    scene.pass(3, &[], None);
+    scene.pass(60, &storm[1..], None);
+    assert_eq!(scene.deliver(), [""; 0]);
+    // The first node was mended, and fails again.
+    scene.pass(7, &storm, None);
+    assert_eq!(scene.deliver(), ["New bmc 1"]);
     scene.pass(6, &[], None);
-    assert_eq!(scene.deliver(), ["Cleared bmc 2", "Cleared image 1"]);
+    assert_eq!(scene.deliver(), ["Cleared bmc 4", "Cleared image 1"]);
+}
+
+#[test]
+fn each_different_error_and_each_new_pause_is_told() {
+    let mut scene = Scene::default();
+    let unknown = |name, variant| Finding { variant: Some(variant), ..node(name, "other_error") };
+    let pause = |variant| Finding {
+        variant,
+        ..Finding::new(FindingKind::BatchPaused, "batch 1", String::new(), None)
+    };
+    scene.pass(6, &[unknown("a", 1), unknown("b", 2), pause(None)], None);
+    assert_eq!(scene.deliver(), ["New batch_paused 1", "New other_error 1", "New other_error 1"]);
+    scene.pass(6, &[unknown("a", 1), unknown("b", 2), pause(Some(1))], None);
+    assert_eq!(scene.deliver(), ["New batch_paused 1"]);
 }
 
 #[test]

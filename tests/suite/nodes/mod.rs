@@ -1,10 +1,13 @@
 //! Bare-metal nodes, end to end.
 
 mod admission;
+mod apply;
 mod batches;
 mod boots;
 mod conductors;
+mod no_daemon;
 mod once;
+mod records;
 mod rollouts;
 mod safety;
 mod standing;

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::task::{Task, TaskEnd};
 use crate::config::{self, Hook};
 use crate::limits;
+use crate::model::currency::Versions;
 use crate::model::image::ImageChange;
 use crate::model::ready::Probe;
 use crate::model::rollout::HookRun;
@@ -57,6 +58,10 @@ pub enum Stage {
 #[serde(default)]
 pub struct Checks {
     pub asks_bmc: bool,
+    /// The mark has yet to be written.
+    pub needs_mark: bool,
+    /// The versions that the node has yet to report.
+    pub firmware: Option<Versions>,
     /// The name of a `[hooks]` section.
     pub hooks: Option<String>,
     pub probe: Option<Probe>,
@@ -118,6 +123,9 @@ pub struct Downtime {
     /// Since the fault the node has been seen down, or a person has asked for another try.
     pub may_be_mended: bool,
     pub is_bmc_unchecked: bool,
+    /// Its `before` hook has said "not now".
+    #[serde(default)]
+    pub is_deferred: bool,
     /// `batch undo` has an image to go back to.
     pub can_undo: bool,
     /// The last lines of the last hook that wrote any, or of the one that failed.
@@ -205,6 +213,7 @@ impl Downtime {
             fault: None,
             may_be_mended: false,
             is_bmc_unchecked: false,
+            is_deferred: false,
             output: Vec::new(),
         };
         match earlier {
@@ -351,6 +360,7 @@ impl Downtime {
             Stage::AskingBmc if planned.asks_bmc => return Next::Run(Task::AskBmc, Duration::ZERO),
             Stage::AskingBmc => self.stage = Stage::Draining,
             Stage::Draining if self.verdict.is_some() => self.stage = self.way_back(now),
+            Stage::Draining if planned.needs_mark => return Next::Run(Task::Mark, Duration::ZERO),
             Stage::Draining => match hook_task(planned.hooks, Hook::Before, settings, tries) {
                 Some(task) => return task,
                 None => self.note_drain(settings, Stage::Changing),
@@ -407,6 +417,9 @@ impl Downtime {
                 }
                 (None, _) => self.stage = Stage::Checking,
             },
+            Stage::Checking if let Some(versions) = self.checks.firmware.clone() => {
+                return Next::Run(Task::CheckFirmware(versions), Duration::ZERO);
+            }
             Stage::Checking => match hook_task(hooks, Hook::Check, settings, tries) {
                 Some(task) => return task,
                 None => self.note_proof(),
@@ -498,6 +511,18 @@ impl Downtime {
             return;
         }
         tries.spent += took + delay;
+        if let Some(planned) =
+            self.planned.as_mut().filter(|it| stage == Stage::Draining && it.needs_mark)
+        {
+            // A mark that cannot be written does not hold the rollout up.
+            tries.unclear += 1;
+            planned.needs_mark =
+                matches!(end, TaskEnd::Unclear(_)) && tries.unclear < limits::MARK_TRIES;
+            if !planned.needs_mark {
+                tries.begin_stage();
+            }
+            return;
+        }
         match end {
             TaskEnd::Ran(run) => self.take_run(run, tries, settings, now),
             TaskEnd::Unclear(why) => {
@@ -541,6 +566,17 @@ impl Downtime {
             }
             (Stage::Draining, None) if self.verdict.is_none() => self.stage = Stage::Changing,
             (Stage::Draining, None) => self.stage = self.way_back(now),
+            (Stage::Draining, Some(_)) if run.is_deferred => {
+                // The hook has left the node untouched. A drain from an earlier attempt still stands.
+                if self.fault.is_none() && !self.is_unproven {
+                    self.drained_by.pop();
+                }
+                self.is_deferred = self.verdict.is_none();
+                self.verdict.get_or_insert(
+                    Outcome::Cancelled.because("its before hook has said \"not now\""),
+                );
+                self.stage = self.way_back(now);
+            }
             (Stage::Draining, Some(error)) => {
                 self.fail(failure(Hook::Before, error), Some(Hook::Before));
             }
@@ -561,6 +597,18 @@ impl Downtime {
                         );
                         self.fail(reason, Some(Hook::Check));
                     }
+                }
+            }
+            (Stage::Checking, None) if self.checks.firmware.is_some() => {
+                self.checks.firmware = None;
+                tries.begin_stage();
+            }
+            (Stage::Checking, Some(error)) if self.checks.firmware.is_some() => {
+                if !has_time(settings.settle_time) {
+                    self.fail(
+                        format!("the new firmware is not installed: {error}"),
+                        Some(Hook::Check),
+                    );
                 }
             }
             (Stage::Checking, None) => self.note_proof(),
@@ -701,7 +749,7 @@ impl Checks {
     /// The checks for a node that has not had the rollout's change: any version will do.
     fn without_expectations(&self) -> Self {
         let probe = self.probe.clone().map(|probe| Probe { text: None, ..probe });
-        Self { probe, awaits_silence: false, soak: None, ..self.clone() }
+        Self { probe, awaits_silence: false, soak: None, firmware: None, ..self.clone() }
     }
 
     pub fn sees_boot(&self, settings: &config::Nodes) -> bool {

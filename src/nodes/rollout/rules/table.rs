@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::hold::Hold;
 use crate::model::rollout::{Groups, Limits, Options};
 use crate::text::some_of;
+use crate::time::Time;
 
 /// A row that has ended is a result of its batch. While a row is `Started`, its machine's
 /// [`super::downtime::Downtime`] says how far it has come.
@@ -49,6 +50,28 @@ pub struct Table {
     heads: BTreeSet<(Place, Option<usize>)>,
     started: BTreeSet<Arc<str>>,
     failed: BTreeSet<Arc<str>>,
+    deferrals: BTreeMap<Arc<str>, Deferral>,
+    /// The time of the last turn, and what the windows allowed then.
+    now: Time,
+    opening: Opening,
+}
+
+/// A row whose `before` hook has said "not now".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deferral {
+    pub since: Time,
+    /// When it is asked again.
+    pub until: Time,
+}
+
+/// When the windows next let a node start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Opening {
+    #[default]
+    Now,
+    At(Time),
+    /// No window is long enough for a node.
+    Never,
 }
 
 /// What the table needs to know of its batch and of the fleet.
@@ -120,6 +143,49 @@ impl Table {
             heads,
             started,
             failed,
+            deferrals: BTreeMap::new(),
+            now: Time::default(),
+            opening: Opening::Now,
+        }
+    }
+
+    pub fn begin_turn(&mut self, now: Time, opening: Opening) {
+        (self.now, self.opening) = (now, opening);
+    }
+
+    pub fn opening(&self) -> Opening {
+        self.opening
+    }
+
+    pub fn defer(&mut self, uuid: &str, deferral: Deferral) {
+        self.deferrals.insert(uuid.into(), deferral);
+    }
+
+    /// The rows that have said "not now", and that have not been drained since.
+    pub fn deferrals(&self) -> impl Iterator<Item = (&str, Deferral)> {
+        self.deferrals.iter().map(|(uuid, deferral)| (&**uuid, *deferral))
+    }
+
+    pub fn end_deferral(&mut self, uuid: &str) {
+        self.deferrals.remove(uuid);
+    }
+
+    pub fn deferral(&self, uuid: &str) -> Option<Deferral> {
+        self.deferrals.get(uuid).copied()
+    }
+
+    /// Whether it is too early to ask the row's hook again.
+    pub fn is_deferred(&self, uuid: &str) -> bool {
+        self.deferral(uuid).is_some_and(|deferral| self.now < deferral.until)
+    }
+
+    /// The turn of a row that lets the others go first. With `--by`, it has to stay with its group.
+    pub fn place_behind(&self, place: Place) -> Place {
+        let turns = self.rows.values().map(|(Place::First(turn) | Place::Repeat(turn), _)| *turn);
+        if self.limits.options.by.is_some() {
+            place
+        } else {
+            Place::First(turns.max().unwrap_or(0) + 1)
         }
     }
 
@@ -142,6 +208,10 @@ impl Table {
         }
         self.started.remove(&uuid);
         self.failed.remove(&uuid);
+        if row.is_none_or(|(_, phase)| phase == Phase::Failed) {
+            self.deferrals.remove(&uuid);
+        }
+
         if let Some((place, phase)) = row {
             self.rows.insert(Arc::clone(&uuid), (place, phase));
             match phase {

@@ -3,6 +3,7 @@
 use crate::call::Fault;
 use crate::config::Hook;
 use crate::limits;
+use crate::model::currency::Versions;
 use crate::model::ready::Probe;
 use crate::model::rollout::HookRun;
 use crate::nodes::rules::refusal::Refusal;
@@ -12,7 +13,11 @@ use crate::time::Time;
 pub enum Task {
     /// Reading the boot device makes Ironic call the BMC, which `validate` does not.
     AskBmc,
+    /// Says in the node's `extra` that it is out of service.
+    Mark,
     Probe(Probe),
+    /// Whether Ironic reports these versions.
+    CheckFirmware(Versions),
     Hook {
         section: String,
         hook: Hook,
@@ -41,7 +46,7 @@ impl Task {
     pub fn kind(&self) -> TaskKind {
         match self {
             Self::AskBmc => TaskKind::Bmc,
-            Self::Probe(_) => TaskKind::Probe,
+            Self::Mark | Self::Probe(_) | Self::CheckFirmware(_) => TaskKind::Probe,
             Self::Hook { hook: Hook::Before, .. } => TaskKind::Drain,
             Self::Hook { .. } => TaskKind::OtherHook,
         }
@@ -81,7 +86,18 @@ impl TaskEnd {
     }
 
     pub fn failed(error: impl Into<String>) -> Self {
-        Self::Ran(HookRun { error: Some(error.into()), last_lines: Vec::new() })
+        Self::Ran(HookRun { error: Some(error.into()), ..HookRun::default() })
+    }
+
+    /// What Ironic's answer to the writing of a mark means.
+    pub fn of_mark(answer: Result<(), Fault>) -> Self {
+        match answer {
+            Ok(()) => Self::passed(),
+            Err(fault) if matches!(fault.status(), None | Some(409 | 502..)) => {
+                Self::Unclear(fault.to_string())
+            }
+            Err(fault) => Self::failed(fault.to_string()),
+        }
     }
 
     /// What Ironic's answer to a reading of the boot device says about the BMC.

@@ -22,6 +22,8 @@ struct Scene {
     steps: Option<Steps>,
     details: Option<Details>,
     lacks_driver: bool,
+    is_offered_unwiped: bool,
+    is_repeat_offender: bool,
     erasure: Option<Erasure>,
     left_out: Option<LeftOut<'static>>,
     settings: config::Nodes,
@@ -43,7 +45,7 @@ impl Scene {
     }
 
     fn waiting(ramdisk: Ramdisk, booted: u64) -> Self {
-        let current = Some(Step { name: "write_image".into(), index: None });
+        let current = Some(Step { name: "write_image".into(), index: None, ..Step::default() });
         let mut scene = Self::of(DeployWait);
         scene.node.provision_updated_at = Some(second(booted));
         scene.steps =
@@ -79,6 +81,9 @@ impl Scene {
             lacks_driver: self.lacks_driver,
             erasure: self.erasure.unwrap_or(Erasure::On),
             left_out: self.left_out,
+            foreign_mark: self.node.mark.as_deref(),
+            is_offered_unwiped: self.is_offered_unwiped,
+            is_repeat_offender: self.is_repeat_offender,
             settings: &self.settings,
             ironic_now: second(NOW),
         }
@@ -139,16 +144,19 @@ fn good_news_is_true_each_cause_is_told_from_its_evidence() {
         ("maintenance", Scene::of(Active).with(in_maintenance(None, None))),
         ("hold", Scene::of(DeployHold)),
         ("unexplained", Scene::of(DeployFailed)),
+        ("not_wiped", Scene::of(Available).with(|scene| scene.is_offered_unwiped = true)),
+        ("repeat_offender", Scene::of(Active).with(|scene| scene.is_repeat_offender = true)),
         (
-            "no_driver",
-            Scene::failed(
-                DeployFailed,
-                "No conductor service registered which supports driver idrac",
-            ),
+            "hardware_critical",
+            Scene::of(Active).with(|scene| scene.node.health = Some("Critical".into())),
         ),
         (
-            "no_port",
-            Scene::failed(DeployFailed, "Node x does not have any port associated with it."),
+            "hardware_warning",
+            Scene::of(Active).with(|scene| scene.node.health = Some("Warning".into())),
+        ),
+        (
+            "left_by_other_agent",
+            Scene::of(Active).with(|scene| scene.node.mark = Some(Box::default())),
         ),
         (
             "no_boot",
@@ -169,158 +177,27 @@ fn good_news_is_true_each_cause_is_told_from_its_evidence() {
                 "Timeout reached while cleaning the node. Failed on step {'step': 'erase_devices'}.",
             ),
         ),
+        // The same words from another layer are another cause, or none.
+        ("other_error", Scene::failed(DeployFailed, "Unable to connect to the database")),
         (
-            "bmc_certificate",
-            Scene::failed(
-                Enroll,
-                "Failed to get power state for node x. Error: Unable to connect to https://bmc: [SSL: CERTIFICATE_VERIFY_FAILED]",
-            ),
-        ),
-        (
-            "bmc_login",
-            Scene::failed(
-                Enroll,
-                "Failed to get power state for node x. Error: HTTP GET https://bmc/redfish/v1 returned code 401.",
-            ),
-        ),
-        (
-            "bmc_unreachable",
-            Scene::failed(
-                Enroll,
-                "Failed to get power state for node x. Error: IPMI call failed: power status.",
-            ),
-        ),
-        (
-            "bmc_unreachable",
-            Scene::failed(
-                Enroll,
-                "Failed to get power state for node x. Error: Unable to connect to https://bmc: ETIMEDOUT",
-            ),
-        ),
-        (
-            "boot_mode",
-            Scene::failed(
-                InspectFailed,
-                "Failed to inspect hardware. Setting boot mode to bios failed for node x.",
-            ),
-        ),
-        (
-            "teardown_outage",
-            Scene::failed(Error, "Failed to tear down. Error: Redfish connection failed"),
-        ),
-        (
-            "power_change",
-            Scene::failed(
-                Active,
-                "Failed to change power state to 'soft power off' by 'soft power off'.",
-            ),
-        ),
-        (
-            "image_address",
-            Scene::failed(
-                DeployFailed,
-                "Validation of image href http://a/b failed, reason: Got HTTP code 404",
-            ),
-        ),
-        (
-            "image_checksum",
-            Scene::failed(DeployFailed, "Image with image id x failed to verify against checksum."),
-        ),
-        (
-            "config_drive_expired",
-            Scene::failed(
-                DeployFailed,
-                "Can't download the configdrive content for node x. Got status code 401",
-            ),
-        ),
-        (
-            "root_device",
-            Scene::failed(
-                DeployFailed,
-                "No suitable device was found for deployment using these hints",
-            ),
-        ),
-        ("wrong_disk", Scene::failed(DeployFailed, "Could not open /dev/sda: No medium found")),
-        ("image_type", Scene::failed(DeployFailed, "/dev/sda2 is not a block device")),
-        (
-            "image_damaged",
-            Scene::failed(
-                DeployFailed,
-                "Disk /dev/sda does not contain a valid MBR partition table",
-            ),
-        ),
-        (
-            "ramdisk_memory",
-            Scene::failed(
-                DeployFailed,
-                "Unable to write image to /tmp/x. Error: [Errno 28] No space left on device",
-            ),
-        ),
-        (
-            "disk_error",
-            Scene::failed(DeployFailed, "cannot write the image to /dev/sda: Input/output error"),
-        ),
-        (
-            "adoption_details",
-            Scene::failed(
-                AdoptFailed,
-                "Cannot validate image information. Missing are: ['instance_info.kernel']",
-            ),
-        ),
-        (
-            "fast_track",
-            Scene::failed(DeployFailed, "Agent driver requires agent_url in driver_internal_info"),
-        ),
-        ("duplicate_mac", Scene::failed(InspectFailed, "DuplicateNodeOnLookup")),
-        (
-            "raid_step",
+            "other_error",
             Scene::failed(
                 CleanFailed,
-                "Node x failed step {'interface': 'raid', 'step': 'delete_configuration'}",
-            ),
-        ),
-        ("firmware_update", Scene::failed(ServiceFailed, "Firmware update failed for node x")),
-        (
-            "aborted_by_maintenance",
-            Scene::failed(CleanFailed, "Cleaning aborted as node is in maintenance mode"),
-        ),
-        ("aborted", Scene::failed(CleanFailed, "By request, the clean operation was aborted")),
-        (
-            "conductor_restart",
-            Scene::failed(DeployFailed, "Operation was aborted due to conductor take over"),
-        ),
-        ("neutron_ports", Scene::failed(CleanFailed, "Failed to create neutron ports for node x")),
-        (
-            "orphaned_port",
-            Scene::failed(DeployFailed, "Failed to update MAC address on Neutron port y"),
-        ),
-        (
-            "tenant_network",
-            Scene::failed(DeployFailed, "Could not add public network VIF y to node x"),
-        ),
-        (
-            "interface_disabled",
-            Scene::failed(DeployFailed, "Could not find the following interface in the entrypoint"),
-        ),
-        (
-            "concurrency_limit",
-            Scene::failed(
-                DeployFailed,
-                "The concurrent action limit for provisioning has been exceeded",
+                "Node x failed step {'step': 'update', 'args': {'url': 'http://a/license'}, 'interface': 'firmware'}: no",
             ),
         ),
         ("other_error", Scene::failed(DeployFailed, "The flux capacitor is cold")),
         ("other_error", Scene::failed(DeployFailed, "Bad configdrive for node 7c401e")),
-        (
-            "other_error",
-            Scene::failed(DeployFailed, "Failed to prepare to deploy: No space left on device"),
-        ),
         (
             "power_failure",
             Scene::failed(Error, "Failed to tear down: Redfish connection failed")
                 .with(in_maintenance(Some("During sync_power_state"), Some("power failure"))),
         ),
     ];
+    let examples = known_errors::KNOWN_ERRORS
+        .iter()
+        .map(|known| (known.cause.id, Scene::failed(DeployFailed, known.example)));
+    let scenes = Vec::from_iter(scenes.into_iter().chain(examples));
     for (expected, scene) in &scenes {
         assert_eq!(scene.cause(), Some(*expected), "{:?}", scene.details);
     }
@@ -517,4 +394,36 @@ fn no_harm_unasked_a_recovered_node_that_showed_no_cleaning_is_taken_back() {
     job.send(&at(Available, 12));
     job.sent(&Ok(Receipt::default()), &Default::default(), second(13), 0.5);
     assert_eq!(outcome(sees(&mut job, &at(Manageable, 14), 14)), Some(Outcome::Failed));
+}
+
+#[test]
+fn advice_fits_the_node() {
+    let advice = |scenes: &[Scene]| {
+        triage::group(scenes.iter().map(Scene::case), &Tool::Pointsman).remove(0)
+    };
+    let said = |scene| format!("{:?}", advice(&[scene]).advice);
+    let checksum = || {
+        Scene::failed(
+            DeployFailed,
+            "Failed to prepare to deploy: The supplied image checksum is invalid",
+        )
+    };
+    assert!(
+        ["is still whole", "a repeat fails"].iter().all(|words| said(checksum()).contains(words))
+    );
+    let flashing = said(Scene::waiting(Ramdisk::Busy, 1).with(|scene| {
+        let step = Step { interface: "firmware".into(), ignores_abort: true, ..Step::default() };
+        scene.steps.as_mut().unwrap().current = Some(step);
+    }));
+    assert!(
+        flashing.contains("cannot be aborted")
+            && flashing.contains("writes firmware")
+            && !flashing.contains("node abort"),
+        "{flashing}"
+    );
+
+    let many = advice(&Vec::from_iter((0..51).map(|_| checksum())));
+    let (key, nodes) = many.selections.first_key_value().unwrap();
+    let command = format!("pointsman triage --names {key} | pointsman node deploy -");
+    assert_eq!((many.advice.last().unwrap().command.as_ref(), nodes.len()), (Some(&command), 51));
 }

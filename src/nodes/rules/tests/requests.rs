@@ -41,7 +41,7 @@ fn no_harm_unasked_each_verb_that_destroys_data_or_cuts_the_power_says_so() {
     let disrupting = verbs_where(|verb| verb.harm().is_some() && verb.destroys().is_none());
     assert_eq!(disrupting, [Verb::Rescue, PowerOff, Reboot, Recover]);
 
-    let erasure = |verb| Erasure::by_verb(verb, &node(Active), Some(false));
+    let erasure = |verb| Erasure::by_verb(verb, &node(Active), Some(site(false)));
     assert_eq!(verbs_where(|verb| erasure(verb) == Some(Erasure::Off)), [Undeploy, Provide]);
 }
 

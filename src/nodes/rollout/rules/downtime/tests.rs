@@ -63,6 +63,8 @@ impl Scene {
                     self.downtime.start(&task, &self.settings);
                     tasks.push(match task {
                         Task::AskBmc => "bmc".into(),
+                        Task::Mark => "mark".into(),
+                        Task::CheckFirmware(_) => "firmware".into(),
                         Task::Probe(probe) => probe.text.unwrap_or("any".into()),
                         Task::Hook { hook, .. } => hook.to_string(),
                     });

@@ -31,10 +31,15 @@ fn with_error(error: &str) -> impl FnOnce(&mut Scene) {
     move |scene| scene.node.last_error = Some(error.into())
 }
 
+fn next_steps(scene: &Scene) -> Vec<advice::NextStep> {
+    let general = cause::all().find(|cause| cause.id == "unexplained").unwrap();
+    advice::next_steps(scene.case(), general)
+}
+
 /// Each step's command, or `say` if it has none, with a `!` if it has a warning.
 fn commands(scene: &Scene, tool: &Tool) -> String {
-    let steps = advice::next_steps(scene.case()).into_iter().map(|step| {
-        let advice = step.for_nodes(&["n1"], tool);
+    let steps = next_steps(scene).into_iter().map(|step| {
+        let advice = step.for_nodes(advice::Nodes::Named(&["n1"]), tool);
         let mark = if advice.warning.is_some() { "!" } else { "" };
         advice.command.unwrap_or("say".into()) + mark
     });
@@ -87,7 +92,8 @@ fn good_news_is_true_the_warning_says_whether_the_disks_are_wiped() {
         (cleaning(Error, Available, Erasure::Off), "nothing is erased"),
         (cleaning(Error, Available, Erasure::Unknown), "otherwise offers them unwiped"),
     ] {
-        let advice = advice::next_steps(scene.case())[0].for_nodes(&["n1"], &Tool::Pointsman);
+        let advice =
+            next_steps(&scene)[0].for_nodes(advice::Nodes::Named(&["n1"]), &Tool::Pointsman);
         assert!(advice.warning.unwrap().contains(words), "{words}");
     }
 }
@@ -96,8 +102,10 @@ fn good_news_is_true_the_warning_says_whether_the_disks_are_wiped() {
 fn the_advice_for_a_deploys_wait_names_the_way_out_on_older_servers() {
     let names_undeploy = [DeployWait, CleanWait].map(|state| {
         let scene = Scene::of(state).with(|scene| scene.settings.offered = Some(101));
-        let step = &advice::next_steps(scene.case())[0];
-        step.for_nodes(&["n1"], &Tool::Pointsman).text.contains("only undeploy")
+        let step = &next_steps(&scene)[0];
+        step.for_nodes(advice::Nodes::Named(&["n1"]), &Tool::Pointsman)
+            .text
+            .contains("only undeploy")
     });
     assert_eq!(names_undeploy, [true, false]);
 }
@@ -135,7 +143,7 @@ fn each_symptom_needs_all_of_its_signs() {
 #[test]
 fn good_news_is_true_half_of_a_causes_signs_do_not_name_it() {
     let in_step = |name: &str| {
-        let current = Some(Step { name: name.into(), index: None });
+        let current = Some(Step { name: name.into(), index: None, ..Step::default() });
         Scene::failed(DeployFailed, "Timeout reached while waiting for callback")
             .with(|scene| scene.steps = Some(Steps { current, ..Steps::default() }))
     };

@@ -1,0 +1,123 @@
+//! `pointsman node record`.
+
+use super::select::{is_glob, matching};
+use crate::api::{Failure, Filter, MachineRecord, NodeRequest, Request};
+use crate::cli::ask;
+use crate::cli::direct::Backend;
+use crate::cli::output::{Output, or_blank};
+use crate::cli::report;
+use crate::model::cleaning::{Disk, Watched};
+use crate::model::life::{Entry, Event};
+
+pub fn print(words: &[String], backend: &Backend, out: &Output) -> Result<(), Failure> {
+    let (globs, mut names): (Vec<String>, Vec<String>) =
+        words.iter().cloned().partition(|word| is_glob(word));
+    if !globs.is_empty() {
+        let fleet = ask!(
+            backend,
+            Request::Node(NodeRequest::List { filter: Filter::default(), fresh: true }),
+            Nodes
+        )?;
+        for glob in globs {
+            names
+                .extend(matching(&glob, &fleet)?.iter().map(|report| report.node.uuid.to_string()));
+        }
+    }
+    let read = |name| ask!(backend, Request::Node(NodeRequest::Record { name }), Record);
+    let records = names.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    out.report(&records, |records| records.iter().for_each(|record| show(record, out)));
+    Ok(())
+}
+
+fn show(record: &MachineRecord, out: &Output) {
+    let state = record
+        .provision_state
+        .as_ref()
+        .map_or("no longer listed by Ironic".into(), ToString::to_string);
+    let retired = if record.retired { ", retired" } else { "" };
+    out.line(format_args!("{} ({}): {state}{retired}", record.name, record.uuid));
+    out.fields(report::machine_fields(&record.machine));
+    out.line("");
+    match record.events.first() {
+        Some(first) => {
+            out.line(format_args!("The agent has no record of the time before {}.", first.at))
+        }
+        None => out.line("The agent has seen nothing happen to this machine."),
+    }
+    let rows = |Entry { at, event }: &Entry| {
+        let times = [at.to_string()].into_iter().chain(std::iter::repeat(String::new()));
+        times.zip(describe(event)).map(<[String; 2]>::from).collect::<Vec<_>>()
+    };
+    out.table(None, record.events.iter().flat_map(rows));
+    if record.events.iter().any(|entry| matches!(entry.event, Event::Cleaned { .. })) {
+        out.line("This is a record of cleaning. Ironic reports no result for each disk, so it does not show that a given disk was erased.");
+    }
+    out.line("");
+}
+
+fn describe(event: &Event) -> Vec<String> {
+    let of = |word: &str, project: &Option<std::sync::Arc<str>>| {
+        or_blank(project.as_ref().map(|id| format!(" {word} project {id}")))
+    };
+    vec![match event {
+        Event::Deployed { image, batch, project } => {
+            let by = batch.map_or("another client".into(), |id| format!("batch {id}"));
+            format!(
+                "deployed with {}{}, by {by}",
+                image.as_deref().unwrap_or("an image that was not seen"),
+                of("for", project)
+            )
+        }
+        Event::Adopted { project } => format!("adopted{}", of("for", project)),
+        Event::Released { project, is_cleaning_off } => {
+            format!(
+                "released{}{}",
+                of("by", project),
+                if *is_cleaning_off { ", with cleaning off" } else { "" }
+            )
+        }
+        Event::Cleaned { succeeded, cleaning, watched } => {
+            let end = if *succeeded { "ended well" } else { "failed" };
+            let first = format!(
+                "the cleaning that began at {} {end}; after it: {}",
+                watched.began,
+                cleaning.describe()
+            );
+            return [first]
+                .into_iter()
+                .chain(details(watched).into_iter().map(|line| format!("  {line}")))
+                .collect();
+        }
+        Event::Failed { state, cause, step, is_machines } => {
+            let step = or_blank(step.as_ref().map(|step| format!(" in step {step}")));
+            format!(
+                "{state}{step}: {cause}{}",
+                if *is_machines { "" } else { " (not counted against the machine)" }
+            )
+        }
+        Event::Acknowledged { user } => format!("{user} knows of its failures"),
+        Event::Renamed { from } => format!("renamed from {from}"),
+        Event::NotWatched { since, from, to } => {
+            let since = or_blank(since.map(|since| format!(" since {since}")));
+            format!(
+                "the agent was not watching: it has gone from {from} to {to}{since}, in a way that is not known"
+            )
+        }
+    }]
+}
+
+fn details(watched: &Watched) -> Vec<String> {
+    let mut lines = vec![watched.to_string()];
+    lines.extend(watched.ramdisk.as_ref().map(|version| format!("ramdisk {version}")));
+    lines.extend(watched.has_no_pass.then(|| "overwriting was set to no pass".into()));
+    let when = or_blank(watched.inspected.map(|at| format!(" on {at}")));
+    lines.extend(watched.disks.iter().map(|Disk { name, serial, size }| {
+        let size = or_blank(size.map(|bytes| format!(", {bytes} bytes")));
+        format!(
+            "disk known at inspection{when}: {}, serial {}{size}",
+            or_blank(name.as_ref()),
+            serial.as_deref().unwrap_or("not known")
+        )
+    }));
+    lines
+}

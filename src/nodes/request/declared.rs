@@ -1,0 +1,51 @@
+//! How a group of `apply` relates to its earlier rollout. An unchanged group goes on with it, and never
+//! sends out again what has failed or what a person has stopped.
+
+use crate::api::{Submission, Work};
+use crate::call::fingerprint;
+use crate::nodes::owners::Owners;
+use crate::nodes::work::results;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Earlier {
+    #[default]
+    None,
+    /// The same request, which has nodes left.
+    Unfinished(u64),
+    /// With the reason, and the way on.
+    Halted(String),
+    /// The group has changed since.
+    Replaced(u64),
+}
+
+/// The command's digest covers secrets, so only a salted one is kept.
+pub fn digest(lane: &Owners, submission: &Submission) -> Option<u64> {
+    Some(fingerprint(&(&lane.salt, submission.declared?)))
+}
+
+pub fn earlier(lane: &Owners, submission: &Submission) -> Earlier {
+    let (Work::New(_), Some(name), Some(digest)) =
+        (&submission.work, &submission.name, digest(lane, submission))
+    else {
+        return Earlier::None;
+    };
+    let Some(batch) = lane.batches.named(name).filter(|batch| batch.declared.is_some()) else {
+        return Earlier::None;
+    };
+    if batch.declared != Some(digest) {
+        return Earlier::Replaced(batch.id);
+    }
+    // A retry is a person's way on, and has to end well itself.
+    let last = lane.batches.with_retries(batch.id).last().unwrap_or(batch);
+    let id = last.id;
+    match &last.stopped {
+        Some(why) => Earlier::Halted(format!(
+            "batch {id} was {why}; `pointsman batch resume {id}` lets `apply` start it again"
+        )),
+        None if results::count_pending(lane.view(), id) > 0 => Earlier::Unfinished(id),
+        None if last.has_ended_badly() => Earlier::Halted(format!(
+            "batch {id} has failed; mend the cause and run `pointsman batch resume {id}`, or change the file"
+        )),
+        None => Earlier::None,
+    }
+}

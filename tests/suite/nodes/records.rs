@@ -1,0 +1,73 @@
+//! What a machine runs, how it was cleaned and how it fails, whichever client acted.
+
+use serde_json::json;
+
+use super::Site;
+use super::rollouts::fleet;
+use crate::support::Options;
+
+#[test]
+fn good_news_is_true_a_machine_that_another_client_released_unwiped_is_found_and_not_deployed() {
+    let site = Site::start(Options::default(), 2, "sweep_interval = '300ms'");
+    let (agent, ironic) = (&site.agent, &site.ironic);
+    ironic.patch("node-0000", "/automated_clean", false);
+    ironic.patch("node-0000", "/lessee", "first");
+    agent.run("node deploy node-* --yes --wait").exits(0);
+    for node in &site.nodes {
+        ironic.provision(node, "deleted");
+        ironic.wait_state(node, "available");
+    }
+    agent.until("status", |status| status["attention"][0]["cause"] == "not_wiped");
+    let triage = agent.run("triage").exits(1).says("1 of 2").says("erase_devices");
+    assert!(!triage.out.contains("node-0001"), "{}", triage.out);
+    agent
+        .run("node list --where cleaning=not_wiped --columns name,cleaning --csv")
+        .says("node-0000,not_wiped");
+
+    ironic.patch("node-0000", "/lessee", "second");
+    ironic.patch("node-0000", "/instance_info/image_source", "file:///lab.img");
+    agent.run("node deploy node-0000").exits(1).says("the data of project first");
+    agent.run("node deploy node-0000 --allow-unwiped --dry-run").exits(0).says("not wiped");
+}
+
+#[test]
+fn good_news_is_true_the_image_is_what_was_deployed_and_the_record_outlives_the_node() {
+    let site = fleet(2);
+    let agent = &site.agent;
+    site.ironic.patch("node-0000", "/instance_info/image_source", "file:///wish");
+    let listed = &agent.json("node list")[0];
+    assert_eq!(
+        json!([listed["image"], listed["image_evidence"]]),
+        json!(["file:///old-0", "seen"])
+    );
+    agent.run("node list --count-by extra.rack --where extra.rack!=r1").says("r0          1");
+    agent.run("node list --where extra.rak!=r1").exits(1).says("no node has a value");
+    agent.run("node list --columns nmae").exits(1).says("no field nmae");
+
+    agent.run("node retire node-0000").exits(1).says("--undeploy");
+    agent.run("node retire node-0000 --undeploy").exits(0).says("manageable, retired");
+    assert_eq!(site.ironic.node("node-0000")["power_state"], "power off");
+    agent.run("node retire node-0000 --delete").exits(0).says("no longer listed");
+    agent
+        .run("node record node-0000")
+        .exits(0)
+        .says("deployed with file:///old-0")
+        .says("released");
+}
+
+#[test]
+fn a_machine_that_fails_three_times_needs_attention_until_a_person_knows() {
+    let site = Site::start(Options::default(), 1, "");
+    let agent = &site.agent;
+    site.ironic.patch("node-0000", "/driver_info/lab_deploy", "fail");
+    for _ in 0..3 {
+        agent.run("node deploy node-0000 --wait").exits(1);
+    }
+    site.ironic.patch("node-0000", "/driver_info/lab_deploy", "ok");
+    agent.run("node deploy node-0000 --wait").exits(0);
+    agent.run("triage").exits(1).says("[repeat_offender]");
+    agent.run("history --notable").says("failed");
+    agent.run("node reset node-0000").exits(0);
+    agent.run("status --check").exits(0);
+    assert_eq!(agent.json("node show node-0000")["failures"], 3);
+}
