@@ -208,10 +208,7 @@ fn follow(
         if !wait && router.state == State::Replacing && !router.working {
             return Ok(Ending::Begun);
         }
-        let failed_reading = router.reason.strip_prefix("the last reading failed: ");
-        if let Some(error) =
-            router.read_error.as_deref().or(failed_reading.filter(|_| !router.working))
-        {
+        if let Some(error) = &router.read_error {
             let reason = format!(
                 "it cannot be read ({error}); the agent keeps trying, so check `router show` later"
             );
@@ -219,7 +216,11 @@ fn follow(
         }
         if !is_making_progress(client, &router)? {
             return Ok(Ending::Ended(match router.state {
-                State::Configured if router.reason.is_empty() => {
+                // The request has had a reading of its own, so an earlier sweep's error is out of date.
+                State::Configured
+                    if router.reason.is_empty()
+                        || router.reason.starts_with("the last reading failed") =>
+                {
                     Outcome::Succeeded.because(router.state.to_string())
                 }
                 State::Configured => {

@@ -25,6 +25,7 @@ use super::work::gate_queue::GateQueue;
 use super::work::jobs::{JobTable, Serial};
 use super::work::origin::Origin;
 use crate::engine::{Context, Outbox};
+use crate::time::Time;
 use crate::{config, store};
 
 pub struct Owners {
@@ -32,6 +33,7 @@ pub struct Owners {
     pub ironic: Arc<Ironic>,
     pub runner: Runner,
     pub salt: String,
+    pub started: Time,
     pub outbox: Outbox<Done>,
 
     pub waiters: Waiters,
@@ -97,6 +99,7 @@ impl Owners {
             ironic,
             runner,
             salt: context.salt()?,
+            started: context.now,
             outbox: Outbox::new(),
             waiters: Waiters::default(),
             parts: Parts::default(),

@@ -46,6 +46,11 @@ fn commands(page: &str) -> Vec<(String, Vec<String>)> {
     commands
 }
 
+/// The server of the images also answers for each node's own system.
+fn local(text: &str, server: &Proxy) -> String {
+    text.replace(IMAGES, server.url()).replace("http://{name}.example", server.url())
+}
+
 /// Six nodes in service in three racks, four free ones, two that have failed, and a router.
 struct Site {
     agent: Agent,
@@ -92,6 +97,9 @@ impl Site {
                 );
             }
         }
+        let yaml =
+            |page| blocks(page).into_iter().find(|(language, _)| language == "yaml").unwrap().1;
+        let fleet = local(&yaml("docs/fleet.md"), &images);
         let hooks = blocks("docs/rollouts.md")
             .into_iter()
             .find_map(|(_, body)| Some(body[body.find("[hooks.")?..].to_owned()));
@@ -109,6 +117,7 @@ impl Site {
         let prod = json!({"auth": auth, "baremetal_endpoint_override": format!("{url}/baremetal")});
         agent
             .write(".config/openstack/clouds.yaml", &json!({"clouds": {"prod": prod}}).to_string());
+        agent.write("fleet.yaml", &fleet);
         fs::create_dir(agent.path("bin")).unwrap();
         symlink(env!("CARGO_BIN_EXE_pointsman"), agent.path("bin/pointsman")).unwrap();
         symlink("/bin/true", agent.path("bin/kubectl")).unwrap();
@@ -127,9 +136,7 @@ impl Site {
     fn run(&self, line: &str) -> Ran {
         let model = self.agent.command(&[]);
         let mut shell = Command::new("/bin/sh");
-        shell
-            .args(["-c", &line.replace(IMAGES, self.images.url())])
-            .current_dir(self.agent.path(""));
+        shell.args(["-c", &local(line, &self.images)]).current_dir(self.agent.path(""));
         shell.env_clear().envs(model.get_envs().filter_map(|(name, value)| Some((name, value?))));
         let ran = Ran::from(shell.output().unwrap());
         if ran.code == 2 && ran.err.contains("--yes") && !line.ends_with("--yes") {
@@ -192,6 +199,8 @@ fn the_manifest_deploys_and_each_json_field_and_metric_is_there() {
         "router list",
         "history",
         "check",
+        "node record node-0000",
+        "apply fleet.yaml --check",
     ] {
         printed += &site.run(&format!("pointsman {command} --json")).out;
     }

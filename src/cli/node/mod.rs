@@ -40,7 +40,7 @@ pub enum Command {
     /// Deploy available nodes; overwrites their root disks
     Deploy {
         #[command(flatten)]
-        args: Deploy,
+        args: Deployment,
         /// Deploy even on nodes that still hold another project's data
         #[arg(long)]
         allow_unwiped: bool,
@@ -50,7 +50,7 @@ pub enum Command {
     /// Deploy active nodes again; overwrites their root disks. With an image, only the nodes that lack it
     Rebuild {
         #[command(flatten)]
-        args: Deploy,
+        args: Deployment,
         /// Also rebuild the nodes that have the image, or may have it
         #[arg(long)]
         again: bool,
@@ -212,7 +212,7 @@ pub struct Common {
 }
 
 #[derive(Args)]
-pub struct Deploy {
+pub struct Deployment {
     #[command(flatten)]
     images: Images,
     /// Extra deploy steps: JSON, a JSON or YAML file, or - for standard input
@@ -396,7 +396,7 @@ impl Common {
     }
 }
 
-impl Deploy {
+impl Deployment {
     fn change(&self, verb: Verb) -> Result<Change<'_>, Failure> {
         let mut change = self.common.change_with_steps(verb, self.deploy_steps.as_deref())?;
         change.payloads = self.images.load()?;

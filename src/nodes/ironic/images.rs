@@ -34,8 +34,8 @@ pub struct Findings {
     pub refused: BTreeMap<String, u16>,
     /// The images that begin with a partition table.
     pub raw: BTreeSet<String>,
-    /// The images whose address redirects. Ironic records where that has led.
-    pub redirected: BTreeSet<String>,
+    /// Whether each address that has answered redirects. Ironic records where that has led.
+    pub redirects: BTreeMap<String, bool>,
     /// By checksum file and image. `None` if the file has no line for the image.
     pub sums: BTreeMap<(String, String), Option<String>>,
     /// What got no definite answer, in words.
@@ -70,7 +70,7 @@ impl Questions {
             let Some((_, target)) = accept(url, asker.fetch(Method::HEAD, url, 0)) else {
                 continue;
             };
-            found.redirected.extend((target != url.as_str()).then(|| url.clone()));
+            found.redirects.insert(url.clone(), target != url.as_str());
             targets.insert(url, target);
             if !self.formats.contains(url) {
                 continue;

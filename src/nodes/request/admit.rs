@@ -15,7 +15,7 @@ use crate::nodes::fleet::machines;
 use crate::nodes::ironic::Answers;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::rows::{self, Row};
-use crate::nodes::rollout::rules::table::Phase;
+use crate::nodes::rollout::rules::table::{Opening, Phase};
 use crate::nodes::rollout::state::Progress;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::watchdog::Repair;
@@ -131,7 +131,7 @@ pub fn admit(
         lane.batches
             .update(old, context, |batch, _| (batch.declared, batch.is_dormant) = (None, false));
         if lane.rows.table(old).is_some() {
-            ending::stop_batch(lane, old, "replaced by a changed file", context);
+            ending::stop_batch(lane, old, ending::REPLACED, context);
         }
     }
     // An `apply` that runs every hour, and finds nothing to do, would fill the history.
@@ -231,6 +231,9 @@ fn store(
     if is_resume {
         (batch.paused, batch.failures) = (None, 0);
         (batch.resumes, batch.is_dormant) = (batch.resumes + 1, false);
+        if lane.rows.table(id).is_some_and(|table| table.opening() == Opening::Never) {
+            batch.node_time = None;
+        }
         // A stopped batch stays so, and its group of `apply` may start anew.
         batch.declared.take_if(|_| batch.stopped.is_some());
         batch.is_canary_approved |= approves;

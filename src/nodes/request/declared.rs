@@ -37,8 +37,13 @@ pub fn earlier(lane: &Owners, submission: &Submission) -> Earlier {
     }
     // A retry is a person's way on, and has to end well itself.
     let last = lane.batches.with_retries(batch.id).last().unwrap_or(batch);
+    let is_undone = |id| lane.batches.all().any(|it| it.undoes == Some(id));
+    let undone =
+        lane.batches.with_retries(batch.id).find(|it| it.declared.is_some() && is_undone(it.id));
+    let last = undone.unwrap_or(last);
     let id = last.id;
     match &last.stopped {
+        _ if last.declared.is_none() => Earlier::None,
         Some(why) => Earlier::Halted(format!(
             "batch {id} was {why}; `pointsman batch resume {id}` lets `apply` start it again"
         )),

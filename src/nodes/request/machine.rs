@@ -6,6 +6,7 @@ use crate::engine::Context;
 use crate::model::cleaning::{Cleaning, Expectation};
 use crate::model::currency::{Currency, Versions};
 use crate::model::order::Payload;
+use crate::model::ready::is_http;
 use crate::model::{Node, State, Verb};
 use crate::nodes::fleet::{lives, machines};
 use crate::nodes::ironic::Answers;
@@ -75,7 +76,14 @@ impl Machine<'_> {
             _ if self.batch.order.procedure.is_none() || !state.is_occupied() => return None,
             _ => return Some(Currency::Unknown(format!("it is {state}"))),
         }
-        if replacement.is_some_and(|it| !it.has_worked) {
+        // A rollout that cannot see a boot has asked for no check.
+        let had_check = |id| {
+            self.view
+                .batches
+                .get(id)
+                .is_ok_and(|it| it.limits.as_ref().is_some_and(|limits| limits.boot_time.is_none()))
+        };
+        if replacement.is_some_and(|it| !it.has_worked && had_check(it.batch)) {
             return Some(Currency::Behind("its last image has not passed its check".into()));
         }
         let (images, life) =
@@ -84,7 +92,12 @@ impl Machine<'_> {
             wanted_sum: wanted
                 .checksum()
                 .and_then(|file| images.sums.get(&(file.into(), source.into()))?.as_deref()),
-            is_redirected: images.redirected.contains(source),
+            redirects: if is_http(source) {
+                images.redirects.get(source).copied()
+            } else {
+                Some(false)
+            },
+            is_sum_refused: wanted.checksum().is_some_and(|file| images.refused.contains_key(file)),
             sent_sum: replacement.and_then(|it| it.image.as_ref()?.known_sum()),
             seen_image: life.seen_image(),
         };

@@ -23,7 +23,7 @@ use crate::nodes::rules::watchdog::Repair;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::results;
-use crate::outcome::Outcome;
+use crate::outcome::{Outcome, Verdict};
 use crate::text::some_of;
 use crate::time::{Time, format_duration};
 
@@ -101,7 +101,21 @@ pub fn make(
     let continued = entries.iter().find_map(|entry| {
         if let Decision::Continue(id) = entry.decision { Some(id) } else { None }
     });
-    earlier = continued.filter(|_| earlier == Earlier::None).map_or(earlier, Earlier::Unfinished);
+    // To name a few of a batch's nodes is no request for all the others.
+    let is_continue = |entry: &Entry| matches!(entry.decision, Decision::Continue(_));
+    let count = entries.iter().filter(|entry| is_continue(entry)).count();
+    let is_part = |id: &u64| earlier == Earlier::None && count < count_waiting(view, *id);
+    if let Some(id) = continued.filter(is_part) {
+        for entry in entries.iter_mut().filter(|entry| is_continue(entry)) {
+            entry.end(Outcome::Refused.because(format!(
+                "it waits in batch {id}, with other nodes; resume or cancel that"
+            )));
+        }
+    }
+    earlier = continued
+        .filter(|id| !is_part(id))
+        .filter(|_| earlier == Earlier::None)
+        .map_or(earlier, Earlier::Unfinished);
     let wait = match &earlier {
         Earlier::Unfinished(id) => Some(format!("batch {id} has not ended; ask again once it has")),
         Earlier::Halted(_) => Some("its group waits for a person".into()),
@@ -111,8 +125,7 @@ pub fn make(
     for (entry, why) in
         entries.iter_mut().filter(|entry| entry.planned().is_some()).zip(wait.iter().cycle())
     {
-        entry.decision = Decision::End(Outcome::Skipped.because(why));
-        (entry.result.outcome, entry.result.reason) = (Outcome::Skipped, why.clone());
+        entry.end(Outcome::Skipped.because(why));
     }
     notes.extend(unwiped_nodes(&screening, &entries).filter(|_| !submission.dry_run));
     let planned: Vec<&str> =
@@ -250,6 +263,11 @@ fn unverified_images(candidates: &[Candidate], entries: &[Entry]) -> Option<Stri
 }
 
 impl Entry {
+    fn end(&mut self, verdict: Verdict) {
+        (self.result.outcome, self.result.reason) = (verdict.outcome, verdict.reason.clone());
+        self.decision = Decision::End(verdict);
+    }
+
     pub fn planned(&self) -> Option<&Planned> {
         match &self.decision {
             Decision::Run(planned) => Some(planned),

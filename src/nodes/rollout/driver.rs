@@ -299,7 +299,10 @@ fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Contex
         }
         return lane.rows.put(&row, context);
     }
-    if let (Outcome::Succeeded, Some(started)) = (verdict.outcome, row.started) {
+    // The time of a node that has waited out a stop of the agent says nothing about the next.
+    if let (Outcome::Succeeded, Some(started)) =
+        (verdict.outcome, row.started.filter(|at| *at >= lane.started))
+    {
         let soak = |batch: &Batch| {
             batch.limits.as_ref().filter(|it| batch.succeeded < it.canary())?.options.soak
         };
@@ -608,6 +611,8 @@ fn checks(batch: &Batch, row: &Row) -> Checks {
     let limits = batch.limits.clone().unwrap_or_default();
     let was_free =
         matches!(row.job.before.state, State::Enroll | State::Manageable | State::Available);
+    // A free node that only gets firmware runs no system, before or after.
+    let stays_idle = was_free && batch.order.firmware().is_some();
     let needs_bmc = !batch.order.verb.is_maintenance()
         && !matches!(batch.order.verb, Verb::Delete | Verb::Abort);
     Checks {
@@ -616,13 +621,13 @@ fn checks(batch: &Batch, row: &Row) -> Checks {
             && (!was_free || limits.options.hooks.is_some()),
         needs_mark: !was_free,
         firmware: batch.order.firmware().cloned(),
-        probe: row.probe.clone(),
+        probe: row.probe.clone().filter(|_| !stays_idle),
         probe_timeout: limits.options.ready_timeout,
         awaits_silence: batch.order.verb == Verb::Reboot && batch.order.soft && !row.has_operated,
         boot_time: limits.boot_time.filter(|_| !was_free && !row.has_operated),
         // The nodes that start before enough have succeeded are the canaries.
         soak: limits.options.soak.filter(|_| batch.succeeded < limits.canary()),
-        hooks: limits.options.hooks,
+        hooks: limits.options.hooks.filter(|_| !stays_idle),
     }
 }
 

@@ -55,8 +55,10 @@ pub struct Given<'a> {
 pub struct Lookups<'a> {
     /// What the checksum file that is given says now.
     pub wanted_sum: Option<&'a str>,
-    /// The address that is given redirects, so Ironic's record would have another.
-    pub is_redirected: bool,
+    /// That file's server has refused it.
+    pub is_sum_refused: bool,
+    /// Whether the address that is given redirects, so that Ironic's record would have another.
+    pub redirects: Option<bool>,
     /// The sum of the image that the agent last sent.
     pub sent_sum: Option<&'a str>,
     /// The image that the agent last saw deployed.
@@ -106,6 +108,8 @@ impl Given<'_> {
             .zip(lookups.sent_sum.or(recorded_sum));
         let has_same_sum =
             sums.filter(|(a, b)| a.len() == b.len()).map(|(a, b)| a.eq_ignore_ascii_case(b));
+        // The checksum file may have changed, and cannot be read now.
+        let has_lost_sum = lookups.is_sum_refused || lookups.sent_sum.is_some() && sums.is_none();
         let has = |name: &str, value: &Value| -> Option<bool> {
             let (is_source, is_sum) = (name == "image_source", CHECKSUMS.contains(&name));
             let was_seen_otherwise = lookups
@@ -114,11 +118,23 @@ impl Given<'_> {
             match known.0.get(name) {
                 Some(None) => Some(false),
                 _ if is_sum && has_same_sum.is_some() => has_same_sum,
+                _ if is_sum && has_lost_sum => None,
                 Some(Some(sent)) => Some(*sent == self.digest(value)),
-                None if is_source && lookups.is_redirected && !shown.shows(name, value) => {
+                None if is_source
+                    && lookups.redirects == Some(true)
+                    && !shown.shows(name, value) =>
+                {
                     has_same_sum
                 }
                 None if is_source && was_seen_otherwise => Some(false),
+                // It has the same contents from another address, to which this one may redirect.
+                None if is_source
+                    && lookups.redirects.is_none()
+                    && has_same_sum == Some(true)
+                    && !as_given.shows(name, value) =>
+                {
+                    None
+                }
                 None if shown.shows(name, value) || as_given.shows(name, value) => Some(true),
                 None if is_sum || [CONFIG_DRIVE, RESCUE_PASSWORD, DEPLOY_STEPS].contains(&name) => {
                     None
@@ -200,7 +216,8 @@ mod tests {
         .unwrap();
         let payload = &Payload { instance_info: Some(info), ..Payload::default() };
         let given = Given { order: &Order::plain(Verb::Rebuild), payload, salt: "s" };
-        let plain = || Lookups { wanted_sum: Some(&new), ..Lookups::default() };
+        let plain =
+            || Lookups { wanted_sum: Some(&new), redirects: Some(false), ..Lookups::default() };
         let record = |source, sum| json!({"image_source": source, "image_os_hash_value": sum});
         let converted = json!({"image_source": "http://i/os", "image_checksum": null, "image_os_hash_value": old, "image_disk_format": "raw"});
         for (shown, lookups, expected) in [
@@ -209,7 +226,7 @@ mod tests {
             (record("http://mirror/os", &new), plain(), "Behind"),
             (
                 record("http://mirror/os", &new),
-                Lookups { is_redirected: true, ..plain() },
+                Lookups { redirects: Some(true), ..plain() },
                 "Current",
             ),
             (
@@ -219,6 +236,7 @@ mod tests {
             ),
             (record("http://******@i/os", &new), plain(), "Unknown"),
             (converted, plain(), "Unknown"),
+            (record("http://mirror/os", &new), Lookups { redirects: None, ..plain() }, "Unknown"),
         ] {
             let found = given.compare(
                 &Digests::default(),

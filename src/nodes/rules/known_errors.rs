@@ -170,8 +170,9 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
         by: &[],
         steps: &[],
         signs: &[
-            "missing are",
-            "missing the following",
+            "missing are*_info",
+            "_info*missing are",
+            "missing the following*_info",
             "are missing*driver_info",
             "must be provided for*image_source",
             "missing*in node's",

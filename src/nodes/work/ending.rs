@@ -12,6 +12,9 @@ use crate::nodes::rollout::rules::table::Phase;
 use crate::nodes::rules::job::Job;
 use crate::outcome::{Outcome, Verdict};
 
+/// Why a rollout of `apply` has stopped, if a newer one has its waiting nodes. It finishes those that have begun.
+pub const REPLACED: &str = "replaced by a changed file";
+
 /// A plain job's end is its node's result. After a rollout's job, the machine's downtime goes on.
 pub fn end_jobs(lane: &mut Owners, verdicts: Vec<(u64, Verdict)>, context: &mut Context) {
     for (job, mut verdict) in lane.jobs.finish(verdicts, context) {
@@ -123,8 +126,13 @@ pub fn apply_stop(lane: &mut Owners, id: u64, context: &mut Context) {
     let Some(why) = lane.batches.get(id).ok().and_then(|batch| batch.stopped.clone()) else {
         return;
     };
-    let own: Vec<u64> =
-        lane.jobs.of_batch(id).filter(|job| job.batch == id).map(|job| job.id).collect();
+    let is_finished_first = |job: &Job| why == REPLACED && (job.is_sent() || job.is_half_done);
+    let own: Vec<u64> = lane
+        .jobs
+        .of_batch(id)
+        .filter(|job| job.batch == id && !is_finished_first(job))
+        .map(|job| job.id)
+        .collect();
     cancel_jobs(lane, own, &why, context);
     let Some(table) = lane.rows.table(id) else { return };
     let (waiting, failed) = (

@@ -73,7 +73,7 @@ fn the_astara_appliance_is_configured_by_mac_and_failed_pushes_have_a_budget() {
     agent.idle();
     let name = || appliance.inside().config["networks"][0]["interface"]["ifname"].clone();
     assert_eq!(name(), "ge1");
-    assert_eq!(appliance.inside().pushes, 4);
+    assert_eq!(appliance.inside().pushes, 5);
 
     // A reboot from inside, of which Nova knows nothing, loses the configuration.
     appliance.inside().config.take();

@@ -12,6 +12,7 @@ use crate::api::{Answer, NodeRequest, Reply, Request, Work};
 use crate::config::Hook;
 use crate::model::order::Payload;
 use crate::model::rollout::Options;
+use crate::model::window;
 use crate::outcome::Outcome;
 use crate::time::Time;
 
@@ -134,7 +135,9 @@ impl Checks {
                 (Command::Submit(work, asked), Reply::Results(results)) => {
                     let is_busy = results.results.iter().any(|it| it.outcome == Outcome::Busy);
                     assert!(!is_busy, "a rollout is accepted whole: {results:?}");
-                    let Some(id) = results.batch else { continue };
+                    let Some(id) = results.batch.filter(|_| !results.is_continued) else {
+                        continue;
+                    };
                     let rollout = self.rollouts.entry(id).or_default();
                     (rollout.asked, rollout.halted) = (*asked, None);
                     for result in results
@@ -213,6 +216,7 @@ impl Checks {
     pub fn judge_hook(&mut self, host: &Host, run: &HookRun) {
         let world = &*host.world();
         match run.hook {
+            Hook::Before if run.is_deferred => {}
             Hook::Before => self.judge_drain(world, run, host.ahead),
             Hook::After => self.judge_return(world, run),
             Hook::Check => {}
@@ -242,9 +246,12 @@ impl Checks {
             "only selected nodes: {run:?}"
         );
         assert!(halted.is_none_or(|at| run.at - at <= LATENCY), "a stop stops: {run:?}");
+        // A clock that is ahead opens the window early.
+        let opening = window::next_start(&options.windows, run.at, Duration::ZERO).unwrap();
+        assert!(opening <= run.at + ahead + LATENCY, "--window: {run:?} before {opening}");
         let machine = &self.machines[&run.node];
         let others = || self.machines.iter().filter(|(node, _)| **node != run.node);
-        let rack = |node: &str| &site::machine(world, node).fields["extra"];
+        let rack = |node: &str| &site::machine(world, node).fields["extra"]["rack"];
         let was_serving =
             !run.was_drained && run.at - machine.silent_at > SWEEP && machine.meddled.is_none();
         if was_serving {

@@ -14,6 +14,8 @@ use super::nodes::{halted_batches, pending, truth};
 use super::wire::{Call, World};
 use crate::api::{FindingKind, NodeRequest, Request, Submission, Target, Work};
 use crate::model::Verb;
+use crate::model::diagnosis::Symptom;
+use crate::model::node::Mark;
 use crate::model::order::{Order, Payload};
 use crate::model::ready::Ready;
 use crate::model::rollout::Options;
@@ -75,6 +77,8 @@ impl Rollouts {
             by: (random.u8(..6) == 0).then(|| RACK.into()),
             hooks: Some(hooks.into()),
             ready,
+            windows: Vec::from_iter((random.u8(..5) == 0).then(|| site::later_window(host.now()))),
+
             ..Options::default()
         };
         let chosen = self.nodes.iter().filter(|_| random.u8(..3) > 0);
@@ -230,8 +234,9 @@ impl Scene for Rollouts {
             self.mend(host, &node);
         }
         let mut status = host.agent().status();
-        // That one stays until the next request is accepted.
-        status.attention.retain(|finding| finding.kind != FindingKind::Admission);
+        // The first stays until the next request is accepted, and the second until a person knows.
+        let lasting = [FindingKind::Admission, FindingKind::OfNode(Symptom::RepeatOffender)];
+        status.attention.retain(|finding| !lasting.contains(&finding.kind));
         for finding in &status.attention {
             match (
                 finding.kind,
@@ -262,6 +267,12 @@ impl Scene for Rollouts {
         let drained = host.world().site.drained.clone();
         if pending(host) + drained.len() + status.attention.len() + self.checks.unanswered() > 0 {
             return Err(format!("{drained:?} are drained, and {:#?}", status.attention));
+        }
+        let is_marked = |node: &&String| {
+            site::machine(&host.world(), node).fields["extra"].get(Mark::KEY).is_some()
+        };
+        if let Some(node) = self.nodes.iter().find(is_marked) {
+            return Err(format!("{node} is still marked"));
         }
         self.checks.check_reports(host);
         Ok(())

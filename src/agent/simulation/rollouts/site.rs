@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::agent::simulation::wire::World;
 use crate::call::Fault;
 use crate::config::Hook;
+use crate::model::window::Window;
 use crate::nodes::HookCall;
 use crate::sim::Node;
 use crate::time::Time;
@@ -34,6 +35,7 @@ pub struct HookRun {
     pub batch: u64,
     pub reason: String,
     pub has_passed: bool,
+    pub is_deferred: bool,
     pub was_drained: bool,
     pub at: Time,
 }
@@ -49,6 +51,12 @@ pub fn running_image<'a>(world: &'a World, name: &str) -> Option<&'a str> {
     let is_on = node.power == Some("power on") && node.target_power.is_none();
     let image = node.image_on_disk.as_str().filter(|image| *image != DEAD);
     image.filter(|_| node.state == "active" && is_on && has_booted)
+}
+
+/// A window that opens in two or three minutes, and then lasts for most of the day.
+pub fn later_window(now: Time) -> Window {
+    let clock = |minutes| (now + Duration::from_mins(minutes)).to_string()[11..16].to_owned();
+    format!("{}-{} UTC", clock(3), clock(23 * 60)).parse().unwrap()
 }
 
 pub fn run_hook(world: &mut World, call: &HookCall) -> Result<(), Fault> {
@@ -70,15 +78,24 @@ pub fn run_hook(world: &mut World, call: &HookCall) -> Result<(), Fault> {
         Duration::from_millis(1 << world.random.u8(6..13)).min(call.timeout)
     };
     let was_drained = world.site.drained.contains(&node);
+    let is_deferred = hook == Hook::Before
+        && has_passed
+        && !was_drained
+        && world.random.u8(..100) < world.site.fault_rate;
     match hook {
+        Hook::Before if is_deferred => {}
         // A drain that fails has still closed the node.
         Hook::Before => drop(world.site.drained.insert(node.clone())),
         Hook::After if has_passed => drop(world.site.drained.remove(&node)),
         _ => {}
     }
     let (batch, reason) = (input["batch"].as_u64().unwrap(), input["reason"].to_string());
-    let run = HookRun { hook, node, batch, reason, has_passed, was_drained, at: world.now };
+    let run =
+        HookRun { hook, is_deferred, node, batch, reason, has_passed, was_drained, at: world.now };
     log::debug!("{:#} {run:?}", world.now);
     world.site.runs.push(run);
+    if is_deferred {
+        return Err(Fault::Lost("hook ended with exit status: 75".into()));
+    }
     if has_passed { Ok(()) } else { Err(Fault::Lost("exit status 1".into())) }
 }
