@@ -175,7 +175,7 @@ fn the_packaged_file_does_nothing_and_shows_the_true_defaults() {
         )
     };
     let is_example = |line: &&str| {
-        ["ironic_conf", "max_in_flight", "cacert", "cert", "key "]
+        ["ironic_conf", "release", "max_in_flight", "cacert", "cert", "key "]
             .iter()
             .any(|key| line.starts_with(key))
     };

@@ -70,7 +70,7 @@ impl Run {
             conductors: random.usize(1..3),
             // The agent has one login, and the service's has no routers.
             ironic_keystone: lanes == 0 && !has_rollouts,
-            api: [115, 115, 101, 96, 90, 82, 115][seed as usize % 7],
+            api: [115, 115, 101, 96, 90, 82, 115][usize::try_from(seed % 7).unwrap()],
             elevated_service: true,
             ramdisk: (random.u8(..3) == 0).then_some(ramdisk),
             power_sync_interval: random.bool().then_some(Duration::from_secs(20)),

@@ -128,11 +128,21 @@ impl<'a> Run<'a> {
         if (is_resume || progress.is_continued)
             && let Some(id) = progress.batch
         {
-            progress.take_in(*ask!(
+            let batch = ask!(
                 self.backend,
                 Request::Node(NodeRequest::Batch { id, from: 0, pending: true }),
                 Batch
-            )?);
+            )?;
+            // Of the batches that have stopped, only that of a fleet file's group takes a resume.
+            if is_resume && batch.stopped.is_some() {
+                self.out.report(&progress, |_| {
+                    self.out.line(format_args!(
+                        "batch {id} has ended; the next `pointsman apply` starts its group again"
+                    ));
+                });
+                return Ok(());
+            }
+            progress.take_in(*batch);
         }
         let followed = wait.map(|(time_limit, interrupted)| {
             if progress.has_busy() && !self.is_agreed {

@@ -1,5 +1,6 @@
 //! Patching with nobody beside it: repeats, windows, "not now", and `apply`.
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::rollouts::{change_settings, fleet, hook_log, images, rebuilds};
@@ -32,7 +33,9 @@ fn apply_waits_for_its_window_survives_a_crash_and_then_has_nothing_to_do() {
     site.agent.write("fleet.yaml", &format!("{V2}{}", closed_window()));
     site.agent.run("apply fleet.yaml --dry-run").exits(0).says("3 behind").says("likely to end by");
     assert_eq!(site.agent.json("apply fleet.yaml --yes")["changed"], true);
-    site.agent.crash();
+    site.agent.signal(Signal::SIGKILL);
+    site.agent.ended();
+
     site.agent.run("apply fleet.yaml --check").exits(1).says("3 of workers");
     site.agent.launch(&[]);
     site.agent.await_sweeps("nodes", 1);
@@ -63,7 +66,7 @@ fn no_harm_unasked_apply_does_not_send_out_again_what_has_failed_or_was_undone()
     agent.run("batch undo workers --yes --wait").exits(0);
     agent.run("apply fleet.yaml --yes").exits(1).says("undone by batch 3");
     assert_eq!(rebuilds(&site).len(), 2);
-    agent.run("batch resume workers").exits(0);
+    agent.run("batch resume workers").exits(0).says("starts its group again");
     agent.run("apply fleet.yaml --yes --wait").exits(0);
     assert_eq!(images(&site), ["file:///v2"; 2]);
 }

@@ -284,7 +284,7 @@ fn reboots_go_one_rack_after_another_and_a_cancel_hands_a_drained_node_back() {
 }
 
 #[test]
-fn two_rollouts_keep_one_limit_for_a_rack_and_a_repeat_joins_neither() {
+fn two_rollouts_keep_one_limit_for_a_rack_and_a_repeat_starts_no_third() {
     let site = fleet(6);
     let agent = &site.agent;
     let rebuild = |nodes: &str| {
@@ -295,7 +295,7 @@ fn two_rollouts_keep_one_limit_for_a_rack_and_a_repeat_joins_neither() {
     agent.run("pause").exits(0);
     rebuild("node-000[012]").exits(0);
     rebuild("node-000[345]").exits(0);
-    rebuild("node-000[012]").exits(1).says("batch 2, has not ended");
+    rebuild("node-000[012]").exits(0).says("(batch 2)");
     agent.run("resume").exits(0);
     agent.run("batch wait 2").exits(0);
     agent.run("batch wait 3").exits(0);

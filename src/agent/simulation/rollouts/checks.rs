@@ -217,7 +217,7 @@ impl Checks {
         let world = &*host.world();
         match run.hook {
             Hook::Before if run.is_deferred => {}
-            Hook::Before => self.judge_drain(world, run, host.ahead),
+            Hook::Before => self.judge_drain(world, run, host.ahead, host.behind),
             Hook::After => self.judge_return(world, run),
             Hook::Check => {}
             Hook::OnFailure => {
@@ -237,7 +237,7 @@ impl Checks {
     }
 
     /// `ahead`: a restart cannot tell a clock that was set forward from time that has passed.
-    fn judge_drain(&mut self, world: &World, run: &HookRun, ahead: Duration) {
+    fn judge_drain(&mut self, world: &World, run: &HookRun, ahead: Duration, behind: Duration) {
         let Rollout {
             asked: Asked { options, .. }, halted, at_risk, first_success, requests, ..
         } = &self.rollouts[&run.batch];
@@ -246,9 +246,11 @@ impl Checks {
             "only selected nodes: {run:?}"
         );
         assert!(halted.is_none_or(|at| run.at - at <= LATENCY), "a stop stops: {run:?}");
-        // A clock that is ahead opens the window early.
-        let opening = window::next_start(&options.windows, run.at, Duration::ZERO).unwrap();
-        assert!(opening <= run.at + ahead + LATENCY, "--window: {run:?} before {opening}");
+        // Windows go by the host's clock, whether that is right or not.
+        let clock = Time::default() + (run.at + ahead - Time::default() - behind);
+        let opening = window::next_start(&options.windows, clock, Duration::ZERO).unwrap();
+        assert!(opening <= clock + LATENCY, "--window: {run:?} before {opening}");
+
         let machine = &self.machines[&run.node];
         let others = || self.machines.iter().filter(|(node, _)| **node != run.node);
         let rack = |node: &str| &site::machine(world, node).fields["extra"]["rack"];

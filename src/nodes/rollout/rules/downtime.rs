@@ -603,14 +603,12 @@ impl Downtime {
                 self.checks.firmware = None;
                 tries.begin_stage();
             }
+            (Stage::Checking, Some(_))
+                if self.checks.firmware.is_some() && has_time(settings.settle_time) => {}
             (Stage::Checking, Some(error)) if self.checks.firmware.is_some() => {
-                if !has_time(settings.settle_time) {
-                    self.fail(
-                        format!("the new firmware is not installed: {error}"),
-                        Some(Hook::Check),
-                    );
-                }
+                self.fail(format!("the new firmware is not installed: {error}"), Some(Hook::Check));
             }
+
             (Stage::Checking, None) => self.note_proof(),
             (Stage::Checking, Some(_))
                 if has_time(hook_timeout(self.checks.hooks.as_deref(), settings)) => {}
