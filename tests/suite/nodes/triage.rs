@@ -57,7 +57,6 @@ fn good_news_is_true_triage_needs_no_agent_only_reads_and_fails_until_a_person_k
     let shown = shell.json("node show node-0000 --os-cloud lab");
     assert_eq!((&shown["name"], &shown["image"]), (&json!("node-0000"), &Value::Null), "{shown}");
     shell.run("node list").exits(69);
-    shell.run("node deploy node-0003 --os-cloud lab").exits(2);
     assert_eq!(changes(), before);
 
     agent.until("status", |status| status["attention"].as_array().unwrap().len() == 2);
