@@ -44,44 +44,39 @@
 
 mod agent;
 mod api;
-mod budget;
-mod call;
+mod bounds;
+
 mod cli;
 mod config;
 mod control;
 mod credentials;
 mod daemon;
 mod engine;
-mod footprint;
-#[cfg(test)]
-mod formats;
+
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod fuzz;
 mod gate;
-mod hold;
+
 mod http;
 mod limits;
 mod model;
 mod nodes;
 mod notify;
 mod openstack;
-mod outcome;
-mod pool;
+
 mod process;
-mod redact;
+
 mod routers;
-mod secret;
+
 mod sim;
 mod store;
 mod sync;
 mod text;
 mod time;
-#[cfg(test)]
-mod walk;
 
-pub use budget::{Allowance, Budget, Cooling};
+pub use bounds::budget::{Allowance, Budget, Cooling};
+pub use bounds::pool::{Full, Pool, Queue};
 #[doc(hidden)]
 pub use cli::main;
-pub use pool::{Full, Pool, Queue};
 pub use time::Time;

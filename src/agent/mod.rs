@@ -5,6 +5,8 @@
 //! daemon, `check` and the simulation all drive the same code.
 
 mod clients;
+#[cfg(test)]
+mod formats;
 mod metrics;
 #[cfg(test)]
 mod simulation;

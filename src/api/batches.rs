@@ -9,8 +9,8 @@ use crate::model::currency::Currency;
 use crate::model::erasure::Erasure;
 use crate::model::image::ImageChange;
 use crate::model::order::{Order, Payload};
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{Node, Snapshot, State, Verb, rollout};
-use crate::outcome::{Outcome, Verdict};
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 
 pub use crate::model::diagnosis::Fact;
 use crate::model::diagnosis::Group;
+use crate::model::outcome::Advice;
 use crate::model::rollout::HookRun;
-use crate::outcome::Advice;
 use crate::store::Query;
 use crate::store::{Entry, Excerpt};
 use crate::time::Time;

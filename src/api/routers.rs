@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::outcome::Outcome;
 use crate::model::router::State as RouterState;
-use crate::outcome::Outcome;
 use crate::time::Time;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use crate::api::Failure;
-use crate::call::fingerprint;
 use crate::config::{self, Config};
 use crate::credentials::{Env, Service};
+use crate::model::call::fingerprint;
 use crate::model::diagnosis::Tool;
 use crate::nodes::ironic::Ironic;
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 
 pub struct Login {
     pub config: Config,

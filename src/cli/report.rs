@@ -10,7 +10,7 @@ use crate::api::{
     Pause, Results, RouterReport, Status,
 };
 use crate::model::life::ImageEvidence;
-use crate::outcome::{Advice, Outcome};
+use crate::model::outcome::{Advice, Outcome};
 use crate::store::Entry;
 use crate::text::some_of;
 use crate::time::{Time, format_duration};

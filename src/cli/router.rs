@@ -7,8 +7,8 @@ use super::output::Output;
 use super::{agent, ask, report};
 use crate::api::{Failure, Request, RouterAction, RouterReport, RouterRequest, RouterResult};
 use crate::control::Client;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::router::State;
-use crate::outcome::{Outcome, Verdict};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

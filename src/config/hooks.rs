@@ -7,7 +7,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::values::{command, duration};
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 
 /// What `kubectl` and `curl` need to find their servers.
 const USUAL_VARIABLES: [&str; 9] = [

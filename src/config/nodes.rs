@@ -9,7 +9,7 @@ use serde::Deserialize;
 use super::pool::{PoolSettings, WorkerPool};
 use super::values::{command, conf_paths, count, duration, some_count};
 use super::{File, Hook, Hooks, Logins, Scope};
-use crate::budget::Allowance;
+use crate::bounds::budget::Allowance;
 use crate::credentials::{Cloud, ConfPaths, IronicConf, Service};
 use crate::model::Release;
 use crate::model::cleaning::Expectation;

@@ -13,7 +13,7 @@ use super::values;
 use crate::credentials::Env;
 use crate::http::proxy::Proxies;
 use crate::http::tls::{self, Trust};
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 use crate::{limits, text};
 
 /// What a message is about. A receiver chooses among these with `kinds`.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 
 use crate::limits::{TOML_FILE_BYTES, TOML_MEMORY_BYTES};
-use crate::{footprint, text};
+use crate::text::{self, footprint};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]

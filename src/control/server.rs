@@ -21,10 +21,10 @@ use super::pulse::{self, Pulse};
 use crate::agent::Event;
 use crate::api::{Answer, Failure, Request};
 use crate::engine::Requester;
-use crate::footprint::json_fits;
 use crate::limits::{
     CONTROL_CLIENTS, CONTROL_TIMEOUT, REQUEST_BYTES, REQUEST_MEMORY_BYTES, REQUEST_NODES,
 };
+use crate::text::footprint::json_fits;
 use crate::text::one_line;
 
 /// Carries out [`Request::Reload`] for a user and a reason. It reads files, so it runs on the

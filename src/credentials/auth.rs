@@ -4,8 +4,8 @@ use std::fmt;
 
 use super::settings::{Settings, is_word, normal};
 use super::{Error, url};
-use crate::secret::Secret;
 use crate::text;
+use crate::text::secret::Secret;
 
 pub const NO_PASSWORD: &str = "password is missing; add it under auth in clouds.yaml or \
     secure.yaml (OS_PASSWORD counts only when the other OS_* variables describe the cloud)";

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::{Env, Error, line_of};
 use crate::limits::{INI_ENTRIES, INI_REFERENCES, INI_VALUE_BYTES};
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ini {

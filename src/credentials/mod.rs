@@ -134,7 +134,10 @@ impl Cloud {
             Auth::Keystone(login) => format!("{} {:?}", login.url, login.scope),
             _ => String::new(),
         };
-        crate::call::fingerprint(&format!("{keystone} {:?} {:?}", self.listings, self.overrides))
+        crate::model::call::fingerprint(&format!(
+            "{keystone} {:?} {:?}",
+            self.listings, self.overrides
+        ))
     }
 
     /// Labelled lines for a person to check, with secrets masked.

@@ -14,11 +14,11 @@ use crossbeam_channel::{Receiver, Sender, bounded};
 
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::Failure;
+use crate::bounds::pool::Full;
 use crate::config::Config;
 use crate::control::{Link, Listener, Pulse};
 use crate::http::server::Server;
 use crate::openstack::Meter;
-use crate::pool::Full;
 use crate::store::Store;
 use crate::time::Clock;
 use crate::{gate, limits};

@@ -5,9 +5,9 @@ use std::io;
 use std::sync::Arc;
 
 use crate::agent::Agent;
+use crate::bounds::pool::Pool;
 use crate::config::Config;
 use crate::engine::PoolKind;
-use crate::pool::Pool;
 
 /// Threads that a start leaves for the listeners and the signals.
 const SPARE: usize = 4;

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use super::{Notice, Requester};
 use crate::api::{Failure, Reply};
-use crate::budget::Breaker;
-use crate::hold::Hold;
+use crate::bounds::budget::Breaker;
 use crate::limits::COMMIT_DELAY;
+use crate::model::hold::Hold;
 use crate::store::{self, Entry, Kind, Store};
 use crate::text::one_line;
 use crate::time::Time;

@@ -1,6 +1,6 @@
 //! Something that happened, said once for the history, the log and the metrics.
 
-use crate::call::{CallResult, request_id};
+use crate::model::call::{CallResult, request_id};
 
 pub struct Notice<'a> {
     /// The name of a node or router, `conductor` or `agent`.

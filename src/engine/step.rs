@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::call::{CallResult, Fault};
+use crate::model::call::{CallResult, Fault};
 
 /// A set of threads. The watch pools read, so that a full lane never blinds the agent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -22,8 +22,8 @@ use crate::http::proxy::Proxies;
 use crate::http::server::replay::replay;
 use crate::http::server::{Body, Head, Limits, Reply};
 use crate::model::Verb;
-use crate::redact::without_secrets;
 use crate::routers::guest::output::nics;
+use crate::text::redact::without_secrets;
 use crate::time::{Time, format_duration, parse_duration};
 use crate::{limits, text};
 

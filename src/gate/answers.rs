@@ -3,9 +3,9 @@
 use serde_json::json;
 use ureq::http::{HeaderValue, StatusCode, header};
 
-use crate::call::{CallResult, Fault, Receipt};
 use crate::http::Response;
 use crate::http::server::{Head, Reply};
+use crate::model::call::{CallResult, Fault, Receipt};
 use crate::nodes::rules::refusal::Refusal;
 use crate::text::one_line;
 

@@ -23,10 +23,10 @@ use ureq::http::{HeaderValue, StatusCode};
 
 use crate::agent::{Caller, Event, GateEvent, Shortage};
 use crate::api::Failure;
-use crate::call::{CallResult, Fault};
 use crate::credentials::Cloud;
 use crate::http::server::{Body, Head, Limits, Reply, Server};
 use crate::http::{NoAnswer, Response, tls};
+use crate::model::call::{CallResult, Fault};
 use crate::openstack::rest::{escape, parse_answer};
 use crate::{config, limits};
 use answers::{NO_WORKERS, drop_retry_after_for_ironicclient, refusal, summarise};

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 pub use ureq::http::Method;
 
-use crate::call::Fault;
+use crate::model::call::Fault;
 
 pub type Request = ureq::http::Request<Vec<u8>>;
 pub type Response = ureq::http::Response<Vec<u8>>;

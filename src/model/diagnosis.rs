@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::outcome::Advice;
+use crate::model::outcome::Advice;
 use crate::time::Time;
 
 /// The kind of thing that is wrong with a node. A node's cause says why.

@@ -1,14 +1,17 @@
 //! The terms that the command, the agent and the rules share: nodes, requests and diagnoses. Nothing
 //! here reads a clock, logs or does I/O.
 
+pub mod call;
 pub mod cleaning;
 pub mod currency;
 pub mod diagnosis;
 pub mod erasure;
+pub mod hold;
 pub mod image;
 pub mod life;
 pub mod node;
 pub mod order;
+pub mod outcome;
 pub mod ready;
 pub mod release;
 pub mod rollout;

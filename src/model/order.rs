@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::currency::Versions;
 use super::image::InstanceInfo;
 use super::{Node, State, Verb, fill_in};
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 
 /// A verb with the arguments that all nodes of a batch share. It is kept for `batch retry`, and is
 /// never shown.

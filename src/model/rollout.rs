@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Verb;
 use super::ready::{self, Ready};
 use super::window::Window;
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::time::format_duration;
 
 /// With none of these set, a batch is a rollout only by default.

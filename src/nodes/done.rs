@@ -8,9 +8,9 @@ use super::ironic::{Answers, Depth, ReadError, Reading};
 use super::request::waiters::Waiter;
 use super::rollout::rules::task::{TaskEnd, Ticket};
 use super::rules::case::Details;
-use crate::call::{CallResult, Fault};
 use crate::engine::Requester;
 use crate::model::Node;
+use crate::model::call::{CallResult, Fault};
 use crate::model::rollout::HookRun;
 use crate::time::Time;
 

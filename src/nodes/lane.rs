@@ -19,9 +19,9 @@ use super::work::dispatch::Dispatch;
 use super::work::gate_queue::GateEvent;
 use super::work::{ending, results};
 use crate::api::{Failure, NodeRequest, Reply, Status};
-use crate::call::CallResult;
 use crate::engine::{Context, Outbox, PoolKind, Requester, Step};
 use crate::model::Verb;
+use crate::model::call::CallResult;
 use crate::time::Time;
 use crate::{config, limits, store};
 

@@ -11,10 +11,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::api::{Finding, FindingKind, Status};
-use crate::call::{Fault, fingerprint};
 use crate::config::{Config, Destination, Notify, Watchdog};
 use crate::engine::{Context, Outbox, PoolKind, Step};
 use crate::limits;
+use crate::model::call::{Fault, fingerprint};
 use crate::store::Kind;
 use crate::time::Time;
 pub use receiver::Receiver;

@@ -117,7 +117,7 @@ fn without_urls(error: &str, command: &[String]) -> String {
 mod tests {
 
     use super::*;
-    use crate::secret::Secret;
+    use crate::text::secret::Secret;
 
     #[test]
     fn secrets_stay_put_a_failing_command_does_not_show_its_webhook() {

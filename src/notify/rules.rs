@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::api::{Finding, FindingKind, Lane, Status, subject};
-use crate::call::fingerprint;
 use crate::config::{Notify, Topic, Watchdog};
 use crate::limits;
+use crate::model::call::fingerprint;
 use crate::model::diagnosis::Symptom;
 use crate::text::one_line;
 use crate::time::Time;

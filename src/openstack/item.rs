@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::call::Fault;
+use crate::model::call::Fault;
 use crate::text::one_line;
 
 /// An item that does not have the shape of its kind.

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::credentials::{self, Cloud, Login, NO_PASSWORD, Named, Owned, Proof, Scope, Service};
 use crate::http::Response;
-use crate::secret::Secret;
 use crate::text;
+use crate::text::secret::Secret;
 use crate::time::Time;
 
 /// The body of `POST /auth/tokens`.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use crate::call::Fault;
 use crate::credentials::Service;
+use crate::model::call::Fault;
 use crate::sync::lock;
 
 #[derive(Default)]

@@ -11,11 +11,12 @@ use serde_json::Value;
 use super::Meter;
 use super::item::{self, Odd};
 use super::session::{Call, Reply, Session};
-use crate::call::{CallResult, Fault, Receipt};
 use crate::credentials::Service;
 use crate::http::Method;
-use crate::redact::{scrub, without_secrets};
-use crate::{footprint, limits, text};
+use crate::limits;
+use crate::model::call::{CallResult, Fault, Receipt};
+use crate::text::redact::{scrub, without_secrets};
+use crate::text::{self, footprint};
 
 /// Metal3's Ironic has `auth_strategy = noauth`, and the web server in front of it asks for a password.
 const LOGIN_WANTED: &str = "the server, or a proxy in front of it, wants a login, and none is set. \

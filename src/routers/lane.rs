@@ -10,7 +10,7 @@ use super::{Done, RouterClients, report, requests, standby, steps, sweep};
 use crate::api::{Failure, Reply, RouterRequest, Status};
 use crate::config;
 use crate::engine::{Context, Outbox, PoolKind, Requester};
-use crate::hold::Hold;
+use crate::model::hold::Hold;
 use crate::time::Time;
 
 pub struct Routers {

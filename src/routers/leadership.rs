@@ -10,9 +10,9 @@ use super::Done;
 use super::lease::{Acquisition, Changes, Lease, Term};
 use super::steps::Call;
 use crate::api::{Failure, LeaseStatus, Reply};
-use crate::call::Fault;
 use crate::engine::{Context, Notice, Outage, PoolKind, Requester, Step};
-use crate::hold::Hold;
+use crate::model::call::Fault;
+use crate::model::hold::Hold;
 use crate::time::Time;
 
 /// etcd's answer to one step.

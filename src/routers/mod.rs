@@ -27,8 +27,8 @@ mod sweeper;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::call::{CallResult, Fault};
 use crate::http::Transport;
+use crate::model::call::{CallResult, Fault};
 use crate::time::Time;
 pub use lane::Routers;
 pub use reload::{Reload, check_clouds};

@@ -8,9 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::rules::machine::Next;
+use crate::bounds::pool::{Full, Queue};
 use crate::engine::Context;
 use crate::limits;
-use crate::pool::{Full, Queue};
 use crate::time::Time;
 
 /// A router has one schedule at most, so that repeated events merge.

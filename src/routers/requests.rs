@@ -7,10 +7,10 @@ use super::rules::record::{PortStatus, Rebuild, Record};
 use super::{Routers, report};
 use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
 use crate::engine::{Context, Notice, Requester};
-use crate::hold::Hold;
 use crate::limits;
+use crate::model::hold::Hold;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::router::State;
-use crate::outcome::{Outcome, Verdict};
 
 pub fn serve(
     lane: &mut Routers,

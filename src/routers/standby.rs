@@ -6,9 +6,9 @@ use super::leadership::{Answer, Due, Event};
 use super::sharing::{self, SharingError};
 use super::steps::{self, Call};
 use super::{Routers, membership};
-use crate::call::Fault;
 use crate::engine::Context;
 use crate::limits;
+use crate::model::call::Fault;
 
 /// Acquires the lease, renews it, or hands it back, if that is due.
 pub fn start_if_due(lane: &mut Routers, context: &mut Context) {

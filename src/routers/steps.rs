@@ -15,10 +15,10 @@ use super::rules::preflight::{Preflight, PreflightPlan};
 use super::rules::read_plan::ReadPlan;
 use super::rules::record::Record;
 use super::{Done, RouterClients, Routers, report};
-use crate::call::{CallResult, Fault, Receipt};
 use crate::config::Router;
 use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::limits;
+use crate::model::call::{CallResult, Fault, Receipt};
 use crate::model::router::State;
 use crate::time::Time;
 

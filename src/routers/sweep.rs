@@ -11,8 +11,8 @@ use super::rules::inventory::Inventory;
 use super::rules::machine::Next;
 use super::sweeper::{Inventories, Sweeper};
 use super::{CloudName, Routers, discovery, steps};
-use crate::call::Fault;
 use crate::engine::Context;
+use crate::model::call::Fault;
 use crate::time::Time;
 use crate::{config, limits};
 

@@ -7,8 +7,8 @@ use super::cloud::Scope;
 use super::router::ReadError;
 use super::rules::inventory::Inventory;
 use super::{CloudName, Done, RouterClients};
-use crate::call::Fault;
 use crate::engine::{Context, Outage, PoolKind, Step};
+use crate::model::call::Fault;
 use crate::time::Time;
 use crate::{config, limits};
 

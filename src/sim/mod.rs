@@ -19,6 +19,8 @@ mod ramdisk;
 mod serve;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+pub mod walk;
 
 use std::collections::VecDeque;
 use std::time::Duration;

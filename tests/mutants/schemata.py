@@ -24,7 +24,7 @@ RULES = [
     "src/nodes/rollout/rules/**",
     "src/routers/rules/**",
     "src/notify/rules.rs",
-    "src/budget.rs",
+    "src/bounds/budget.rs",
 ]
 SITES = {
     "FnValue": {"function_item"},

@@ -6,11 +6,11 @@ use clap::{CommandFactory, Parser};
 use serde_json::{Map, Value};
 
 use crate::api::{Failure, Target};
-use crate::call::fingerprint;
 use crate::cli::node::options::Limits;
 use crate::cli::node::select::Selector;
 use crate::cli::node::{Images, input};
 use crate::model::Verb;
+use crate::model::call::fingerprint;
 use crate::model::currency::Versions;
 use crate::model::order::{Order, Payload, Procedure};
 use crate::model::ready::is_http;

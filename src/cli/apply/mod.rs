@@ -20,7 +20,7 @@ use crate::api::{
 };
 use crate::control::Client;
 use crate::model::currency::Currency;
-use crate::outcome::Outcome;
+use crate::model::outcome::Outcome;
 use crate::text::{node_key, some_of};
 use file::Group;
 

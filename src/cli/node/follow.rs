@@ -18,7 +18,7 @@ use crate::control::Client;
 use crate::limits;
 use crate::model::Verb;
 use crate::model::erasure::Erasure;
-use crate::outcome::Outcome;
+use crate::model::outcome::Outcome;
 use crate::text::{node_key, some_of};
 use crate::time::format_duration;
 

@@ -14,8 +14,8 @@ use crate::limits::{INPUT_DEPTH, INPUT_MEMORY_BYTES, INPUT_NODES, PAYLOAD_MEMORY
 use crate::model::Verb;
 use crate::model::order::Payload;
 use crate::model::ready::is_http;
-use crate::secret::Secret;
-use crate::{footprint, text};
+use crate::text::secret::Secret;
+use crate::text::{self, footprint};
 
 const DRIVE_PARTS: [&str; 4] = ["meta_data", "network_data", "user_data", "vendor_data"];
 

@@ -11,8 +11,8 @@ use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 
 use crate::api::Failure;
-use crate::footprint;
 use crate::limits::INPUT_MEMORY_BYTES;
+use crate::text::footprint;
 use crate::text::printable;
 
 const REPEATED_KEY: &str = "a key is repeated; keep one of them";

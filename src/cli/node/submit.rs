@@ -17,8 +17,8 @@ use crate::control::Client;
 use crate::limits;
 use crate::model::erasure::Erasure;
 use crate::model::order::Payload;
+use crate::model::outcome::Outcome;
 use crate::model::{State, Verb};
-use crate::outcome::Outcome;
 use crate::text::node_key;
 
 pub struct Run<'a> {

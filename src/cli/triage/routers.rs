@@ -10,8 +10,8 @@ use crate::api::{Fact, Failure, Finding, FindingKind, Request, RouterReport, Rou
 use crate::cli::direct::Direct;
 use crate::cli::output::Output;
 use crate::cli::{ask, report};
-use crate::hold::Hold;
-use crate::outcome::Advice;
+use crate::model::hold::Hold;
+use crate::model::outcome::Advice;
 use crate::routers::rules::cause;
 use crate::text::some_of;
 

@@ -15,9 +15,9 @@ use toml::Spanned;
 
 use super::values::{count, duration};
 use super::{Config, Error, File, Logins, drop_ins};
-use crate::budget::Allowance;
-use crate::secret::Secret;
+use crate::bounds::budget::Allowance;
 use crate::text::node_key;
+use crate::text::secret::Secret;
 use guest::GuestSection;
 pub use guest::{Driver, GuestDriver, PLACEHOLDERS, Shell, Ssh};
 pub use lease::Lease;
@@ -375,7 +375,9 @@ fn claim(owners: &mut BTreeMap<u64, String>, router: &Router) -> Result<(), Stri
     let mut claims = vec![("name", None, &router.name), ("server", scope, &router.server)];
     claims.extend(ports.iter().map(|port| ("port", scope, port)));
     for (kind, scope, name) in claims {
-        match owners.insert(crate::call::fingerprint(&(kind, scope, name)), router.name.clone()) {
+        match owners
+            .insert(crate::model::call::fingerprint(&(kind, scope, name)), router.name.clone())
+        {
             Some(_) if kind == "name" => {
                 return Err(format!("there are two routers named {name}; rename one"));
             }

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::read::Read;
-use crate::call::Fault;
 use crate::config::{self, Scope};
 use crate::engine::{Context, Notice};
 use crate::limits;
 use crate::model::Node;
+use crate::model::call::Fault;
 use crate::nodes::ironic::Reading;
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::job::Seen;

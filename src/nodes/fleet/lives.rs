@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::cache::{Change, NodeCache};
-use crate::call::Fault;
 use crate::engine::Context;
+use crate::model::call::Fault;
 use crate::model::cleaning::{Cleaning, Expectation, Traces, Watched, Witness};
 use crate::model::erasure::Erasure;
 use crate::model::life::{Life, Passage};

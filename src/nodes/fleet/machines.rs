@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::cache::NodeCache;
 use crate::engine::Context;
 use crate::limits;
+use crate::model::outcome::Outcome;
 use crate::model::{Node, Snapshot, State, Verb};
 use crate::nodes::rollout::rules::downtime::{Downtime, Stage, Tries};
 use crate::nodes::rules::evidence::{Digests, Evidence};
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::undo::Replacement;
-use crate::outcome::Outcome;
 use crate::store::{self, Kind};
 use crate::time::Time;
 
@@ -93,7 +93,7 @@ impl Standing {
 
 impl Machines {
     pub fn load(context: &mut Context) -> Result<Self, store::Error> {
-        let agent_id = format!("{:016x}", crate::call::fingerprint(&context.salt()?));
+        let agent_id = format!("{:016x}", crate::model::call::fingerprint(&context.salt()?));
         let mut machines = Self { agent_id, ..Self::default() };
         for uuid in context.store.keys(Kind::Machine)? {
             let Standing { downtime, failure, is_marked, .. } =

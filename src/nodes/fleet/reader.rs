@@ -215,7 +215,7 @@ fn wanted(view: View<'_>, waiters: &Waiters, has_work: bool, now: Time) -> Wante
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::call::Fault;
+    use crate::model::call::Fault;
 
     const INTERVAL: Duration = Duration::from_secs(1);
 

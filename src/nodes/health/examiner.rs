@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use crate::call::Fault;
 use crate::engine::{Outbox, PoolKind, Step};
 use crate::limits;
 use crate::model::Node;
+use crate::model::call::Fault;
 use crate::nodes::Done;
 use crate::nodes::ironic::{Depth, Ironic};
 use crate::nodes::rules::case::Details;

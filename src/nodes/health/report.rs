@@ -9,11 +9,12 @@ use crate::api::{
     ConductorStatus, Explanation, Failure, Filter, Finding, FindingKind, JobReport, Lane,
     NodeReport, NodesStatus, Status, subject,
 };
-use crate::call::fingerprint;
 use crate::config::Scope;
 use crate::engine::Context;
-use crate::hold::Hold;
+use crate::model::call::fingerprint;
 use crate::model::diagnosis::{Symptom, Tool};
+use crate::model::hold::Hold;
+use crate::model::outcome::Advice;
 use crate::model::{Node, State};
 use crate::nodes::fleet::cache::CachedNode;
 use crate::nodes::ironic::ReadError;
@@ -29,7 +30,6 @@ use crate::nodes::rules::watchdog::NoRestart;
 use crate::nodes::rules::{cause, scope, triage};
 use crate::nodes::view::View;
 use crate::nodes::work::jobs::QueueKind;
-use crate::outcome::Advice;
 use crate::time::Time;
 use crate::{limits, text};
 

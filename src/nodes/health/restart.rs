@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::jam::{JamDetector, locks_held};
-use crate::budget::Budget;
-use crate::call::{CallResult, Receipt};
+use crate::bounds::budget::Budget;
 use crate::engine::{Context, Notice, PoolKind, Step};
+use crate::model::call::{CallResult, Receipt};
 use crate::nodes::Done;
 use crate::nodes::fleet::cache::CachedNode;
 use crate::nodes::rules::watchdog::{
@@ -176,7 +176,7 @@ fn local_conductor(view: View<'_>, jam: &JamDetector) -> Conductor {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::call::Fault;
+    use crate::model::call::Fault;
     use crate::model::{Node, State};
     use crate::nodes::fleet::conductors::tests::{Fleet, node};
     use crate::nodes::ironic::Health;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::budget::{Breaker, Budget};
+use crate::bounds::budget::{Breaker, Budget};
 use crate::config::{self, Scope};
 use crate::engine::Context;
 use crate::model::Node;

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::call::Fault;
 use crate::config::Scope;
 use crate::http::Method;
 use crate::limits;
 use crate::model::Node;
+use crate::model::call::Fault;
 use crate::nodes::rules::ring::{Member, Ring, is_named};
 use crate::nodes::rules::{scope, watchdog};
 use crate::openstack::item;

@@ -7,13 +7,13 @@ use serde_json::Value;
 
 use super::history::{self, Event};
 use super::steps::{self, Record};
-use crate::call::Fault;
+use crate::model::call::Fault;
 use crate::model::image::InstanceInfo;
 use crate::model::{Feature, Node, Release, State};
 use crate::nodes::rules::case::{Details, Port};
 use crate::openstack::rest::{Api, escape};
 use crate::openstack::session::Reply;
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::{limits, text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::call::Fault;
 use crate::limits;
+use crate::model::call::Fault;
 use crate::model::{Node, State};
 use crate::openstack::rest::{Api, escape};
 use crate::time::Time;

@@ -9,7 +9,7 @@ use crate::http::{ReadAtMost, Response, Transport};
 use crate::limits;
 use crate::model::ready::is_http;
 use crate::nodes::rules::image_file::{self, START_BYTES};
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::text::some_of;
 
 const TIMEOUT: Duration = Duration::from_secs(3);

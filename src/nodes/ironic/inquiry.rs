@@ -7,10 +7,10 @@ use serde_json::Value;
 
 use super::machine::{self, Facts, Survey};
 use super::{details, images};
-use crate::call::Fault;
 use crate::http::Transport;
 use crate::limits;
 use crate::model::Verb;
+use crate::model::call::Fault;
 use crate::model::image::InstanceInfo;
 use crate::model::order::dropped_step;
 use crate::model::rollout::Groups;

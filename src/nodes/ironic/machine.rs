@@ -8,15 +8,15 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::history;
-use crate::call::Fault;
 use crate::limits;
+use crate::model::call::Fault;
 use crate::model::cleaning::{Disk, Traces, Watched};
 use crate::model::image::InstanceInfo;
 use crate::model::{Feature, Node, Release, State};
 use crate::openstack::rest::{Api, Page, escape, query};
 use crate::openstack::session::Reply;
-use crate::redact::without_secrets;
 use crate::text::one_line;
+use crate::text::redact::without_secrets;
 use crate::time::Time;
 
 /// Ironic needs `owner` to tell who may see `driver_internal_info`.

@@ -19,10 +19,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::rules::case::Details;
-use crate::call::{CallResult, Fault};
 use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::{Method, Transport};
+use crate::model::call::{CallResult, Fault};
 use crate::model::image::Changes;
 use crate::model::node::Mark;
 use crate::model::order::{Order, Payload};

@@ -8,10 +8,10 @@ use serde_json::{Map, Value};
 
 use super::conductors::{self, Health};
 use super::steps;
-use crate::call::Fault;
 use crate::config::Scope;
 use crate::http::Method;
 use crate::limits;
+use crate::model::call::Fault;
 use crate::model::{Feature, Node, Release, State, UNREADABLE, is_possible_name};
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::ring::Ring;

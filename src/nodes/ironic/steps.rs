@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::call::Fault;
+use crate::model::call::Fault;
 use crate::model::image::InstanceInfo;
 use crate::model::{Node, State};
 use crate::nodes::rules::steps::{Cleaning, Ramdisk, Step, Steps};

@@ -8,9 +8,11 @@ use super::intent::{Author, Intent};
 use super::plan::{self, Entry, Plan};
 use super::screening::Decision;
 use crate::api::{Failure, NodeResult, Results, Submission, Work};
+use crate::bounds::pool::Full;
 use crate::engine::{Context, Notice};
 use crate::model::Verb;
 use crate::model::order::Order;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::fleet::machines;
 use crate::nodes::ironic::Answers;
 use crate::nodes::owners::Owners;
@@ -23,10 +25,8 @@ use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::ending;
 use crate::nodes::work::jobs::{QueueKind, Serial};
-use crate::outcome::{Outcome, Verdict};
-use crate::pool::Full;
-use crate::redact::without_secrets;
 use crate::store::{Kind, numbered};
+use crate::text::redact::without_secrets;
 
 /// What an admission has done in memory and not yet on disk.
 #[derive(Default)]

@@ -7,17 +7,17 @@ use serde_json::json;
 use crate::api::{Failure, NodeResult, Reply, Results};
 use crate::config::Hook;
 use crate::engine::{Context, Notice, PoolKind, Requester, Step};
-use crate::hold::Hold;
 use crate::limits;
 use crate::model::Node;
+use crate::model::hold::Hold;
 use crate::model::life::Event;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::done::Done;
 use crate::nodes::fleet::lives;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::driver;
 use crate::nodes::rollout::runner::HookCall;
 use crate::nodes::work::{ending, results};
-use crate::outcome::{Outcome, Verdict};
 
 pub fn pause_batch(
     lane: &mut Owners,

@@ -2,7 +2,7 @@
 //! sends out again what has failed or what a person has stopped.
 
 use crate::api::{Submission, Work};
-use crate::call::fingerprint;
+use crate::model::call::fingerprint;
 use crate::nodes::owners::Owners;
 use crate::nodes::work::results;
 

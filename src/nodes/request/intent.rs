@@ -8,6 +8,7 @@ use crate::api::{BatchReport, Failure, NodeResult, Submission, Target, Work};
 use crate::engine::{Context, Requester};
 use crate::limits;
 use crate::model::order::{Order, Payload};
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::rollout::{Circumstances, Options};
 use crate::model::window;
 use crate::model::{Snapshot, State, Verb};
@@ -18,9 +19,8 @@ use crate::nodes::rules::undo::Image;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::results;
-use crate::outcome::{Outcome, Verdict};
-use crate::secret::Secret;
 use crate::text::node_key;
+use crate::text::secret::Secret;
 use crate::time::format_duration;
 
 /// One node that a request is about.

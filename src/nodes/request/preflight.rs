@@ -13,7 +13,7 @@ use crate::model::{Feature, Node, Verb};
 use crate::nodes::ironic::{Answers, ImageFrom, Inquiry, Validation};
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::text::some_of;
 
 #[derive(Clone, Copy)]

@@ -6,12 +6,13 @@ use super::intent::Candidate;
 use super::machine::Machine;
 use super::preflight::Preflight;
 use crate::api::{Submission, Work};
-use crate::call::fingerprint;
 use crate::engine::Context;
 use crate::limits;
+use crate::model::call::fingerprint;
 use crate::model::erasure::Erasure;
 use crate::model::image::{ImageChange, InstanceInfo};
 use crate::model::order::Payload;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::ready::{Probe, is_http};
 use crate::model::{Node, State, Verb, is_possible_name};
 use crate::nodes::fleet::cache::{CachedNode, Lookup};
@@ -28,8 +29,7 @@ use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::jobs::QueueKind;
 use crate::nodes::work::{ending, results};
-use crate::outcome::{Outcome, Verdict};
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 
 pub enum Decision {
     End(Verdict),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::rules::downtime::{Downtime, Stage};
 use super::rules::task::{TaskEnd, TaskKind, Ticket};
-use crate::call::CallResult;
 use crate::engine::{Context, PoolKind, Step};
-use crate::hold::Hold;
+use crate::model::call::CallResult;
+use crate::model::hold::Hold;
 use crate::model::node::Mark;
 use crate::nodes::done::Done;
 use crate::nodes::owners::Owners;

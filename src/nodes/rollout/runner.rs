@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::call::Fault;
 use crate::config::{Hook, Hooks};
 use crate::http::{ReadAtMost, Transport};
+use crate::model::call::Fault;
 use crate::model::ready::Probe;
 use crate::model::rollout::HookRun;
 use crate::model::{Node, fill_in, is_possible_name};
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::{limits, process, text};
 
 /// One run of a hook, ready for a worker.

@@ -9,12 +9,12 @@ use super::rules::downtime::{Downtime, Stage};
 use super::rules::table::Opening;
 use super::rules::table::{Phase, Situation, Table, Tally};
 use crate::api::Wait;
-use crate::hold::Hold;
+use crate::model::hold::Hold;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::rollout::Limits;
 use crate::nodes::rules::job;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
-use crate::outcome::{Outcome, Verdict};
 use crate::time::format_duration;
 
 /// The names that a [`Wait`] spells out.

@@ -5,8 +5,8 @@
 
 use std::sync::Arc;
 
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{Node, Verb};
-use crate::outcome::{Outcome, Verdict};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Access {

@@ -1,8 +1,8 @@
 //! Whether a request makes sense for a node. Whether there is room for it is the queue's decision.
 
 use super::evidence::{Digests, Given};
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{Node, Release, State, Verb};
-use crate::outcome::{Outcome, Verdict};
 
 /// One request for one node.
 pub struct Request<'a> {

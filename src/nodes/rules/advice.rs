@@ -5,8 +5,8 @@ use super::cause::{Cause, Remedy};
 use super::watchdog::Trouble;
 use crate::model::diagnosis::{Symptom, Tool};
 use crate::model::erasure::Erasure;
+use crate::model::outcome::Advice;
 use crate::model::{Feature, Node, State, Verb, is_possible_name};
-use crate::outcome::Advice;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Action {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use super::job::{Job, Phase, Seen};
 use super::ring::{Placement, Ring};
 use super::watchdog::Trouble;
-use crate::hold::Hold;
 use crate::limits;
+use crate::model::hold::Hold;
 use crate::model::{Node, Verb};
 use crate::time::Time;
 

@@ -179,7 +179,7 @@ impl<'a> Case<'a> {
                         .time_limit(4 * self.settings.watchdog.wait_timeout)
                         .min(Duration::from_hours(48))
             });
-        Some(match steps.ramdisk {
+        Some(match self.ramdisk()? {
             Ramdisk::Heartbeat(at) if self.ironic_now - at > self.settings.heartbeat_timeout() => {
                 Wait::Silent
             }
@@ -267,10 +267,19 @@ impl<'a> Case<'a> {
         }
     }
 
+    /// The BMC runs a BIOS or firmware step by itself, so a silent ramdisk is no fault there.
+    fn ramdisk(self) -> Option<Ramdisk> {
+        Some(match self.steps?.ramdisk {
+            Ramdisk::NotUp if self.may_write_firmware() => Ramdisk::Busy,
+            ramdisk => ramdisk,
+        })
+    }
+
     /// Its wait, in words.
+
     pub fn describe_wait(self) -> Option<String> {
         let step = self.step().map(|step| format!(" in step {step}")).unwrap_or_default();
-        let heard = match self.steps?.ramdisk {
+        let heard = match self.ramdisk()? {
             Ramdisk::Heartbeat(at) => {
                 format!("the last heartbeat was {} ago", format_duration(self.ironic_now - at))
             }
@@ -282,7 +291,7 @@ impl<'a> Case<'a> {
         };
         Some(match self.wait()? {
             Wait::Booting => format!("the ramdisk is booting; {heard}"),
-            Wait::NeverHeard => format!("the ramdisk has not come up; {heard}"),
+            Wait::NeverHeard => format!("the ramdisk has not come up{step}; {heard}"),
             Wait::Silent => format!("the ramdisk has fallen silent{step}; {heard}"),
             Wait::Hung => format!("the ramdisk is alive, and makes no progress{step}; {heard}"),
             Wait::Working => format!("the ramdisk is at work{step}; {heard}"),

@@ -17,7 +17,7 @@ use crate::model::image::{InstanceInfo, describes_image};
 use crate::model::order::{Order, Payload};
 use crate::model::ready::is_http;
 use crate::model::{Node, Verb};
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::time::Time;
 
 const CONFIG_DRIVE: &str = "config drive";
@@ -199,7 +199,7 @@ impl Digests {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::secret::Secret;
+    use crate::text::secret::Secret;
 
     fn payload(image: &str, drive: Option<&str>) -> Payload {
         let info = serde_json::from_value(json!({"image_source": image, "root_gb": 10})).unwrap();

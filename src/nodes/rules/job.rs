@@ -19,12 +19,12 @@ use super::refusal::Refusal;
 use super::undo::{Image, Replacement};
 use super::watchdog::{Prepare, Trouble};
 use super::{admission, progress};
-use crate::call::{CallResult, Fault};
+use crate::model::call::{CallResult, Fault};
 use crate::model::erasure::Erasure;
 use crate::model::image::{ImageChange, InstanceInfo};
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{Node, Snapshot, State, Verb};
-use crate::outcome::{Outcome, Verdict};
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::time::{Time, format_duration};
 use crate::{config, limits};
 

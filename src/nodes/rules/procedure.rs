@@ -9,8 +9,8 @@ use super::watchdog::Prepare;
 use crate::model::cleaning::Cleaning;
 use crate::model::currency::Currency;
 use crate::model::order::{Order, Procedure};
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{State, Verb};
-use crate::outcome::{Outcome, Verdict};
 
 /// One verb of several, with the call that has to come before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

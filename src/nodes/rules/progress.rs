@@ -1,8 +1,8 @@
 //! Telling from a reading whether a verb that Ironic accepted has ended, and how.
 
 use super::watchdog::Trouble;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{Node, Snapshot, State, Verb};
-use crate::outcome::{Outcome, Verdict};
 
 /// `None` while the verb is under way. `before` is the node as it was when the verb went out.
 pub fn verdict(

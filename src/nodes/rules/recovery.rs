@@ -8,8 +8,8 @@ use crate::model::cleaning::Expectation;
 use crate::model::diagnosis::Symptom;
 use crate::model::erasure::Erasure;
 use crate::model::order::Recovery;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{State, Verb};
-use crate::outcome::{Outcome, Verdict};
 
 /// The calls that take the node where `wanted` says. With no goal, they destroy nothing.
 pub fn plan(case: Case<'_>, wanted: &Recovery) -> Result<Repair, Verdict> {

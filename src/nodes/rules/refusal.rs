@@ -1,6 +1,6 @@
 //! What a failed call to Ironic means. Ironic has no error codes, so this is where its words are read.
 
-use crate::call::Fault;
+use crate::model::call::Fault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Refusal {

@@ -13,12 +13,12 @@ use super::job::{Job, Next, Phase, Seen};
 use super::steps::{Cleaning, Ramdisk, Step, Steps, common_silence};
 use super::watchdog::{self, Conductor, Observed, Prepare, Restarts, Trouble};
 use super::*;
-use crate::call::{Fault, Receipt};
 use crate::config;
+use crate::model::call::{Fault, Receipt};
 use crate::model::node::NO_WORKERS;
 use crate::model::order::{Order, Payload};
+use crate::model::outcome::Outcome;
 use crate::model::{Node, Snapshot, State, Verb};
-use crate::outcome::Outcome;
 use crate::time::Time;
 
 fn second(n: u64) -> Time {

@@ -6,11 +6,11 @@ use std::collections::BTreeMap;
 use super::advice::{self, NextStep, Nodes};
 use super::case::Case;
 use super::cause::{self, Cause};
-use crate::call::fingerprint;
 use crate::limits;
 use crate::model::Node;
+use crate::model::call::fingerprint;
 use crate::model::diagnosis::{Fact, Group, Shared, Symptom, Tool};
-use crate::outcome::Advice;
+use crate::model::outcome::Advice;
 use crate::text::some_of;
 
 type Field = fn(&Node) -> Option<&str>;

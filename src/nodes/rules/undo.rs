@@ -7,7 +7,7 @@ use crate::limits::SECRET_URL_AGE;
 use crate::model::image::{InstanceInfo, describes_image};
 use crate::model::ready::is_http;
 use crate::model::{Node, Snapshot, State};
-use crate::redact::without_secrets;
+use crate::text::redact::without_secrets;
 use crate::time::Time;
 
 /// An image in the words of the person who gave it.

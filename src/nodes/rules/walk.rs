@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::job::{Job, Next, Phase, Seen};
 use super::watchdog::{Conductor, Prepare, Restarts, Trouble};
-use crate::call::{CallResult, Fault, Receipt};
+use crate::model::call::{CallResult, Fault, Receipt};
 use crate::model::node::NO_WORKERS;
+use crate::model::outcome::Outcome;
 use crate::model::{Node, State, Verb};
-use crate::outcome::Outcome;
+use crate::sim::walk::{Graph, Step};
 use crate::time::Time;
-use crate::walk::{Graph, Step};
 use crate::{config, limits};
 
 fn day(number: u64) -> Time {

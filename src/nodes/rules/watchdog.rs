@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::case::persons_reason;
 use super::steps::Step;
-use crate::budget::{Budget, Cooling};
+use crate::bounds::budget::{Budget, Cooling};
 use crate::config::Watchdog;
-use crate::hold::Hold;
 use crate::model::diagnosis::Symptom;
+use crate::model::hold::Hold;
 use crate::model::{Feature, Node, Release, State, Verb};
 use crate::time::{Time, format_duration};
 

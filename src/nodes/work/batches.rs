@@ -10,8 +10,8 @@ use crate::engine::Context;
 use crate::limits;
 use crate::model::Verb;
 use crate::model::order::Order;
+use crate::model::outcome::Outcome;
 use crate::model::rollout::Limits;
-use crate::outcome::Outcome;
 use crate::store::{self, Kind, numbered};
 use crate::time::Time;
 

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use super::gate_queue::Caller;
 use super::jobs::QueueKind;
 use super::{ending, payloads};
-use crate::call::CallResult;
+use crate::bounds::pool::Choice;
 use crate::engine::{Context, Notice, PoolKind, Step};
-use crate::hold::Hold;
 use crate::model::Verb;
+use crate::model::call::CallResult;
+use crate::model::hold::Hold;
 use crate::model::order::Payload;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::Done;
 use crate::nodes::fleet::cache::Lookup;
 use crate::nodes::fleet::machines;
@@ -24,8 +26,6 @@ use crate::nodes::rules::progress;
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::watchdog::Prepare;
 use crate::nodes::view::View;
-use crate::outcome::{Outcome, Verdict};
-use crate::pool::Choice;
 
 pub struct Dispatch<'a> {
     lane: &'a mut Owners,

@@ -4,13 +4,13 @@ use super::results;
 use crate::api::NodeResult;
 use crate::engine::{Context, Notice};
 use crate::model::Verb;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::fleet::lives;
 use crate::nodes::fleet::machines::LastFailure;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::rows::{self, Row};
 use crate::nodes::rollout::rules::table::Phase;
 use crate::nodes::rules::job::Job;
-use crate::outcome::{Outcome, Verdict};
 
 /// Why a rollout of `apply` has stopped, if a newer one has its waiting nodes. It finishes those that have begun.
 pub const REPLACED: &str = "replaced by a changed file";

@@ -7,12 +7,12 @@ use std::time::Duration;
 use crossbeam_channel::Sender;
 
 use crate::api::{Finding, FindingKind, GateStatus};
-use crate::call::{CallResult, Fault};
+use crate::bounds::pool::{Full, Queue};
 use crate::engine::{Context, Notice};
+use crate::model::call::{CallResult, Fault};
 use crate::nodes::fleet::cache::{Lookup, NodeCache};
 use crate::nodes::rules::capacity::{self, Priority};
 use crate::nodes::rules::refusal::Refusal;
-use crate::pool::{Full, Queue};
 use crate::time::Time;
 use crate::{config, limits};
 

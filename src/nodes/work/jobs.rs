@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::bounds::pool::{Choice, Full, Queue};
 use crate::engine::Context;
 use crate::limits;
 use crate::model::Verb;
 use crate::model::erasure::Erasure;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::rules::capacity::{Load, Priority, priority_of};
 use crate::nodes::rules::job::{Job, Phase};
-use crate::outcome::{Outcome, Verdict};
-use crate::pool::{Choice, Full, Queue};
 use crate::store::{self, Kind, numbered};
 use crate::time::Time;
 

@@ -3,8 +3,8 @@
 //! A new address may be the same Ironic, or a mistake. To another Ironic the jobs' nodes are missing,
 //! which would end every job. So its readings count only once one of them has shown such a node.
 
-use crate::call::Fault;
 use crate::engine::Context;
+use crate::model::call::Fault;
 use crate::nodes::fleet::read::Read;
 use crate::nodes::ironic::{ReadError, Reading};
 use crate::nodes::view::View;

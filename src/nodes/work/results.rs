@@ -5,15 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::jobs::QueueKind;
 use crate::api::{Attempt, BatchReport, Failure, Finding, FindingKind, NodeResult};
 use crate::engine::Context;
-use crate::hold::Hold;
 use crate::model::Verb;
+use crate::model::hold::Hold;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::rollout::rows;
 use crate::nodes::rollout::rules::table::Phase as RowPhase;
 use crate::nodes::rollout::rules::table::{Deferral, Opening};
 use crate::nodes::rollout::state::{Progress, State};
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::view::View;
-use crate::outcome::{Outcome, Verdict};
 use crate::time::Time;
 
 pub fn of_job(job: &Job, verdict: Verdict) -> NodeResult {

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 use crate::api::LeaseStatus;
 use crate::config::Destination;
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 
 /// One receiver with a delay of 5 s, beside a lane that needs 10 s to confirm a fault.
 #[derive(Default)]

@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use crate::call::{CallResult, Fault, fingerprint};
 use crate::config::{Router, Source};
 use crate::credentials::Service;
+use crate::model::call::{CallResult, Fault, fingerprint};
 use crate::openstack::Meter;
 use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, query};

@@ -3,9 +3,9 @@
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::call::{CallResult, Fault};
 use crate::http::Method;
 use crate::limits;
+use crate::model::call::{CallResult, Fault};
 use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, escape, query};
 use crate::routers::rules::facts::{FloatingIp, MADE_FOR, Named, Port, Subnet};

@@ -4,13 +4,13 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::call::{CallResult, Fault};
 use crate::http::Method;
+use crate::model::call::{CallResult, Fault};
 use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, escape, query};
 use crate::routers::rules::creation::ServerSpec;
 use crate::routers::rules::facts::{Action, Named, Server};
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 
 /// It has tags, locks and the log of a deleted server, and dates from Pike.
 pub const VERSION: &str = "2.53";

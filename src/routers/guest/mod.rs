@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::call::{CallResult, Fault, Receipt, fingerprint};
 use crate::config::{Driver, GuestDriver, PLACEHOLDERS, Router, Shell};
 use crate::http::{Method, Transport};
+use crate::model::call::{CallResult, Fault, Receipt, fingerprint};
 use crate::routers::rules::facts::{Guest, HOST_KEY_CHANGED, View};
 use crate::routers::rules::goal::Goal;
 use crate::routers::rules::linux::observed::{self, Observed};
@@ -143,7 +143,7 @@ impl GuestClient {
             200..300 => Ok(text.into()),
             status => Err(Fault::Answered {
                 status,
-                message: text::one_line(&crate::redact::without_secrets(&text)),
+                message: text::one_line(&crate::text::redact::without_secrets(&text)),
                 request_id: None,
             }),
         }

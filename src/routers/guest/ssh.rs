@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::call::fingerprint;
 use crate::config::Ssh;
+use crate::model::call::fingerprint;
 
 /// The first key that a router's VM shows is kept, and no other is accepted from that VM.
 pub struct HostKey {

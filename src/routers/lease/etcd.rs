@@ -9,8 +9,8 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use crate::call::Fault;
 use crate::http::{Response, Transport};
+use crate::model::call::Fault;
 use crate::{limits, text};
 
 pub struct Etcd {

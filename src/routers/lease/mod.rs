@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::call::Fault;
 use crate::http::Transport;
+use crate::model::call::Fault;
 use crate::{config, limits};
 use etcd::{Etcd, If, Write};
 pub use fence::{Clock, Fence};

@@ -13,7 +13,7 @@ use super::rules::goal::{self, Goal};
 use super::rules::inventory::Inventory;
 use super::rules::packing::digest;
 use super::rules::record::Record;
-use crate::budget::Breaker;
+use crate::bounds::budget::Breaker;
 use crate::config::{self, Router};
 use crate::engine::{Context, Notice};
 use crate::limits;

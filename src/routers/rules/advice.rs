@@ -5,8 +5,8 @@ use super::ports::Diagnosis;
 use super::record::Record;
 use super::traffic::Traffic;
 use crate::config::{Escalate, Router};
+use crate::model::outcome::Advice;
 use crate::model::router::State;
-use crate::outcome::Advice;
 use crate::text::last_argument;
 
 pub fn advise(

@@ -10,9 +10,9 @@ use super::facts::Port;
 use super::machine::{Machine, Next, Situation};
 use super::preflight::{PreflightPlan, Purpose};
 use super::record::Record;
-use crate::budget::Cooling;
+use crate::bounds::budget::Cooling;
 use crate::model::router::State;
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 
 /// All that is needed to make the router's VM. Release 0.1.0 also stored copies of the VMs that it
 /// deleted, and only those have metadata, tags, a zone or a group.

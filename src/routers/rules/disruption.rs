@@ -14,7 +14,7 @@ use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
 use super::preflight::{PreflightPlan, Probe, Purpose};
 use super::record::{PortStatus, Rebuild};
-use crate::budget::Budget;
+use crate::bounds::budget::Budget;
 use crate::config::Escalate;
 use crate::limits;
 use crate::model::router::State;

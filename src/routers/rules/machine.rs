@@ -11,10 +11,10 @@ use super::preflight::{Preflight, PreflightPlan};
 use super::record::{Hotplug, PortStatus, Record};
 use super::traffic::Traffic;
 use super::{creation, disruption, escalation, push};
-use crate::budget::Cooling;
-use crate::call::fingerprint;
+use crate::bounds::budget::Cooling;
 use crate::config::{self, Router};
-use crate::hold::Hold;
+use crate::model::call::fingerprint;
+use crate::model::hold::Hold;
 use crate::model::router::State;
 use crate::time::Time;
 

@@ -8,8 +8,8 @@ use super::change::{Change, Pushed};
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
 use super::{document, linux};
-use crate::budget::Cooling;
-use crate::call::fingerprint;
+use crate::bounds::budget::Cooling;
+use crate::model::call::fingerprint;
 use crate::model::router::State;
 
 /// `None` if nothing is to be pushed, or the guest has it.

@@ -10,10 +10,10 @@ use super::creation::ServerSpec;
 use super::disruption::{Disruption, Stage};
 use super::facts::{Port, View};
 use super::refusal::Refusal;
-use crate::budget::Budget;
-use crate::call::{CallResult, Fault, request_id};
+use crate::bounds::budget::Budget;
 use crate::config::{self, Router};
 use crate::limits;
+use crate::model::call::{CallResult, Fault, request_id};
 use crate::model::router::State;
 use crate::time::Time;
 

@@ -1,6 +1,6 @@
 //! What a failed call means. This is the only place that reads Nova's and Neutron's error texts.
 
-use crate::call::Fault;
+use crate::model::call::Fault;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {

@@ -25,9 +25,9 @@ use super::machine::{self, Next, Situation};
 use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::read_plan::ReadPlan;
 use super::record::{PortStatus, Rebuild, Record};
-use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Router, Source};
-use crate::hold::Hold;
+use crate::model::call::{CallResult, Fault, Receipt};
+use crate::model::hold::Hold;
 use crate::model::router::State;
 use crate::time::Time;
 

@@ -17,11 +17,11 @@ use super::machine::{self, Next, Situation};
 use super::preflight::Findings;
 use super::record::Record;
 use super::tests::{parse, port, refusal, server};
-use crate::call::{CallResult, Fault, Receipt};
 use crate::config::{self, Driver, Escalate, GuestDriver, Policy, Router};
+use crate::model::call::{CallResult, Fault, Receipt};
 use crate::model::router::State;
+use crate::sim::walk::{Graph, Step};
 use crate::time::Time;
-use crate::walk::{Graph, Step};
 
 const PASSES: u32 = 2;
 const BOOTS: u32 = 2;

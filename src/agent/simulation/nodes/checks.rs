@@ -9,13 +9,13 @@ use super::{CAP, COOLDOWN, MAX_REPAIRS, WAIT_TIMEOUT, image_source, truth};
 use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, Rate, World};
 use crate::api::{Answer, NodeRequest, Reply, Request};
+use crate::bounds::pool::take_refusals;
 use crate::limits::PRIORITY_SHARE;
 use crate::model::Verb;
+use crate::model::outcome::Outcome;
 use crate::nodes::Batch;
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::rules::watchdog::Prepare;
-use crate::outcome::Outcome;
-use crate::pool::take_refusals;
 use crate::store::{Kind, numbered};
 use crate::time::Time;
 

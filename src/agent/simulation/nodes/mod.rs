@@ -14,13 +14,13 @@ use super::wire::{Call, World};
 use super::{SECRET, Scene};
 use crate::agent::{Caller, Event, GateEvent};
 use crate::api::{FindingKind, NodeRequest, Reply, Request, Submission, Target, Work};
-use crate::call::{Fault, Receipt};
+use crate::model::call::{Fault, Receipt};
 use crate::model::order::{Order, Payload};
 use crate::model::rollout::Options;
 use crate::model::{State, Verb};
 use crate::nodes::rules::capacity::Priority;
 
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 use checks::{Checks, Track};
 use news::News;
 

@@ -11,9 +11,9 @@ use crate::agent::simulation::wire::{Call, World};
 use crate::api::{Answer, NodeRequest, Reply, Request, Work};
 use crate::config::Hook;
 use crate::model::order::Payload;
+use crate::model::outcome::Outcome;
 use crate::model::rollout::Options;
 use crate::model::window;
-use crate::outcome::Outcome;
 use crate::time::Time;
 
 /// The oldest that a reading can be when a step that rests on it runs.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::agent::simulation::wire::World;
-use crate::call::Fault;
 use crate::config::Hook;
+use crate::model::call::Fault;
 use crate::model::window::Window;
 use crate::nodes::HookCall;
 use crate::sim::Node;

@@ -6,8 +6,8 @@ use granit_parser::{Event, Parser, ScalarStyle, Span, StructureStyle, Tag};
 use serde_json::{Map, Number, Value};
 
 use super::{REPEATED_KEY, too_large};
-use crate::footprint::{self, MAPPING, VALUE};
 use crate::limits::{INPUT_DEPTH, INPUT_MEMORY_BYTES};
+use crate::text::footprint::{self, MAPPING, VALUE};
 
 const NESTED: &str = "with its aliases written out, this is nested too deeply";
 const LOST_LINES: &str = "YAML would drop or join the first line of user_data; write `user_data: |`, \

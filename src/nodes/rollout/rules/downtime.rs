@@ -19,11 +19,11 @@ use crate::config::{self, Hook};
 use crate::limits;
 use crate::model::currency::Versions;
 use crate::model::image::ImageChange;
+use crate::model::outcome::{Outcome, Verdict};
 use crate::model::ready::Probe;
 use crate::model::rollout::HookRun;
 use crate::model::{Snapshot, State, Verb};
 use crate::nodes::rules::job::Seen;
-use crate::outcome::{Outcome, Verdict};
 use crate::time::{Time, format_duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::hold::Hold;
+use crate::model::hold::Hold;
 use crate::model::rollout::{Groups, Limits, Options};
 use crate::text::some_of;
 use crate::time::Time;

@@ -1,8 +1,8 @@
 //! What the agent does for one node of a rollout beside its operation, and how that can end.
 
-use crate::call::Fault;
 use crate::config::Hook;
 use crate::limits;
+use crate::model::call::Fault;
 use crate::model::currency::Versions;
 use crate::model::ready::Probe;
 use crate::model::rollout::HookRun;

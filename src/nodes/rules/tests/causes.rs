@@ -411,14 +411,15 @@ fn advice_fits_the_node() {
     assert!(
         ["is still whole", "a repeat fails"].iter().all(|words| said(checksum()).contains(words))
     );
-    let flashing = said(Scene::waiting(Ramdisk::Busy, 1).with(|scene| {
+    let flashing = said(Scene::waiting(Ramdisk::NotUp, 120).with(|scene| {
         let step = Step { interface: "firmware".into(), ignores_abort: true, ..Step::default() };
         scene.steps.as_mut().unwrap().current = Some(step);
     }));
     assert!(
         flashing.contains("cannot be aborted")
             && flashing.contains("writes firmware")
-            && !flashing.contains("node abort"),
+            && !flashing.contains("node abort")
+            && !flashing.contains("DHCP"),
         "{flashing}"
     );
 

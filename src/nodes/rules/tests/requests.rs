@@ -6,7 +6,7 @@ use super::*;
 use crate::model::erasure::Erasure;
 use crate::nodes::rules::access::Access;
 use crate::nodes::rules::evidence::{Digests, Evidence};
-use crate::secret::Secret;
+use crate::text::secret::Secret;
 use State::*;
 use Verb::*;
 

@@ -8,7 +8,7 @@ use ipnet::IpNet;
 use super::firewall;
 use super::plan::{Draft, Guest};
 use super::wanted::Forwarding;
-use crate::call::fingerprint;
+use crate::model::call::fingerprint;
 
 #[derive(Default)]
 struct Ruleset {

@@ -12,8 +12,8 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, poll};
 
-use crate::call::Fault;
 use crate::limits::COMMAND_OUTPUT_BYTES;
+use crate::model::call::Fault;
 use crate::text;
 use crate::time::format_duration;
 use cleanup::Guard;
@@ -38,7 +38,7 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     match (ended, output.lines().chain(errors.lines()).rfind(|line| !line.trim().is_empty())) {
         (Err(Fault::Lost(why)), Some(last)) => Err(Fault::Lost(format!(
             "{why}: {}",
-            text::one_line(&crate::redact::without_secrets(last))
+            text::one_line(&crate::text::redact::without_secrets(last))
         ))),
         (ended, _) => ended.map(|()| output.clone()),
     }

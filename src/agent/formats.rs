@@ -10,10 +10,10 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::api::NodeResult;
-use crate::budget::Breaker;
-use crate::call::fingerprint;
+use crate::bounds::budget::Breaker;
 use crate::config::Router;
 use crate::model::Node;
+use crate::model::call::fingerprint;
 use crate::model::order::{Order, Payload};
 use crate::nodes::Batch;
 use crate::nodes::rules::job::Job;
@@ -25,8 +25,8 @@ use crate::routers::rules::inventory::Inventory;
 use crate::routers::rules::record::Record;
 use crate::time::Time;
 
-const SQLITE: &str = include_str!("../tests/formats/1-records/sqlite.jsonl");
-const ETCD: &str = include_str!("../tests/formats/1-records/etcd.jsonl");
+const SQLITE: &str = include_str!("../../tests/formats/1-records/sqlite.jsonl");
+const ETCD: &str = include_str!("../../tests/formats/1-records/etcd.jsonl");
 
 fn rows(file: &str) -> impl Iterator<Item = Value> {
     file.lines().map(|line| serde_json::from_str(line).unwrap())

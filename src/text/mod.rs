@@ -1,5 +1,9 @@
 //! Text that comes from outside: reading it, showing it and guessing what it meant.
 
+pub mod footprint;
+pub mod redact;
+pub mod secret;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
