@@ -321,7 +321,12 @@ impl Plan {
     }
 
     pub fn into_results(self, batch: Option<u64>, view: View<'_>) -> Results {
-        let Batch { limits, order, max_failures, .. } = &self.batch;
+        // A batch that goes on keeps the limits that it has started with.
+        let continued = match self.earlier {
+            Earlier::Unfinished(id) => view.batches.get(id).ok(),
+            _ => None,
+        };
+        let Batch { limits, order, max_failures, .. } = continued.unwrap_or(&self.batch);
         let hooks = limits.as_ref().and_then(|limits| limits.options.hooks.as_deref());
         Results {
             batch: if let Earlier::Unfinished(id) = self.earlier { Some(id) } else { batch },

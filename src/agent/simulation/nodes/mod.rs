@@ -1,6 +1,7 @@
 //! What operators, other clients and the conductor do to a few nodes.
 
 mod checks;
+mod claims;
 mod news;
 
 use std::time::Duration;
@@ -22,6 +23,7 @@ use crate::nodes::rules::capacity::Priority;
 
 use crate::text::secret::Secret;
 use checks::{Checks, Track};
+use claims::Claims;
 use news::News;
 
 const CAP: usize = 2;
@@ -31,7 +33,9 @@ const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub struct Nodes {
     checks: Checks,
+    claims: Claims,
     news: News,
+
     /// The gate's callers, with their ticket, node and verb.
     callers: Vec<(Receiver<()>, u64, String, &'static str)>,
     tickets: u64,
@@ -50,6 +54,7 @@ impl Nodes {
         let checks = Checks { may_repair, sees_all, nodes, ..Checks::default() };
         Self {
             checks,
+            claims: Claims::default(),
             news: News::default(),
             callers: Vec::new(),
             tickets: 0,
@@ -186,7 +191,8 @@ impl Scene for Nodes {
         let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
         let now = host.now();
         let conductor = random.usize(..host.world().sim.settings.conductors);
-        match random.u8(..36) {
+        match random.u8(..42) {
+            36.. => self.claims.ask(host, node),
             34 | 35 => {
                 let is_blind = self.has_login && random.bool();
                 host.world().sim.settings.elevated_service = !is_blind;
@@ -259,6 +265,7 @@ impl Scene for Nodes {
             self.checks.check_load(host, conductor);
         }
         self.checks.check_limits(host);
+        self.claims.check(host);
         self.news.check(host);
     }
 
