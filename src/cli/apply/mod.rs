@@ -14,6 +14,7 @@ use super::node::options::RunOptions;
 use super::node::select::matching;
 use super::node::submit::{self, Mode, Run};
 use super::output::Output;
+use super::report;
 use crate::api::{
     BatchReport, Failure, Filter, NodeReport, NodeRequest, NodeResult, Request, Results, Target,
     Work,
@@ -84,7 +85,12 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
         let plan = run.plan(targets, Mode::Plan).map_err(|failure| failure.about(&group.name))?;
         asks |= plan.replaces.is_some()
             || plan.results.iter().any(|result| result.outcome == Outcome::Planned);
-        report.groups.push(GroupReport::of(&group.name, plan));
+        let mut planned = GroupReport::of(&group.name, plan);
+        if let (Backend::Agent(client), Some(id)) = (backend, planned.batch) {
+            planned.note_progress(&fetch(client, id)?);
+        }
+        report.groups.push(planned);
+
         runs.push(run);
     }
     let client = match backend {
@@ -113,7 +119,7 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
             run.submit(targets, Mode::Real).map_err(|failure| failure.about(&group.name))?;
         report.changed |=
             accepted.replaces.is_some() || accepted.batch.is_some() && !accepted.is_continued;
-        if let Some(id) = accepted.batch {
+        if let Some(id) = accepted.batch.filter(|_| group.halted.is_none()) {
             out.line(format_args!(
                 "{}: batch {id} {}",
                 group.name,
@@ -133,7 +139,10 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
             let followed = progress.follow(watch, *limit, interrupted, &mut Progress::give_up_busy);
             ended = followed.and(ended);
         }
-        group.note_progress(&fetch(client, id)?);
+        let batch = fetch(client, id)?;
+        let failed = batch.results.iter().filter(|result| result.outcome == Outcome::Failed);
+        out.lines(report::results(failed));
+        group.note_progress(&batch);
     }
     out.report(&report, |_| ());
     ended.and_then(|()| report.verdict())
@@ -283,7 +292,7 @@ impl Report {
         let counts = Vec::from_iter(
             lagging
                 .filter(|(_, count)| *count > 0)
-                .map(|(name, count)| format!("{count} of {name}")),
+                .map(|(name, count)| format!("{count} in {name}")),
         );
         if counts.is_empty() {
             Ok(())

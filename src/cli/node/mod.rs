@@ -377,7 +377,7 @@ impl<'a> Change<'a> {
             targets.iter().filter(|_| prints_record).map(|target| target.node.clone()),
         );
         run.start(client, targets, chosen)?;
-        if prints_record { record::print(&names, backend, out) } else { Ok(()) }
+        if prints_record { record::print_retired(&names, backend, out) } else { Ok(()) }
     }
 }
 

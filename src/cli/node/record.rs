@@ -6,10 +6,33 @@ use crate::cli::ask;
 use crate::cli::direct::Backend;
 use crate::cli::output::{Output, or_blank};
 use crate::cli::report;
-use crate::model::cleaning::{Disk, Watched};
+use crate::model::cleaning::{Cleaning, Disk, Watched};
 use crate::model::life::{Entry, Event};
+use crate::text::some_of;
 
 pub fn print(words: &[String], backend: &Backend, out: &Output) -> Result<(), Failure> {
+    read_and_print(words, backend, out).map(drop)
+}
+
+/// Prints the records of machines that have been retired, and fails if one of them shows no erase.
+pub fn print_retired(names: &[String], backend: &Backend, out: &Output) -> Result<(), Failure> {
+    let mut records = read_and_print(names, backend, out)?;
+    records.retain(|it| it.machine.cleaning.is_some_and(|claim| claim < Cleaning::StepsNotSeen));
+    let names = Vec::from_iter(records.iter().map(|record| &record.name));
+    if names.is_empty() {
+        return Ok(());
+    }
+    Err(Failure::Failed(format!(
+        "no full erase is on record for {}; keep the disks until one is",
+        some_of(&names, names.len(), 5)
+    )))
+}
+
+fn read_and_print(
+    words: &[String],
+    backend: &Backend,
+    out: &Output,
+) -> Result<Vec<MachineRecord>, Failure> {
     let (globs, mut names): (Vec<String>, Vec<String>) =
         words.iter().cloned().partition(|word| is_glob(word));
     if !globs.is_empty() {
@@ -24,9 +47,10 @@ pub fn print(words: &[String], backend: &Backend, out: &Output) -> Result<(), Fa
         }
     }
     let read = |name| ask!(backend, Request::Node(NodeRequest::Record { name }), Record);
-    let records = names.into_iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    let records =
+        names.into_iter().map(|name| Ok(*read(name)?)).collect::<Result<Vec<_>, Failure>>()?;
     out.report(&records, |records| records.iter().for_each(|record| show(record, out)));
-    Ok(())
+    Ok(records)
 }
 
 fn show(record: &MachineRecord, out: &Output) {

@@ -13,7 +13,8 @@ use crate::model::call::Fault;
 use crate::model::cleaning::{Cleaning, Expectation, Traces, Watched, Witness};
 use crate::model::erasure::Erasure;
 use crate::model::life::{Life, Passage};
-use crate::model::{Node, State};
+use crate::model::order::Order;
+use crate::model::{Node, State, Verb};
 use crate::nodes::ironic::machine::{self, Look, Sights};
 use crate::nodes::rules::job::Job;
 use crate::store::{self, Kind};
@@ -85,6 +86,17 @@ pub fn tidy(cache: &NodeCache, context: &mut Context) -> Result<(), store::Error
     Ok(())
 }
 
+/// What is known of the agent's own cleaning if no look has seen it: the steps that were sent.
+fn unwatched_cleaning(job: &Job, order: &Order, node: &Node, now: Time) -> Option<Watched> {
+    let steps = order.steps.as_ref().filter(|_| job.verb == Verb::Clean)?.expose();
+    Some(Watched {
+        began: node.provision_updated_at.unwrap_or(now),
+        steps: Some(steps.iter().filter_map(|step| Some(step["step"].as_str()?.into())).collect()),
+        skipped: vec!["not known, since the cleaning ended before the agent could read it".into()],
+        ..Watched::default()
+    })
+}
+
 impl Lives {
     /// `traces` are fresher than the node's own, if there are any.
     pub fn cleaning(&self, node: &Node, traces: Option<Traces>) -> Cleaning {
@@ -139,16 +151,18 @@ impl Lives {
         }
     }
 
-    /// Takes in that a node has moved. `job` is ours on it, if one has been sent.
+    /// Takes in that a node has moved. `ours` is the job that has been sent for it, with its order.
     pub fn observe(
         &mut self,
         Change { old, new }: &Change,
-        job: Option<&Job>,
+        ours: Option<(&Job, &Order)>,
+
         erasure: Erasure,
         settings: &config::Nodes,
         context: &mut Context,
     ) {
-        let (now, state) = (context.now, &new.provision_state);
+        let (now, state, job) = (context.now, &new.provision_state, ours.map(|(job, _)| job));
+
         let (old, gap) =
             old.as_ref().map_or((None, Duration::MAX), |(node, gap)| (Some(&**node), *gap));
         let at_rest = old.filter(|old| !old.provision_state.is_busy());
@@ -170,6 +184,9 @@ impl Lives {
             .map(|old| old.provision_state.clone())
             .filter(|state| state.is_busy() || state.is_held());
         let sent = job.and_then(|job| Some(job.verb.mark(&job.before.state)?.0));
+        let unwatched = ours.and_then(|(job, order)| unwatched_cleaning(job, order, new, now));
+        let before = at_rest.map(|old| self.cleaning(old, None));
+        let before = watch.as_ref().and_then(|it| it.before).or(before);
         let recorded = new.instance_info.as_deref().and_then(machine::image_of);
         let passage = Passage {
             is_unbroken: gap <= limits::sweep_validity(settings.sweep_interval) || job.is_some(),
@@ -187,7 +204,9 @@ impl Lives {
                     now - it.last_seen <= LOST_FROM_SIGHT
                         && (it.has_waited || it.watched.steps.is_some())
                 })
-                .map(|it| (it.before.unwrap_or(Cleaning::Unknown), it.watched)),
+                .map(|it| (it.before.unwrap_or(Cleaning::Unknown), it.watched))
+                .filter(|(_, watched)| watched.steps.is_some() || unwatched.is_none())
+                .or(unwatched.map(|watched| (before.unwrap_or(Cleaning::Unknown), watched))),
         };
         let was_deploying = matches!(passage.through, Some(State::Deploying | State::DeployWait));
         if *state == State::Active && was_deploying && passage.image.is_none() && !context.dry_run {

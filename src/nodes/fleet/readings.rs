@@ -101,7 +101,8 @@ fn absorb(lane: &mut Owners, read: &Read, mut reading: Reading, context: &mut Co
         let job = lane.jobs.of_node(uuid).find(|job| {
             job.is_sent() && job.prepare.is_none() && !job.verb.is_urgent() && !job.verb.is_power()
         });
-        lane.lives.observe(&change, job, erasure, &lane.settings, context);
+        let ours = job.and_then(|job| Some((job, &lane.batches.get(job.batch).ok()?.order)));
+        lane.lives.observe(&change, ours, erasure, &lane.settings, context);
         note_failure(lane, uuid, context);
     }
     if read.is_sweep() {

@@ -36,7 +36,7 @@ fn apply_waits_for_its_window_survives_a_crash_and_then_has_nothing_to_do() {
     site.agent.signal(Signal::SIGKILL);
     site.agent.ended();
 
-    site.agent.run("apply fleet.yaml --check").exits(1).says("3 of workers");
+    site.agent.run("apply fleet.yaml --check").exits(1).says("3 in workers");
     site.agent.launch(&[]);
     site.agent.await_sweeps("nodes", 1);
     let agent = &site.agent;
@@ -60,8 +60,11 @@ fn no_harm_unasked_apply_does_not_send_out_again_what_has_failed_or_was_undone()
     let agent = &site.agent;
     agent.write("fleet.yaml", V2);
     agent.write("sick", "");
-    agent.run("apply fleet.yaml --yes --wait").exits(1);
-    agent.run("apply fleet.yaml --yes").exits(1).says("batch resume 2");
+    agent.run("apply fleet.yaml --yes --wait").exits(1).says("failed  its check hook failed");
+    agent.run("apply fleet.yaml --check").exits(1).says("halted: batch 2 has stopped");
+    let again = agent.run("apply fleet.yaml --yes").exits(1).says("batch resume 2");
+    assert!(!again.out.contains("batch 2 goes on"), "{}", again.out);
+
     std::fs::remove_file(agent.path("sick")).unwrap();
     agent.run("batch undo workers --yes --wait").exits(0);
     agent.run("apply fleet.yaml --yes").exits(1).says("undone by batch 3");

@@ -45,7 +45,8 @@ fn good_news_is_true_the_image_is_what_was_deployed_and_the_record_outlives_the_
     agent.run("node list --columns nmae").exits(1).says("no field nmae");
 
     agent.run("node retire node-0000").exits(1).says("--undeploy");
-    agent.run("node retire node-0000 --undeploy").exits(0).says("manageable, retired");
+    let retired = agent.run("node retire node-0000 --undeploy").exits(0);
+    retired.says("manageable, retired").says("steps seen: erase_devices");
     assert_eq!(site.ironic.node("node-0000")["power_state"], "power off");
     agent.run("node retire node-0000 --delete").exits(0).says("no longer listed");
     agent

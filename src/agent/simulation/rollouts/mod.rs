@@ -221,6 +221,14 @@ impl Scene for Rollouts {
                 conductor.start(index, now);
             }
         }
+        // With a clock that has been set back, the next window may be hours away.
+        if self.calm_since.is_none() && !host.behind.is_zero() {
+            for id in 1..=self.checks.newest_batch() {
+                if self.checks.asked(id).is_some_and(|asked| !asked.options.windows.is_empty()) {
+                    self.command(host, Command::Halt(id), NodeRequest::CancelBatch { id });
+                }
+            }
+        }
         if now > *self.calm_since.get_or_insert(now) + Duration::from_mins(1) {
             self.checks.check_attention(host);
         }

@@ -716,6 +716,9 @@ impl Downtime {
             |text: Option<&String>| text.map(|text| format!(": {text}")).unwrap_or_default();
         Some(match (self.stage, self.checks.boot_time) {
             (Stage::AskingBmc, _) => "its BMC is being asked".into(),
+            (Stage::Draining, _) if self.checks.hooks.is_none() => {
+                "it is being marked as out of service".into()
+            }
             (Stage::Draining, _) => "its before hook runs".into(),
             (Stage::Booting { since }, Some(time)) => {
                 format!("it counts as down until {}, since nothing can see it boot", since + time)
