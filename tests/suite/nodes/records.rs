@@ -26,6 +26,7 @@ fn good_news_is_true_a_machine_that_another_client_released_unwiped_is_found_and
 
     ironic.patch("node-0000", "/lessee", "second");
     ironic.patch("node-0000", "/instance_info/image_source", "file:///lab.img");
+    agent.until("node show node-0000", |node| node["lessee"] == "second");
     agent.run("node deploy node-0000").exits(1).says("the data of project first");
     agent.run("node deploy node-0000 --allow-unwiped --dry-run").exits(0).says("not wiped");
 }
