@@ -276,7 +276,6 @@ impl<'a> Case<'a> {
     }
 
     /// Its wait, in words.
-
     pub fn describe_wait(self) -> Option<String> {
         let step = self.step().map(|step| format!(" in step {step}")).unwrap_or_default();
         let heard = match self.ramdisk()? {
