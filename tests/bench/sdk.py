@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""100 deploys on real Ironic, by openstacksdk and by pointsman: sdk.py [BINARY]
+"""100 deploys on real Ironic, by openstacksdk, by pointsman and by a client that only sends: sdk.py [BINARY]
 
 Each gets a new Ironic of its own, whose log counts the requests. The agent's figures cover its whole
 life, start included. Each figure is the median of three runs. It builds the release binary unless it is given one.
@@ -36,7 +36,7 @@ class Cost:
 
 @contextlib.contextmanager
 def ironic():
-    """Yields its address, and a function that counts the requests since then."""
+    """Yields its address, a function that counts the requests since then, and its database."""
     with tempfile.TemporaryDirectory() as folder:
         port = free_port()
         settings = {"LAB_DIR": folder, "LAB_PORT": port, "LAB_WORKERS": WORKERS, "LAB_DEPLOY_DELAY": DELAY}
@@ -53,7 +53,7 @@ def ironic():
             lab("up")
             lab("seed", str(len(NODES)))
             before = logged()
-            yield f"http://127.0.0.1:{port}", lambda: logged() - before
+            yield f"http://127.0.0.1:{port}", lambda: logged() - before, Path(folder, "ironic.db")
         finally:
             lab("down")
 
@@ -81,16 +81,21 @@ def by_sdk():
     run(LAB / "clients", "python", "-c", "import openstack")
     # Ironic at times resets a connection in the SDK's first burst, which ends the SDK. That run does not count.
     for _ in range(TRIES):
-        with ironic() as (url, requests), contextlib.suppress(SystemExit):
+        with ironic() as (url, requests, _), contextlib.suppress(SystemExit):
             cost = run(LAB / "clients", "python", LAB / "sdk_deploy.py", url, str(CONCURRENCY), *NODES)
             cost.requests = requests()
             return cost
     sys.exit(f"openstacksdk has failed {TRIES} times")
 
 
+def least_wall_time():
+    with ironic() as (url, _, database):
+        return run(sys.executable, LAB / "least_deploy.py", url, database, str(CONCURRENCY), *NODES).wall
+
+
 def by_pointsman(binary):
     """The cost of the agent, and of the command that waits."""
-    with ironic() as (url, requests), tempfile.TemporaryDirectory() as folder:
+    with ironic() as (url, requests, _), tempfile.TemporaryDirectory() as folder:
         pointsman = Pointsman(binary, folder, f"[nodes]\nendpoint = '{url}'\nmax_in_flight = {CONCURRENCY}\n")
         with pointsman.agent() as agent:
             command = run(*pointsman.command, "node", "deploy", *NODES, "--wait")
@@ -111,6 +116,10 @@ def main():
     ]:
         theirs, ours, extra = (statistics.median(getattr(cost, field) for cost in costs) for costs in zip(*runs))
         print(f"| {name} | {form.format(theirs)} | {form.format(ours)} | {ours / theirs:.3f} | {form.format(extra)} |")
+    least = statistics.median(least_wall_time() for _ in range(RUNS))
+    ours = statistics.median(agent.wall for _, agent, _ in runs)
+    print(f"\nThe least possible wall time is {least:.1f} s, and the agent takes {ours / least:.2f} times that.")
+
 
 
 if __name__ == "__main__":
