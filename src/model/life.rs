@@ -237,6 +237,13 @@ impl Life {
         last.flatten()
     }
 
+    /// The same, if that deploy has ended after `time`.
+    pub fn image_deployed_after(&self, time: Time) -> Option<&str> {
+        let is_later =
+            |entry: &Entry| entry.at > time && matches!(entry.event, Event::Deployed { .. });
+        self.seen_image().filter(|_| self.events.iter().any(is_later))
+    }
+
     /// What `node` runs. `recorded` is the image that Ironic's record names.
     pub fn image(&self, node: &Node, recorded: Option<&str>) -> (Option<String>, ImageEvidence) {
         use State::*;

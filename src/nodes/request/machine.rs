@@ -76,12 +76,14 @@ impl Machine<'_> {
             _ if self.batch.order.procedure.is_none() || !state.is_occupied() => return None,
             _ => return Some(Currency::Unknown(format!("it is {state}"))),
         }
-        // A rollout that cannot see a boot has asked for no check.
+        // Where a rollout cannot see a boot, the only check is a person's look at the canary.
         let had_check = |id| {
-            self.view
-                .batches
-                .get(id)
-                .is_ok_and(|it| it.limits.as_ref().is_some_and(|limits| limits.boot_time.is_none()))
+            self.view.batches.get(id).is_ok_and(|batch| {
+                let was_turned_down = batch.stopped.is_some() && !batch.is_canary_approved;
+                batch.limits.as_ref().is_some_and(|limits| {
+                    limits.boot_time.is_none() || limits.needs_look && was_turned_down
+                })
+            })
         };
         if replacement.is_some_and(|it| !it.has_worked && had_check(it.batch)) {
             return Some(Currency::Behind("its last image has not passed its check".into()));

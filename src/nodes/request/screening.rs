@@ -369,9 +369,14 @@ impl<'a> Screening<'a> {
         let replacement = machines::standing(&node.uuid, self.context).replacement;
         let has_image = replacement
             .is_some_and(|it| it.batch == self.batch.id && it.has_worked && it.describes(node));
+        let downtime = self.view.machines.downtime(&node.uuid);
+        let fails_check = downtime.is_some_and(|it| it.is_unproven && it.checks.has_expectations());
         Err(match node.why_down() {
             // The rest would meet the same cause, so only a person may let it go on without the node.
             Some(_) => Outcome::Refused.because(why),
+            None if fails_check => {
+                Outcome::Refused.because(format!("{why}, and it has not passed its check since"))
+            }
             None if has_image => Outcome::Already.because("it has been mended, and has the image"),
             None => Outcome::Skipped.because(why),
         })

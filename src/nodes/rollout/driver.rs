@@ -25,7 +25,7 @@ use crate::model::window;
 use crate::model::{Node, State, Verb};
 use crate::nodes::done::Done;
 use crate::nodes::fleet::cache::Lookup;
-use crate::nodes::fleet::machines;
+use crate::nodes::fleet::{lives, machines};
 use crate::nodes::owners::Owners;
 use crate::nodes::rules::job::{self, Clearance, Job};
 use crate::nodes::work::batches::Batch;
@@ -96,7 +96,18 @@ fn review_failed(lane: &mut Owners, uuid: &str, is_sweep: bool, context: &mut Co
     let (has_other_job, now) = (has_other_job(lane, uuid), context.now);
     let lookup = lane.cache.lookup(uuid, now);
     let seen = lookup.seen().or(lane.cache.last_seen(uuid));
+    let awaits_version = |it: &&Downtime| it.fault.is_some() && it.checks.has_expectations();
+    let life = lane
+        .machines
+        .downtime(uuid)
+        .filter(awaits_version)
+        .and_then(|_| lives::life(uuid, context));
     lane.machines.update(uuid, context, |downtime, tries| {
+        if let Some(image) =
+            life.as_ref().and_then(|life| life.image_deployed_after(downtime.since))
+        {
+            downtime.note_image(image);
+        }
         tries.is_unlisted &= matches!(lookup, Lookup::Stale);
         if let Some(seen) = seen.filter(|seen| seen.asked > tries.last_end) {
             downtime.review(seen, has_other_job, is_sweep, now);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::outcomes;
-use super::rollouts::{change_settings, fleet, hook_log, rebuilds};
+use super::rollouts::{change_settings, fleet, hook_log, images, rebuilds};
 use crate::support::{Proxy, Rule};
 
 #[test]
@@ -42,6 +42,33 @@ fn good_news_is_true_a_node_that_answers_with_its_old_version_fails_until_it_has
     is_new.store(true, Relaxed);
     agent.run("batch resume 2 --wait").exits(0).says("its boot was seen");
     assert_eq!(rebuilds(&site).len(), 3);
+}
+
+#[test]
+fn good_news_is_true_a_failed_canary_is_mended_by_another_image_and_not_by_the_same_one() {
+    let site = fleet(2);
+    let (agent, systems) = (&site.agent, Proxy::to(site.ironic.url()));
+    systems.set_rule(|_| Rule::Answer(200, "v1".into()));
+    let ready = format!("--ready {}/{{name}} --ready-text v2 --ready-timeout 1s", systems.url());
+    agent.run(&format!("node rebuild node-* --image file:///v2 {ready} --yes --wait")).exits(1);
+
+    agent.run("node rebuild node-0000 --wait").exits(0);
+    agent.await_sweeps("nodes", 2);
+    agent.run("batch resume 2 --yes --wait").exits(1).says("stays paused");
+    assert_eq!(images(&site), ["file:///v2", "file:///old-1"]);
+
+    agent.run("node rebuild node-0000 --image file:///v1 --wait").exits(0);
+    agent.until("status", |status| !status["attention"].to_string().contains("check_failed"));
+}
+
+#[test]
+fn good_news_is_true_a_canary_that_a_person_has_turned_down_is_not_current() {
+    let site = fleet(2);
+    let agent = &site.agent;
+    change_settings(&site, "ready = 'none'", "boot_time = '100ms'");
+    agent.run("node rebuild node-* --image file:///v2 --yes --wait").exits(1);
+    agent.run("batch cancel 2").exits(0);
+    agent.run("node rebuild node-* --image file:///v2 --dry-run").says("2 planned");
 }
 
 #[test]

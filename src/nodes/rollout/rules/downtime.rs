@@ -633,6 +633,14 @@ impl Downtime {
         }
     }
 
+    /// A failed node that someone has given another image need not show the version that we expected.
+    /// One that has been given ours again still has to.
+    pub fn note_image(&mut self, image: &str) {
+        if self.image.as_ref().is_some_and(|ours| ours.to != image) {
+            self.checks = self.checks.without_expectations();
+        }
+    }
+
     /// Looks at a failed node again. Once it may be mended, it is checked and handed back. A check
     /// changes nothing, so it is also tried after each sweep. Other hooks are not repeated unasked.
     pub fn review(&mut self, seen: Seen<'_>, has_other_job: bool, is_sweep: bool, now: Time) {
@@ -644,10 +652,13 @@ impl Downtime {
             Condition::Changing | Condition::Down(_) => return self.note_disturbance(),
             Condition::Up => {}
         }
-        // Someone has given the node another system, which need not be the one that we expected.
         if let Some(node) = seen.node.filter(|node| self.left.change(node).is_some()) {
+            // With no image of ours to compare, a rebuild may have brought any system.
+            if self.image.is_none() && self.left.has_moved(node) {
+                self.checks = self.checks.without_expectations();
+            }
             self.left = node.into();
-            self.checks = self.checks.without_expectations();
+
             self.has_operated = false;
             self.note_disturbance();
         }
@@ -751,6 +762,10 @@ impl Checks {
     fn without_expectations(&self) -> Self {
         let probe = self.probe.clone().map(|probe| Probe { text: None, ..probe });
         Self { probe, awaits_silence: false, soak: None, firmware: None, ..self.clone() }
+    }
+
+    pub fn has_expectations(&self) -> bool {
+        self.firmware.is_some() || self.probe.as_ref().is_some_and(|probe| probe.text.is_some())
     }
 
     pub fn sees_boot(&self, settings: &config::Nodes) -> bool {

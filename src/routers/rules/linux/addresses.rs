@@ -98,10 +98,11 @@ pub(super) fn add_missing(guest: &Guest<'_>, port: &WantedPort, link: &Link, dra
     for address in wanted_on(guest, port) {
         let subnet = address.trunc();
         // A route to that subnet in the main table would lead the guest's answers away from the agent.
-        let hides_caller = observed
-            .sessions
-            .iter()
-            .any(|(own, caller)| subnet.contains(caller) && !link.has_address(*own));
+        let hides_caller = observed.sessions.iter().any(|(own, caller)| {
+            subnet.contains(caller)
+                && !link.has_address(*own)
+                && observed.links.iter().any(|other| other.has_address(*own))
+        });
         let has_route = observed
             .routes
             .iter()

@@ -1,7 +1,7 @@
 //! The script that reads a Linux guest's network in one call, and what it prints.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::Deserialize;
@@ -19,7 +19,10 @@ echo '#routes4'; ip -j -4 route show table all
 echo '#routes6'; ip -j -6 route show table all || echo '[]'
 echo '#rules4'; ip -j -4 rule || echo '[]'
 echo '#rules6'; ip -j -6 rule || echo '[]'
-echo '#sessions'; ss -Htn state established 'sport = :22' 2>/dev/null | head -n 20
+# sudo hides the variable from its child, and still has it itself.
+echo '#sessions'; echo "${SSH_CONNECTION:-}"
+tr '\0' '\n' 2>/dev/null </proc/$PPID/environ | sed -n 's/^SSH_CONNECTION=//p' || true
+
 echo '#tracked'; cat /proc/sys/net/netfilter/nf_conntrack_count /proc/sys/net/netfilter/nf_conntrack_max 2>/dev/null || true
 echo '#silent'
 { ip -4 route show default table 214; ip -6 route show default table 214; } 2>/dev/null | while read -r _ _ gateway _ nic _; do
@@ -66,7 +69,8 @@ pub struct Observed {
     /// The addresses that the agent has set. Each has a `throw` route in our table, which routes nothing.
     pub(super) our_addresses: BTreeSet<IpAddr>,
     pub(super) rules: Vec<Rule>,
-    /// The guest's and the caller's address, for each open ssh session.
+    /// The guest's and the caller's address, in the agent's own ssh session. Others' say nothing
+    /// about the way by which the agent comes.
     pub(super) sessions: BTreeSet<(IpAddr, IpAddr)>,
     pub(super) silent_gateways: Vec<IpAddr>,
     /// Whether the table of tracked connections has no room, or hardly any.
@@ -261,10 +265,12 @@ struct ListedRoute {
     protocol: Option<String>,
 }
 
-/// A line of `ss` ends in the local and the peer's address, each with its port.
+/// `SSH_CONNECTION` has the caller's address and port, and then the guest's.
 fn session(line: &str) -> Option<(IpAddr, IpAddr)> {
-    let mut addresses = line.split_whitespace().filter_map(|word| word.parse::<SocketAddr>().ok());
-    Some((addresses.next()?.ip().to_canonical(), addresses.next()?.ip().to_canonical()))
+    let mut addresses =
+        line.split_whitespace().filter_map(|word| word.split('%').next()?.parse::<IpAddr>().ok());
+    let (caller, own) = (addresses.next()?, addresses.next()?);
+    Some((own.to_canonical(), caller.to_canonical()))
 }
 
 /// The lines between `#name` and the next such line. A login's banner comes before them all.

@@ -167,7 +167,7 @@ fn routes_and_forwarding_follow_the_document_and_the_routes_of_others_stay() {
 fn no_harm_unasked_the_way_to_the_agent_depends_on_nothing_of_ours() {
     let former_default = json!({"dst": "default", "gateway": "192.0.2.1", "dev": "eth1", "protocol": "213"});
     let former_rule = json!({"priority": 213, "src": "172.16.0.5", "table": "213"});
-    let from_lan_range = "0 0 172.16.0.5:22 10.0.0.99:4000";
+    let from_lan_range = "10.0.0.99 4000 172.16.0.5 22";
     check(&[
         (
             json!(["/routes4/-", former_default, "/rules4/-", former_rule]),
