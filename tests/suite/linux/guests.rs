@@ -129,6 +129,14 @@ fn external() -> Value {
     json!({"name": "wan", "router:external": true, "shared": true, "mtu": 1400})
 }
 
+/// Has `host` answer for the WAN's gateway, without ever sending from that address.
+fn stand_in_for_gateway(host: &Host, address: &str) {
+    let add = ["ip", "address", "add", address, "dev", "eth0"];
+    let for_ipv6: &[&str] =
+        if address.contains(':') { &["nodad", "preferred_lft", "0"] } else { &[] };
+    host.run(&[&add, for_ipv6].concat());
+}
+
 /// Also prints what an operator would read, for `--nocapture`.
 #[track_caller]
 fn is_triaged_as(agent: &Agent, router: &str, state: &str, cause: &str) {
@@ -156,6 +164,7 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
     let lan_port = port("lan", &lan_network, "10.31.0.1");
     let (wan, wan_addresses) = lab.host(&wan_network);
     let (lan, _) = lab.host(&lan_network);
+    stand_in_for_gateway(&wan, "10.30.0.1/32");
     let _server = wan.serve();
     let first_boot_id = guest.boot_id();
     let agent = Agent::start(&lab.readme(&guest));
@@ -229,6 +238,8 @@ fn a_neutron_router_carries_a_floating_ip_ipv6_and_its_own_routes() {
     }
     let (wan, outside) = lab.host(&wan_network);
     let (lan, inside) = lab.host(&lan_network);
+    stand_in_for_gateway(&wan, "10.32.0.1/32");
+    stand_in_for_gateway(&wan, "fd00:32::1/128");
     let _servers = [wan.serve(), lan.serve()];
     wan.run(&["ip", "route", "add", "fd00:33::/64", "via", "fd00:32::9"]);
     let ports = format!("ports = [\"{name}-wan\", \"{name}-lan\"]");
