@@ -265,9 +265,13 @@ fn a_neutron_router_carries_a_floating_ip_ipv6_and_its_own_routes() {
     wan.run(&["ip", "address", "add", "198.51.100.1", "dev", "lo"]);
     let routes = json!([{"destination": "198.51.100.0/24", "nexthop": outside[0]}]);
     lab.edit("router", &router, json!({"routes": routes}));
+    // That host is the gateway too, so the default route reaches it, and only the table can tell.
+    let has_route = || guest.sh("ip route show table all").contains("198.51.100.0/24");
+    eventually("the route to come", has_route);
     lan.comes_to_reach("198.51.100.1", "10.32.0.9");
+
     lab.edit("router", &router, json!({"routes": []}));
-    eventually("the route to go", || lan.is_seen_as("198.51.100.1").is_none());
+    eventually("the route to go", || !has_route());
     reaches(&agent, name, "configured", None);
 
     lab.script.run(&["virsh", "suspend", &guest.server]);
