@@ -114,6 +114,8 @@ pub const EXAMINED_NODES: usize = 2000;
 /// What is not reached in that time is left to Ironic.
 pub const PREFLIGHTS_AT_ONCE: usize = 2;
 pub const PREFLIGHT_TIME: Duration = Duration::from_secs(300);
+/// The nodes that are read one by one where the list of a rollout's groups lacks them.
+pub const UNLISTED_NODES: usize = 100;
 
 /// Nodes in one page of a listing with fields of any size.
 pub const DETAILED_PAGE_ITEMS: usize = 200;

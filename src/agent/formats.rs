@@ -15,14 +15,17 @@ use crate::config::Router;
 use crate::model::Node;
 use crate::model::call::fingerprint;
 use crate::model::order::{Order, Payload};
+use crate::model::router::Nic;
 use crate::nodes::Batch;
 use crate::nodes::rules::job::Job;
 use crate::nodes::rules::watchdog::{Repairs, Restarts};
-use crate::routers::rules::document::Document;
-use crate::routers::rules::facts::{Named, Nic, Port, View};
-use crate::routers::rules::goal::{Goal, Slot};
+use crate::routers::rules::astara;
+use crate::routers::rules::compose::compose;
+use crate::routers::rules::facts::{Named, Port, View};
+use crate::routers::rules::goal::Goal;
 use crate::routers::rules::inventory::Inventory;
 use crate::routers::rules::record::Record;
+use crate::routers::rules::slot::Slot;
 use crate::time::Time;
 
 const SQLITE: &str = include_str!("../../tests/formats/1-records/sqlite.jsonl");
@@ -191,7 +194,7 @@ fn the_fingerprint_of_a_pushed_document_stays_the_same() {
     let router = Router { name: "edge".into(), ..Router::default() };
     let view = View { ports: ports.into_iter().map(Arc::new).collect(), ..View::default() };
     let nics = [Nic { mac: "mac-mgmt".into(), name: Some("ge0".into()), addresses: None }];
-    let document =
-        Document::new(&inventory, &router, &goal).unwrap().complete("edge", &view, &nics);
+    let document = compose(&inventory, &router, &goal).unwrap().with_macs("edge", &view);
+    let document = astara::render(&document, &nics);
     assert_eq!(fingerprint(&document), 1_547_829_023_455_065_199, "{document:#}");
 }

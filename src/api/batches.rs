@@ -211,6 +211,9 @@ impl NodeResult {
 pub struct BatchReport {
     pub id: u64,
     pub verb: Verb,
+    /// The verb, or the name of the procedure that leads to several.
+    #[serde(default)]
+    pub action: String,
     pub user: String,
     pub reason: Option<String>,
     pub created: Time,

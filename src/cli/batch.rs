@@ -142,7 +142,8 @@ impl Command {
             }
             Self::Wait { batch, timeout } => {
                 let (batch, mut progress) = (batch.fetch(client)?, Progress::default());
-                let watch = Watch { client, out, verb: batch.verb };
+                let action = &batch.action.clone();
+                let watch = Watch { client, out, action };
                 progress.take_in(batch);
                 let interrupted = follow::catch_interrupt()?;
                 let followed = progress.follow(
@@ -205,15 +206,11 @@ impl Command {
 
 fn list(batches: &[BatchReport], out: &Output) {
     let row = |batch: &BatchReport| {
-        let paused = or_blank(
-            batch
-                .paused
-                .as_ref()
-                .map(|_| "; paused")
-                .or(batch.blocked.as_ref().map(|_| "; blocked")),
-        );
-        let nodes = format!("{}{paused}", tally(&batch.counts));
-        [label(batch), batch.created.to_string(), batch.user.clone(), batch.verb.to_string(), nodes]
+        let paused = batch.paused.as_ref().map(|_| "paused");
+        let state =
+            batch.stopped.as_deref().or(paused).or(batch.blocked.as_ref().map(|_| "blocked"));
+        let nodes = tally(&batch.counts) + &or_blank(state.map(|state| format!("; {state}")));
+        [label(batch), batch.created.to_string(), batch.user.clone(), batch.action.clone(), nodes]
     };
     out.report(batches, |all| {
         out.table(Some(["BATCH", "CREATED", "WHO", "VERB", "NODES"]), all.iter().map(row))
@@ -231,7 +228,7 @@ fn print(mut batch: BatchReport, nodes: fn(&BatchReport, &Output), out: &Output)
         out.line(format_args!(
             "batch {}: {} for {} at {}",
             label(batch),
-            batch.verb,
+            batch.action,
             batch.user,
             batch.created
         ));

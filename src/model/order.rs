@@ -78,6 +78,16 @@ impl Order {
         }
     }
 
+    /// What the operator has asked for, in a word.
+    pub fn name(&self) -> String {
+        match self.procedure {
+            Some(Procedure::Onboard) => "onboard".into(),
+            Some(Procedure::Retire { .. }) => "retire".into(),
+            _ if self.firmware().is_some() => "update".into(),
+            _ => self.verb.to_string(),
+        }
+    }
+
     /// What is sent for `verb`, where that is one of several that this order leads to.
     pub fn for_verb(&self, verb: Verb) -> Self {
         match verb {

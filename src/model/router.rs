@@ -37,3 +37,12 @@ impl fmt::Display for State {
         self.serialize(f)
     }
 }
+
+/// A network interface, as a guest reports it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
+pub struct Nic {
+    pub mac: String,
+    pub name: Option<String>,
+    /// `None` if the driver does not report addresses.
+    pub addresses: Option<Vec<String>>,
+}

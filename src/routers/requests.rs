@@ -1,9 +1,9 @@
 //! What an operator can ask of a router.
 
 use super::router::ActiveRouter;
-use super::rules::disruption::Stage;
-use super::rules::machine::IN_DEBUG;
-use super::rules::record::{PortStatus, Rebuild, Record};
+use super::rules::decide::IN_DEBUG;
+use super::rules::record::{PortStatus, Record};
+use super::rules::stage::{Rebuild, Stage};
 use super::{Routers, report};
 use crate::api::{Answer, Failure, Reply, RouterAction, RouterRequest, RouterResult};
 use crate::engine::{Context, Notice, Requester};

@@ -8,9 +8,10 @@ use super::guest::{GuestClient, RESCAN};
 use super::queue::Released;
 use super::router::{ActiveRouter, ReadError};
 use super::rules::change::Change;
+use super::rules::decide;
 use super::rules::facts::{Guest, KERNEL_PANIC, View};
 use super::rules::goal::Goal;
-use super::rules::machine::{self, Next, Situation};
+use super::rules::machine::{Next, Situation};
 use super::rules::preflight::{Preflight, PreflightPlan};
 use super::rules::read_plan::ReadPlan;
 use super::rules::record::Record;
@@ -332,7 +333,7 @@ fn decide(
         now: context.now,
     };
     let mut record = Record { dropped: None, ..before.clone() };
-    let next = machine::step(&mut record, &situation);
+    let next = decide::step(&mut record, &situation);
 
     let is_call = matches!(next, Next::Call(_));
     // Each call of a pass adds one entry to it, so this is the first.

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use super::registry::{Contested, Registry};
 use super::router::{ActiveRouter, Condition, IdleRouter, ReadError};
 use super::rules::facts::{Guest, View};
-use super::rules::goal::{self, Goal};
+use super::rules::goal::Goal;
 use super::rules::inventory::Inventory;
 use super::rules::machine::Next;
+use super::rules::resolve;
 use super::sweeper::{Inventories, Sweeper};
 use super::{CloudName, Routers, discovery, steps};
 use crate::engine::Context;
@@ -93,7 +94,7 @@ fn accept(
 
 fn resolve(inventory: &Inventory, router: &ActiveRouter) -> (Goal, View) {
     let ActiveRouter { spec, record, .. } = router;
-    let (mut goal, view) = goal::resolve(inventory, spec, record.server_id(spec));
+    let (mut goal, view) = resolve::resolve(inventory, spec, record.server_id(spec));
     goal.refuse_another_cloud(spec, record, &view);
     (goal, view)
 }

@@ -112,6 +112,11 @@ pub fn some_of(names: &[impl AsRef<str>], total: usize, shown: usize) -> String 
     }
 }
 
+/// "1 node", or "2 nodes".
+pub fn nodes(count: usize) -> String {
+    format!("{count} node{}", if count == 1 { "" } else { "s" })
+}
+
 /// Whether `text` is a UUID in its usual form, with hyphens.
 pub fn is_uuid(text: &str) -> bool {
     text.len() == 36 && uuid::Uuid::try_parse(text).is_ok()

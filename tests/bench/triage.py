@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""What triage costs on 10,000 simulated nodes, of which 200 are broken: triage.py [BINARY]
+"""What triage costs on 10,000 simulated nodes, all of which have had a tenant: triage.py [BINARY]
 
+200 are broken. Half of the rest have been released, 200 of them with cleaning off.
 It builds the release binary unless it is given one.
 """
 
@@ -14,7 +15,7 @@ from typing import Any
 from simulated import Simulated
 from support import binary, memory, running, wait_for
 
-NODES, BROKEN = 10_000, 200
+NODES, BROKEN, UNWIPED = 10_000, 200, 200
 ERRORS = {
     "disk_error": "Deploy step deploy.write_image failed on node {}. Input/output error",
     "image_checksum": "The image for node {} failed to verify against checksum",
@@ -43,9 +44,26 @@ def break_nodes(cloud: Simulated) -> None:
     wait_for("the failures", lambda: len(ironic(cloud, "GET", failed)["nodes"]) == BROKEN)
 
 
+def deploy_and_release(cloud: Simulated) -> None:
+    def move(names: list[str], target: str) -> None:
+        for first in range(0, len(names), 40):
+            for name in names[first : first + 40]:
+                ironic(cloud, "PUT", f"/nodes/{name}/states/provision", {"target": target})
+            last = f"/nodes/{name}"
+            wait_for(name, lambda last=last: ironic(cloud, "GET", last)["target_provision_state"] is None)
+
+    healthy = [f"node-{index:04}" for index in range(NODES) if index % (NODES // BROKEN)]
+    released = healthy[::2]
+    for name in released[:: len(released) // UNWIPED][:UNWIPED]:
+        ironic(cloud, "PATCH", f"/nodes/{name}", [{"op": "add", "path": "/automated_clean", "value": False}])
+    move(healthy, "active")
+    move(released, "deleted")
+
+
 def main(program: Path) -> None:
     with Simulated(program, nodes=NODES, deploy_time="10ms") as cloud:
         break_nodes(cloud)
+        deploy_and_release(cloud)
         clouds = cloud.folder / "clouds.yaml"
         login = {"auth_type": "none", "baremetal_endpoint_override": f"{cloud.url}/baremetal"}
         clouds.write_text(json.dumps({"clouds": {"bench": login}}))
@@ -68,8 +86,8 @@ def main(program: Path) -> None:
         report = json.loads(output.read_text())
 
     groups = {group["cause"]: len(group["nodes"]) for group in report["groups"]}
-    assert (report["nodes"], groups) == (NODES, dict.fromkeys(ERRORS, BROKEN // len(ERRORS))), groups
-    print(f"| Triage of {NODES:,} nodes, of which {BROKEN} are broken | Result |")
+    assert (report["nodes"], groups) == (NODES, dict.fromkeys(ERRORS, BROKEN // len(ERRORS)) | {"not_wiped": UNWIPED}), groups
+    print(f"| Triage of {NODES:,} nodes, of which {BROKEN} are broken and {UNWIPED} not wiped | Result |")
     print(f"| Time | {seconds:.1f} s |")
     print(f"| Peak memory | {peak:.1f} MiB |")
     print(f"| Requests | {requests} |")

@@ -127,18 +127,13 @@ fn no_folder_imports_what_it_must_not() {
     assert!(faults.is_empty(), "see docs/code.md: {faults:#?}");
 }
 
-#[test]
-fn no_modules_import_each_other_in_a_circle() {
-    // A lane's rules, and each of its clients, count as a module of their own.
-    let top_level = |path: &str| {
-        let folder = RULES.iter().chain(CALLS).find(|folder| is_within(path, folder));
-        folder.copied().or(path.split("::").next()).unwrap().to_owned()
-    };
+/// The imports that form circles, where `unit` says which unit a path belongs to, if any.
+fn circles(unit: impl Fn(&str) -> Option<String>) -> BTreeSet<(String, String)> {
     let mut edges = BTreeSet::new();
     for (module, code) in source() {
-        for path in imports(&module, &code) {
-            edges.insert((top_level(&module), top_level(&path)));
-        }
+        edges.extend(
+            imports(&module, &code).iter().filter_map(|path| unit(&module).zip(unit(path))),
+        );
     }
     edges.retain(|(from, to)| from != to);
     // An import that is part of a circle has one before it and one after it. Remove all others.
@@ -148,10 +143,26 @@ fn no_modules_import_each_other_in_a_circle() {
             before.iter().any(|edge| edge.1 == *from) && before.iter().any(|edge| edge.0 == *to)
         });
         if edges == before {
-            break;
+            return edges;
         }
     }
-    assert!(edges.is_empty(), "these imports form circles: {edges:?}");
+}
+
+#[test]
+fn no_modules_import_each_other_in_a_circle() {
+    // A lane's rules, and each of its clients, count as a module of their own.
+    let top_level = |path: &str| {
+        let folder = RULES.iter().chain(CALLS).find(|folder| is_within(path, folder));
+        folder.copied().or(path.split("::").next()).map(Into::into)
+    };
+    assert_eq!(circles(top_level), BTreeSet::new());
+}
+
+#[test]
+fn no_files_of_the_routers_rules_import_each_other_in_a_circle() {
+    let files = Vec::from_iter(source().into_keys().filter(|it| is_within(it, "routers::rules")));
+    let file = |path: &str| files.iter().rfind(|file| is_within(path, file)).cloned();
+    assert_eq!(circles(file), BTreeSet::new());
 }
 
 #[test]

@@ -119,7 +119,7 @@ impl Site {
             .write(".config/openstack/clouds.yaml", &json!({"clouds": {"prod": prod}}).to_string());
         agent.write("fleet.yaml", &fleet);
         fs::create_dir(agent.path("bin")).unwrap();
-        symlink(env!("CARGO_BIN_EXE_pointsman"), agent.path("bin/pointsman")).unwrap();
+        symlink(crate::support::binary(), agent.path("bin/pointsman")).unwrap();
         symlink("/bin/true", agent.path("bin/kubectl")).unwrap();
         let path = format!("{}:/usr/bin:/bin", agent.path("bin").display());
         let mut agent = agent.with_env("PATH", &path);

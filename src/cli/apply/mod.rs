@@ -7,14 +7,13 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::ask;
 use super::direct::Backend;
 use super::node::follow::{self, Progress, Watch};
 use super::node::options::RunOptions;
 use super::node::select::matching;
 use super::node::submit::{self, Mode, Run};
 use super::output::Output;
-use super::report;
+use super::{ask, report};
 use crate::api::{
     BatchReport, Failure, Filter, NodeReport, NodeRequest, NodeResult, Request, Results, Target,
     Work,
@@ -22,7 +21,7 @@ use crate::api::{
 use crate::control::Client;
 use crate::model::currency::Currency;
 use crate::model::outcome::Outcome;
-use crate::text::{node_key, some_of};
+use crate::text::{self, node_key, some_of};
 use file::Group;
 
 #[derive(clap::Args)]
@@ -134,8 +133,9 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
         let Some(id) = group.batch else { continue };
         if let (Some((limit, interrupted)), Ok(()) | Err(Failure::Failed(_))) = (&wait, &ended) {
             let (batch, mut progress) = (fetch(client, id)?, Progress::default());
-            let watch = Watch { client, out, verb: batch.verb };
-            progress.take_in(batch);
+            let watch = Watch { client, out, action: &group.name };
+            // The group's plan has shown its limits.
+            progress.take_in(BatchReport { limits: None, boot: None, ..batch });
             let followed = progress.follow(watch, *limit, interrupted, &mut Progress::give_up_busy);
             ended = followed.and(ended);
         }
@@ -256,7 +256,7 @@ impl GroupReport {
             batch.way_on.clone().unwrap_or(format!("see `pointsman batch show {}`", batch.id)),
         );
         let unfinished = (batch.pending == 0 && !self.behind.is_empty())
-            .then(|| format!("it has left {} nodes behind", self.behind.len()));
+            .then(|| format!("it has left {} behind", text::nodes(self.behind.len())));
         let why = batch.paused.clone().or(batch.blocked.clone()).or(unfinished);
         self.halted = why.map(|why| format!("batch {id} has stopped, as {why}; {way_on}"));
     }
@@ -313,8 +313,9 @@ impl Report {
         let left = self.groups.iter().filter(|group| group.left_behind > 0);
         let left = left.map(|group| {
             format!(
-                "{}: {} nodes that are behind, or may be, are left out",
-                group.name, group.left_behind
+                "{}: left out, and behind or not known: {}",
+                group.name,
+                text::nodes(group.left_behind)
             )
         });
         let troubles = Vec::from_iter(halts.chain(left));

@@ -16,10 +16,9 @@ use crate::cli::output::{Output, or_blank, progress_bar, tally};
 use crate::cli::{ask, report};
 use crate::control::Client;
 use crate::limits;
-use crate::model::Verb;
 use crate::model::erasure::Erasure;
 use crate::model::outcome::Outcome;
-use crate::text::{node_key, some_of};
+use crate::text::{self, node_key, some_of};
 use crate::time::format_duration;
 
 /// Where a batch stands, as far as the command knows. It is also what `--json` prints.
@@ -181,7 +180,7 @@ impl Progress {
         }
         let is_live = watch.out.is_terminal && !watch.out.json;
         let bar = if is_live {
-            progress_bar(watch.verb.to_string(), self.results.len() as u64)
+            progress_bar(watch.action.to_owned(), self.results.len() as u64)
         } else {
             ProgressBar::hidden()
         };
@@ -297,9 +296,9 @@ impl Progress {
         if is_live {
             let lines: String =
                 lines.iter().map(|line| crate::text::printable(line) + "\n").collect();
-            bar.set_message(format!("{lines}{}{left}", watch.verb));
+            bar.set_message(format!("{lines}{}{left}", watch.action));
         } else if waits != *last && !lines.is_empty() {
-            watch.out.line(format_args!("{} goes on{left}:", watch.verb));
+            watch.out.line(format_args!("{} goes on{left}:", watch.action));
             watch.out.lines(lines);
         }
         *last = waits;
@@ -312,7 +311,9 @@ impl Progress {
             );
         }
         let busy = self.results.iter().filter(|result| result.outcome == Outcome::Busy).count();
-        let unsent = or_blank((busy > 0).then(|| format!(", and {busy} nodes were not accepted")));
+        let unsent = or_blank(
+            (busy > 0).then(|| format!(", and the agent has not accepted {}", text::nodes(busy))),
+        );
         let batch =
             or_blank(self.batch.map(|id| format!("; `pointsman batch wait {id}` follows it")));
         format!("{why}: accepted work keeps running{unsent}{batch}")
@@ -332,7 +333,7 @@ impl Progress {
     }
 
     /// After a wait, each node has had its line, so only those that did not succeed are listed again.
-    fn summarise(&self, Watch { out, verb, .. }: Watch<'_>, has_waited: bool) {
+    fn summarise(&self, Watch { out, action, .. }: Watch<'_>, has_waited: bool) {
         let results = &self.results;
         if !has_waited {
             out.lines(report::results(results));
@@ -344,7 +345,7 @@ impl Progress {
         } else {
             tally(&Outcome::count(results.iter().map(|result| result.outcome)))
         };
-        out.line(format_args!("{verb}{batch}: {counts}"));
+        out.line(format_args!("{action}{batch}: {counts}"));
         if has_waited {
             let unsuccessful =
                 results.iter().filter(|result| has_ended(result) && !result.outcome.is_success());
@@ -380,7 +381,8 @@ impl Progress {
 pub struct Watch<'a> {
     pub client: &'a Client,
     pub out: &'a Output,
-    pub verb: Verb,
+    /// What the work is called.
+    pub action: &'a str,
 }
 
 impl Watch<'_> {

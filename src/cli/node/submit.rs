@@ -78,7 +78,8 @@ impl<'a> Run<'a> {
         mut targets: Vec<Target>,
         chosen: Chosen,
     ) -> Result<(), Failure> {
-        let watch = Watch { client, out: self.out, verb: self.verb };
+        let action = &self.action();
+        let watch = Watch { client, out: self.out, action };
         let mut seen = BTreeSet::new();
         targets.retain(|target| seen.insert(node_key(&target.node)));
         for target in &mut targets {
@@ -247,6 +248,10 @@ impl<'a> Run<'a> {
         Ok(plan)
     }
 
+    fn action(&self) -> String {
+        if let Work::New(order) = &self.work { order.name() } else { self.verb.to_string() }
+    }
+
     /// Shows what the verb would do, and asks. Only what was shown goes ahead.
     fn confirm(&mut self, targets: &mut Vec<Target>, harm: &str) -> Result<(), Failure> {
         let Results { limits, boot, lets_go, results, .. } = self.plan(targets, Mode::Plan)?;
@@ -264,7 +269,7 @@ impl<'a> Run<'a> {
             Verb::Provide if erases_nothing => "offers the nodes with their disks as they are",
             _ => harm,
         };
-        let action = self.verb;
+        let action = self.action();
         self.out.aside(format_args!(
             "{action} {harm}. It would run on {} of the {} nodes selected:",
             planned.len(),

@@ -1,6 +1,7 @@
 //! What a request needs to know beyond its nodes' states: their other fields, and whether it can work.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use serde_json::Value;
@@ -9,11 +10,11 @@ use super::machine::{self, Facts, Survey};
 use super::{details, images};
 use crate::http::Transport;
 use crate::limits;
-use crate::model::Verb;
 use crate::model::call::Fault;
 use crate::model::image::InstanceInfo;
 use crate::model::order::dropped_step;
 use crate::model::rollout::Groups;
+use crate::model::{Node, Verb};
 use crate::nodes::rules::refusal::Refusal;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::Reply;
@@ -26,6 +27,8 @@ pub const IMAGE: &str = "image";
 pub struct Inquiry {
     /// Paths such as `extra.rack`, to be read for the whole fleet.
     pub fields: Vec<String>,
+    /// The nodes that the last sweep saw. Those that the list of fields lacks are read one by one.
+    pub fleet: Vec<Arc<Node>>,
     pub images: images::Questions,
     pub runbook: Option<String>,
     pub validations: Vec<Validation>,
@@ -79,7 +82,7 @@ impl Inquiry {
         version: u32,
         web: &dyn Transport,
     ) -> Result<Answers, Fault> {
-        let (fields, unknown_field) = read_fields(api, version, &self.fields)?;
+        let (fields, unknown_field) = read_fields(api, version, &self.fields, &self.fleet)?;
         let machines = self.survey.make(api, version, Instant::now() + limits::PREFLIGHT_TIME);
         let mut answers = Answers { fields, unknown_field, machines, ..Answers::default() };
         let deadline = Instant::now() + limits::PREFLIGHT_TIME;
@@ -184,6 +187,7 @@ fn read_fields(
     api: &Api,
     version: u32,
     paths: &[String],
+    fleet: &[Arc<Node>],
 ) -> Result<(Groups, Option<String>), Fault> {
     let (mut groups, mut unknown) = (Groups::new(), None);
     if paths.is_empty() {
@@ -194,26 +198,25 @@ fn read_fields(
         .filter_map(|path| path.split('.').next())
         .map(|top| if top == IMAGE { "instance_info" } else { top })
         .collect();
+    let value = |node: &Value, path: &str| match path {
+        IMAGE => machine::image_of(&InstanceInfo(node["instance_info"].as_object()?.clone())),
+        _ => field(node, path),
+    };
+    let values = |node: &Value| {
+        (
+            node["uuid"].as_str().unwrap_or_default().to_owned(),
+            paths.iter().map(|path| value(node, path)).collect(),
+        )
+    };
     let page = |reply: &Reply| {
         let Page { items: nodes, has_more } = super::page::<Value>(api, reply)?;
         unknown = nodes
             .first()
             .and_then(|node| tops.iter().find(|top| node.get(**top).is_none()))
             .map(ToString::to_string);
-        let value = |node: &Value, path: &str| match path {
-            IMAGE => machine::image_of(&InstanceInfo(node["instance_info"].as_object()?.clone())),
-            _ => field(node, path),
-        };
-        let values = |node: &Value| {
-            (
-                node["uuid"].as_str().unwrap_or_default().to_owned(),
-                paths.iter().map(|path| value(node, path)).collect(),
-            )
-        };
         Ok(Page { items: nodes.iter().map(values).collect(), has_more })
     };
     // A listing fails for the name of a field that it does not have, and has some only in full.
-
     let is_column = |name: &&str| {
         ["extra", "properties", "instance_info", "driver_info", "driver", "name"].contains(name)
     };
@@ -231,6 +234,17 @@ fn read_fields(
         page,
         &mut take,
     )?;
+    // A node that the list has missed would not count against the limits of its group.
+    let missed = Vec::from_iter(fleet.iter().filter(|node| !groups.contains_key(&*node.uuid)));
+    if missed.len() > limits::UNLISTED_NODES {
+        let count = missed.len();
+        return Err(Fault::Lost(format!(
+            "Ironic's list lacks {count} nodes that the last sweep saw; try again after the next sweep"
+        )));
+    }
+    for node in missed {
+        groups.extend(api.find(&format!("/v1/nodes/{}", escape(&node.uuid)))?.as_ref().map(values));
+    }
     Ok((groups, unknown))
 }
 

@@ -26,6 +26,7 @@ use crate::nodes::work::batches::Batch;
 use crate::nodes::work::ending;
 use crate::nodes::work::jobs::{QueueKind, Serial};
 use crate::store::{Kind, numbered};
+use crate::text;
 use crate::text::redact::without_secrets;
 
 /// What an admission has done in memory and not yet on disk.
@@ -358,7 +359,7 @@ fn record_request(
     context: &mut Context,
 ) {
     let within = results.batch.map(|id| format!(" in batch {id}")).unwrap_or_default();
-    let (verb, common) = (order.verb, order.describe_arguments(&submission.payload));
+    let (verb, common) = (order.name(), order.describe_arguments(&submission.payload));
     let own: BTreeMap<String, String> = (submission.targets.iter())
         .filter_map(|target| {
             Some((target.node.to_lowercase(), order.describe_arguments(target.payload.as_ref()?)))
@@ -366,7 +367,7 @@ fn record_request(
         .collect();
     if let (Some(id), Some(count)) = (results.batch, results.lets_go) {
         let (subject, detail) =
-            (&format!("batch {id}"), format!("resume, which lets {count} nodes go"));
+            (&format!("batch {id}"), format!("resume, which lets {} go", text::nodes(count)));
         context.record(Notice {
             subject,
             actor: user,
@@ -397,6 +398,6 @@ fn record_request(
         });
     }
     if refused > 0 {
-        log::info!("the node queue is full: refused to {verb} {refused} nodes for {user}");
+        log::info!("the node queue is full: refused to {verb} {} for {user}", text::nodes(refused));
     }
 }

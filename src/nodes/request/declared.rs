@@ -18,6 +18,17 @@ pub enum Earlier {
     Replaced(u64),
 }
 
+impl Earlier {
+    /// Whether the answer to the request also tells how the nodes of batch `id` go on.
+    pub fn covers(&self, id: u64) -> bool {
+        match self {
+            Self::None => false,
+            Self::Unfinished(earlier) | Self::Replaced(earlier) => *earlier == id,
+            Self::Halted(_) => true,
+        }
+    }
+}
+
 /// The command's digest covers secrets, so only a salted one is kept.
 pub fn digest(lane: &Owners, submission: &Submission) -> Option<u64> {
     Some(fingerprint(&(&lane.salt, submission.declared?)))

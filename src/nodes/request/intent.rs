@@ -10,8 +10,7 @@ use crate::limits;
 use crate::model::order::{Order, Payload};
 use crate::model::outcome::{Outcome, Verdict};
 use crate::model::rollout::{Circumstances, Options};
-use crate::model::window;
-use crate::model::{Snapshot, State, Verb};
+use crate::model::{Snapshot, State, Verb, window};
 use crate::nodes::fleet::machines;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::rows::{self, Row};
@@ -19,8 +18,8 @@ use crate::nodes::rules::undo::Image;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::results;
-use crate::text::node_key;
 use crate::text::secret::Secret;
+use crate::text::{self, node_key};
 use crate::time::format_duration;
 
 /// One node that a request is about.
@@ -353,7 +352,8 @@ fn to_undo(
     let at_ironic = view.jobs.of_batch(id).filter(|job| job.is_sent() || job.is_prepared).count();
     if at_ironic > 0 {
         return Err(Failure::Failed(format!(
-            "batch {id} has {at_ironic} nodes under way; run `pointsman batch pause {id}` and `pointsman batch wait {id}` first"
+            "batch {id} has {} under way; run `pointsman batch pause {id}` and `pointsman batch wait {id}` first",
+            text::nodes(at_ironic)
         )));
     }
     let BatchReport { verb, results, .. } = results::report_with_retries(view, id, context)?;

@@ -98,24 +98,19 @@ pub fn make(
     {
         return Err(changed());
     }
-    let continued = entries.iter().find_map(|entry| {
-        if let Decision::Continue(id) = entry.decision { Some(id) } else { None }
-    });
-    // To name a few of a batch's nodes is no request for all the others.
-    let is_continue = |entry: &Entry| matches!(entry.decision, Decision::Continue(_));
-    let count = entries.iter().filter(|entry| is_continue(entry)).count();
-    let is_part = |id: &u64| earlier == Earlier::None && count < count_waiting(view, *id);
-    if let Some(id) = continued.filter(is_part) {
-        for entry in entries.iter_mut().filter(|entry| is_continue(entry)) {
+    if earlier == Earlier::None {
+        earlier = batch_to_continue(view, &entries).map_or(earlier, Earlier::Unfinished);
+    }
+    // A request goes on in one batch, and its command waits for no other.
+    for entry in &mut entries {
+        if let Decision::Continue(id) = entry.decision
+            && !earlier.covers(id)
+        {
             entry.end(Outcome::Refused.because(format!(
                 "it waits in batch {id}, with other nodes; resume or cancel that"
             )));
         }
     }
-    earlier = continued
-        .filter(|id| !is_part(id))
-        .filter(|_| earlier == Earlier::None)
-        .map_or(earlier, Earlier::Unfinished);
     let wait = match &earlier {
         Earlier::Unfinished(id) => Some(format!("batch {id} has not ended; ask again once it has")),
         Earlier::Halted(_) => Some("its group waits for a person".into()),
@@ -156,6 +151,18 @@ pub fn make(
         lets_go,
         now: context.store.system_time(context.now),
     })
+}
+
+/// The unfinished batch that was asked for the same. To name a few of a batch's nodes is no request for
+/// all the others.
+fn batch_to_continue(view: View<'_>, entries: &[Entry]) -> Option<u64> {
+    let continued = || {
+        entries.iter().filter_map(|entry| {
+            if let Decision::Continue(id) = entry.decision { Some(id) } else { None }
+        })
+    };
+    let first = continued().next()?;
+    (continued().filter(|id| *id == first).count() >= count_waiting(view, first)).then_some(first)
 }
 
 /// A name stands for one batch at a time.

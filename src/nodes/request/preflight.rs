@@ -88,6 +88,9 @@ impl Preflight<'_> {
     pub fn inquiry(self, intent: &Intent) -> Inquiry {
         let View { settings, cache, conductors, .. } = self.view;
         let mut inquiry = Inquiry { fields: self.fields(), ..Inquiry::default() };
+        if !inquiry.fields.is_empty() {
+            inquiry.fleet = cache.kept().map(|cached| Arc::clone(&cached.node)).collect();
+        }
         inquiry.runbook =
             self.batch.order.runbook.clone().filter(|_| !self.submission.skips_preflight);
         let order = &self.batch.order;

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::rules::downtime::{Downtime, Stage};
-use super::rules::table::Opening;
-use super::rules::table::{Phase, Situation, Table, Tally};
+use super::rules::table::{Opening, Phase, Situation, Table, Tally};
 use crate::api::Wait;
 use crate::model::hold::Hold;
 use crate::model::outcome::{Outcome, Verdict};
@@ -15,6 +14,7 @@ use crate::model::rollout::Limits;
 use crate::nodes::rules::job;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
+use crate::text;
 use crate::time::format_duration;
 
 /// The names that a [`Wait`] spells out.
@@ -145,7 +145,8 @@ impl<'a> Progress<'a> {
         let (id, left) = (self.batch.id, self.table.count_waiting());
         (left > 0 && self.pause().is_none()).then(|| {
             format!(
-                "batch {id} waits for its window with {left} nodes left; the next starts at {start}"
+                "batch {id} waits for its window with {} left; the next starts at {start}",
+                text::nodes(left)
             )
         })
     }

@@ -9,11 +9,11 @@ use crate::model::Verb;
 use crate::model::hold::Hold;
 use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::rollout::rows;
-use crate::nodes::rollout::rules::table::Phase as RowPhase;
-use crate::nodes::rollout::rules::table::{Deferral, Opening};
+use crate::nodes::rollout::rules::table::{Deferral, Opening, Phase as RowPhase};
 use crate::nodes::rollout::state::{Progress, State};
 use crate::nodes::rules::job::{Job, Phase};
 use crate::nodes::view::View;
+use crate::text;
 use crate::time::Time;
 
 pub fn of_job(job: &Job, verdict: Verdict) -> NodeResult {
@@ -81,6 +81,7 @@ pub fn report(
         id,
         name: batch.name.clone(),
         verb: batch.order.verb,
+        action: batch.order.name(),
         user: batch.user.clone(),
         reason: batch.reason.clone(),
         created: batch.created,
@@ -222,9 +223,9 @@ pub fn halts(view: View<'_>, now: Time) -> Vec<Finding> {
             Some(State::Running | State::Resting | State::Ended) => return None,
             None => (FindingKind::BatchPaused, "paused", batch.paused.clone()?.0),
         };
-        let (verb, left) = (batch.order.verb, count_pending(view, id));
+        let (verb, left) = (batch.order.name(), text::nodes(count_pending(view, id)));
         let way_on = way_on(view, id, kind == FindingKind::BatchBlocked);
-        let message = format!("its {verb} is {word} with {left} nodes left, as {why}; {way_on}");
+        let message = format!("its {verb} is {word} with {left} left, as {why}; {way_on}");
         let since = batch.paused.as_ref().map(|(_, since)| *since).or(batch.last_result);
         let finding =
             Finding::new(kind, &format!("batch {id}"), message, since.or(Some(batch.created)));
@@ -256,7 +257,8 @@ pub fn failed_batches(view: View<'_>) -> Vec<Finding> {
         let mut add = |kind, what: String| {
             let message = format!(
                 "{} for {} {what}; see `pointsman batch show {id}`",
-                batch.order.verb, batch.user
+                batch.order.name(),
+                batch.user
             );
             findings.push(Finding::new(kind, &format!("batch {id}"), message, Some(last)));
         };

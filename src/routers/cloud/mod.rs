@@ -10,6 +10,13 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::rules::change::Change;
+use super::rules::facts::{Action, Holder, MADE_FOR, Port, Server, View};
+use super::rules::goal::Goal;
+use super::rules::inventory::Inventory;
+use super::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
+use super::rules::read_plan::ReadPlan;
+use super::rules::server_spec::ServerSpec;
 use crate::config::{Router, Source};
 use crate::credentials::Service;
 use crate::model::call::{CallResult, Fault, fingerprint};
@@ -17,13 +24,6 @@ use crate::openstack::Meter;
 use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
-use crate::routers::rules::change::Change;
-use crate::routers::rules::creation::ServerSpec;
-use crate::routers::rules::facts::{Action, Holder, MADE_FOR, Port, Server, View};
-use crate::routers::rules::goal::Goal;
-use crate::routers::rules::inventory::Inventory;
-use crate::routers::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
-use crate::routers::rules::read_plan::ReadPlan;
 use crate::sync::lock;
 use neutron::Neutron;
 use nova::Nova;

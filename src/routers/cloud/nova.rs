@@ -8,8 +8,8 @@ use crate::http::Method;
 use crate::model::call::{CallResult, Fault};
 use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, escape, query};
-use crate::routers::rules::creation::ServerSpec;
 use crate::routers::rules::facts::{Action, Named, Server};
+use crate::routers::rules::server_spec::ServerSpec;
 use crate::text::secret::Secret;
 
 /// It has tags, locks and the log of a deleted server, and dates from Pike.

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::routers::rules::facts::Nic;
+use crate::model::router::Nic;
 
 /// The NICs in `ip -j link`, in the Astara appliance's list, or in any text that holds MACs.
 pub fn nics(text: &str) -> Vec<Nic> {

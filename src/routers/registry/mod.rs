@@ -9,10 +9,11 @@ use std::sync::Arc;
 use super::CloudName;
 use super::router::{ActiveRouter, Condition, IdleRouter, Origin, ReadError};
 use super::rules::facts::{Guest, MADE_FOR, View};
-use super::rules::goal::{self, Goal};
+use super::rules::goal::Goal;
 use super::rules::inventory::Inventory;
 use super::rules::packing::digest;
 use super::rules::record::Record;
+use super::rules::resolve;
 use crate::bounds::budget::Breaker;
 use crate::config::{self, Router};
 use crate::engine::{Context, Notice};
@@ -493,7 +494,7 @@ impl Registry {
             {
                 let claims = router.claims();
                 let (goal, view) =
-                    goal::resolve(inventory, &router.spec, claims.first().map(String::as_str));
+                    resolve::resolve(inventory, &router.spec, claims.first().map(String::as_str));
                 router.compare(&goal, &view);
             }
         }

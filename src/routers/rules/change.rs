@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::creation::ServerSpec;
+use super::server_spec::ServerSpec;
 use crate::time::Time;
 
 /// A call that changes something.

@@ -6,14 +6,13 @@
 //! (no server) -> Creating ---------------------------> Booting -> Deleting, if it never booted
 //! ```
 
-use serde::{Deserialize, Serialize};
-
 use super::change::Change;
-use super::escalation;
+
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
 use super::preflight::{PreflightPlan, Probe, Purpose};
-use super::record::{PortStatus, Rebuild};
+use super::record::PortStatus;
+use super::stage::{Disruption, Stage};
 use crate::bounds::budget::Budget;
 use crate::config::Escalate;
 use crate::limits;
@@ -22,48 +21,6 @@ use crate::time::Time;
 
 /// The calls that may be made to start a rebuilt server.
 const STARTS: u32 = 3;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Disruption {
-    pub stage: Stage,
-    pub since: Time,
-    /// The operator asked for it.
-    pub asked: bool,
-    /// Calls made in this stage, or late looks that did not find the new server.
-    pub tries: u32,
-    /// The last of them provably had no effect.
-    pub refused: bool,
-    /// The image that the server is rebuilt with.
-    pub image: Option<String>,
-    /// The newest rebuild in Nova's log before ours was sent.
-    pub earlier_rebuild: Option<String>,
-    /// The operator's request, in case the call for it turns out lost.
-    pub request: Option<Rebuild>,
-}
-
-impl Disruption {
-    /// Nova has taken on the rebuild, so that is never sent again.
-    pub(super) fn note_accepted(&mut self) {
-        self.stage = Stage::Rebuilding;
-        self.request = None;
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Stage {
-    Rebooting,
-    /// Nova is not known to have accepted the rebuild.
-    RebuildSent,
-    Rebuilding,
-    /// A rebuild leaves a stopped server stopped.
-    Starting,
-    /// Release 0.1.0 has stopped the VM in order to replace it.
-    Stopping,
-    Deleting,
-    Creating,
-    Booting,
-}
 
 fn enter_stage<'m>(
     machine: &'m mut Machine<'_, '_>,
@@ -330,7 +287,7 @@ fn boot_again(
     server: &Server,
     image: Option<String>,
 ) -> Result<Next, String> {
-    escalation::veto(machine, server, false)?;
+    machine.veto(server, false)?;
     let next = if server.has_never_booted() && machine.record.server_spec.is_some() {
         start_when_allowed(machine, server, Stage::Deleting, Change::DeleteServer)
     } else if let Some(next) = machine.wait_before_call(State::Replacing, "rebuild", Some(server)) {

@@ -2,11 +2,12 @@
 
 use super::change::Change;
 use super::creation;
-use super::disruption::{self, Stage};
+use super::disruption;
 use super::facts::Server;
 use super::machine::{Machine, Next, Situation};
 use super::ports::{Diagnosis, attach_failed, has_worked};
 use super::preflight::{PreflightPlan, Probe, Purpose};
+use super::stage::Stage;
 use crate::config::Escalate;
 
 /// Disrupts the VM after a failed round, if that is allowed and can help. The error is the
@@ -41,7 +42,7 @@ pub(super) fn escalate(
     {
         return Err(Some("every reboot and replacement allowed has been tried".into()));
     }
-    veto(machine, server, false).map_err(Some)?;
+    machine.veto(server, false).map_err(Some)?;
     let networks = hotplugs()
         .filter_map(|call| view.port(call.subject()?))
         .map(|port| port.network_id.clone())
@@ -95,7 +96,7 @@ fn begin_asked(
     asked_image: Option<String>,
 ) -> Result<Next, String> {
     let Situation { spec, view, .. } = machine.situation;
-    veto(machine, server, true)?;
+    machine.veto(server, true)?;
     check_bindings(machine, server)?;
     // Nova cannot rebuild a server whose build failed, so one that we made is made again.
     let mut successor = None;
@@ -149,23 +150,4 @@ fn check_bindings(machine: &Machine<'_, '_>, server: &Server) -> Result<(), Stri
         }
     }
     Ok(())
-}
-
-/// Fails with the reason if the server may not be disrupted now. `asked`: by the operator.
-pub(super) fn veto(machine: &Machine<'_, '_>, server: &Server, asked: bool) -> Result<(), String> {
-    // A server that is off carries no traffic that its partner would have to take over.
-    let is_off = ["ERROR", "SHUTOFF"].contains(&server.status.as_str());
-    if server.locked {
-        Err("the server is locked".into())
-    } else if server.task.is_some() {
-        Err("the server is busy".into())
-    } else if let Some(hold) = machine.situation.hold {
-        Err(hold.to_string())
-    } else if !is_off && let Some(veto) = machine.situation.pair_veto {
-        Err(veto.into())
-    } else if !asked && let Some(veto) = machine.situation.fleet_veto {
-        Err(veto.into())
-    } else {
-        Ok(())
-    }
 }

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::linux::observed::Observed;
 use super::packing;
+use crate::model::router::Nic;
 use crate::text;
 use crate::time::Time;
 
@@ -340,12 +341,4 @@ pub enum Guest {
         /// Its whole network configuration, from the `linux` driver.
         linux: Option<Arc<Observed>>,
     },
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
-pub struct Nic {
-    pub mac: String,
-    pub name: Option<String>,
-    /// `None` if the driver does not report addresses.
-    pub addresses: Option<Vec<String>>,
 }

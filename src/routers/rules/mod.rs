@@ -1,14 +1,17 @@
 //! Deciding what to do with router VMs. Nothing here reads a clock or does I/O.
 //!
-//! A sweep turns the configuration into a [`goal::Goal`] for each router. [`machine`] compares that
-//! with a [`facts::View`], by way of [`ports`], and keeps what it must remember in a
-//! [`record::Record`]. [`disruption`] holds the steps that interrupt the VM.
+//! A sweep has [`resolve`] turn the configuration into a [`goal::Goal`] for each router. [`decide`]
+//! compares that with a [`facts::View`], by way of [`ports`], and keeps what it must remember in a
+//! [`record::Record`]. `disruption` holds the steps that interrupt the VM.
 
 pub mod advice;
+pub mod astara;
 pub mod cause;
 pub mod change;
-pub mod creation;
-pub mod disruption;
+pub mod compose;
+mod creation;
+pub mod decide;
+mod disruption;
 pub mod document;
 mod escalation;
 pub mod facts;
@@ -16,6 +19,7 @@ pub mod goal;
 pub mod inventory;
 pub mod linux;
 pub mod machine;
+mod noting;
 pub mod packing;
 pub mod ports;
 pub mod preflight;
@@ -23,6 +27,10 @@ mod push;
 pub mod read_plan;
 pub mod record;
 mod refusal;
+pub mod resolve;
+pub mod server_spec;
+pub mod slot;
+pub mod stage;
 pub mod traffic;
 
 #[cfg(test)]

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::change::Change;
 use super::facts::{Guest, Holder, Port, View};
-use super::goal::{Goal, Slot};
+use super::goal::Goal;
 use super::record::{PortStatus, Record};
+use super::slot::Slot;
 use crate::config::Router;
 
 #[derive(Debug, Default)]

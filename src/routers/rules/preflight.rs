@@ -1,6 +1,6 @@
 //! What is found out before a VM is rebooted, rebuilt or created.
 
-use super::creation::ServerSpec;
+use super::server_spec::ServerSpec;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct PreflightPlan {

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
-
 use super::change::{Change, Pushed};
 use super::facts::{Guest, Server};
 use super::machine::{Machine, Next, Situation};
-use super::{document, linux};
+use super::{astara, linux};
 use crate::bounds::budget::Cooling;
 use crate::model::call::fingerprint;
 use crate::model::router::State;
@@ -16,18 +14,19 @@ use crate::model::router::State;
 pub(super) fn push(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {
     let Situation { spec, goal, view, .. } = machine.situation;
     let Guest::Sees { nics, boot: guest_boot, linux } = &view.guest else { return None };
-    let document = goal.document.as_ref()?.complete(&spec.name, view, nics);
-    let mut version = Pushed { document: fingerprint(&document), ..Pushed::default() };
+    let document = goal.document.as_ref()?.with_macs(&spec.name, view);
 
     // A Linux guest shows all that it has, so what it was sent before does not matter.
     if let Some(observed) = linux {
+        let version = Pushed { document: fingerprint(&document), ..Pushed::default() };
         let plan = linux::plan(&document, observed);
         if plan.fixes.is_empty() {
             machine.record.pushed = Some(Pushed { applied: true, ..version });
             return None;
         }
+        let digest = version.document;
         let change = Change::Configure { script: plan.script(), version };
-        return send(machine, &document, change, Some(&plan.summary()));
+        return send(machine, digest, change, Some(&plan.summary()));
     }
 
     let boot = view.actions.as_ref().map(|log| {
@@ -36,11 +35,16 @@ pub(super) fn push(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Nex
     });
     let revisions: BTreeMap<_, _> =
         view.attached().map(|port| (&port.id, port.revision_number)).collect();
-    version.boot = boot.unwrap_or_default();
-    version.guest_boot = *guest_boot;
-    version.server_updated = server.updated;
-    version.port_revisions = Some(fingerprint(&revisions));
-    let applied = document::is_applied(&document, nics);
+    let json = astara::render(&document, nics);
+    let version = Pushed {
+        document: fingerprint(&json),
+        boot: boot.unwrap_or_default(),
+        guest_boot: *guest_boot,
+        server_updated: server.updated,
+        port_revisions: Some(fingerprint(&revisions)),
+        ..Pushed::default()
+    };
+    let applied = document.is_applied(nics);
     let may_hold = |pushed: &&mut Pushed| {
         pushed.document == version.document
             && pushed.guest_boot == version.guest_boot
@@ -59,7 +63,7 @@ pub(super) fn push(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Nex
             return Some(Next::Read);
         }
     }
-    send(machine, &document, Change::Push { document: document.clone(), version }, None)
+    send(machine, version.document, Change::Push { document: json, version }, None)
 }
 
 /// Keeps the other ports of a Linux guest working while one of them is out of order.
@@ -94,18 +98,18 @@ pub(super) fn rescan(machine: &mut Machine<'_, '_>) -> Option<Next> {
 /// Charges the push, or waits. `differences` says what is wrong in the guest, where that is known.
 fn send(
     machine: &mut Machine<'_, '_>,
-    document: &Value,
+    digest: u64,
     change: Change,
     differences: Option<&str>,
 ) -> Option<Next> {
     let Situation { goal, view, settings, now, .. } = machine.situation;
-    let draft = goal.document.as_ref()?;
-    let digest = fingerprint(document);
+    let document = goal.document.as_ref()?;
+
     let detail = differences.map(|text| format!(" ({text})")).unwrap_or_default();
     let is_change = machine.record.pushed.as_ref().is_some_and(|last| last.document != digest);
-    if is_change && draft.is_from_one_sweep()
-        || document::lacks_router_address(document, goal, view)
-    {
+    let is_partial =
+        goal.neutron_router.as_ref().is_some_and(|id| document.lacks_an_address_of(id, view));
+    if is_change && !document.is_from_two_sweeps || is_partial {
         let reason = "waiting for the next sweep, as the last may have missed something";
         return Some(machine.enter(State::ConfigureVm, reason, Next::Idle));
     }

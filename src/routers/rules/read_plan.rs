@@ -1,9 +1,10 @@
 //! What has to be read for a direct reading of one router.
 
-use super::disruption::Stage;
 use super::facts::View;
-use super::goal::{Goal, Slot};
+use super::goal::Goal;
 use super::record::Record;
+use super::slot::Slot;
+use super::stage::Stage;
 use crate::config::Router;
 
 #[derive(Debug, PartialEq, Eq)]

@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Pushed};
-use super::creation::ServerSpec;
-use super::disruption::{Disruption, Stage};
 use super::facts::{Port, View};
 use super::refusal::Refusal;
+use super::server_spec::ServerSpec;
+use super::stage::{Disruption, Rebuild, Stage};
 use crate::bounds::budget::Budget;
 use crate::config::{self, Router};
 use crate::limits;
@@ -147,26 +147,6 @@ pub struct Record {
     /// The change that only a dry run or a pause has kept the last decision from making.
     #[serde(skip)]
     pub would_do: Unstored<Option<String>>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Rebuild {
-    pub image: Option<String>,
-    /// A request that was stored without its time may be of any age, and so counts as expired.
-    #[serde(default)]
-    pub asked_at: Time,
-    /// The server that the router had then. The request is for no other.
-    pub server: Option<String>,
-    /// Calls for it that turned out not to have reached Nova.
-    #[serde(default)]
-    pub lost_calls: u32,
-}
-
-impl Rebuild {
-    /// When it is given up, unless it has begun.
-    pub fn expires(&self) -> Time {
-        self.asked_at + limits::REBUILD_EXPIRY
-    }
 }
 
 /// A part of a record whose change is no reason to write it.

@@ -17,18 +17,23 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::change::Change;
+use super::compose::compose;
+use super::decide;
 use super::document::Document;
-use super::facts::{Action, Guest, Holder, MADE_FOR, Nic, Port, Server, View};
-use super::goal::{self, Goal, Slot};
+use super::facts::{Action, Guest, Holder, MADE_FOR, Port, Server, View};
+use super::goal::Goal;
 use super::inventory::Inventory;
-use super::machine::{self, Next, Situation};
+use super::machine::{Next, Situation};
 use super::preflight::{Findings, Preflight, PreflightPlan, Probe};
 use super::read_plan::ReadPlan;
-use super::record::{PortStatus, Rebuild, Record};
+use super::record::{PortStatus, Record};
+use super::resolve;
+use super::slot::Slot;
+use super::stage::Rebuild;
 use crate::config::{self, Driver, Escalate, GuestDriver, Router, Source};
 use crate::model::call::{CallResult, Fault, Receipt};
 use crate::model::hold::Hold;
-use crate::model::router::State;
+use crate::model::router::{Nic, State};
 use crate::time::Time;
 
 /// A router whose server `vm` has the port `mgmt`, seen from close by.
@@ -162,7 +167,7 @@ impl Scene {
         inventory.add_subnets(parse(
             json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
         ));
-        let document = Document::new(&inventory, &self.spec, &self.goal);
+        let document = compose(&inventory, &self.spec, &self.goal);
         self.goal.document = Some(Box::new(document.unwrap()));
         self
     }
@@ -194,7 +199,7 @@ impl Scene {
         let (hold, pair_veto, fleet_veto, now) = (*hold, *pair_veto, *fleet_veto, *now);
         let at =
             Situation { spec, settings, goal, view, hold, fleet_veto, pair_veto, preflight, now };
-        machine::step(record, &at)
+        decide::step(record, &at)
     }
 
     fn step(&mut self) -> Next {

@@ -2,6 +2,7 @@
 
 use ipnet::IpNet;
 
+use super::document::Network;
 use super::facts::{Guest, Port, View};
 use super::goal::Goal;
 use super::linux::{self, Plan};
@@ -43,10 +44,10 @@ impl<'a> Traffic<'a> {
                 traffic.filtered.push(port);
             }
         }
-        if let Guest::Sees { nics, linux: Some(observed), .. } = &view.guest
+        if let Guest::Sees { linux: Some(observed), .. } = &view.guest
             && let Some(document) = &goal.document
         {
-            traffic.linux = linux::plan(&document.complete(&spec.name, view, nics), observed);
+            traffic.linux = linux::plan(&document.with_macs(&spec.name, view), observed);
         }
         traffic
     }
@@ -81,16 +82,20 @@ impl<'a> Traffic<'a> {
         all.extend(self.linux.warnings.iter().map(ToString::to_string));
         if self.lacks_forwardings {
             all.push(
-                "its floating IPs have port forwardings, which only the linux driver serves".into(),
+                "its floating IPs have port forwardings that are not served; only the linux driver serves them, and only for TCP, UDP, SCTP and DCCP".into(),
             );
         }
         all
     }
 }
 
+fn network_of<'g>(goal: &'g Goal, port: &Port) -> Option<&'g Network> {
+    goal.document.as_ref()?.network_of(&port.id)
+}
+
 fn is_wan(goal: &Goal, port: &Port) -> bool {
     goal.wan.as_ref() == Some(&port.id)
-        || goal.document.as_ref().is_some_and(|document| document.is_wan(&port.id))
+        || network_of(goal, port).is_some_and(|network| network.is_wan)
 }
 
 fn forwards(goal: &Goal, port: &Port) -> bool {
@@ -117,6 +122,6 @@ fn is_filtered(goal: &Goal, port: &Port, ports: &[&Port]) -> bool {
 /// The port's subnets. Those are read only for a guest that is configured; otherwise its own addresses
 /// stand for them.
 fn sources(goal: &Goal, port: &Port) -> Vec<IpNet> {
-    let subnets = goal.document.iter().flat_map(|document| document.subnets_of(&port.id));
-    subnets.chain(port.addresses().map(IpNet::from)).collect()
+    let subnets = network_of(goal, port).into_iter().flat_map(|network| &network.subnets);
+    subnets.map(|subnet| subnet.cidr).chain(port.addresses().map(IpNet::from)).collect()
 }

@@ -9,17 +9,19 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::change::Change;
-use super::disruption::Disruption;
-use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Nic, Port, Server, View};
-use super::goal::{Goal, Slot};
+use super::decide;
+use super::facts::{Action, Guest, Holder, MADE_FOR, Named, Port, Server, View};
+use super::goal::Goal;
 use super::inventory::Inventory;
-use super::machine::{self, Next, Situation};
+use super::machine::{Next, Situation};
 use super::preflight::Findings;
 use super::record::Record;
+use super::slot::Slot;
+use super::stage::Disruption;
 use super::tests::{parse, port, refusal, server};
 use crate::config::{self, Driver, Escalate, GuestDriver, Policy, Router};
 use crate::model::call::{CallResult, Fault, Receipt};
-use crate::model::router::State;
+use crate::model::router::{Nic, State};
 use crate::sim::walk::{Graph, Step};
 use crate::time::Time;
 
@@ -171,7 +173,7 @@ impl World {
             }
             record.approved.insert("wan".into());
             let [fleet_veto, pair_veto] = [None; 2];
-            machine::step(
+            decide::step(
                 record,
                 &Situation {
                     spec,
@@ -307,7 +309,7 @@ fn no_endless_loop_whatever_a_guest_does_with_its_configuration() {
     inventory.add_subnets(parse(
         json!([{"id": "subnet", "network_id": "", "cidr": "10.0.0.0/8", "enable_dhcp": false}]),
     ));
-    let document = super::document::Document::new(&inventory, &world.spec, &world.goal);
+    let document = super::compose::compose(&inventory, &world.spec, &world.goal);
     world.goal.document = Some(document.unwrap().into());
     world.ports = vec![None];
     world.guests =

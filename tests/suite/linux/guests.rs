@@ -1,140 +1,17 @@
-//! Real Nova, Neutron, libvirt and Linux guests: `tests/lab/guests`. Each test starts a lab of its
-//! own, unless `POINTSMAN_GUESTS_DIR` is the `LAB_DIR` of a running one.
-
-use std::path::PathBuf;
+//! The lab's bare guest, which has no more than the driver needs.
 
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-use super::{Host, eventually, reaches};
-use crate::support::{Agent, Cloud, lab_script, text};
+use super::lab::{Guest, Lab, external, stand_in_for_gateway};
+use super::{eventually, reaches};
+use crate::support::Agent;
 
-struct Lab {
-    /// Runs the lab's script.
-    script: Host,
-    cloud: Cloud,
-    /// Set if the test has started the lab.
-    own: Option<TempDir>,
-}
-
-/// A VM with a management port alone.
-struct Guest {
-    name: String,
-    server: String,
-    shell: Host,
-}
-
-impl Guest {
-    #[track_caller]
-    fn sh(&self, script: &str) -> String {
-        self.shell.run(&[script])
-    }
-
-    fn boot_id(&self) -> String {
-        self.sh("cat /proc/sys/kernel/random/boot_id")
-    }
-}
-
-impl Lab {
-    fn start() -> Self {
-        let running = std::env::var_os("POINTSMAN_GUESTS_DIR").map(PathBuf::from);
-        let own = running.is_none().then(|| TempDir::with_prefix("pointsman-guests-").unwrap());
-        let dir = running.unwrap_or_else(|| own.as_ref().unwrap().path().into());
-        let script =
-            Host(vec!["env".into(), format!("LAB_DIR={}", dir.display()), lab_script("guests")]);
-        script.run(&["up"]);
-        Self { script, cloud: Cloud::of_lab(dir.join("guests")), own }
-    }
-
-    fn within(&self, words: &[&str]) -> Host {
-        Host(self.script.0.iter().cloned().chain(words.iter().map(|&word| word.into())).collect())
-    }
-
-    fn boot(&self) -> Guest {
-        let seeded: Value = serde_json::from_str(&self.script.run(&["seed", "1"])).unwrap();
-        let router = &seeded["routers"][0];
-        let shell = self.within(&["exec", text(&router["management_port"]["ip"])]);
-        let guest = Guest {
-            name: text(&router["name"]).into(),
-            server: text(&router["server_id"]).into(),
-            shell,
-        };
-        guest.sh("rm /usr/local/bin/apply-router-config /usr/bin/jq");
-        guest
-    }
-
-    /// Makes a Neutron resource in the routers' project, and returns its id.
-    fn create(&self, kind: &str, mut fields: Value) -> String {
-        let login = self.cloud.login("routers", self.cloud.password("routers"));
-        fields["project_id"] = login.body["token"]["project"]["id"].clone();
-        let path = format!("/v2.0/{kind}s");
-        text(&self.cloud.admin("network", "POST", &path, json!({kind: fields}))[kind]["id"]).into()
-    }
-
-    fn edit(&self, kind: &str, id: &str, fields: Value) {
-        self.cloud.admin("network", "PUT", &format!("/v2.0/{kind}s/{id}"), json!({kind: fields}));
-    }
-
-    /// The ids of a new network and of its subnets, whose gateways end in 1.
-    fn network(&self, fields: Value, prefixes: &[&str]) -> (String, Vec<String>) {
-        let network = self.create("network", fields);
-        let subnet = |prefix: &&str| {
-            let (version, length) = if prefix.contains(':') { (6, 64) } else { (4, 24) };
-            let fields = json!({
-                "network_id": network, "cidr": format!("{prefix}0/{length}"), "ip_version": version,
-                "gateway_ip": format!("{prefix}1"), "enable_dhcp": false,
-            });
-            self.create("subnet", fields)
-        };
-        let subnets = prefixes.iter().map(subnet).collect();
-        (network, subnets)
-    }
-
-    /// A new host on the network, with its addresses, IPv4 first.
-    fn host(&self, network: &str) -> (Host, Vec<String>) {
-        let name = format!("h{}", &network[..8]);
-        let printed = self.script.run(&["host", "add", &name, network]);
-        let mut addresses: Vec<String> = printed.lines().map(Into::into).collect();
-        addresses.sort_by_key(|address| address.contains(':'));
-        (self.within(&["host", "run", &name]), addresses)
-    }
-
-    /// The README's configuration, with quicker timers. The guests are reached through the lab's
-    /// own ssh, since they live in its namespace and make a new host key at each boot.
-    fn readme(&self, guest: &Guest) -> String {
-        let blocks = include_str!("../../../README.md").split("```toml\n");
-        let mut blocks = blocks.map(|block| block.split("```").next().unwrap());
-        let block = blocks.find(|block| block.contains("driver = \"linux\"")).unwrap();
-        let key = block.lines().find(|line| line.starts_with("key =")).unwrap();
-        let shell = self.within(&["exec", "{address}", "sh"]).0;
-        let timers = "[routers]\nsweep_interval = '3s'\nretry_delay = '1s'\nhealthy_after = '1s'";
-        let routers = block[block.find("[routers]").unwrap()..]
-            .replace(key, &format!("shell = {shell:?}"))
-            .replace("[routers]", timers)
-            .replace("\"prod\"", "\"routers\"")
-            .replace("edge-1", &guest.name);
-        format!("clouds_file = {:?}\n{routers}", self.cloud.clouds_yaml())
-    }
-}
-
-impl Drop for Lab {
-    fn drop(&mut self) {
-        if self.own.is_some() {
-            let _ = self.script.command(&["down"]).output();
-        }
-    }
-}
-
-fn external() -> Value {
-    json!({"name": "wan", "router:external": true, "shared": true, "mtu": 1400})
-}
-
-/// Has `host` answer for the WAN's gateway, without ever sending from that address.
-fn stand_in_for_gateway(host: &Host, address: &str) {
-    let add = ["ip", "address", "add", address, "dev", "eth0"];
-    let for_ipv6: &[&str] =
-        if address.contains(':') { &["nodad", "preferred_lft", "0"] } else { &[] };
-    host.run(&[&add, for_ipv6].concat());
+/// The README's configuration, with quicker timers. The guest is reached through the lab's own ssh,
+/// since it makes a new host key at each boot.
+fn config(lab: &Lab, guest: &Guest) -> String {
+    let shell = format!("shell = {:?}", lab.within(&["exec", "{address}", "sh"]).0);
+    let timers = "[routers]\nsweep_interval = '3s'\nretry_delay = '1s'\nhealthy_after = '1s'";
+    lab.readme(guest, &shell).replace("[routers]", timers)
 }
 
 /// Also prints what an operator would read, for `--nocapture`.
@@ -149,25 +26,18 @@ fn is_triaged_as(agent: &Agent, router: &str, state: &str, cause: &str) {
 #[ignore = "needs root, and takes minutes"]
 fn a_bare_guest_routes_and_recovers_with_no_reboot() {
     let lab = Lab::start();
-    let guest = lab.boot();
+    let guest = lab.boot(&[]);
     let name = &guest.name;
     let (wan_network, _) = lab.network(external(), &["10.30.0."]);
     let (lan_network, _) = lab.network(json!({"name": "lan"}), &["10.31.0."]);
-    let port = |role: &str, network: &str, address: &str| {
-        let fields = json!({
-            "name": format!("{name}-{role}"), "network_id": network,
-            "fixed_ips": [{"ip_address": address}], "port_security_enabled": role == "wan",
-        });
-        lab.create("port", fields)
-    };
-    let wan_port = port("wan", &wan_network, "10.30.0.9");
-    let lan_port = port("lan", &lan_network, "10.31.0.1");
+    let wan_port = lab.port(&guest, "wan", &wan_network, "10.30.0.9");
+    let lan_port = lab.port(&guest, "lan", &lan_network, "10.31.0.1");
     let (wan, wan_addresses) = lab.host(&wan_network);
     let (lan, _) = lab.host(&lan_network);
     stand_in_for_gateway(&wan, "10.30.0.1/32");
     let _server = wan.serve();
     let first_boot_id = guest.boot_id();
-    let agent = Agent::start(&lab.readme(&guest));
+    let agent = Agent::start(&config(&lab, &guest));
     let routes = || {
         lan.comes_to_reach(&wan_addresses[0], "10.30.0.9");
         reaches(&agent, name, "configured", None);
@@ -184,11 +54,7 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
         agent.run("resume").exits(0);
         routes();
     };
-    let detach_wan = || {
-        let path = format!("/servers/{}/os-interface/{wan_port}", guest.server);
-        lab.cloud.admin("compute", "DELETE", &path, Value::Null);
-        eventually("the detach", || lab.cloud.port(&wan_port)["device_id"] == "");
-    };
+    let detach_wan = || lab.detach(&guest, &wan_port);
     recovers_from(&|| {
         // The guest may close the connection before the command has ended.
         guest.shell.command(&["reboot"]).output().unwrap();
@@ -225,7 +91,7 @@ fn a_bare_guest_routes_and_recovers_with_no_reboot() {
 #[ignore = "needs root, and takes minutes"]
 fn a_neutron_router_carries_a_floating_ip_ipv6_and_its_own_routes() {
     let lab = Lab::start();
-    let guest = lab.boot();
+    let guest = lab.boot(&[]);
     let name = &guest.name;
     let (wan_network, _) = lab.network(external(), &["10.32.0.", "fd00:32::"]);
     let (lan_network, subnets) = lab.network(json!({"name": "lan"}), &["10.33.0.", "fd00:33::"]);
@@ -243,7 +109,7 @@ fn a_neutron_router_carries_a_floating_ip_ipv6_and_its_own_routes() {
     let _servers = [wan.serve(), lan.serve()];
     wan.run(&["ip", "route", "add", "fd00:33::/64", "via", "fd00:32::9"]);
     let ports = format!("ports = [\"{name}-wan\", \"{name}-lan\"]");
-    let config = lab.readme(&guest).replace(&ports, &format!("neutron_router = '{router}'"));
+    let config = config(&lab, &guest).replace(&ports, &format!("neutron_router = '{router}'"));
     let config = config.replace("\"routers\"", "\"admin\"") + "project = 'routers'\n";
     let agent = Agent::start(&config);
     lan.comes_to_reach(&outside[0], "10.32.0.9");
@@ -258,6 +124,16 @@ fn a_neutron_router_carries_a_floating_ip_ipv6_and_its_own_routes() {
     wan.comes_to_reach("10.32.0.7", &outside[0]);
     lan.comes_to_reach(&outside[0], "10.32.0.7");
     lan.comes_to_reach("10.32.0.7", "10.33.0.1");
+
+    // This guest has no tool to end a flow, so a connection that outlives a move has to be told.
+    let held = wan.peer(&["hold", "10.32.0.7"]);
+    eventually("the connection", || {
+        guest.sh("cat /proc/net/nf_conntrack").contains("ESTABLISHED src=10.32.")
+    });
+    let other = lab.create("port", json!({"network_id": lan_network}));
+    lab.edit("floatingip", &floating, json!({"port_id": other}));
+    is_triaged_as(&agent, name, "configured", "stale_flows");
+    drop(held);
     lab.edit("floatingip", &floating, json!({"port_id": null}));
     lan.comes_to_reach(&outside[0], "10.32.0.9");
     assert_eq!(wan.is_seen_as("10.32.0.7"), None);

@@ -1,7 +1,9 @@
 //! The `linux` guest driver, judged by the packets that cross the router. These tests need root, and
 //! send only inside network namespaces that they or the lab have made.
 
+mod debian;
 mod guests;
+mod lab;
 mod namespaces;
 
 use std::process::{Child, Command, Stdio};
@@ -36,9 +38,14 @@ impl Host {
         Ran::from(self.command(words).output().unwrap()).exits(0).out.trim().into()
     }
 
+    /// Starts `peer.py` with these words.
+    fn peer(&self, words: &[&str]) -> Running {
+        let mut command = self.command(&["python3", &lab_script("peer.py")]);
+        Running(command.args(words).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+    }
+
     fn serve(&self) -> Running {
-        let mut command = self.command(&["python3", &lab_script("peer.py"), "serve"]);
-        Running(command.stdin(Stdio::piped()).spawn().unwrap())
+        self.peer(&["serve"])
     }
 
     /// The source address that the server at `address` sees, if a connection gets through.

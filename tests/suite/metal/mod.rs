@@ -5,6 +5,7 @@
 
 mod conductors;
 mod contract;
+mod hardware;
 mod load;
 mod logins;
 mod releases;

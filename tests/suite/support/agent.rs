@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Ironic, wait_for};
+use super::{Ironic, binary, wait_for};
 
 /// A folder with a configuration, and perhaps a `pointsman run` on it.
 pub struct Agent {
@@ -124,7 +124,7 @@ impl Agent {
 
     /// `pointsman` with these words, in the agent's folder and with nothing of our environment.
     pub fn command(&self, words: &[&str]) -> Command {
-        let words = [&self.wrapper[..], &[env!("CARGO_BIN_EXE_pointsman")], words].concat();
+        let words = [&self.wrapper[..], &[binary()], words].concat();
         let mut command = Command::new(words[0]);
         command
             .args(&words[1..])

@@ -16,7 +16,7 @@ pub use agent::{Agent, Ran};
 pub use cloud::{Cloud, Port, Router};
 pub use ironic::{Ironic, Options};
 pub use metal::{Login, Metal, MetalOptions, Tenancy};
-pub use process::{Simulator, lab_script, run};
+pub use process::{Simulator, binary, lab_script, run};
 pub use proxy::{Exchange, Proxy, Rule};
 
 /// Whether the tests run against real services.

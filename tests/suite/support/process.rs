@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 
 use serde_json::Value;
 
@@ -15,7 +16,7 @@ pub struct Simulator {
 
 impl Simulator {
     pub fn start(args: &[String]) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_pointsman"));
+        let mut command = Command::new(binary());
         let child = command.arg("simulate").args(args).stdout(Stdio::piped()).spawn().unwrap();
         let mut simulator = Self { child, url: String::new() };
         let first = BufReader::new(simulator.child.stdout.take().unwrap()).lines().next();
@@ -35,6 +36,12 @@ impl Drop for Simulator {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
+}
+
+/// The binary under test: the one that `POINTSMAN` names, or else the one that Cargo has built.
+pub fn binary() -> &'static str {
+    static PATH: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("POINTSMAN").ok());
+    PATH.as_deref().unwrap_or(env!("CARGO_BIN_EXE_pointsman"))
 }
 
 /// The path of a script in `tests/lab`.

@@ -310,7 +310,9 @@ impl Checks {
             let racks = |nodes: &[&String]| -> Vec<String> {
                 nodes
                     .iter()
-                    .filter_map(|node| truth(host, node, |node| node.fields["extra"].to_string()))
+                    .filter_map(|node| {
+                        truth(host, node, |node| node.fields["extra"]["rack"].to_string())
+                    })
                     .collect()
             };
             let distinct = racks(&nodes).into_iter().collect::<BTreeSet<_>>().len();
@@ -344,7 +346,7 @@ impl Checks {
             let Reply::Batch(mut batch) = host.ask_now(asked) else { unreachable!() };
             batch.results.retain(|result| result.uuid.as_ref() == Some(&node));
             let [result] = &batch.results[..] else {
-                panic!("accepted means finished: {batch:#?}")
+                panic!("accepted means finished: {node} in {batch:#?}")
             };
             let life = self.jobs.values().rfind(|it| it.node == node && it.batches.contains(&id));
             let ran = life.is_some_and(|life| life.grants(&host.world()).next().is_some());

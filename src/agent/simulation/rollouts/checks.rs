@@ -281,6 +281,10 @@ impl Checks {
         }
         let has_soaked =
             first_success.is_some_and(|at| run.at - at + ahead >= options.soak.unwrap_or_default());
+        // An undo does not wait for a boot that it cannot see.
+        let asked = &self.rollouts[&run.batch].asked;
+        let has_soaked =
+            has_soaked || asked.undoes.is_some() && !asked.sees_boot() && options.soak.is_none();
         let canary = others().find(|(node, it)| at_risk.contains(*node) && it.meddled.is_none());
         assert!(
             options.canary != Some(1) || has_soaked || canary.is_none(),

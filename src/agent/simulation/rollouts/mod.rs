@@ -131,8 +131,10 @@ impl Rollouts {
     }
 
     fn mend(&mut self, host: &Host, node: &str) {
-        let is_idle =
-            truth(host, node, |it| !it.locked && !it.state.contains("wait")) == Some(true);
+        // Rebuilds of several nodes at once can jam a small pool, again and again.
+        let is_busy = |node: &String| truth(host, node, |it| it.state == "deploying") == Some(true);
+        let is_idle = !self.nodes.iter().any(is_busy)
+            && truth(host, node, |it| !it.locked && !it.state.contains("wait")) == Some(true);
         let is_well = site::running_image(&host.world(), node).is_some()
             && !site::machine(&host.world(), node).is("maintenance");
         let (now, booted) = (host.now(), truth(host, node, |it| it.booted).flatten());

@@ -678,7 +678,7 @@ impl Downtime {
         }
     }
 
-    /// Ends the row's wait while the agent only watches the node. The watch goes on, but for a soak.
+    /// Ends the row's wait while the agent only watches the node. The watch goes on.
     pub fn release(&mut self, sees_boot: bool) -> Verdict {
         let mut verdict = self.verdict.clone().unwrap_or(Outcome::Cancelled.because("cancelled"));
         let is_soaking = matches!(self.stage, Stage::Soaking { .. });
@@ -694,7 +694,8 @@ impl Downtime {
             };
         }
         self.told = Told::Early(verdict.outcome);
-        self.checks.soak = None;
+        // After `node cancel` the rollout goes on, and this node may still pass as its canary.
+        self.checks.soak.take_if(|_| !self.is_cancelled);
         if is_soaking {
             (self.stage, self.told, self.has_passed) = (Stage::Over, Told::Everything, false);
         }

@@ -4,16 +4,16 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use super::draft::{Draft, Guest};
 use super::observed::Link;
-use super::plan::{Draft, Guest};
-use super::wanted::WantedPort;
 use super::{TABLE, ruleset};
+use crate::routers::rules::document::Network;
 
 pub(super) fn is_host(address: &IpNet) -> bool {
     address.prefix_len() == address.max_prefix_len()
 }
 
-fn wanted_on(guest: &Guest<'_>, port: &WantedPort) -> Vec<IpNet> {
+fn wanted_on(guest: &Guest<'_>, port: &Network) -> Vec<IpNet> {
     let floating = guest.wanted.outer_addresses().into_iter().filter(|_| port.is_wan);
     port.addresses.iter().copied().chain(floating.map(|outer| IpAddr::V4(outer).into())).collect()
 }
@@ -45,7 +45,7 @@ pub(super) fn remove_stale(guest: &Guest<'_>, draft: &mut Draft) {
         }
     }
     let wanted: Vec<IpNet> =
-        guest.wanted.ports.iter().flat_map(|port| wanted_on(guest, port)).collect();
+        guest.wanted.networks.iter().flat_map(|port| wanted_on(guest, port)).collect();
     for address in guest
         .observed
         .our_addresses
@@ -59,7 +59,7 @@ pub(super) fn remove_stale(guest: &Guest<'_>, draft: &mut Draft) {
     }
 }
 
-pub(super) fn fix_link(port: &WantedPort, link: &Link, draft: &mut Draft) {
+pub(super) fn fix_link(port: &Network, link: &Link, draft: &mut Draft) {
     let name = &link.name;
     if let Some(mut mtu) = port.mtu {
         if link.max_mtu > 0 && mtu > link.max_mtu {
@@ -84,7 +84,7 @@ pub(super) fn fix_link(port: &WantedPort, link: &Link, draft: &mut Draft) {
     }
 }
 
-pub(super) fn add_missing(guest: &Guest<'_>, port: &WantedPort, link: &Link, draft: &mut Draft) {
+pub(super) fn add_missing(guest: &Guest<'_>, port: &Network, link: &Link, draft: &mut Draft) {
     let (name, observed) = (&link.name, guest.observed);
     if port.addresses.is_empty() {
         return draft.plan.obstacles.push(format!("the port of {name} has no address in Neutron"));

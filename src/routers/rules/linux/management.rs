@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::observed::{Link, Observed};
-use super::wanted::Wanted;
+use crate::routers::rules::document::Document;
 
 #[derive(Default)]
 pub(super) struct Management<'a> {
@@ -15,9 +15,12 @@ pub(super) struct Management<'a> {
 
 impl<'a> Management<'a> {
     /// `forwarding` are the NICs of the ports that forward.
-    pub fn find(wanted: &Wanted, observed: &'a Observed, forwarding: &[&Link]) -> Self {
+    pub fn find(wanted: &Document, observed: &'a Observed, forwarding: &[&Link]) -> Self {
         let has_port = |link: &Link| {
-            wanted.ports.iter().any(|port| port.is_management && link.mac() == Some(&port.mac))
+            wanted
+                .networks
+                .iter()
+                .any(|port| port.is_management() && link.has_mac(port.mac.as_deref()))
         };
         let addresses: Vec<IpAddr> = observed
             .sessions

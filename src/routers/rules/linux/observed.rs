@@ -1,14 +1,14 @@
 //! The script that reads a Linux guest's network in one call, and what it prints.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::{FORMER_MARK, TABLE, firewall};
-use crate::routers::rules::facts::Nic;
+use crate::model::router::Nic;
 
 /// It changes nothing, but has the kernel ask the WAN's gateways for their MACs. The IPv6 commands fail on a kernel without IPv6, which then has no such routes.
 pub const SCRIPT: &str = r#"{
@@ -44,6 +44,14 @@ done
 echo '#ruleset'
 tables=$(nft list tables)
 case $tables in *'inet pointsman'*) nft list table inet pointsman || true ;; esac
+# Where `forget` has no tool, this lists the translated addresses of the connections that are open.
+echo '#flows'
+if ! command -v conntrack >/dev/null && ! command -v python3 >/dev/null &&
+    nft list table inet pointsman 2>/dev/null | grep -q ' dnat '; then
+    pair='src=\([^ ]*\) dst=\([^ ]*\)'
+    sed -n "/TIME_WAIT\|CLOSE/d; s/^ipv4.* $pair .* $pair .*/\2 \3\n\4 \1/p" /proc/net/nf_conntrack 2>/dev/null |
+        grep -v '^\(.*\) \1$' | sort -u | head -n 1000
+fi
 echo '#filters'
 nft list chains | while read -r first second rest; do
     case "$first $second $rest" in
@@ -75,6 +83,9 @@ pub struct Observed {
     pub(super) silent_gateways: Vec<IpAddr>,
     /// Whether the table of tracked connections has no room, or hardly any.
     pub(super) is_conntrack_full: bool,
+    /// The outer and the inner address of each open flow that is translated. They are read only in a
+    /// guest that has no tool to end a flow.
+    pub(super) lasting_flows: Vec<(Ipv4Addr, Ipv4Addr)>,
     /// The `forwarding` files under `/proc/sys` that are on.
     pub(super) forwarding: BTreeSet<String>,
     /// Our nftables table, as `nft` lists it.
@@ -118,6 +129,10 @@ struct Address {
 impl Link {
     pub fn mac(&self) -> Option<&str> {
         self.permaddr.as_deref().or(self.address.as_deref())
+    }
+
+    pub fn has_mac(&self, mac: Option<&str>) -> bool {
+        mac.is_some() && self.mac() == mac
     }
 
     /// The MAC that it has now, if that is safe in a command.
@@ -204,6 +219,7 @@ impl Observed {
                 .lines()
                 .filter_map(|line| line.parse().ok())
                 .collect(),
+            lasting_flows: optional("flows").lines().filter_map(flow).collect(),
             is_conntrack_full: matches!(tracked[..], [count, most] if most > 0 && count >= most - most / 20),
             ..Self::default()
         };
@@ -263,6 +279,11 @@ struct ListedRoute {
     dev: Option<String>,
     table: Option<String>,
     protocol: Option<String>,
+}
+
+fn flow(line: &str) -> Option<(Ipv4Addr, Ipv4Addr)> {
+    let (outer, inner) = line.split_once(' ')?;
+    outer.parse().ok().zip(inner.parse().ok())
 }
 
 /// `SSH_CONNECTION` has the caller's address and port, and then the guest's.

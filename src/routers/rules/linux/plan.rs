@@ -1,156 +1,48 @@
 //! The least change that turns what a guest has into what it should have.
 
-use std::net::IpAddr;
-
-use serde_json::Value;
-
-use super::management::Management;
-use super::observed::{Link, Observed};
-use super::wanted::{Wanted, WantedPort};
-use super::{Fix, addresses, firewall, routes, ruleset};
-
-/// The functions that a [`Fix`] may use.
-const PRELUDE: &str = include_str!("prelude.sh");
-
-#[derive(Debug, Default)]
-pub struct Plan {
-    /// In the order in which they have to be made.
-    pub fixes: Vec<Fix>,
-    /// What is wrong, and no command in the guest can mend.
-    pub obstacles: Vec<String>,
-    /// One of the obstacles is a network whose MTU is more than its NIC takes.
-    pub exceeds_mtu: bool,
-    pub warnings: Vec<Warning>,
-}
-
-/// Evidence that traffic does not pass a guest which has its whole configuration.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Warning {
-    #[error("the WAN's gateway {0} does not answer")]
-    SilentGateway(IpAddr),
-    #[error("the guest's connection table is full, so the kernel drops new connections")]
-    ConntrackFull,
-    #[error("a firewall in the guest has lately dropped every new TCP connection over {0}")]
-    Firewall(&'static str),
-}
-
-/// A guest's NICs, matched with the router's ports.
-pub(super) struct Guest<'a> {
-    pub wanted: &'a Wanted,
-    pub observed: &'a Observed,
-    /// The ports that forward, with their NICs.
-    pub ports: Vec<(&'a WantedPort, &'a Link)>,
-    pub wan: Option<(&'a WantedPort, &'a Link)>,
-    pub management: Management<'a>,
-}
-
-/// A plan while it is being made.
-#[derive(Default)]
-pub(super) struct Draft {
-    pub plan: Plan,
-    /// The NICs that lose an address, and with it perhaps their routes.
-    pub disturbed: Vec<String>,
-}
+use super::draft::{Draft, Guest, Plan, Warning};
+use super::observed::Observed;
+use super::{addresses, firewall, routes, ruleset};
+use crate::routers::rules::document::Document;
 
 /// Ports whose NIC the guest lacks are left out, so that the others work meanwhile.
-pub fn plan(document: &Value, observed: &Observed) -> Plan {
-    let planned =
-        Wanted::parse(document).and_then(|wanted| Ok(Guest::new(&wanted, observed)?.plan()));
-    planned.unwrap_or_else(|why| Plan { obstacles: vec![why], ..Plan::default() })
-}
-
-impl Plan {
-    /// What differs, in words.
-    pub fn summary(&self) -> String {
-        let mut problems: Vec<_> = self.fixes.iter().map(|fix| fix.problem.as_str()).collect();
-        problems.dedup();
-        crate::text::some_of(&problems, problems.len(), 3)
-    }
-
-    /// One failure does not keep the other fixes from being made, and all failures end up on the
-    /// last line. The braces make the shell read the whole script before it runs any of it.
-    pub fn script(&self) -> String {
-        let commands: Vec<&str> = self.fixes.iter().map(|fix| fix.commands.as_str()).collect();
-        format!("{{\n{PRELUDE}{}\nstop_if_failed\n}} </dev/null\n", commands.join("\n"))
+pub fn plan(document: &Document, observed: &Observed) -> Plan {
+    match Guest::new(document, observed) {
+        Ok(guest) => compare(&guest),
+        Err(why) => Plan { obstacles: vec![why], ..Plan::default() },
     }
 }
 
-impl Draft {
-    pub fn add(&mut self, problem: String, commands: String) {
-        self.plan.fixes.push(Fix { problem, commands });
+fn compare(guest: &Guest<'_>) -> Plan {
+    let mut draft = Draft::default();
+    addresses::remove_stale(guest, &mut draft);
+    // The table comes before forwarding and routes, so that no packet leaves with a private address,
+    // or for the management network.
+    ruleset::fix(guest, &mut draft);
+    for (port, link) in &guest.ports {
+        addresses::fix_link(port, link, &mut draft);
+        addresses::add_missing(guest, port, link, &mut draft);
     }
+    routes::fix_routes(guest, &mut draft);
+    routes::fix_rules(guest, &mut draft);
+    routes::remove_former(guest, &mut draft);
+    routes::fix_forwarding(guest, &mut draft);
 
-    /// Adds a command to the last fix.
-    pub fn append(&mut self, command: &str) {
-        if let Some(last) = self.plan.fixes.last_mut() {
-            last.commands += &format!("\n{command}");
-        }
+    let (mut plan, observed) = (draft.plan, guest.observed);
+    if guest.management.is_in_doubt {
+        plan.obstacles.push("the agent cannot tell by which of the guest's other NICs it is managed, so it forwards to none of them; set management_port".into());
     }
-}
-
-fn is_plain_name(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-}
-
-impl<'a> Guest<'a> {
-    fn new(wanted: &'a Wanted, observed: &'a Observed) -> Result<Self, String> {
-        let nic_of = |port: &WantedPort| {
-            observed.links.iter().find(|link| link.mac() == Some(port.mac.as_str()))
-        };
-        let forwarding = wanted.ports.iter().filter(|port| port.forwards());
-        let ports: Vec<_> = forwarding.filter_map(|port| Some((port, nic_of(port)?))).collect();
-        let nics: Vec<&Link> = ports.iter().map(|(_, link)| *link).collect();
-        let management = Management::find(wanted, observed, &nics);
-        if let Some(Link { name, .. }) =
-            nics.iter().chain(&management.ways_in).find(|link| !is_plain_name(&link.name))
-        {
-            return Err(format!("the guest calls a NIC {name:?}; use letters, digits and -_."));
-        }
-        if wanted.ports.iter().filter(|port| port.is_wan).count() > 1 {
-            return Err("several ports are on external networks; name one of them as `wan`".into());
-        }
-        let wan = ports.iter().copied().find(|(port, _)| port.is_wan);
-        Ok(Self { wanted, observed, ports, wan, management })
+    if let Some(chain) = observed.closed_chains.first().filter(|_| guest.forwards(true)) {
+        plan.obstacles.push(format!(
+            "the guest's nftables chain `{chain}` drops all that is forwarded; let the router's traffic through there"
+        ));
     }
-
-    /// Whether a port that forwards has an address of this IP version.
-    pub fn forwards(&self, is_ipv4: bool) -> bool {
-        self.ports
-            .iter()
-            .flat_map(|(port, _)| &port.addresses)
-            .any(|own| own.addr().is_ipv4() == is_ipv4)
-    }
-
-    fn plan(&self) -> Plan {
-        let mut draft = Draft::default();
-        addresses::remove_stale(self, &mut draft);
-        // The table comes before forwarding and routes, so that no packet leaves with a private address,
-        // or for the management network.
-        ruleset::fix(self, &mut draft);
-        for (port, link) in &self.ports {
-            addresses::fix_link(port, link, &mut draft);
-            addresses::add_missing(self, port, link, &mut draft);
-        }
-        routes::fix_routes(self, &mut draft);
-        routes::fix_rules(self, &mut draft);
-        routes::remove_former(self, &mut draft);
-        routes::fix_forwarding(self, &mut draft);
-
-        let (mut plan, observed) = (draft.plan, self.observed);
-        if self.management.is_in_doubt {
-            plan.obstacles.push("the agent cannot tell by which of the guest's other NICs it is managed, so it forwards to none of them; set management_port".into());
-        }
-        if let Some(chain) = observed.closed_chains.first().filter(|_| self.forwards(true)) {
-            plan.obstacles.push(format!(
-                "the guest's nftables chain `{chain}` drops all that is forwarded; let the router's traffic through there"
-            ));
-        }
-        plan.warnings.extend(observed.silent_gateways.iter().copied().map(Warning::SilentGateway));
-        plan.warnings.extend(observed.is_conntrack_full.then_some(Warning::ConntrackFull));
-        plan.warnings.extend(
-            firewall::dropped_versions(&observed.ruleset).into_iter().map(Warning::Firewall),
-        );
-        plan
-    }
+    plan.warnings.extend(observed.silent_gateways.iter().copied().map(Warning::SilentGateway));
+    plan.warnings.extend(observed.is_conntrack_full.then_some(Warning::ConntrackFull));
+    plan.warnings
+        .extend(firewall::dropped_versions(&observed.ruleset).into_iter().map(Warning::Firewall));
+    plan.warnings.extend(
+        ruleset::stale_flows(guest).next().map(|(outer, inner)| Warning::StaleFlows(outer, inner)),
+    );
+    plan
 }

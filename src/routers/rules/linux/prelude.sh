@@ -11,12 +11,14 @@ announce() {
     ip link set dev "$1" address "$2"
 } 2>/dev/null
 # OUTER INNER: deletes the tracked connections between a floating IP and its former host.
+# In a guest that has no tool for that, the next reading shows the connections that are left.
 forget() {
     if command -v conntrack >/dev/null; then
         conntrack -D -d "$1" -r "$2"
         conntrack -D -s "$2" -q "$1"
         return 0
     fi
+    command -v python3 >/dev/null || return 0
     python3 - "$@" <<'PYTHON'
 import socket, struct, sys
 as_destination, as_source = (kind + socket.inet_aton(ip) for kind, ip in zip((b"\x08\0\2\0", b"\x08\0\1\0"), sys.argv[1:]))

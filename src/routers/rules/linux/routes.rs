@@ -10,8 +10,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 
 use super::addresses::is_host;
+use super::draft::{Draft, Guest};
 use super::observed::{Link, Route, Rule};
-use super::plan::{Draft, Guest};
 use super::{FORMER_MARK, TABLE};
 
 /// Each rule's priority, selector and table. Forwarded traffic takes our specific routes, then those of
@@ -62,8 +62,7 @@ fn wanted_routes(guest: &Guest<'_>, obstacles: &mut Vec<String>) -> Vec<Route> {
         }
     }
     if let Some((port, link)) = guest.wan {
-        let is_own = |gateway| port.addresses.iter().any(|own| own.addr() == gateway);
-        for &gateway in port.gateways.iter().filter(|gateway| !is_own(**gateway)) {
+        for gateway in port.gateways().filter(|gateway| !port.has_address(*gateway)) {
             let any: IpAddr = if gateway.is_ipv4() {
                 Ipv4Addr::UNSPECIFIED.into()
             } else {
@@ -77,9 +76,9 @@ fn wanted_routes(guest: &Guest<'_>, obstacles: &mut Vec<String>) -> Vec<Route> {
                 route.device == link.name && route.gateway.is_some() && !route.is_former
             });
         let has_way_out = has_own_way
-            || port.has_host_routes
+            || port.subnets.iter().any(|subnet| !subnet.host_routes.is_empty())
             || routes.values().any(|route| route.device == link.name);
-        if port.gateways.is_empty() && !port.addresses.is_empty() && !has_way_out {
+        if port.gateways().next().is_none() && !port.addresses.is_empty() && !has_way_out {
             obstacles.push("the WAN's subnet has no gateway, so nothing gets out; give it one, or give the router a route".into());
         }
     }

@@ -5,10 +5,10 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
+use super::draft::{Draft, Guest};
 use super::firewall;
-use super::plan::{Draft, Guest};
-use super::wanted::Forwarding;
 use crate::model::call::fingerprint;
+use crate::routers::rules::document::Forwarding;
 
 #[derive(Default)]
 struct Ruleset {
@@ -20,13 +20,13 @@ struct Ruleset {
 
 pub(super) fn fix(guest: &Guest<'_>, draft: &mut Draft) {
     let (wanted, listing) = (guest.wanted, &guest.observed.ruleset);
-    if !wanted.is_enabled {
+    if wanted.is_disabled {
         draft
             .plan
             .obstacles
             .push("the Neutron router has admin_state_up = false, so nothing is forwarded".into());
     }
-    if !wanted.ports.iter().any(|port| port.is_wan)
+    if !wanted.networks.iter().any(|port| port.is_wan)
         && (wanted.nat == Some(true) || !wanted.outer_addresses().is_empty())
     {
         draft
@@ -38,19 +38,26 @@ pub(super) fn fix(guest: &Guest<'_>, draft: &mut Draft) {
     ruleset.add_filters(guest);
     ruleset.add_nat(guest);
     let text = ruleset.text();
-    if outline(listing) == outline(&text) {
-        return;
+    if outline(listing) != outline(&text) {
+        let how = if listing.is_empty() { "is missing" } else { "differs" };
+        draft.add(
+            format!("the nftables table `inet pointsman` {how}"),
+            format!("run nft -f - <<'END'\ntable inet pointsman\ndelete table inet pointsman\n{text}END\nstop_if_failed"),
+        );
     }
-    let how = if listing.is_empty() { "is missing" } else { "differs" };
-    draft.add(
-        format!("the nftables table `inet pointsman` {how}"),
-        format!("run nft -f - <<'END'\ntable inet pointsman\ndelete table inet pointsman\n{text}END\nstop_if_failed"),
-    );
     // An open flow keeps the translation that it began with.
     let stale = translations(listing).filter(|(comment, ..)| !text.contains(comment));
     for (outer, inner) in BTreeSet::from_iter(stale.map(|(_, outer, inner)| (outer, inner))) {
         draft.append(&format!("run forget {outer} {inner}"));
     }
+}
+
+/// The floating IPs that still have flows to a host which they no longer lead to, with that host.
+pub(super) fn stale_flows(guest: &Guest<'_>) -> impl Iterator<Item = (Ipv4Addr, Ipv4Addr)> {
+    let (outer, wanted) =
+        (guest.wanted.outer_addresses(), BTreeSet::from_iter(guest.wanted.translations()));
+    let flows = guest.observed.lasting_flows.iter().copied();
+    flows.filter(move |flow| outer.contains(&flow.0) && !wanted.contains(flow))
 }
 
 /// The comment, the floating IP and its host, for each such rule in a `listing` of our table.
@@ -83,7 +90,7 @@ fn forwarding_rule(forwarding: &Forwarding) -> String {
 impl Ruleset {
     fn add_filters(&mut self, guest: &Guest<'_>) {
         let nics: Vec<&str> = guest.ports.iter().map(|(_, link)| link.name.as_str()).collect();
-        if !guest.wanted.is_enabled {
+        if guest.wanted.is_disabled {
             self.forward.extend(nics.iter().map(|nic| format!("iifname \"{nic}\" drop")));
         }
         // Forwarding must not open the management network to the router's other networks.
@@ -104,9 +111,7 @@ impl Ruleset {
 
     fn add_nat(&mut self, guest: &Guest<'_>) {
         let wanted = guest.wanted;
-        let forwarded = wanted.forwardings.iter().map(|forwarding| forwarding.inner);
-        let hosts: BTreeSet<Ipv4Addr> =
-            wanted.floating_ips.iter().map(|(_, inner)| *inner).chain(forwarded).collect();
+        let hosts: BTreeSet<Ipv4Addr> = wanted.translations().map(|(_, inner)| inner).collect();
         // A host that calls a floating IP of its own subnet has to be answered by way of the router.
         // `ct status dnat` would say that more briefly, but needs a module that small kernels lack.
         for (port, _) in guest.ports.iter().filter(|(port, _)| !port.is_wan) {

@@ -1,6 +1,7 @@
 //! What tags and a Neutron router declare.
 
 use super::*;
+use crate::routers::rules::astara;
 
 #[test]
 fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
@@ -59,9 +60,11 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
         name: Some(name.into()),
         addresses: None,
     });
+    let (_, view) = resolve::resolve(&inventory, &spec, None);
+    let render = |document: &Document| astara::render(&document.with_macs("edge", &view), &nics);
     let document = |inventory: &Inventory| {
-        let (goal, view) = goal::resolve(inventory, &spec, None);
-        goal.document.map(|it| it.complete("edge", &view, &nics)).ok_or(goal.refusal)
+        let (goal, _) = resolve::resolve(inventory, &spec, None);
+        goal.document.map(|it| render(&it)).ok_or(goal.refusal)
     };
 
     let whole = document(&inventory).unwrap();
@@ -99,8 +102,8 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     );
 
     // It takes two sweeps to remove a lease or a floating IP.
-    let draft = |inventory: &Inventory| goal::resolve(inventory, &spec, None).0.document.unwrap();
-    let (_, view) = goal::resolve(&inventory, &spec, None);
+    let draft =
+        |inventory: &Inventory| resolve::resolve(inventory, &spec, None).0.document.unwrap();
     let mut partial = Inventory {
         ports: view.ports.iter().map(|port| Port::clone(port)).collect(),
         floating_ips: Default::default(),
@@ -110,7 +113,7 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     let after = |previous: &Inventory| {
         let mut document = draft(&partial);
         document.keep_from(&draft(previous));
-        document.complete("edge", &view, &nics)
+        render(&document)
     };
     assert_eq!(Ok(after(&inventory)), document(&inventory));
     assert_eq!(Ok(after(&partial)), document(&partial));
@@ -124,24 +127,48 @@ fn the_document_gives_the_guest_the_addresses_of_its_neutron_router() {
     changed.add_floating_ips(vec![parse(another)]);
     let mut both = draft(&changed);
     both.keep_from(&draft(&inventory));
-    assert_eq!(both.complete("edge", &view, &nics)["floating_ips"].as_array().unwrap().len(), 2);
+    assert_eq!(render(&both)["floating_ips"].as_array().unwrap().len(), 2);
 
     // What both sweeps have is there once.
     let mut steady = draft(&inventory);
     steady.keep_from(&draft(&inventory));
-    assert_eq!(Ok(steady.complete("edge", &view, &nics)), document(&inventory));
+    assert_eq!(Ok(render(&steady)), document(&inventory));
 
     inventory.subnets.get_mut("lan").unwrap().enable_dhcp = false;
     let leases = &document(&inventory).unwrap()["networks"][1]["allocations"];
     assert_eq!(leases[0]["ip_addresses"], json!({"10.0.0.7": false}));
 
+    // Only the linux driver serves port forwardings, and only those that have ports.
+    let forwarded = |protocol: &str| {
+        let mut inventory = Inventory { floating_ips: Default::default(), ..inventory.clone() };
+        inventory.add_floating_ips(parse(json!([{
+            "id": "", "router_id": "nr", "floating_ip_address": "192.0.2.20",
+            "port_forwardings": [{"protocol": protocol, "internal_ip_address": "10.0.0.7", "external_port_range": "80:81", "internal_port": 8}],
+        }])));
+        inventory
+    };
+    assert!(draft(&forwarded("tcp")).lacks_forwardings);
+    let mut linux = spec.clone();
+    Arc::make_mut(&mut linux.policy).guest.as_mut().unwrap().driver =
+        Driver::Linux(config::Shell::Command(Vec::new()));
+    let served = |protocol| {
+        let document = resolve::resolve(&forwarded(protocol), &linux, None).0.document.unwrap();
+        (
+            document.forwardings.first().map(|it| (it.outer_ports, it.inner_ports)),
+            document.lacks_forwardings,
+        )
+    };
+    assert_eq!([served("tcp"), served("icmp")], [(Some(((80, 81), (8, 8))), false), (None, true)]);
+
+    inventory.subnets.get_mut("oob").unwrap().gateway_ip = Some("fd00::1; echo".into());
+    assert!(document(&inventory).unwrap_err().unwrap().contains("where an address belongs"));
     inventory.subnets.remove("oob");
     assert_eq!(document(&inventory), Err(Some("subnet oob cannot be read".into())));
 }
 
 #[test]
 fn tags_give_a_router_its_name_its_ports_and_its_pair() {
-    let it = crate::routers::rules::goal::declared_by(
+    let it = crate::routers::rules::resolve::declared_by(
         "t",
         &Router::default(),
         "edge",
@@ -156,7 +183,7 @@ fn unknown_is_not_missing_a_tag_that_no_port_has_is_a_gap() {
     let mut scene = Scene::new().dropping(port("wan", "vm"), PortStatus::Working);
     scene.spec.source = Source::Tag("slip".into());
     let inventory = Inventory { servers: [server()].into_iter().collect(), ..Inventory::default() };
-    scene.goal = goal::resolve(&inventory, &scene.spec, None).0;
+    scene.goal = resolve::resolve(&inventory, &scene.spec, None).0;
     scene.rests(State::Blocked, "no port has the tag slip");
 }
 
@@ -184,7 +211,7 @@ fn good_news_is_true_a_push_counts_only_once_the_guest_has_the_addresses() {
 
 #[test]
 fn unknown_is_not_missing_an_unreadable_port_stops_its_own_router_and_no_other() {
-    use crate::routers::rules::{goal::resolve, inventory::Inventory};
+    use crate::routers::rules::{inventory::Inventory, resolve::resolve};
     let spec = crate::config::Router { server: "edge".into(), ..Default::default() };
     for (device, refusal) in [(server().id, Some("odd")), ("another".into(), None)] {
         let inventory = Inventory {

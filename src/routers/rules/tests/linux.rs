@@ -1,6 +1,7 @@
 //! The commands that a Linux guest is sent, for each way in which it can differ.
 
 use super::*;
+use crate::routers::rules::document::{Forwarding, Network, NetworkKind, Subnet};
 use crate::routers::rules::linux::observed::Observed;
 use crate::routers::rules::linux::{self, Plan, Warning};
 
@@ -17,14 +18,13 @@ fn ours(address: &str) -> Value {
 /// `eth2` the LAN. Each of `edits` sets the value at a JSON pointer, or appends it at `/-`.
 fn router(edits: &Value) -> Value {
     let link = |name: &str, own: &str| json!({"ifname": name, "address": name, "flags": ["UP", "LOWER_UP"], "mtu": 1500, "addr_info": [address(own, 24)]});
-    let port = |mac: &str, own: &str| json!({"lladdr": mac, "mtu": 1500, "addresses": [own]});
     let mut router = json!({
         "networks": [
-            {"network_type": "management", "interface": port("eth0", "172.16.0.5/24")},
-            {"wan": true, "interface": port("eth1", "192.0.2.9/24"), "subnets": [{"gateway_ip": "192.0.2.1"}]},
-            {"interface": port("eth2", "10.0.0.1/24"), "subnets": [{"gateway_ip": ""}]},
+            {"manages": true, "mac": "eth0", "mtu": 1500, "addresses": ["172.16.0.5/24"]},
+            {"wan": true, "mac": "eth1", "mtu": 1500, "addresses": ["192.0.2.9/24"], "gateways": ["192.0.2.1"]},
+            {"mac": "eth2", "mtu": 1500, "addresses": ["10.0.0.1/24"]},
         ],
-        "routing": {"routes": []}, "floating_ips": [],
+        "routes": [], "floating_ips": [],
         "links": [
             {"ifname": "lo", "address": "none", "flags": ["LOOPBACK"], "mtu": 65536},
             link("eth0", "172.16.0.5"), link("eth1", "192.0.2.9"), link("eth2", "10.0.0.1"),
@@ -58,12 +58,55 @@ fn router(edits: &Value) -> Value {
     router
 }
 
+fn document(router: &Value) -> Document {
+    fn field<T: serde::de::DeserializeOwned + Default>(value: &Value) -> T {
+        parse::<Option<T>>(value.clone()).unwrap_or_default()
+    }
+    let network = |it: &Value| Network {
+        slot: Slot::Port(field(&it["mac"])),
+        id: String::new(),
+        kind: if field(&it["manages"]) { NetworkKind::Management } else { NetworkKind::Internal },
+        is_wan: field(&it["wan"]),
+        mac: field(&it["mac"]),
+        mtu: field(&it["mtu"]),
+        addresses: field(&it["addresses"]),
+        subnets: field::<Vec<_>>(&it["gateways"])
+            .into_iter()
+            .map(|gateway| Subnet { gateway, ..Subnet::default() })
+            .collect(),
+        leases: Vec::new(),
+        vacant_gateways: field(&it["vacant_gateways"]),
+    };
+    let forwarding = |(outer_ports, inner_ports)| {
+        let (outer, inner) = ([192, 0, 2, 21].into(), [10, 0, 0, 8].into());
+        Forwarding { outer, protocol: "udp", outer_ports, inner, inner_ports }
+    };
+    Document {
+        networks: router["networks"].as_array().unwrap().iter().map(network).collect(),
+        floating_ips: field(&router["floating_ips"]),
+        forwardings: field::<Vec<_>>(&router["forwarded_ports"])
+            .into_iter()
+            .map(forwarding)
+            .collect(),
+        routes: field(&router["routes"]),
+        nat: field(&router["nat"]),
+        is_disabled: field(&router["disabled"]),
+        management_address: field(&router["address"]),
+        ..Document::default()
+    }
+}
+
+/// For a guest whose table is listed as `listing`.
+fn plan_with(router: &Value, listing: &str) -> Plan {
+    linux::plan(&document(router), &observe(router, listing))
+}
+
 fn observe(router: &Value, ruleset: &str) -> Observed {
     let mut output = String::new();
     for name in ["links", "routes4", "routes6", "rules4", "rules6"] {
         output += &format!("#{name}\n{}\n", router[name]);
     }
-    for name in ["sessions", "tracked", "silent"] {
+    for name in ["sessions", "tracked", "silent", "flows"] {
         output += &format!("#{name}\n{}\n", router[name].as_str().unwrap_or_default());
     }
     output += "#forwarding\n";
@@ -76,7 +119,7 @@ fn observe(router: &Value, ruleset: &str) -> Observed {
 
 /// The table that a guest with none is sent.
 fn ruleset(router: &Value) -> String {
-    let script = linux::plan(router, &observe(router, "")).script();
+    let script = plan_with(router, "").script();
     let table = script.split("delete table inet pointsman\n").nth(1).unwrap_or_default();
     table.split("END").next().unwrap().into()
 }
@@ -84,7 +127,7 @@ fn ruleset(router: &Value) -> String {
 /// For a guest that has its table.
 fn plan(edits: &Value) -> Plan {
     let router = router(edits);
-    linux::plan(&router, &observe(&router, &ruleset(&router)))
+    plan_with(&router, &ruleset(&router))
 }
 
 /// Each row has edits, and a part of each command and obstacle that they lead to, in order.
@@ -109,7 +152,7 @@ const ADD_DEFAULT: &str =
 #[test]
 #[rustfmt::skip]
 fn no_harm_unasked_links_get_their_mtu_and_addresses_and_lose_only_those_that_the_agent_has_set() {
-    let floating = json!({"floating_ip": "192.0.2.20", "fixed_ip": "10.0.0.7"});
+    let floating = json!(["192.0.2.20", "10.0.0.7"]);
     let mac = "fa:16:3e:00:00:01";
     check(&[
         (json!([]), &[]),
@@ -117,7 +160,7 @@ fn no_harm_unasked_links_get_their_mtu_and_addresses_and_lose_only_those_that_th
         (json!(["/links/3/flags", ["UP"]]), &["eth2 has no carrier"]),
         (json!(["/links/3/mtu", 1400]), &["ip link set dev eth2 mtu 1500"]),
         (json!(["/links/3/max_mtu", 1500]), &[]),
-        (json!(["/links/3/max_mtu", 1500, "/networks/2/interface/mtu", 9000]), &["the NIC was plugged with 1500"]),
+        (json!(["/links/3/max_mtu", 1500, "/networks/2/mtu", 9000]), &["the NIC was plugged with 1500"]),
         (json!(["/links/3/addr_info", [], "/links/3/address", mac, "/links/3/permaddr", "eth2"]), &["ip address replace 10.0.0.1/24 dev eth2", "announce eth2 fa:16"]),
         (json!(["/links/3/addr_info/-", address("10.0.0.254", 32), "/links/3/addr_info/-", address("10.5.0.1", 24)]), &[]),
         // The kernel may drop the routes along with an address.
@@ -130,33 +173,33 @@ fn no_harm_unasked_links_get_their_mtu_and_addresses_and_lose_only_those_that_th
         (json!(["/networks/2/vacant_gateways", ["10.0.0.254"]]), &["no port has that address"]),
         (json!(["/networks/2/vacant_gateways", ["10.0.0.254"], "/links/3/addr_info/-", address("10.0.0.254", 32)]), &[]),
     ]);
-    assert!(plan(&json!(["/networks/2/interface/addresses", []])).obstacles[0].contains("no address in Neutron"));
+    assert!(plan(&json!(["/networks/2/addresses", []])).obstacles[0].contains("no address in Neutron"));
 }
 
 #[test]
 #[rustfmt::skip]
 fn routes_and_forwarding_follow_the_document_and_the_routes_of_others_stay() {
-    let route = |hop: &str| json!({"destination": "10.9.0.0/16", "nexthop": hop});
+    let route = |hop: &str| json!(["10.9.0.0/16", hop]);
     check(&[
         (json!(["/routes4/3/dev", "eth1"]), &["ip route append 10.0.0.0/24 dev eth2"]),
         (json!(["/routes4/0/gateway", "192.0.2.2"]), &[ADD_DEFAULT]),
         (json!(["/routes4/0/dev", "eth2"]), &[ADD_DEFAULT]),
-        (json!(["/networks/1/subnets/0/gateway_ip", "192.0.2.9"]), &[DROP_DEFAULT]),
-        (json!(["/networks/1/subnets/0/gateway_ip", ""]), &[DROP_DEFAULT, "has no gateway"]),
+        (json!(["/networks/1/gateways", ["192.0.2.9"]]), &[DROP_DEFAULT]),
+        (json!(["/networks/1/gateways", []]), &[DROP_DEFAULT, "has no gateway"]),
         (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "table": "214"}]), &["ip route del 10.9.0.1/32"]),
         (json!(["/routes4/-", {"dst": "10.9.0.1", "dev": "eth2", "protocol": "bgp"}]), &[]),
-        (json!(["/routing/routes/-", route("10.0.0.3")]), &["replace 10.9.0.0/16 via 10.0.0.3 dev eth2 onlink table 214"]),
-        (json!(["/routing/routes/-", route("10.8.0.1")]), &["no NIC reaches 10.8.0.1"]),
-        (json!(["/routing/routes", [route("10.0.0.3"), route("10.0.0.4")]]), &["replace 10.9.0.0/16", "several routes"]),
+        (json!(["/routes/-", route("10.0.0.3")]), &["replace 10.9.0.0/16 via 10.0.0.3 dev eth2 onlink table 214"]),
+        (json!(["/routes/-", route("10.8.0.1")]), &["no NIC reaches 10.8.0.1"]),
+        (json!(["/routes", [route("10.0.0.3"), route("10.0.0.4")]]), &["replace 10.9.0.0/16", "several routes"]),
         (json!(["/rules4/2/priority", 7]), &["rule add pref 21403 not iif lo table 214 protocol kernel"]),
         (json!(["/rules4/5/src", "10.7.0.0"]), &["rule del pref 21404 from 10.7.0.0/24", "rule add pref 21404 from 10.0.0.0/24 iif lo"]),
         (json!(["/forwarding", ["ipv4/conf/eth1"]]), &["write 1 /proc/sys/net/ipv4/conf/all/", "write 1 /proc/sys/net/ipv4/conf/eth2/"]),
         (json!(["/networks/2/wan", true]), &["name one of them as `wan`"]),
         (json!(["/networks/1/wan", false]), &[DROP_DEFAULT]),
-        (json!(["/networks/1/wan", false, "/routing/nat", true]), &[DROP_DEFAULT, "NAT needs a WAN"]),
-        (json!(["/routing/nat", true]), &[]),
+        (json!(["/networks/1/wan", false, "/nat", true]), &[DROP_DEFAULT, "NAT needs a WAN"]),
+        (json!(["/nat", true]), &[]),
     ]);
-    let ipv6 = plan(&json!(["/networks/1/interface/addresses/-", "fd00::9/64", "/networks/1/subnets/-", {"gateway_ip": "fd00::1"}])).script();
+    let ipv6 = plan(&json!(["/networks/1/addresses/-", "fd00::9/64", "/networks/1/gateways/-", "fd00::1"])).script();
     for part in ["fd00::9/64 dev eth1 nodad", "::/0 via fd00::1 dev eth1 table 214", "ip -6 rule add pref 21401", "eth0/accept_ra", "ipv6/conf/all/"] {
         assert!(ipv6.contains(part), "{part}");
     }
@@ -175,12 +218,12 @@ fn no_harm_unasked_the_way_to_the_agent_depends_on_nothing_of_ours() {
         ),
         (json!(["/sessions", from_lan_range]), &["ip route del 10.0.0.0/24 dev eth2"]),
         (json!(["/sessions", from_lan_range, "/links/3/addr_info", []]), &["dev eth2 noprefixroute"]),
-        (json!(["/routing/address", "10.0.0.1"]), &["rule del pref 21404 from 10.0.0.0/24"]),
+        (json!(["/address", "10.0.0.1"]), &["rule del pref 21404 from 10.0.0.0/24"]),
     ]);
     let spare = json!({"ifname": "eth3", "address": "eth3", "flags": [], "mtu": 1500, "addr_info": [address("10.7.0.1", 24)]});
-    let doubt = router(&json!(["/networks/0/interface/lladdr", "absent", "/links/-", spare]));
+    let doubt = router(&json!(["/networks/0/mac", "absent", "/links/-", spare]));
     assert!(["eth0", "eth3"].iter().all(|nic| ruleset(&doubt).contains(&format!(r#"oifname "{nic}" drop"#))));
-    assert!(linux::plan(&doubt, &observe(&doubt, "")).obstacles[0].contains("set management_port"));
+    assert!(plan_with(&doubt, "").obstacles[0].contains("set management_port"));
 }
 
 #[test]
@@ -192,26 +235,26 @@ fn good_news_is_true_a_silent_gateway_and_a_full_connection_table_are_told() {
 
 #[test]
 fn ports_are_forwarded_and_the_flows_of_a_floating_ip_that_has_moved_are_forgotten() {
-    let forwarding = |outer: &str, inner: &str| {
-        json!({
-            "floating_ip": "192.0.2.21", "internal_ip_address": "10.0.0.8", "protocol": "udp",
-            "external_port_range": outer, "internal_port_range": inner,
-        })
-    };
-    let all =
-        [forwarding("53:53", "54:54"), forwarding("80:81", "80:81"), forwarding("1:2", "7:8")];
-    let table = ruleset(&router(&json!(["/routing/port_forwardings", all])));
+    let ports = [[(53, 53), (54, 54)], [(80, 81), (80, 81)], [(1, 2), (7, 8)]];
+    let table = ruleset(&router(&json!(["/forwarded_ports", ports])));
     for rule in
         ["53 dnat ip to 10.0.0.8:54 ", "80-81 dnat ip to 10.0.0.8 comment", "map { 1 : 7, 2 : 8 }"]
     {
         assert!(table.contains(rule), "{table}");
     }
-    let at =
-        |host| router(&json!(["/floating_ips/-", {"floating_ip": "192.0.2.20", "fixed_ip": host}]));
-    let script =
-        |now| linux::plan(&at(now), &observe(&at(now), &ruleset(&at("10.0.0.7")))).script();
+    let at = |host| router(&json!(["/floating_ips/-", ["192.0.2.20", host]]));
+    let script = |now| plan_with(&at(now), &ruleset(&at("10.0.0.7"))).script();
     assert!(script("10.0.0.8").contains("run forget 192.0.2.20 10.0.0.7"));
     assert!(!script("10.0.0.7").contains("run forget"));
+
+    let warnings = |flows| {
+        plan(&json!(["/floating_ips/-", ["192.0.2.20", "10.0.0.8"], "/flows", flows])).warnings
+    };
+    assert_eq!(warnings("192.0.2.20 10.0.0.8\n192.0.2.9 10.0.0.7"), []);
+    assert_eq!(
+        warnings("192.0.2.20 10.0.0.7"),
+        [Warning::StaleFlows([192, 0, 2, 20].into(), [10, 0, 0, 7].into())]
+    );
 }
 
 #[test]
@@ -223,7 +266,7 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
             .filter_map(|line| Some(line.split_once(" comment ")?.0.replace('"', "")))
             .collect::<Vec<_>>()
     };
-    let floating = json!({"floating_ip": "192.0.2.20", "fixed_ip": "10.0.0.7"});
+    let floating = json!(["192.0.2.20", "10.0.0.7"]);
     assert_eq!(
         rules(json!(["/floating_ips/-", floating])),
         [
@@ -240,19 +283,19 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
         ]
     );
     // No NIC has a host name.
-    let mut unlisted = router(&json!(["/routing/address", "edge.example"]));
+    let mut unlisted = router(&json!([]));
     unlisted["networks"].as_array_mut().unwrap().remove(0);
     assert!(ruleset(&unlisted).contains(r#"iifname "eth2" oifname "eth0" drop"#));
     unlisted["networks"].as_array_mut().unwrap().remove(0);
-    unlisted["routing"]["address"] = json!("10.0.0.1");
+    unlisted["address"] = json!("10.0.0.1");
     assert!(!ruleset(&unlisted).contains("drop"), "it is reached by a port that forwards");
     let with_floating_ip = ruleset(&router(&json!(["/floating_ips/-", floating])));
     assert!(with_floating_ip.contains("type nat hook prerouting priority -100;"));
-    let disabled = json!(["/routing", {"enabled": false, "nat": false, "address": "10.0.0.1"}]);
+    let disabled = json!(["/disabled", true, "/nat", false, "/address", "10.0.0.1"]);
     assert_eq!(rules(disabled)[..2], ["iifname eth1 drop", "iifname eth2 drop"]);
 
     let router = router(&json!([]));
-    let summary = |listing: String| linux::plan(&router, &observe(&router, &listing)).summary();
+    let summary = |listing: String| plan_with(&router, &listing).summary();
     assert_eq!(
         summary(
             ruleset(&router).replace('\n', "\n\n\t").replace("priority 100;", "priority srcnat;")
@@ -265,7 +308,7 @@ fn the_table_has_nat_for_the_wan_and_forwards_nothing_to_the_management_network(
     assert!(ruleset(&router).contains("hook forward priority -1000;"));
 
     let listing = ruleset(&router).replacen("size 4;", "elements = { ipv4 expires 1m }", 1);
-    let plan = linux::plan(&router, &observe(&router, &listing));
+    let plan = plan_with(&router, &listing);
     assert!(plan.fixes.is_empty() && plan.obstacles.is_empty());
     assert_eq!(plan.warnings, [Warning::Firewall("IPv4")]);
 }
@@ -321,10 +364,20 @@ fn good_news_is_true_a_closed_firewall_blocks_a_router_that_forwards_ipv4() {
     let only_ipv6 = json!([
         "/filters",
         closed,
-        "/networks/1/interface/addresses",
+        "/networks/1/addresses",
         ["fd00::9/64"],
-        "/networks/2/interface/addresses",
+        "/networks/2/addresses",
         ["fd01::1/64"],
     ]);
     assert!(!plan(&only_ipv6).obstacles.concat().contains("drops all"));
+}
+
+#[test]
+fn only_a_plain_name_of_a_nic_reaches_the_script() {
+    check(&[(json!(["/links/3/ifname", "eth2; echo"]), &["use letters, digits"])]);
+}
+
+#[test]
+fn unknown_is_not_missing_an_answer_that_breaks_off_is_no_reading() {
+    assert!(Observed::parse("#links\n[]\n").is_err());
 }

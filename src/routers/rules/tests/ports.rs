@@ -119,7 +119,7 @@ fn no_harm_unasked_only_free_ports_of_our_own_making_are_deleted() {
     let ports = [own, elsewhere].into_iter().collect();
     let inventory =
         Inventory { servers: [server()].into_iter().collect(), ports, ..Inventory::default() };
-    let (_, view) = goal::resolve(&inventory, &Scene::new().spec, None);
+    let (_, view) = resolve::resolve(&inventory, &Scene::new().spec, None);
     assert_eq!(view.ports.iter().map(|port| &port.id).collect::<Vec<_>>(), ["own"]);
 }
 

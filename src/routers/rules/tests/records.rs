@@ -1,7 +1,7 @@
 //! What a record says about its router, and what the result of a call does to it.
 
 use super::*;
-use crate::routers::rules::disruption::Stage;
+use crate::routers::rules::stage::Stage;
 
 fn disruption(stage: &str, asked: bool) -> Value {
     json!({"stage": stage, "since": Time::default(), "asked": asked, "tries": 1, "refused": false})

@@ -65,8 +65,7 @@ fn a_new_vm_that_lacks_its_management_port_gets_it_without_waiting_for_its_guest
 #[test]
 fn good_news_is_true_a_delete_that_hangs_needs_attention() {
     let mut scene = Scene::condemned();
-    scene.record.disruption.as_mut().unwrap().stage =
-        crate::routers::rules::disruption::Stage::Deleting;
+    scene.record.disruption.as_mut().unwrap().stage = crate::routers::rules::stage::Stage::Deleting;
     scene.view.server = Some(Arc::new(Server { task: Some("deleting".into()), ..server() }));
     scene.rests(State::Replacing, "to be deleted");
     scene.now = scene.now + scene.settings.boot_timeout;

@@ -1,7 +1,6 @@
 //! From names to ids, and from those to the guest's document.
 
 use super::*;
-use crate::routers::rules::document;
 
 /// The server `vm` with four ports, each on the network of its name, and a port of another project.
 fn inventory() -> Inventory {
@@ -56,7 +55,7 @@ fn a_name_stands_for_a_port_of_the_routers_project_and_the_management_port_comes
         (with_wan("lan"), &["lan"], None, 0),
         (with_wan("wan"), &["lan"], None, 1),
     ] {
-        let (goal, view) = goal::resolve(&inventory(), &spec, None);
+        let (goal, view) = resolve::resolve(&inventory(), &spec, None);
         assert_eq!(
             (&*slots(&goal), goal.management.as_deref(), goal.gaps.len()),
             (expected, management, gaps)
@@ -72,7 +71,8 @@ fn no_harm_unasked_a_servers_name_has_to_be_unique_in_the_routers_project() {
     let servers = [server(), namesake].into_iter().collect();
     let inventory =
         Inventory { servers, projects: [("them".into(), "theirs".into())].into(), ..inventory() };
-    let resolve = |project| goal::resolve(&inventory, &Router { project, ..listing(&[]) }, None).0;
+    let resolve =
+        |project| resolve::resolve(&inventory, &Router { project, ..listing(&[]) }, None).0;
     assert_eq!(resolve(None).refusal.unwrap(), "server name edge is ambiguous: vm, vm2; use an id");
     assert_eq!(resolve(Some("them".into())).server.unwrap(), "vm2");
 }
@@ -92,7 +92,7 @@ fn no_harm_unasked_what_two_routers_claim_goes_to_neither() {
     for (contested, expected, is_refused) in
         [("wan", &["lan"][..], false), ("vm", &["lan", "wan"], true)]
     {
-        let (mut goal, _) = goal::resolve(&inventory(), &listing(&["lan", "wan"]), None);
+        let (mut goal, _) = resolve::resolve(&inventory(), &listing(&["lan", "wan"]), None);
         goal.drop_contested(&[(contested.into(), vec!["a".into(), "b".into()])].into());
         assert_eq!((&*slots(&goal), goal.refusal.is_some()), (expected, is_refused));
     }
@@ -119,22 +119,22 @@ fn a_linux_guests_document_names_its_wan_its_nat_and_the_gateways_that_are_not_i
         let driver = Driver::Linux(config::Shell::Command(Vec::new()));
         Arc::make_mut(&mut spec.policy).guest =
             Some(GuestDriver { driver, push: true, timeout: Duration::ZERO });
-        let (goal, view) = goal::resolve(&inventory(), &spec, None);
+        let (goal, _) = resolve::resolve(&inventory(), &spec, None);
         let document = goal.document.as_ref().unwrap();
         let mut hidden = slots(&goal);
         hidden.retain(|id| document.hides_sources_behind(id));
-        assert_eq!((&*hidden, &*document.foreign_gateways()), (behind_nat, foreign));
-        let whole = document.complete("edge", &view, &[]);
-        assert_eq!(whole["networks"][0]["network_type"], "management");
+        assert_eq!(hidden, behind_nat);
+        assert_eq!(Vec::from_iter(document.foreign_gateways().map(|it| it.to_string())), foreign);
+        assert!(document.networks[0].is_management());
         assert!(goal.is_management(&Slot::Port("dmz".into())));
-        assert_eq!(whole["routing"]["nat"], json!(nat));
-        assert_eq!(whole["networks"][0]["mtu"], Value::Null, "zero stands for no MTU");
+        assert_eq!(document.nat, nat);
+        assert_eq!(document.networks[0].mtu, None, "zero stands for no MTU");
     }
 }
 
 #[test]
 fn unknown_is_not_missing_a_document_that_lacks_an_address_of_the_neutron_router_is_partial() {
-    let goal = Goal { neutron_router: Some("nr".into()), ..Goal::default() };
+    let mut document = Scene::new().guest_sees(&[]).pushing().goal.document.unwrap();
     for (device, owner, address, lacks) in [
         ("nr", "network:router_interface", "10.0.0.5/24", false),
         ("nr", "network:router_interface", "10.0.0.6/24", true),
@@ -143,12 +143,8 @@ fn unknown_is_not_missing_a_document_that_lacks_an_address_of_the_neutron_router
     ] {
         let view =
             Scene::new().with(Port { device_owner: owner.into(), ..port("leg", device) }).view;
-        let document = json!({"networks": [{"interface": {"addresses": [address]}}]});
-        assert_eq!(
-            document::lacks_router_address(&document, &goal, &view),
-            lacks,
-            "{device} {owner}"
-        );
+        document.networks[0].addresses = vec![address.parse().unwrap()];
+        assert_eq!(document.lacks_an_address_of("nr", &view), lacks, "{device} {owner}");
     }
 }
 
@@ -211,7 +207,7 @@ fn unknown_is_not_missing_a_gateway_whose_port_is_hidden_from_the_login_is_a_gap
             ports: [interface].into_iter().collect(),
             ..inventory()
         };
-        goal::resolve(&inventory, &spec, None).0.gaps.len()
+        resolve::resolve(&inventory, &spec, None).0.gaps.len()
     };
     assert_eq!(gaps(json!({}), "network:router_interface"), 1);
     assert_eq!(gaps(json!({}), "network:router_gateway"), 0);

@@ -1,8 +1,8 @@
 //! Each stage of a reboot, a rebuild or a new VM, against each thing that Nova may show.
 
 use super::*;
-use crate::routers::rules::creation::ServerSpec;
 use crate::routers::rules::preflight::Purpose;
+use crate::routers::rules::server_spec::ServerSpec;
 
 fn never_booted() -> Server {
     Server { status: "ERROR".into(), launched_at: None, ..server() }
