@@ -117,8 +117,10 @@ pub fn make(
         Earlier::Replaced(_) => None,
         Earlier::None => check_name(view, submission, batch.id).map(|()| None)?,
     };
-    for (entry, why) in
-        entries.iter_mut().filter(|entry| entry.planned().is_some()).zip(wait.iter().cycle())
+    for (entry, why) in entries
+        .iter_mut()
+        .filter(|entry| matches!(entry.decision, Decision::Run(_) | Decision::Join(_)))
+        .zip(wait.iter().cycle())
     {
         entry.end(Outcome::Skipped.because(why));
     }

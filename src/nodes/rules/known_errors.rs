@@ -450,6 +450,7 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
             "ipmi call failed: power status",
             "no route to host",
             "unable to establish ipmi",
+            "ipmitool*timed out",
             "connection refused",
             "max retries exceeded",
         ],
@@ -523,6 +524,7 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
             "to tenant networks",
             "failed to bind",
             "binding failed",
+            "failed to reach status active",
             "unable to set binding",
         ],
         is_machines: false,
@@ -548,6 +550,20 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
         is_machines: false,
         #[cfg(test)]
         example: "Failed to prepare node x for cleaning: cleaning network with name or UUID clean was not found",
+    },
+    KnownError {
+        cause: Cause {
+            id: "inspector_login",
+            summary: "the inspector refuses the conductor's login",
+            advice: "Correct the login in the section [inspector] of ironic.conf.",
+            remedy: Mend,
+        },
+        by: &[Inspector],
+        steps: &[],
+        signs: &["401*unauthorized", "403*forbidden"],
+        is_machines: false,
+        #[cfg(test)]
+        example: "Failed to inspect hardware. Reason: unable to start inspection: HttpException: 401: Client Error for url: https://192.0.2.1:5050/v1/introspection/NODE, 401 Unauthorized",
     },
     KnownError {
         cause: Cause {
@@ -712,6 +728,7 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
         signs: &[
             "write image to device*no space left",
             "cannot grow device files",
+            "is outside of the device",
             "too small for*image",
             "image*is larger than",
             "output file is smaller than input",
@@ -817,8 +834,8 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
     KnownError {
         cause: Cause {
             id: "image_damaged",
-            summary: "the image is cut short, or has no partition table",
-            advice: "Check the file with qemu-img info. A compressed file, or a partition image, is no whole disk.",
+            summary: "the disk has no partition table after the write, so the image is damaged or the disk loses writes",
+            advice: "If the image deploys on other nodes, check this node's disk and its sector size. Otherwise check the file with qemu-img info: a compressed file, or a partition image, is no whole disk.",
             remedy: Mend,
         },
         by: &[],
@@ -863,7 +880,7 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
         },
         by: &[],
         steps: &[],
-        signs: &["no suitable device"],
+        signs: &["no suitable device", "no disks satisfied root device hints"],
         is_machines: false,
         #[cfg(test)]
         example: "No suitable device was found for deployment using these hints",
@@ -1086,6 +1103,7 @@ pub static KNOWN_ERRORS: &[KnownError] = &[
             "object has no attribute",
             "object is not subscriptable",
             "object is not iterable",
+            "attributeerror",
             "typeerror",
             "keyerror",
             "indexerror",

@@ -33,13 +33,21 @@ const MARKS: [(Culprit, &[&str]); 7] = [
     ),
     (
         Culprit::Neutron,
-        &["neutron", " vif ", "network operation failure", "dhcp options", "tenant networks"],
+        &[
+            "neutron",
+            " vif ",
+            "network operation failure",
+            "dhcp options",
+            "tenant networks",
+            "to reach status active",
+        ],
     ),
     (
         Culprit::Inspector,
         &[
             "ironic-inspector",
             "ironic inspector",
+            "/v1/introspection",
             "inspection hook",
             "processing hook",
             "inspection rule",

@@ -8,7 +8,7 @@ use crossbeam_channel::Receiver;
 use super::site::{self, HookRun};
 use crate::agent::simulation::host::{Host, LATENCY};
 use crate::agent::simulation::wire::{Call, World};
-use crate::api::{Answer, NodeRequest, Reply, Request, Work};
+use crate::api::{Answer, NodeRequest, NodeResult, Reply, Request, Work};
 use crate::config::Hook;
 use crate::model::order::Payload;
 use crate::model::outcome::Outcome;
@@ -140,6 +140,17 @@ impl Checks {
                     };
                     let rollout = self.rollouts.entry(id).or_default();
                     (rollout.asked, rollout.halted) = (*asked, None);
+                    // A canary that has been handed back may pass its checks with no further hook.
+                    let is_back = |it: &NodeResult| {
+                        it.is_check_only
+                            && it
+                                .uuid
+                                .as_ref()
+                                .is_some_and(|node| !host.world().site.drained.contains(node))
+                    };
+                    if results.results.iter().any(is_back) {
+                        rollout.first_success.get_or_insert(host.now());
+                    }
                     for result in results
                         .results
                         .into_iter()
@@ -217,7 +228,7 @@ impl Checks {
         let world = &*host.world();
         match run.hook {
             Hook::Before if run.is_deferred => {}
-            Hook::Before => self.judge_drain(world, run, host.ahead, host.behind),
+            Hook::Before => self.judge_drain(host, world, run),
             Hook::After => self.judge_return(world, run),
             Hook::Check => {}
             Hook::OnFailure => {
@@ -236,8 +247,9 @@ impl Checks {
         }
     }
 
-    /// `ahead`: a restart cannot tell a clock that was set forward from time that has passed.
-    fn judge_drain(&mut self, world: &World, run: &HookRun, ahead: Duration, behind: Duration) {
+    fn judge_drain(&mut self, host: &Host, world: &World, run: &HookRun) {
+        // A restart cannot tell a clock that was set forward from time that has passed.
+        let (ahead, behind) = (host.ahead, host.behind);
         let Rollout {
             asked: Asked { options, .. }, halted, at_risk, first_success, requests, ..
         } = &self.rollouts[&run.batch];
@@ -249,7 +261,12 @@ impl Checks {
         // Windows go by the host's clock, whether that is right or not.
         let clock = Time::default() + (run.at + ahead - Time::default() - behind);
         let opening = window::next_start(&options.windows, clock, Duration::ZERO).unwrap();
-        assert!(opening <= clock + LATENCY, "--window: {run:?} before {opening}");
+        // A node that has started is finished, even if a restart then finds the clock set back.
+        let has_just_restarted = !behind.is_zero() && run.at - host.started < STALENESS;
+        assert!(
+            opening <= clock + LATENCY || has_just_restarted,
+            "--window: {run:?} before {opening}"
+        );
 
         let machine = &self.machines[&run.node];
         let others = || self.machines.iter().filter(|(node, _)| **node != run.node);

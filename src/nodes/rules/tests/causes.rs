@@ -197,7 +197,14 @@ fn good_news_is_true_each_cause_is_told_from_its_evidence() {
     let examples = known_errors::KNOWN_ERRORS
         .iter()
         .map(|known| (known.cause.id, Scene::failed(DeployFailed, known.example)));
-    let scenes = Vec::from_iter(scenes.into_iter().chain(examples));
+    let other_wordings = [
+        ("bmc_unreachable", "Failed to get power state for node n. Error: Command '['ipmitool', 'power', 'status']' timed out after 60 seconds"),
+        ("disk_too_small", "Deploy step deploy.write_image failed on node n. stderr: Error: The location 10441 is outside of the device /dev/vda."),
+        ("software_defect", "Unexpected exception of type AttributeError: type object 'Session' has no attribute 'x'"),
+        ("tenant_network", "Failed to inspect hardware. Reason: Port p failed to reach status ACTIVE"),
+        ("root_device", "ironic-inspector inspection failed: No disks satisfied root device hints"),
+    ].map(|(id, error)| (id, Scene::failed(DeployFailed, error)));
+    let scenes = Vec::from_iter(scenes.into_iter().chain(examples).chain(other_wordings));
     for (expected, scene) in &scenes {
         assert_eq!(scene.cause(), Some(*expected), "{:?}", scene.details);
     }
