@@ -109,13 +109,18 @@ fn failed(state: &str) -> &'static str {
     }
 }
 
+/// Such a node passes through `cleaning`, and boots no ramdisk.
+fn skips_cleaning(node: &Node) -> bool {
+    node.target == Some("available") && node.fields["automated_clean"] == false
+}
+
 /// What entering `state` does to the machine's disks, and to the traces that Ironic keeps of that.
 fn note_disks(node: &mut Node, state: &str, now: Time) {
     let was_cleaning = matches!(node.state, "cleaning" | "clean wait");
     let is_automated = node.target != Some("manageable") || node.state == "deleting";
     match state {
         "deploying" => (node.deploy_began, node.has_data) = (Some(now), true),
-        "cleaning" if was_cleaning || is_automated && node.fields["automated_clean"] == false => {}
+        "cleaning" if was_cleaning || skips_cleaning(node) => {}
         "cleaning" => {
             let automated =
                 ["erase_devices_metadata", "erase_devices"].map(|name| json!({"step": name}));
@@ -355,7 +360,9 @@ impl Conductor {
             if node.target == Some("manageable") { &node.manual_steps[..] } else { &[] };
         node.run = match node.state {
             "deploying" => Some(Run::deploy(self.runs, times, &self.settings)),
-            "cleaning" => Some(Run::clean(self.runs, times, &self.settings, manual_steps)),
+            "cleaning" if !skips_cleaning(node) => {
+                Some(Run::clean(self.runs, times, &self.settings, manual_steps))
+            }
             _ => None,
         };
     }

@@ -12,7 +12,7 @@ fn start(release: &'static str) -> (Metal, Vec<String>) {
     let metal = Metal::start(MetalOptions {
         release: Some(release),
         conductor_conf: "max_concurrent_deploy = 2",
-        simulator_flags: vec!["--max-concurrent-deploy=2"],
+        simulator_flags: vec!["--max-concurrent-deploy=2", "--clean-time=2s"],
         ..MetalOptions::default()
     });
     let nodes = metal.seed(3, Tenancy::Lessee);
@@ -50,14 +50,25 @@ fn a_rollout_fails_on_one_node(metal: &Metal, agent: &Agent, node: &str) {
 /// agent brings the third back from its failed rebuild.
 fn tenants_leave(metal: &Metal, agent: &Agent) {
     let off = json!([{"op": "add", "path": "/automated_clean", "value": false}]);
-    metal.call(Login::SystemAdmin, "PATCH", "/v1/nodes/node-0000", off);
+    metal.wait_state("node-0000", "active");
+    assert_eq!(metal.call(Login::SystemAdmin, "PATCH", "/v1/nodes/node-0000", off).0, 200);
     for node in ["node-0000", "node-0002"] {
         assert_eq!(metal.provision(Login::SystemAdmin, node, "deleted").0, 202);
     }
-    agent.run("node recover node-0001 --to active --yes --wait").exits(0).says("1 succeeded");
+    agent
+        .run("node recover node-0001 --to active --mended --yes --wait")
+        .exits(0)
+        .says("1 succeeded");
     for (node, cleaning) in [("node-0000", "not_wiped"), ("node-0002", "full_erase")] {
         metal.wait_state(node, "available");
-        agent.until(&format!("node show {node}"), |shown| shown["cleaning"] == cleaning);
+        let shown =
+            agent.until(&format!("node show {node}"), |it| it["provision_state"] == "available");
+        assert_eq!(
+            shown["cleaning"],
+            cleaning,
+            "{}",
+            agent.run(&format!("node record {node}")).out
+        );
     }
     let with_no_agent =
         |login: Login, line: &str| agent.run(&format!("{line} --os-cloud {}", login.cloud()));

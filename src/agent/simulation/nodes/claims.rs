@@ -43,5 +43,13 @@ fn judge(host: &Host, NodeReport { node, machine, read_at, .. }: &NodeReport, as
             "good news is true: {} holds a tenant's data, and is called erased",
             node.uuid
         );
+        // A cleaning that has failed is rightly taken for "not wiped", whatever came before it.
+        let has_failed = real.history.iter().any(|entry| entry.state.contains("clean"));
+        let is_wiped = real.state == "available" && !real.has_data && !has_failed;
+        assert!(
+            machine.cleaning != Some(Cleaning::NotWiped) || !is_wiped,
+            "{} is wiped, and is called not wiped",
+            node.uuid
+        );
     });
 }

@@ -191,7 +191,11 @@ impl Scene for Nodes {
         let target = random.choice(["active", "active", "deleted", "rebuild"]).unwrap();
         let now = host.now();
         let conductor = random.usize(..host.world().sim.settings.conductors);
-        match random.u8(..42) {
+        match random.u8(..43) {
+            42 => {
+                let setting = if random.bool() { false.into() } else { Value::Null };
+                truth(host, &node, |it| it.fields["automated_clean"] = setting);
+            }
             36.. => self.claims.ask(host, node),
             34 | 35 => {
                 let is_blind = self.has_login && random.bool();
