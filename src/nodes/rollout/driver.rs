@@ -404,7 +404,11 @@ fn start_task(
             }),
         ),
         Task::Hook { section, hook } => {
-            let reason = downtime.verdict.as_ref().map(|verdict| &verdict.reason);
+            // Once the attempt has ended, the node may fail again for another reason.
+            let reason = downtime
+                .unattended_fault()
+                .map(|fault| &fault.reason)
+                .or(downtime.verdict.as_ref().map(|verdict| &verdict.reason));
             let more = json!({"verb": downtime.verb, "batch": downtime.batch, "image": downtime.image, "reason": reason});
             let hooks = lane.settings.hooks_named(&section);
             match hooks.and_then(|hooks| HookCall::new(hooks, hook, &node, more, timeout)) {

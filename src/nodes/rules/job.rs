@@ -636,6 +636,12 @@ impl Job {
         if let Some(change) = self.before.change(node)
             && self.verb != Verb::SetMaintenance
         {
+            // The other's operation has set the power, so nothing shows whether our call arrived.
+            if self.unclear_calls > 0 && self.verb.is_power() {
+                return Next::End(
+                    Outcome::Unknown.because(format!("{}; since then, {change}", self.problem())),
+                );
+            }
             return unsent(Outcome::Skipped, &change);
         }
         let is_exempt = match self.prepare {

@@ -26,6 +26,8 @@ def extend(fault_of):
         path = flask.request.path.rstrip("/")
         if path.endswith("/Processors"):
             return {"Name": "Processors", "Members": [{"@odata.id": f"{path}/1"}]}
+        if path.endswith("Storage"):
+            return {"Name": "Storage", "Members": []}
         if path.endswith("/Processors/1"):
             return PROCESSOR
         if path.endswith("UpdateService.SimpleUpdate"):

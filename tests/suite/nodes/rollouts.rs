@@ -452,3 +452,30 @@ fn good_news_is_true_a_rollout_whose_hooks_have_left_the_settings_pauses_and_can
     agent.run("batch resume 2 --wait").exits(0).says("2 succeeded");
     assert_eq!(rebuilds(&site).len(), 2);
 }
+
+#[test]
+fn unknown_is_not_missing_a_neighbour_that_the_list_of_racks_lacks_still_counts() {
+    let site = fleet(4);
+    site.agent.run("node maintenance set node-0003 --reason disk").exits(0);
+    let only_one = json!({"nodes": [{"uuid": site.ironic.node("node-0000")["uuid"], "extra": {"rack": "r0"}}]});
+    site.proxy.set_rule(move |call| match call.path.contains("?fields=uuid,extra&") {
+        true => Rule::Answer(200, only_one.clone()),
+        false => Rule::Pass,
+    });
+    site.agent
+        .run("node reboot node-0000 --per extra.rack=1 --yes --wait")
+        .exits(1)
+        .says("node-0003 of extra.rack=r0 is down");
+    assert!(site.proxy.requests().iter().any(|call| call.path.contains("?fields=uuid,extra&")));
+}
+
+#[test]
+fn good_news_is_true_a_repeat_goes_on_in_one_batch_and_says_so_of_the_other_nodes() {
+    let site = fleet(3);
+    site.agent.run("pause").exits(0);
+    for node in ["node-0000 --parallel 1", "node-0001 --parallel 1", "node-0002"] {
+        site.agent.run(&format!("node reboot {node} --yes")).exits(0);
+    }
+    let repeat = site.agent.run("node reboot node-* --yes --json").exits(1).json();
+    assert_eq!(outcomes(&repeat), ["queued", "refused", "skipped"]);
+}

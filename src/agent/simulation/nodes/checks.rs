@@ -108,7 +108,11 @@ impl Checks {
                     }
                 }
                 // A resume may end a node that had failed without running it again.
-                for result in it.results.iter().filter(|result| !result.outcome.is_pending()) {
+                for result in it
+                    .results
+                    .iter()
+                    .filter(|result| !result.outcome.is_pending() && !it.is_continued)
+                {
                     let ended = result.uuid.as_ref().unwrap_or(&result.node);
                     self.accepted.retain(|(batch, node)| Some(*batch) != it.batch || node != ended);
                 }

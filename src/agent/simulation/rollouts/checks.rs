@@ -56,6 +56,8 @@ struct Machine {
     /// The batch whose `before` hook ran last, and whether it has passed.
     drained_by: Option<(u64, bool)>,
     drained_at: Time,
+    /// Its last `after` hook has failed, so the agent has to take it for drained even if it is not.
+    has_failed_return: bool,
     /// The batch whose operation was sent last, with that call, if the node has been drained since.
     changed_by: Option<(u64, usize)>,
     /// The last image that a check has seen up. `None` if others have had a hand in it.
@@ -271,8 +273,10 @@ impl Checks {
         let machine = &self.machines[&run.node];
         let others = || self.machines.iter().filter(|(node, _)| **node != run.node);
         let rack = |node: &str| &site::machine(world, node).fields["extra"]["rack"];
-        let was_serving =
-            !run.was_drained && run.at - machine.silent_at > SWEEP && machine.meddled.is_none();
+        let was_serving = !run.was_drained
+            && !machine.has_failed_return
+            && run.at - machine.silent_at > SWEEP
+            && machine.meddled.is_none();
         if was_serving {
             let is_seen_down = |it: &Machine| {
                 self.sees_all && it.down_since.is_some_and(|since| run.at - since > SWEEP)
@@ -319,6 +323,7 @@ impl Checks {
 
     fn judge_return(&mut self, world: &World, run: &HookRun) {
         let machine = self.machines.get_mut(&run.node).unwrap();
+        machine.has_failed_return = !run.has_passed;
         let is_known_down =
             self.sees_all && machine.down_since.is_some_and(|since| run.at - since > STALENESS);
         assert!(!is_known_down, "only a node that is fit to serve is handed back: {run:?}");
@@ -337,8 +342,10 @@ impl Checks {
             return;
         }
         let rollout = self.rollouts.get_mut(&run.batch).unwrap();
+        // Another client's rebuild, just after a call of ours was lost, looks like ours.
+        let may_be_ours = !run.was_drained || machine.meddled.is_some();
         match machine.changed_by.take() {
-            _ if granted.is_some() || rollout.calls.contains_key(&run.node) && !run.was_drained => {
+            _ if granted.is_some() || rollout.calls.contains_key(&run.node) && may_be_ours => {
                 rollout.first_success.get_or_insert(run.at);
             }
             _ => _ = rollout.at_risk.remove(&run.node),

@@ -111,7 +111,10 @@ impl Rollouts {
         let Some(mut asked) = self.checks.asked(id) else { return };
         let mut submission = Submission::new(work, Vec::new());
         match submission.work {
-            Work::Undo(_) => (asked.undoes, asked.payload) = (Some(id), Payload::default()),
+            Work::Undo(_) => {
+                (asked.undoes, asked.payload) = (Some(id), Payload::default());
+                asked.options.windows.clear();
+            }
             Work::Retry { .. } => submission.payload = asked.payload.clone(),
             _ => {}
         }

@@ -206,6 +206,12 @@ fn accepted_means_finished_once_a_lost_call_is_read_back_by_the_trace_of_its_ver
         assert_eq!(sees(&mut job, &after, 30), expected, "{verb}: {after:?}");
     }
     assert!(!PowerOff.has_reached(&changing("power off")));
+    let (mut job, _) = sent(PowerOff, &node(Available), lost());
+    assert_eq!(
+        outcome(sees(&mut job, &moved(Active), 30)),
+        Some(Outcome::Unknown),
+        "it may have run"
+    );
 
     // A maintenance is set at once, whatever the node is doing.
     let (mut job, _) = sent(SetMaintenance, &node(Deploying), Ok(Receipt::default()));

@@ -195,3 +195,14 @@ fn the_next_rollout_inherits_the_drain_and_does_not_hand_back_a_node_that_it_has
     scene.downtime.end_job(Outcome::Cancelled.because("cancelled"), left, false, scene.now);
     assert_eq!((scene.run(failing("")).as_str(), scene.downtime.stage), ("", Stage::Failed));
 }
+
+#[test]
+fn good_news_is_true_a_cancelled_canary_is_still_soaked_unless_its_batch_has_stopped() {
+    for (is_cancelled, tasks) in [(true, "v2 after v2"), (false, "v2 after")] {
+        let soaked = Checks { soak: Some(Duration::from_mins(1)), ..checks() };
+        let mut scene = Scene::changed(Verb::Rebuild, soaked);
+        scene.downtime.is_cancelled = is_cancelled;
+        scene.downtime.release(true);
+        assert_eq!(scene.run(|_| TaskEnd::passed()), tasks);
+    }
+}
