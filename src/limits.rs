@@ -114,6 +114,8 @@ pub const EXAMINED_NODES: usize = 2000;
 /// What is not reached in that time is left to Ironic.
 pub const PREFLIGHTS_AT_ONCE: usize = 2;
 pub const PREFLIGHT_TIME: Duration = Duration::from_secs(300);
+/// By how much the agent may misjudge Ironic's clock, which it learns in whole seconds.
+pub const CLOCK_ERROR: Duration = Duration::from_secs(2);
 /// The nodes that are read one by one where the list of a rollout's groups lacks them.
 pub const UNLISTED_NODES: usize = 100;
 

@@ -20,6 +20,11 @@ pub enum Done {
         job: u64,
         result: CallResult,
     },
+    /// The job was not sent, as the node's power has been changed since it was asked for.
+    Overtaken {
+        job: u64,
+        changed: Time,
+    },
     Examined(Arc<Node>, Depth, Result<Box<Details>, Fault>),
     Inquired(Box<Waiter>, Result<Box<Answers>, Fault>),
     /// With the time at which the look began.

@@ -9,10 +9,9 @@ use super::health::report::Report;
 use super::ironic::Ironic;
 use super::owners::{Owners, view};
 use super::request::serve;
-use super::rollout::driver;
-use super::rollout::marks;
 use super::rollout::runner::Runner;
 use super::rollout::state::{Progress, State};
+use super::rollout::{driver, marks};
 use super::rules::job::Phase;
 use super::rules::refusal::Refusal;
 use super::work::dispatch::Dispatch;
@@ -22,6 +21,7 @@ use crate::api::{Failure, NodeRequest, Reply, Status};
 use crate::engine::{Context, Outbox, PoolKind, Requester, Step};
 use crate::model::Verb;
 use crate::model::call::CallResult;
+use crate::model::outcome::Outcome;
 use crate::time::Time;
 use crate::{config, limits, store};
 
@@ -173,6 +173,12 @@ impl Nodes {
                 } else if job.prepare.is_none() && !job.verb.is_maintenance() || result.is_err() {
                     self.learn_from_answer(&job.node, &result, context.now);
                 }
+            }
+            Done::Overtaken { job, changed } => {
+                let why = format!(
+                    "not sent: its power was changed at {changed}, after this was asked for; ask again if it is still needed"
+                );
+                ending::end_jobs(lane, vec![(job, Outcome::Skipped.because(why))], context);
             }
             Done::Examined(node, depth, details) => {
                 lane.examiner.finish(Arc::clone(&node), depth, details);

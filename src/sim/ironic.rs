@@ -535,6 +535,7 @@ fn internal_info(node: &Node) -> Value {
     let mut info = json!({});
     for (key, time) in [
         ("agent_last_heartbeat", node.last_heartbeat),
+        ("last_power_state_change", node.booted),
         ("agent_cached_deploy_steps_refreshed", node.deploy_began),
         ("agent_cached_clean_steps_refreshed", node.cleaning_began),
     ] {

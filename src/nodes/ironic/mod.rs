@@ -31,6 +31,7 @@ use crate::model::{Node, Release, Verb};
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::{Reply, Session};
+use crate::time::Time;
 pub use conductors::Health;
 pub use details::Depth;
 pub use inquiry::{Answers, IMAGE, ImageFrom, Inquiry, Validation};
@@ -176,6 +177,17 @@ impl Ironic {
 
     pub fn mark_retired(&self, uuid: &str) -> CallResult {
         self.patch(uuid, [("/retired".into(), Some(true.into()))])
+    }
+
+    /// `None` also where this login may not see it. An error means that a call was not sent.
+    pub fn last_power_change(&self, uuid: &str) -> Result<Option<Time>, Fault> {
+        let path = format!("/v1/nodes/{}?fields=driver_internal_info", escape(uuid));
+        let node: Option<Value> = self
+            .with_api(|api, _| api.find(&path))
+            .map_err(|fault| Fault::NotSent(fault.to_string()))?;
+        Ok(node.and_then(|node| {
+            node["driver_internal_info"]["last_power_state_change"].as_str()?.parse().ok()
+        }))
     }
 
     /// Has Ironic call the node's BMC, which changes nothing.

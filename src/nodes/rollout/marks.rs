@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::rules::downtime::{Downtime, Stage};
 use super::rules::task::{TaskEnd, TaskKind, Ticket};
 use crate::engine::{Context, PoolKind, Step};
+use crate::model::Node;
 use crate::model::call::CallResult;
 use crate::model::hold::Hold;
 use crate::model::node::Mark;
@@ -30,6 +31,19 @@ pub fn writing(
         let host = nix::unistd::gethostname().unwrap_or_default();
         let mark = Mark { by: format!("{} on {}", mark.by, host.display()), ..mark };
         TaskEnd::of_mark(ironic.write_mark(&uuid, Some(&mark)).map(drop))
+    }
+}
+
+/// A write whose answer was lost may arrive after the mark's removal. So a mark of ours that turns up
+/// in a new reading of `nodes`, with no rollout behind it, is removed again.
+pub fn note_late_writes(lane: &mut Owners, nodes: &[Arc<Node>], context: &mut Context) {
+    for node in nodes.iter().filter(|node| node.mark.is_some()) {
+        let is_new = lane.cache.find(&node.uuid).is_none_or(|old| old.node.mark.is_none());
+        let is_explained =
+            lane.machines.is_marked(&node.uuid) || lane.rows.claim(&node.uuid).is_some();
+        if is_new && !is_explained && lane.view().foreign_mark(node).is_none() {
+            lane.machines.set_marked(&node.uuid, true, context);
+        }
     }
 }
 

@@ -8,8 +8,9 @@ use super::jobs::QueueKind;
 use super::{ending, payloads};
 use crate::bounds::pool::Choice;
 use crate::engine::{Context, Notice, PoolKind, Step};
+use crate::limits;
 use crate::model::Verb;
-use crate::model::call::CallResult;
+use crate::model::call::{CallResult, Fault};
 use crate::model::hold::Hold;
 use crate::model::order::Payload;
 use crate::model::outcome::{Outcome, Verdict};
@@ -313,18 +314,33 @@ impl<'a> Dispatch<'a> {
 
         let pool = if job.verb.is_urgent() { PoolKind::NodeWatch } else { PoolKind::Nodes };
         let (ironic, id) = (Arc::clone(&self.lane.ironic), job.id);
-        let call = move || match job.prepare {
-            Some(Prepare::InstanceInfo) => ironic.write_instance_info(&job.node, &changes),
-            Some(Prepare::Restore) => {
-                ironic.write_instance_info(&job.node, &former.reversal(&changes))
+        // A rolled-back disk brings back jobs that have run, and a power change does not move the node.
+        let may_have_run =
+            job.verb.is_power() && job.accepted < self.lane.started && job.unclear_calls == 0;
+        let asked_at =
+            may_have_run.then(|| self.lane.cache.ironic_time(job.accepted) + limits::CLOCK_ERROR);
+        let call = move || {
+            if let Some(asked_at) = asked_at
+                && let Some(changed) =
+                    ironic.last_power_change(&job.node)?.filter(|at| *at > asked_at)
+            {
+                return Ok(Done::Overtaken { job: id, changed });
             }
-            Some(Prepare::EndMaintenance) => ironic.end_maintenance(&job.node),
-            Some(Prepare::MarkRetired) => ironic.mark_retired(&job.node),
-            None => ironic.send(&job.node, &order, &payload),
+            let result = match job.prepare {
+                Some(Prepare::InstanceInfo) => ironic.write_instance_info(&job.node, &changes),
+                Some(Prepare::Restore) => {
+                    ironic.write_instance_info(&job.node, &former.reversal(&changes))
+                }
+                Some(Prepare::EndMaintenance) => ironic.end_maintenance(&job.node),
+                Some(Prepare::MarkRetired) => ironic.mark_retired(&job.node),
+                None => ironic.send(&job.node, &order, &payload),
+            };
+            Ok(Done::Sent { job: id, result })
         };
-        self.lane
-            .outbox
-            .push(Step::change(pool, call, move |result| Done::Sent { job: id, result }));
+        let done = move |ended: Result<Done, Fault>| {
+            ended.unwrap_or_else(|fault| Done::Sent { job: id, result: Err(fault) })
+        };
+        self.lane.outbox.push(Step::read(pool, call, done).after_commit());
         Some(())
     }
 

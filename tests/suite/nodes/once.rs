@@ -1,11 +1,14 @@
 //! Lost replies and crashes.
 
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 
 use super::{Site, outcomes};
-use crate::support::{Options, Rule, wait_for};
+use crate::support::{Agent, Options, Rule, run, wait_for};
 
 #[test]
 fn accepted_means_finished_once_an_unclear_result_is_read_back() {
@@ -101,4 +104,31 @@ fn unknown_is_not_missing_a_job_outlasts_readings_that_fail_or_are_empty() {
     assert_eq!(outcomes(&agent.json("batch show 1")), ["running"]);
     assert_eq!(ironic.provision("node-0000", "abort").0, 202);
     agent.until("batch show 1", |batch| outcomes(batch) == ["failed"]);
+}
+
+#[test]
+fn accepted_means_finished_once_a_rolled_back_disk_repeats_no_reboot() {
+    let mut site = Site::start(Options::default(), 2, "");
+    let restart_after_copying = |agent: &mut Agent, from: &str, to: &str| {
+        agent.signal(Signal::SIGKILL);
+        agent.ended();
+        let _ = std::fs::remove_dir_all(agent.path(to));
+        run(Command::new("cp").arg("-a").arg(agent.path(from)).arg(agent.path(to)));
+        agent.launch(&[]);
+    };
+    site.agent.run("pause").exits(0);
+    site.agent.run("node reboot node-* --yes").exits(0);
+    let asked = Instant::now();
+    restart_after_copying(&mut site.agent, "state", "snapshot");
+    site.agent.run("node cancel node-0001").exits(0);
+    wait_for("more than the error of the clocks", || {
+        (asked.elapsed().as_secs() >= 4).then_some(())
+    });
+    site.agent.run("resume").exits(0);
+    site.agent.run("batch wait 1").says("1 succeeded");
+
+    restart_after_copying(&mut site.agent, "snapshot", "state");
+    site.agent.run("resume").exits(0);
+    site.agent.run("batch wait 1").exits(1).says("its power was changed at");
+    assert_eq!([site.changes("node-0000"), site.changes("node-0001")], [[Some(202)]; 2]);
 }

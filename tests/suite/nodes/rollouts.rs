@@ -479,3 +479,17 @@ fn good_news_is_true_a_repeat_goes_on_in_one_batch_and_says_so_of_the_other_node
     let repeat = site.agent.run("node reboot node-* --yes --json").exits(1).json();
     assert_eq!(outcomes(&repeat), ["queued", "refused", "skipped"]);
 }
+
+#[test]
+fn a_mark_whose_write_arrives_after_its_removal_is_removed_again() {
+    let site = fleet(1);
+    site.agent.run("node reboot node-0000 --parallel 1 --yes --wait").exits(0);
+    let has_no_mark =
+        || (site.ironic.node("node-0000")["extra"] == json!({"rack": "r0"})).then_some(());
+    wait_for("the removal", has_no_mark);
+    let mut written = site.proxy.requests().into_iter().map(|call| call.body[0]["value"].clone());
+    let mark = written.find(|value| value["agent"].is_string()).unwrap();
+    site.agent.await_sweeps("nodes", 2);
+    site.ironic.patch("node-0000", "/extra/pointsman_out_of_service", mark);
+    wait_for("the second removal", has_no_mark);
+}

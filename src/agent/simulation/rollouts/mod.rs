@@ -247,8 +247,12 @@ impl Scene for Rollouts {
             self.mend(host, &node);
         }
         let mut status = host.agent().status();
-        // The first stays until the next request is accepted, and the second until a person knows.
-        let lasting = [FindingKind::Admission, FindingKind::OfNode(Symptom::RepeatOffender)];
+        // The first two stay until the next request is accepted, and the third until a person knows.
+        let lasting = [
+            FindingKind::Admission,
+            FindingKind::Jammed,
+            FindingKind::OfNode(Symptom::RepeatOffender),
+        ];
         status.attention.retain(|finding| !lasting.contains(&finding.kind));
         for finding in &status.attention {
             match (
