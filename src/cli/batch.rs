@@ -118,11 +118,10 @@ impl Command {
     pub fn run(&self, client: &Client, out: &Output) -> Result<(), Failure> {
         let backend = &Backend::Agent(client.clone());
         let start = |batch: &BatchReport, work, options, limits, payload, targets| {
-            submit::Run::new(backend, out, options, limits, batch.verb, work, payload).start(
-                client,
-                targets,
-                Chosen::Indirectly,
-            )
+            let mut run =
+                submit::Run::new(backend, out, options, limits, batch.verb, work, payload);
+            run.action.clone_from(&batch.action);
+            run.start(client, targets, Chosen::Indirectly)
         };
         let no_limits = Limits::default();
         match self {

@@ -27,6 +27,8 @@ pub struct Run<'a> {
     pub options: &'a RunOptions,
     pub limits: &'a Limits,
     pub verb: Verb,
+    /// What the work is called.
+    pub action: String,
     pub work: Work,
     pub payload: Payload,
     /// These three are those of a [`Submission`].
@@ -56,7 +58,9 @@ impl<'a> Run<'a> {
         payload: Payload,
     ) -> Self {
         let (selected_in, is_agreed, declared, noted) = Default::default();
+        let action = if let Work::New(order) = &work { order.name() } else { verb.to_string() };
         Self {
+            action,
             backend,
             out,
             options,
@@ -78,7 +82,7 @@ impl<'a> Run<'a> {
         mut targets: Vec<Target>,
         chosen: Chosen,
     ) -> Result<(), Failure> {
-        let action = &self.action();
+        let action = &self.action.clone();
         let watch = Watch { client, out: self.out, action };
         let mut seen = BTreeSet::new();
         targets.retain(|target| seen.insert(node_key(&target.node)));
@@ -248,10 +252,6 @@ impl<'a> Run<'a> {
         Ok(plan)
     }
 
-    fn action(&self) -> String {
-        if let Work::New(order) = &self.work { order.name() } else { self.verb.to_string() }
-    }
-
     /// Shows what the verb would do, and asks. Only what was shown goes ahead.
     fn confirm(&mut self, targets: &mut Vec<Target>, harm: &str) -> Result<(), Failure> {
         let Results { limits, boot, lets_go, results, .. } = self.plan(targets, Mode::Plan)?;
@@ -269,7 +269,7 @@ impl<'a> Run<'a> {
             Verb::Provide if erases_nothing => "offers the nodes with their disks as they are",
             _ => harm,
         };
-        let action = self.action();
+        let action = &self.action;
         self.out.aside(format_args!(
             "{action} {harm}. It would run on {} of the {} nodes selected:",
             planned.len(),

@@ -281,7 +281,9 @@ fn result(lane: &Owners, job: &Job, mut verdict: Verdict) -> NodeResult {
 
 fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Context) {
     let Some(downtime) = lane.machines.downtime(uuid) else { return };
-    let &Downtime { batch: id, is_cancelled, has_operated, is_deferred, .. } = downtime;
+    let &Downtime { batch: id, is_cancelled, is_deferred, .. } = downtime;
+    // Firmware that the node has not reported is not installed, so a resume has to install it again.
+    let has_operated = downtime.has_operated && downtime.checks.firmware.is_none();
     let hint = downtime.output.last().map(|line| format!(": {line}")).unwrap_or_default();
     let Some(mut row) = ending::row(id, uuid, context) else {
         return lane.rows.remove(id, uuid, context);

@@ -763,8 +763,18 @@ impl Job {
         (self.is_prepared, self.has_changed) = (false, self.has_changed || self.is_prepared);
         self.is_half_done = true;
         self.unclear_calls = 0;
-        self.phase = Phase::Ready { at: now };
+        self.phase = self.first_try(now, now);
         Next::Read
+    }
+
+    /// The phase in which a verb begins, for a node that is known to be at rest since `at_rest`.
+    /// Most databases keep Ironic's time stamps in whole seconds, so a quick inspection or cleaning in
+    /// the second of the node's last move would leave no trace.
+    pub fn first_try(&self, at_rest: Time, now: Time) -> Phase {
+        let may_be_quick = matches!(self.verb, Verb::Inspect | Verb::Clean);
+        Phase::Ready {
+            at: if may_be_quick { now.max(at_rest + Duration::from_secs(1)) } else { now },
+        }
     }
 
     fn node_is_gone(&self, seen: Seen<'_>) -> Next {

@@ -4,6 +4,7 @@ use super::results;
 use crate::api::NodeResult;
 use crate::engine::{Context, Notice};
 use crate::model::Verb;
+use crate::model::order::Order;
 use crate::model::outcome::{Outcome, Verdict};
 use crate::nodes::fleet::lives;
 use crate::nodes::fleet::machines::LastFailure;
@@ -60,8 +61,10 @@ pub fn row(batch: u64, uuid: &str, context: &Context) -> Option<Row> {
 /// Records how one attempt on the node of `job` has ended.
 pub fn settle(lane: &mut Owners, job: &Job, mut result: NodeResult, context: &mut Context) {
     result.ended = Some(context.now);
-    record(job.verb, &result, context);
-    let verb = lane.batches.get(job.batch).map_or(job.verb, |batch| batch.order.verb);
+    let order = lane.batches.get(job.batch).ok().map(|batch| &batch.order);
+    let procedure = order.filter(|order| order.procedure.is_some());
+    record(job.verb, &procedure.map_or(job.verb.to_string(), Order::name), &result, context);
+    let verb = order.map_or(job.verb, |order| order.verb);
     if result.outcome.is_failure() {
         let failure =
             LastFailure { batch: job.batch, verb, at: context.now, left: job.before.clone() };
@@ -78,14 +81,14 @@ pub fn settle(lane: &mut Owners, job: &Job, mut result: NodeResult, context: &mu
     }
 }
 
-fn record(verb: Verb, result: &NodeResult, context: &mut Context) {
+fn record(verb: Verb, action: &str, result: &NodeResult, context: &mut Context) {
     let NodeResult { node, uuid, outcome, reason, .. } = result;
     let is_as_asked = outcome.is_success() || *outcome == Outcome::Cancelled;
     context.record(Notice {
         subject: node,
         id: uuid.as_deref(),
         event: &outcome.to_string(),
-        detail: format!("{verb}: {reason}"),
+        detail: format!("{action}: {reason}"),
         log: Some(if is_as_asked { log::Level::Info } else { log::Level::Warn }),
         counter: Some(("node_outcomes_total", format!("verb=\"{verb}\",outcome=\"{outcome}\""))),
         ..Notice::default()

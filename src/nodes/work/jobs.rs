@@ -268,7 +268,7 @@ impl JobTable {
         let ids = queue.turn(|id| choose(&self.jobs[id]));
         let now = context.now;
         for id in &ids {
-            self.update(*id, context, |job| job.phase = Phase::Ready { at: now });
+            self.update(*id, context, |job| job.phase = job.first_try(job.accepted, now));
         }
         ids
     }

@@ -115,6 +115,9 @@ fn good_news_is_true_firmware_is_installed_where_it_is_behind_and_counts_once_it
     assert_eq!(images(&site), ["file:///v2", "file:///old-1", "file:///v2"]);
     let hooks = hook_log(&site).into_iter().filter(|(_, node)| node == "node-0000");
     assert_eq!(Vec::from_iter(hooks.map(|(hook, _)| hook)), ["before", "after"]);
+
+    site.ironic.patch("node-0002", "/driver_info/lab_new_firmware", json!({"bios": "2.19"}));
+    site.agent.run("batch resume workers --yes --wait").says("node-0002 succeeded");
 }
 
 #[test]

@@ -407,3 +407,11 @@ fn good_news_is_true_a_service_that_ends_unseen_says_that_an_abort_would_be_hidd
         assert_eq!(verdict.reason.contains("hidden from this login"), has_caveat, "{verb}");
     }
 }
+
+#[test]
+fn an_inspection_is_not_sent_in_the_second_of_the_nodes_last_move() {
+    for (verb, at) in [(Inspect, 8), (Provide, 7)] {
+        let (job, _) = sent(verb, &node(Manageable), lost());
+        assert_eq!(job.first_try(second(7), second(7)), Phase::Ready { at: second(at) });
+    }
+}
