@@ -105,6 +105,7 @@ impl Owners {
             parts: Parts::default(),
             is_trying_hook: false,
             noted_pauses: rows.ids().collect(),
+
             rows,
             tasks: Vec::new(),
             serial: Serial::load(context)?,

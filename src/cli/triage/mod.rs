@@ -185,13 +185,14 @@ fn compare_images(report: &mut Report, direct: &Direct) {
     }
 }
 
-/// `groups` gives the size of each group, and whether a person knows of it.
+/// `groups` gives the size of each group, and whether it is only listed.
 fn headline(noun: &str, total: usize, groups: &[(usize, bool)], report: &Report, out: &Output) {
     let count = |acknowledged: bool| -> usize {
         groups.iter().filter(|(_, known)| *known == acknowledged).map(|(size, _)| size).sum()
     };
-    let known =
-        or_blank((count(true) > 0).then(|| format!(", and a person knows of {}", count(true))));
+    let known = or_blank(
+        (count(true) > 0).then(|| format!(", and {} more listed for information", count(true))),
+    );
     let colour = if count(false) + report.service.len() == 0 { Colour::Green } else { Colour::Red };
     out.coloured(
         colour,
@@ -227,7 +228,7 @@ fn show(report: &Report, now: Time, out: &Output) {
 /// The first line of a group, whose `members` are given in words.
 fn show_heading(members: &str, summary: &str, cause: &str, acknowledged: bool, out: &Output) {
     let (colour, known) =
-        if acknowledged { (Colour::Yellow, ", known") } else { (Colour::Red, "") };
+        if acknowledged { (Colour::Yellow, ", for information") } else { (Colour::Red, "") };
     out.line("");
     out.coloured(colour, format_args!("{members}: {summary} [{cause}{known}]"));
 }

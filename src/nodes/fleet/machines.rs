@@ -34,6 +34,9 @@ pub struct Standing {
     /// The node's `extra` may have a mark that the agent has to remove.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_marked: bool,
+    /// The batch whose mark was written last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub marked_by: Option<u64>,
 }
 
 /// A request that has failed on the node, which has not been mended since.
@@ -60,6 +63,11 @@ pub struct Machines {
 pub fn standing(uuid: &str, context: &Context) -> Standing {
     let stored = context.store.get(Kind::Machine, uuid).inspect_err(|error| log::error!("{error}"));
     stored.unwrap_or_default().unwrap_or_default()
+}
+
+/// After Ironic has refused to remove the mark, no sweep leads to another try.
+pub fn forget_mark(uuid: &str, context: &mut Context) {
+    change(uuid, context, |standing| standing.marked_by = None);
 }
 
 fn change(uuid: &str, context: &mut Context, change: impl FnOnce(&mut Standing)) {
@@ -138,6 +146,13 @@ impl Machines {
 
     pub fn is_marked(&self, uuid: &str) -> bool {
         self.marked.contains_key(uuid)
+    }
+
+    /// Records that the mark of the node's downtime is about to be written.
+    pub fn note_mark(&mut self, uuid: &str, context: &mut Context) {
+        let batch = self.downtime(uuid).map(|downtime| downtime.batch);
+        change(uuid, context, |standing| standing.marked_by = batch);
+        self.set_marked(uuid, true, context);
     }
 
     pub fn set_marked(&mut self, uuid: &str, is_marked: bool, context: &mut Context) {

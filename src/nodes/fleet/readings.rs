@@ -18,7 +18,7 @@ use crate::nodes::owners::{Owners, view};
 use crate::nodes::request::admit::admit;
 use crate::nodes::request::intent::Author;
 use crate::nodes::request::serve;
-use crate::nodes::rollout::{driver, marks};
+use crate::nodes::rollout::driver;
 use crate::nodes::rules::cause;
 use crate::nodes::rules::job::Phase;
 use crate::nodes::rules::watchdog::{NoRestart, Repair};
@@ -94,7 +94,7 @@ fn absorb(lane: &mut Owners, read: &Read, mut reading: Reading, context: &mut Co
     }
     let refused =
         lane.jam.find_refusals(view!(lane), &reading.nodes, lane.restarter.last_restart(), now);
-    marks::note_late_writes(lane, &reading.nodes, context);
+
     let changes = lane.cache.changes(&reading.nodes, read.asked);
     lane.reader.sweep_by(lane.cache.absorb(read, reading, &lane.settings, context));
     for change in changes {

@@ -103,11 +103,16 @@ pub fn make(
     }
     // A request goes on in one batch, and its command waits for no other.
     for entry in &mut entries {
-        if let Decision::Continue(id) = entry.decision
-            && !earlier.covers(id)
-        {
+        let other = match entry.decision {
+            Decision::Continue(id) => Some(id),
+            Decision::Join(job) if earlier != Earlier::None => {
+                view.jobs.get(job).map(|it| it.batch)
+            }
+            _ => None,
+        };
+        if let Some(id) = other.filter(|id| !earlier.covers(*id)) {
             entry.end(Outcome::Refused.because(format!(
-                "it waits in batch {id}, with other nodes; resume or cancel that"
+                "it waits in batch {id}, for the same request; follow, resume or cancel that"
             )));
         }
     }
@@ -117,10 +122,8 @@ pub fn make(
         Earlier::Replaced(_) => None,
         Earlier::None => check_name(view, submission, batch.id).map(|()| None)?,
     };
-    for (entry, why) in entries
-        .iter_mut()
-        .filter(|entry| matches!(entry.decision, Decision::Run(_) | Decision::Join(_)))
-        .zip(wait.iter().cycle())
+    for (entry, why) in
+        entries.iter_mut().filter(|entry| entry.planned().is_some()).zip(wait.iter().cycle())
     {
         entry.end(Outcome::Skipped.because(why));
     }

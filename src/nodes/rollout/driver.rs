@@ -85,11 +85,12 @@ fn begin_turn(lane: &mut Owners, id: u64, context: &mut Context) {
     }
 }
 
-/// After a sweep, each node whose check has failed is checked again.
+/// After a sweep, each node whose check has failed is checked again, and stray marks are looked for.
 pub fn review(lane: &mut Owners, context: &mut Context) {
     for uuid in Vec::from_iter(lane.machines.downtimes().map(|(uuid, _)| uuid.to_owned())) {
         review_failed(lane, &uuid, true, context);
     }
+    marks::note_late_writes(lane, context);
 }
 
 fn review_failed(lane: &mut Owners, uuid: &str, is_sweep: bool, context: &mut Context) {
@@ -281,9 +282,7 @@ fn result(lane: &Owners, job: &Job, mut verdict: Verdict) -> NodeResult {
 
 fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Context) {
     let Some(downtime) = lane.machines.downtime(uuid) else { return };
-    let &Downtime { batch: id, is_cancelled, is_deferred, .. } = downtime;
-    // Firmware that the node has not reported is not installed, so a resume has to install it again.
-    let has_operated = downtime.has_operated && downtime.checks.firmware.is_none();
+    let &Downtime { batch: id, is_cancelled, has_operated, is_deferred, .. } = downtime;
     let hint = downtime.output.last().map(|line| format!(": {line}")).unwrap_or_default();
     let Some(mut row) = ending::row(id, uuid, context) else {
         return lane.rows.remove(id, uuid, context);
@@ -437,7 +436,7 @@ fn start_task(
         tries.running = Some((downtime.stage, now));
     });
     if task == Task::Mark {
-        lane.machines.set_marked(uuid, true, context);
+        lane.machines.note_mark(uuid, context);
     }
     lane.tasks.push(ticket.clone());
     let done = move |end: Result<TaskEnd, Fault>| match end {

@@ -11,6 +11,7 @@ use crate::model::call::CallResult;
 use crate::model::hold::Hold;
 use crate::model::node::Mark;
 use crate::nodes::done::Done;
+use crate::nodes::fleet::machines;
 use crate::nodes::owners::Owners;
 
 /// The work that writes the mark for `downtime`.
@@ -34,16 +35,21 @@ pub fn writing(
     }
 }
 
-/// A write whose answer was lost may arrive after the mark's removal. So a mark of ours that turns up
-/// in a new reading of `nodes`, with no rollout behind it, is removed again.
-pub fn note_late_writes(lane: &mut Owners, nodes: &[Arc<Node>], context: &mut Context) {
-    for node in nodes.iter().filter(|node| node.mark.is_some()) {
-        let is_new = lane.cache.find(&node.uuid).is_none_or(|old| old.node.mark.is_none());
-        let is_explained =
-            lane.machines.is_marked(&node.uuid) || lane.rows.claim(&node.uuid).is_some();
-        if is_new && !is_explained && lane.view().foreign_mark(node).is_none() {
-            lane.machines.set_marked(&node.uuid, true, context);
-        }
+/// A write whose answer was lost may arrive after the mark's removal, so such a mark is removed again.
+/// Any other stays: a state that was restored may not know that the node is drained.
+pub fn note_late_writes(lane: &mut Owners, context: &mut Context) {
+    let is_late = |node: &&Node| {
+        let Some(mark) = node.mark.as_ref().filter(|it| it.agent == lane.machines.agent_id())
+        else {
+            return false;
+        };
+        !lane.machines.is_marked(&node.uuid)
+            && machines::standing(&node.uuid, context).marked_by == Some(mark.batch)
+    };
+    for uuid in
+        Vec::from_iter(lane.cache.marked().filter(is_late).map(|node| Arc::clone(&node.uuid)))
+    {
+        lane.machines.set_marked(&uuid, true, context);
     }
 }
 
@@ -81,6 +87,7 @@ pub fn end_removal(lane: &mut Owners, ticket: &Ticket, result: &CallResult, cont
                 lane.view().name(uuid),
                 Mark::KEY
             );
+            machines::forget_mark(uuid, context);
         }
         _ => lane.cache.unmark(uuid),
     }

@@ -315,8 +315,10 @@ impl<'a> Dispatch<'a> {
         let pool = if job.verb.is_urgent() { PoolKind::NodeWatch } else { PoolKind::Nodes };
         let (ironic, id) = (Arc::clone(&self.lane.ironic), job.id);
         // A rolled-back disk brings back jobs that have run, and a power change does not move the node.
-        let may_have_run =
-            job.verb.is_power() && job.accepted < self.lane.started && job.unclear_calls == 0;
+        let may_have_run = job.verb.is_power()
+            && job.accepted < self.lane.started
+            && job.unclear_calls == 0
+            && !job.is_half_done;
         let asked_at =
             may_have_run.then(|| self.lane.cache.ironic_time(job.accepted) + limits::CLOCK_ERROR);
         let call = move || {

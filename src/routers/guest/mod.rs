@@ -97,6 +97,15 @@ impl GuestClient {
         match &self.driver.driver {
             Driver::Linux(Shell::Command(command)) => self.run(command, script.as_bytes()),
             Driver::Linux(Shell::Ssh(login)) => {
+                // For a key that it cannot read, ssh says only "Permission denied (publickey)".
+                if let Some(key) = &login.key
+                    && let Err(error) = std::fs::File::open(key)
+                {
+                    return Err(Fault::NotSent(format!(
+                        "the agent cannot read its ssh key {}: {error}",
+                        key.display()
+                    )));
+                }
                 let words = ssh::command(login, &self.host_key, &self.expand("{address}")?);
                 process::run(&words, script.as_bytes(), self.driver.timeout)
             }

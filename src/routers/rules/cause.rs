@@ -71,7 +71,7 @@ causes! {
         "Let the router's traffic through the guest's firewall; `nft list ruleset` and `iptables -S FORWARD` show its rules.";
     GATEWAY_SILENT: "gateway_silent", "the WAN's gateway does not answer",
         "Check the gateway itself, and the external network between it and the compute host.";
-    STALE_FLOWS: "stale_flows", "open connections of a floating IP still go to its former host",
+    STALE_FLOWS: "stale_flows", "open connections of a floating IP may still go to its former host",
         "Install conntrack in the guest, so that the agent can end such connections.";
     CONNTRACK_FULL: "conntrack_full", "the connection table of its guest is full",
         "Find the host that opens so many connections, or raise net.netfilter.nf_conntrack_max in the guest.";
@@ -97,7 +97,7 @@ pub fn diagnose(
                 Some(Warning::SilentGateway(_)) => &GATEWAY_SILENT,
                 Some(Warning::ConntrackFull) => &CONNTRACK_FULL,
                 Some(Warning::Firewall(_)) => &FIREWALL,
-                Some(Warning::StaleFlows(..)) => &STALE_FLOWS,
+                Some(Warning::StaleFlows(..) | Warning::HiddenFlows) => &STALE_FLOWS,
                 None if traffic.lacks_forwardings => &ROUTING,
                 None => &PORT_SECURITY,
             });

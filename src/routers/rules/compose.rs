@@ -34,8 +34,8 @@ pub fn compose(inventory: &Inventory, spec: &Router, goal: &Goal) -> Result<Docu
     {
         only.is_wan = true;
     }
-    let external = networks.iter().filter(|network| network.kind == NetworkKind::External);
-    let gateway = external.flat_map(Network::gateways).find(IpAddr::is_ipv4);
+    let mut external = networks.iter().filter(|network| network.kind == NetworkKind::External);
+    let gateway = external.find_map(|network| network.first_gateway);
     networks.sort_by_key(|network| (!network.is_management(), network.slot.clone()));
 
     let id = goal.neutron_router.as_deref();
@@ -115,11 +115,13 @@ fn network(
         Some(wan) => slot.port() == Some(wan),
         None => kind == NetworkKind::External,
     };
-    let (mut addresses, mut subnets) = (Vec::<IpNet>::new(), BTreeMap::new());
+    let (mut addresses, mut subnets, mut first_gateway) =
+        (Vec::<IpNet>::new(), BTreeMap::new(), None);
     for ip in holders.iter().flat_map(|port| &port.fixed_ips) {
         let listed = inventory.subnets.get(&ip.subnet_id).filter(|it| it.network_id == *id);
         let subnet = subnet(listed.ok_or(format!("subnet {} cannot be read", ip.subnet_id))?)?;
         addresses.push(address(&format!("{}/{}", ip.ip_address, subnet.cidr.prefix_len()))?);
+        first_gateway = first_gateway.or(subnet.gateway.filter(IpAddr::is_ipv4));
         subnets.insert(&ip.subnet_id, subnet);
     }
     addresses.sort_by_cached_key(IpNet::to_string);
@@ -140,6 +142,7 @@ fn network(
         mtu: listed.mtu.filter(|mtu| *mtu > 0),
         addresses,
         subnets,
+        first_gateway,
         leases,
         vacant_gateways,
     }))

@@ -51,6 +51,8 @@ pub struct Network {
     pub mtu: Option<u32>,
     pub addresses: Vec<IpNet>,
     pub subnets: Vec<Subnet>,
+    /// The IPv4 gateway that comes first by the order of the port's addresses in Neutron.
+    pub first_gateway: Option<IpAddr>,
     pub leases: Vec<Lease>,
     /// The gateways of its subnets that no port has, and that no route of the subnet goes round.
     pub vacant_gateways: Vec<IpAddr>,

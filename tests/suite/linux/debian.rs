@@ -34,7 +34,7 @@ fn traffic_returns_by_itself_and_never_reaches_the_management_network() {
     office.comes_to_reach(&managed[0], "172.31.0.2");
     let leaks = || [&lan, &wan].map(|host| host.is_seen_as(&managed[0]).is_some());
 
-    let key = lab.cloud.clouds_yaml().with_file_name("etc/ssh_key");
+    let key = &lab.ssh_key;
     let agent = Agent::new(&lab.readme(&guest, &format!("user = 'debian'\nkey = {key:?}")));
     let (ssh, path) = (agent.path("bin/ssh"), std::env::var("PATH").unwrap());
     agent.write(

@@ -14,6 +14,8 @@ pub struct Lab {
     /// Runs the lab's script.
     pub script: Host,
     pub cloud: Cloud,
+    /// It opens every guest.
+    pub ssh_key: PathBuf,
     /// Set if the test has started the lab.
     own: Option<TempDir>,
     hosts: Cell<u32>,
@@ -47,7 +49,13 @@ impl Lab {
         let script =
             Host(vec!["env".into(), format!("LAB_DIR={}", dir.display()), lab_script("guests")]);
         script.run(&["up"]);
-        Self { script, cloud: Cloud::of_lab(dir.join("guests")), own, hosts: Cell::new(0) }
+        Self {
+            script,
+            ssh_key: dir.join("guests/etc/ssh_key"),
+            cloud: Cloud::of_lab(dir.join("guests")),
+            own,
+            hosts: Cell::new(0),
+        }
     }
 
     pub fn within(&self, words: &[&str]) -> Host {

@@ -304,6 +304,7 @@ fn ssh_keeps_to_the_first_host_key_until_the_agent_has_made_a_new_vm() {
     fs::set_permissions(agent.path("bin/ssh"), fs::Permissions::from_mode(0o755)).unwrap();
     let path = format!("{}:{path}", agent.path("bin").display());
     let mut agent = agent.with_env("PATH", &path);
+    agent.run("check").says("cannot read its ssh key");
     make_key(&agent, "key");
     fs::create_dir(agent.path("state")).unwrap();
     let sshd = start_sshd(&site.guest, &agent);

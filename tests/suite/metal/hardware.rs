@@ -60,6 +60,9 @@ fn good_news_is_true_a_new_rack_is_inspected_and_a_firmware_group_ends_on_its_ne
     for (node, health) in [(&nodes[0], "Critical"), (&nodes[1], "Warning")] {
         agent.until(&format!("node show {node}"), |node| node["health"] == health);
     }
-    shown("triage").exits(1).says("[hardware_critical]").says("[hardware_warning]");
+    shown("triage")
+        .exits(1)
+        .says("[hardware_critical]")
+        .says("[hardware_warning, for information]");
     shown("node rebuild node-0000 --dry-run").says("Critical");
 }

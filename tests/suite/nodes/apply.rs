@@ -121,6 +121,24 @@ fn good_news_is_true_firmware_is_installed_where_it_is_behind_and_counts_once_it
 }
 
 #[test]
+fn good_news_is_true_a_canary_that_has_its_new_firmware_and_does_not_answer_stays_failed() {
+    // Only the simulator's BMCs can be told which version to report.
+    if real() {
+        return;
+    }
+    let site = fleet(2);
+    for node in &site.nodes {
+        site.ironic.patch(node, "/driver_info/lab_firmware", json!({"bios": "2.9"}));
+        site.ironic.patch(node, "/driver_info/lab_new_firmware", json!({"bios": "2.19"}));
+    }
+    let group = "all: {nodes: ['node-*'], firmware: {bios: '2.19', runbook: CUSTOM_LAB}, ready: 'tcp://127.0.0.1:1', ready_timeout: 200ms}";
+    site.agent.write("fleet.yaml", group);
+    site.agent.run("apply fleet.yaml --yes --wait").exits(1).says("not ready within");
+    site.agent.run("batch resume all --yes --wait").exits(1).says("not ready within");
+    assert_eq!(site.ironic.node("node-0001")["driver_info"]["lab_firmware"]["bios"], "2.9");
+}
+
+#[test]
 fn a_new_rack_goes_from_enroll_to_available_in_one_command_that_can_be_repeated() {
     let site = fleet(1);
     let new = json!({"name": "node-new", "driver": site.ironic.node("node-0000")["driver"]});

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::Site;
 use super::rollouts::fleet;
-use crate::support::Options;
+use crate::support::{Options, wait_for};
 
 #[test]
 fn good_news_is_true_a_machine_that_another_client_released_unwiped_is_found_and_not_deployed() {
@@ -72,4 +72,21 @@ fn a_machine_that_fails_three_times_needs_attention_until_a_person_knows() {
     agent.run("node reset node-0000").exits(0);
     agent.run("status --check").exits(0);
     assert_eq!(agent.json("node show node-0000")["failures"], 3);
+}
+
+#[test]
+fn accepted_means_finished_a_retirement_switches_the_machine_off_after_a_restart() {
+    let mut site = Site::start(Options { deploy_delay: 2, ..Options::default() }, 1, "");
+    site.agent.run("node deploy node-0000 --wait").exits(0);
+    let mut retiring = site.agent.spawn("node retire node-0000 --undeploy");
+
+    wait_for("the tear-down", || (site.state("node-0000") == "deleting").then_some(()));
+    site.agent.run("pause --wait").exits(0);
+    site.ironic.wait_state("node-0000", "manageable");
+    // A real cleaning switches the power, as this does.
+    site.ironic.call("PUT", "/v1/nodes/node-0000/states/power", json!({"target": "rebooting"}));
+    site.agent.crash();
+    site.agent.run("resume").exits(0);
+    assert!(retiring.wait().unwrap().success());
+    assert_eq!(site.ironic.node("node-0000")["power_state"], "power off");
 }

@@ -477,7 +477,7 @@ fn good_news_is_true_a_repeat_goes_on_in_one_batch_and_says_so_of_the_other_node
         site.agent.run(&format!("node reboot {node} --yes")).exits(0);
     }
     let repeat = site.agent.run("node reboot node-* --yes --json").exits(1).json();
-    assert_eq!(outcomes(&repeat), ["queued", "refused", "skipped"]);
+    assert_eq!(outcomes(&repeat), ["queued", "refused", "refused"]);
 }
 
 #[test]

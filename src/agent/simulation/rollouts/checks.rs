@@ -56,6 +56,7 @@ struct Machine {
     /// The batch whose `before` hook ran last, and whether it has passed.
     drained_by: Option<(u64, bool)>,
     drained_at: Time,
+    was_drained_before: bool,
     /// Its last `after` hook has failed, so the agent has to take it for drained even if it is not.
     has_failed_return: bool,
     /// The batch whose operation was sent last, with that call, if the node has been drained since.
@@ -306,7 +307,13 @@ impl Checks {
         let asked = &self.rollouts[&run.batch].asked;
         let has_soaked =
             has_soaked || asked.undoes.is_some() && !asked.sees_boot() && options.soak.is_none();
-        let canary = others().find(|(node, it)| at_risk.contains(*node) && it.meddled.is_none());
+        // A node that was drained before its turn stays so if it is skipped, and is then no canary.
+        let is_tried = |node: &str, it: &Machine| {
+            !it.was_drained_before || self.rollouts[&run.batch].calls.contains_key(node)
+        };
+        let canary = others().find(|(node, it)| {
+            at_risk.contains(*node) && it.meddled.is_none() && is_tried(node, it)
+        });
         assert!(
             options.canary != Some(1) || has_soaked || canary.is_none(),
             "--canary: {run:?} beside {at_risk:?}"
@@ -318,6 +325,7 @@ impl Checks {
         if !rollout.calls.contains_key(&run.node) {
             rollout.worked.insert(run.node.clone(), machine.worked.clone());
         }
+        machine.was_drained_before = run.was_drained;
         (machine.drained_by, machine.drained_at) = (Some((run.batch, run.has_passed)), run.at);
     }
 

@@ -606,6 +606,8 @@ impl Downtime {
             (Stage::Checking, Some(_))
                 if self.checks.firmware.is_some() && has_time(settings.settle_time) => {}
             (Stage::Checking, Some(error)) if self.checks.firmware.is_some() => {
+                // So a resume installs it again.
+                self.has_operated = false;
                 self.fail(format!("the new firmware is not installed: {error}"), Some(Hook::Check));
             }
 

@@ -42,6 +42,10 @@ pub enum Warning {
         "open connections of the floating IP {0} still go to its former host {1}; the guest has neither conntrack nor python3, so install conntrack there and run `conntrack -D -d {0} -r {1}`"
     )]
     StaleFlows(Ipv4Addr, Ipv4Addr),
+    #[error(
+        "the agent can neither see nor end the connections of a floating IP that moves; install conntrack in the guest"
+    )]
+    HiddenFlows,
 }
 
 /// A guest's NICs, matched with the router's ports.

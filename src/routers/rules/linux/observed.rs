@@ -48,6 +48,7 @@ case $tables in *'inet pointsman'*) nft list table inet pointsman || true ;; esa
 echo '#flows'
 if ! command -v conntrack >/dev/null && ! command -v python3 >/dev/null &&
     nft list table inet pointsman 2>/dev/null | grep -q ' dnat '; then
+    [ -r /proc/net/nf_conntrack ] || echo hidden
     pair='src=\([^ ]*\) dst=\([^ ]*\)'
     sed -n "/TIME_WAIT\|CLOSE/d; s/^ipv4.* $pair .* $pair .*/\2 \3\n\4 \1/p" /proc/net/nf_conntrack 2>/dev/null |
         grep -v '^\(.*\) \1$' | sort -u | head -n 1000
@@ -86,6 +87,8 @@ pub struct Observed {
     /// The outer and the inner address of each open flow that is translated. They are read only in a
     /// guest that has no tool to end a flow.
     pub(super) lasting_flows: Vec<(Ipv4Addr, Ipv4Addr)>,
+    /// The kernel of such a guest does not list them.
+    pub(super) hides_flows: bool,
     /// The `forwarding` files under `/proc/sys` that are on.
     pub(super) forwarding: BTreeSet<String>,
     /// Our nftables table, as `nft` lists it.
@@ -220,6 +223,7 @@ impl Observed {
                 .filter_map(|line| line.parse().ok())
                 .collect(),
             lasting_flows: optional("flows").lines().filter_map(flow).collect(),
+            hides_flows: optional("flows") == "hidden",
             is_conntrack_full: matches!(tracked[..], [count, most] if most > 0 && count >= most - most / 20),
             ..Self::default()
         };

@@ -38,6 +38,7 @@ fn compare(guest: &Guest<'_>) -> Plan {
         ));
     }
     plan.warnings.extend(observed.silent_gateways.iter().copied().map(Warning::SilentGateway));
+    plan.warnings.extend(observed.hides_flows.then_some(Warning::HiddenFlows));
     plan.warnings.extend(observed.is_conntrack_full.then_some(Warning::ConntrackFull));
     plan.warnings
         .extend(firewall::dropped_versions(&observed.ruleset).into_iter().map(Warning::Firewall));

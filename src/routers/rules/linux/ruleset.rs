@@ -38,13 +38,14 @@ pub(super) fn fix(guest: &Guest<'_>, draft: &mut Draft) {
     ruleset.add_filters(guest);
     ruleset.add_nat(guest);
     let text = ruleset.text();
-    if outline(listing) != outline(&text) {
-        let how = if listing.is_empty() { "is missing" } else { "differs" };
-        draft.add(
-            format!("the nftables table `inet pointsman` {how}"),
-            format!("run nft -f - <<'END'\ntable inet pointsman\ndelete table inet pointsman\n{text}END\nstop_if_failed"),
-        );
+    if outline(listing) == outline(&text) {
+        return;
     }
+    let how = if listing.is_empty() { "is missing" } else { "differs" };
+    draft.add(
+        format!("the nftables table `inet pointsman` {how}"),
+        format!("run nft -f - <<'END'\ntable inet pointsman\ndelete table inet pointsman\n{text}END\nstop_if_failed"),
+    );
     // An open flow keeps the translation that it began with.
     let stale = translations(listing).filter(|(comment, ..)| !text.contains(comment));
     for (outer, inner) in BTreeSet::from_iter(stale.map(|(_, outer, inner)| (outer, inner))) {

@@ -74,6 +74,7 @@ fn document(router: &Value) -> Document {
             .into_iter()
             .map(|gateway| Subnet { gateway, ..Subnet::default() })
             .collect(),
+        first_gateway: None,
         leases: Vec::new(),
         vacant_gateways: field(&it["vacant_gateways"]),
     };
@@ -250,6 +251,7 @@ fn ports_are_forwarded_and_the_flows_of_a_floating_ip_that_has_moved_are_forgott
     let warnings = |flows| {
         plan(&json!(["/floating_ips/-", ["192.0.2.20", "10.0.0.8"], "/flows", flows])).warnings
     };
+    assert_eq!(warnings("hidden"), [Warning::HiddenFlows]);
     assert_eq!(warnings("192.0.2.20 10.0.0.8\n192.0.2.9 10.0.0.7"), []);
     assert_eq!(
         warnings("192.0.2.20 10.0.0.7"),
