@@ -2,7 +2,7 @@
 """100 deploys on real Ironic, by openstacksdk, by pointsman and by a client that only sends: sdk.py [BINARY]
 
 Each gets a new Ironic of its own, whose log counts the requests. The agent's figures cover its whole
-life, start included. Each figure is the median of three runs. It builds the release binary unless it is given one.
+life, start included. Each figure is the median of five runs. It builds the release binary unless it is given one.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from support import ROOT, Pointsman, free_port, memory, running
 LAB = ROOT / "tests/lab"
 NODES = [f"node-{number:04}" for number in range(100)]
 CONCURRENCY, WORKERS, DELAY = 25, 40, 3
-RUNS, TRIES = 3, 3
+RUNS, TRIES = 5, 3
 REQUEST = re.compile(r" - (?:GET|PUT|POST|PATCH|DELETE) /")
 
 
@@ -119,7 +119,6 @@ def main():
     least = statistics.median(least_wall_time() for _ in range(RUNS))
     ours = statistics.median(agent.wall for _, agent, _ in runs)
     print(f"\nThe least possible wall time is {least:.1f} s, and the agent takes {ours / least:.2f} times that.")
-
 
 
 if __name__ == "__main__":
