@@ -773,7 +773,7 @@ impl Job {
     pub fn first_try(&self, at_rest: Time, now: Time) -> Phase {
         let may_be_quick = matches!(self.verb, Verb::Inspect | Verb::Clean);
         Phase::Ready {
-            at: if may_be_quick { now.max(at_rest + Duration::from_secs(1)) } else { now },
+            at: if may_be_quick { now.max(at_rest.min(now) + Duration::from_secs(1)) } else { now },
         }
     }
 

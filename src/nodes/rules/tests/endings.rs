@@ -413,5 +413,10 @@ fn an_inspection_is_not_sent_in_the_second_of_the_nodes_last_move() {
     for (verb, at) in [(Inspect, 8), (Provide, 7)] {
         let (job, _) = sent(verb, &node(Manageable), lost());
         assert_eq!(job.first_try(second(7), second(7)), Phase::Ready { at: second(at) });
+        assert_eq!(
+            job.first_try(second(99), second(7)),
+            Phase::Ready { at: second(at) },
+            "a clock was set back"
+        );
     }
 }
