@@ -1,7 +1,6 @@
 //! Real Nova, Neutron, libvirt and Linux guests: `tests/lab/guests`. Each test starts a lab of its
 //! own, unless `POINTSMAN_GUESTS_DIR` is the `LAB_DIR` of a running one.
 
-use std::cell::Cell;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
@@ -18,7 +17,6 @@ pub struct Lab {
     pub ssh_key: PathBuf,
     /// Set if the test has started the lab.
     own: Option<TempDir>,
-    hosts: Cell<u32>,
 }
 
 /// A VM with a management port alone.
@@ -54,7 +52,6 @@ impl Lab {
             ssh_key: dir.join("guests/etc/ssh_key"),
             cloud: Cloud::of_lab(dir.join("guests")),
             own,
-            hosts: Cell::new(0),
         }
     }
 
@@ -122,10 +119,7 @@ impl Lab {
 
     /// A new host on the network, with its addresses, IPv4 first.
     pub fn host(&self, network: &str) -> (Host, Vec<String>) {
-        let name = format!(
-            "h{:08x}",
-            self.hosts.replace(self.hosts.get() + 1) + (std::process::id() << 4)
-        );
+        let name = format!("h{network:.8}");
         let printed = self.script.run(&["host", "add", &name, network]);
         let mut addresses: Vec<String> = printed.lines().map(Into::into).collect();
         addresses.sort_by_key(|address| address.contains(':'));
