@@ -84,6 +84,13 @@ fn describe(event: &Event) -> Vec<String> {
         or_blank(project.as_ref().map(|id| format!(" {word} project {id}")))
     };
     vec![match event {
+        // An adoption between two readings looks the same.
+        Event::Deployed { image: None, batch: None, project } => {
+            format!(
+                "deployed or adopted{} by another client; its image was not seen",
+                of("for", project)
+            )
+        }
         Event::Deployed { image, batch, project } => {
             let by = batch.map_or("another client".into(), |id| format!("batch {id}"));
             format!(

@@ -273,6 +273,11 @@ impl Checks {
 
         let machine = &self.machines[&run.node];
         let others = || self.machines.iter().filter(|(node, _)| **node != run.node);
+        // A node that was drained before its turn stays so if it is skipped, and is then no longer this rollout's.
+        let is_tried = |node: &str, it: &Machine| {
+            let mut calls = self.rollouts[&run.batch].calls.get(node).into_iter().flatten();
+            !it.was_drained_before || calls.any(|call| world.calls[*call].at >= it.drained_at)
+        };
         let rack = |node: &str| &site::machine(world, node).fields["extra"]["rack"];
         let was_serving = !run.was_drained
             && !machine.has_failed_return
@@ -297,8 +302,9 @@ impl Checks {
             let is_own = |it: &Machine| {
                 it.drained_by.is_some_and(|(id, _)| id == run.batch) && it.meddled.is_none()
             };
-            let own = others()
-                .filter(|(node, it)| at_risk.contains(*node) && is_drained(node, it) && is_own(it));
+            let own = others().filter(|(node, it)| {
+                at_risk.contains(*node) && is_drained(node, it) && is_own(it) && is_tried(node, it)
+            });
             assert!(Some(own.count()) < options.parallel, "--parallel: {run:?} beside {at_risk:?}");
         }
         let has_soaked =
@@ -307,10 +313,6 @@ impl Checks {
         let asked = &self.rollouts[&run.batch].asked;
         let has_soaked =
             has_soaked || asked.undoes.is_some() && !asked.sees_boot() && options.soak.is_none();
-        // A node that was drained before its turn stays so if it is skipped, and is then no canary.
-        let is_tried = |node: &str, it: &Machine| {
-            !it.was_drained_before || self.rollouts[&run.batch].calls.contains_key(node)
-        };
         let canary = others().find(|(node, it)| {
             at_risk.contains(*node) && it.meddled.is_none() && is_tried(node, it)
         });
