@@ -39,9 +39,10 @@ def by_ansible(url, racks, folder):
          "until": "node.json.provision_state == 'active'"},
     ]
     play = {"hosts": "all", "connection": "local", "gather_facts": False, "serial": list(map(len, waves)), "tasks": tasks}
+    play["vars"] = {"ansible_python_interpreter": "{{ ansible_playbook_python }}"}
     Path(folder, "play.yml").write_text(json.dumps([play]))
     command = [LAB / "clients", "ansible-playbook", "-i", "hosts", "--forks", str(len(racks)), "play.yml"]
-    settings = {"ANSIBLE_PIPELINING": "1", "ANSIBLE_PYTHON_INTERPRETER": "auto_silent", "LC_ALL": "C.UTF-8"}
+    settings = {"ANSIBLE_PIPELINING": "1", "LC_ALL": "C.UTF-8"}
     return timed(command, cwd=folder, env=os.environ | settings)
 
 
