@@ -20,9 +20,14 @@ pub struct PollSchedule {
 impl PollSchedule {
     /// `first_end` is when the first job is likely to end, if that can be foreseen.
     pub fn next(&self, first_end: Option<Time>, interval: Duration) -> Time {
-        let shortest = interval - self.saved.min(interval / 2);
-        let gap = first_end.map(|end| (end - self.last).clamp(shortest, LONGEST_GAP * interval));
-        self.last + gap.unwrap_or(interval)
+        let Some(end) = first_end else { return self.last + interval };
+        // The estimate comes from polls, which see an end late. One poll a little before it lets
+        // the estimate come down to the real time.
+        let (left, lead) = (end - self.last, interval / 4);
+        let gap = if left > lead { left - lead } else { left };
+        let shortest = if left.is_zero() { interval / 2 } else { lead };
+        let affordable = interval.saturating_sub(self.saved).max(shortest);
+        self.last + gap.clamp(affordable, LONGEST_GAP * interval)
     }
 
     pub fn polled(&mut self, interval: Duration, now: Time) {
@@ -44,7 +49,21 @@ mod tests {
             schedule.polled(second, schedule.next(end, second));
             (schedule.last - start).as_secs_f32()
         });
-        assert_eq!(times, [3., 6., 7., 7.5, 8., 8.5, 9., 9.5, 10., 10.5, 11., 12.]);
+        assert_eq!(times, [3., 6., 6.75, 7., 7.5, 8., 8.5, 9., 9.5, 10., 11., 12.]);
         assert_eq!(schedule.next(None, second), start + 13 * second);
+    }
+
+    #[test]
+    fn an_estimate_that_is_too_late_comes_down_to_the_real_time() {
+        let (second, real) = (Duration::from_secs(1), Duration::from_millis(5100));
+        let (mut schedule, mut took) = (PollSchedule::default(), 6 * second);
+        for _ in 0..5 {
+            let began = schedule.last;
+            while schedule.last < began + real {
+                schedule.polled(second, schedule.next(Some(began + took), second));
+            }
+            took = schedule.last - began;
+        }
+        assert_eq!(took, Duration::from_millis(5250));
     }
 }
