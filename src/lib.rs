@@ -45,7 +45,6 @@
 mod agent;
 mod api;
 mod bounds;
-
 mod cli;
 mod config;
 mod control;
@@ -57,18 +56,14 @@ mod engine;
 #[doc(hidden)]
 pub mod fuzz;
 mod gate;
-
 mod http;
 mod limits;
 mod model;
 mod nodes;
 mod notify;
 mod openstack;
-
 mod process;
-
 mod routers;
-
 mod sim;
 mod store;
 mod sync;

@@ -105,7 +105,6 @@ impl Owners {
             parts: Parts::default(),
             is_trying_hook: false,
             noted_pauses: rows.ids().collect(),
-
             rows,
             tasks: Vec::new(),
             serial: Serial::load(context)?,

@@ -89,7 +89,6 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
             planned.note_progress(&fetch(client, id)?);
         }
         report.groups.push(planned);
-
         runs.push(run);
     }
     let client = match backend {

@@ -156,7 +156,6 @@ impl Lives {
         &mut self,
         Change { old, new }: &Change,
         ours: Option<(&Job, &Order)>,
-
         erasure: Erasure,
         settings: &config::Nodes,
         context: &mut Context,

@@ -610,7 +610,6 @@ impl Downtime {
                 self.has_operated = false;
                 self.fail(format!("the new firmware is not installed: {error}"), Some(Hook::Check));
             }
-
             (Stage::Checking, None) => self.note_proof(),
             (Stage::Checking, Some(_))
                 if has_time(hook_timeout(self.checks.hooks.as_deref(), settings)) => {}
@@ -660,7 +659,6 @@ impl Downtime {
                 self.checks = self.checks.without_expectations();
             }
             self.left = node.into();
-
             self.has_operated = false;
             self.note_disturbance();
         }
