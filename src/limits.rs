@@ -8,10 +8,12 @@ pub const RESPONSE_BYTES: u64 = 16 << 20;
 /// Bytes in one file of settings or credentials. 10,000 routers take about 1 MiB.
 pub const FILE_BYTES: u64 = 8 << 20;
 
-/// Bytes that a YAML file may take in memory with its aliases written out. A cloud takes 2 KiB.
+/// Bytes that a `clouds.yaml` may take in memory with its aliases written out. One cloud takes 2
+/// KiB.
 pub const YAML_BYTES: usize = 4 << 20;
 
-/// Levels of nesting in a YAML file. A region's own password lies seven deep.
+/// Levels of nesting in a `clouds.yaml`. The deepest real key, a password under a region, is at
+/// seven.
 pub const YAML_DEPTH: usize = 32;
 
 /// Bytes in one TOML file, and in memory once it is parsed. That allows about 18,000 routers in a file.
@@ -70,8 +72,8 @@ pub const REFUSED_LOGIN_PAUSE: (Duration, Duration) =
 /// Items asked for in one page of a listing, which is also the most that the services give.
 pub const PAGE_ITEMS: usize = 1000;
 
-/// Routers that a sweep lines up for a first reading. The next sweep finds the rest again. In the
-/// simulation, two routers have to be enough to reach it.
+/// Routers that one sweep queues for a first reading; the next sweep finds the rest. Tests use 1,
+/// so that two routers reach the limit.
 pub const ROUTER_BACKLOG: usize = if cfg!(test) { 1 } else { 400 };
 
 /// Items in one page from Nova or Neutron, whose items take 2 KiB. A sweep holds one page at a time.
@@ -95,8 +97,8 @@ pub const LISTING_TIME: Duration = Duration::from_secs(600);
 /// Ids in one Neutron filter. Front ends refuse request lines above 8 KiB, which is 173 ids.
 pub const FILTER_IDS: usize = 100;
 
-/// The fewest nodes that a poll lists. It shows other clients' work, and in a small fleet it spares
-/// every other read.
+/// The fewest nodes that a poll lists. The list shows other clients' work, and covers a small fleet
+/// whole. It also bounds some reads of single nodes.
 pub const POLL_NODES: usize = 100;
 
 /// Characters that are kept of an error from the cloud or a command.
@@ -116,7 +118,8 @@ pub const PREFLIGHTS_AT_ONCE: usize = 2;
 pub const PREFLIGHT_TIME: Duration = Duration::from_secs(300);
 /// By how much the agent may misjudge Ironic's clock, which it learns in whole seconds.
 pub const CLOCK_ERROR: Duration = Duration::from_secs(2);
-/// The nodes that are read one by one where the list of a rollout's groups lacks them.
+/// Nodes that may be missing from the listing of a rollout's groups, and are then read one by one.
+/// With more, the listing counts as failed.
 pub const UNLISTED_NODES: usize = 100;
 
 /// Nodes in one page of a listing with fields of any size.
@@ -141,7 +144,7 @@ pub const CHECKSUM_FILE_BYTES: u64 = 4 << 20;
 pub const SECRET_URL_AGE: Duration = Duration::from_hours(7 * 24);
 /// The time between two searches for such addresses.
 pub const TIDYING_INTERVAL: Duration = Duration::from_hours(1);
-/// How long the way back to a former image is kept for a node that Ironic no longer lists.
+/// How long a node's former image is kept for `batch undo`, if Ironic no longer lists the node.
 pub const UNLISTED_MACHINE_AGE: Duration = Duration::from_hours(30 * 24);
 
 /// The newest events of a node's history that are searched for its error.
@@ -150,7 +153,8 @@ pub const HISTORY_EVENTS: usize = 20;
 /// The longest wait before a refused call or a failed reading is tried again.
 pub const RETRY_DELAY: Duration = Duration::from_secs(15);
 
-/// Calls with an unclear result, each proved lost by a reading, before a step is given up.
+/// How often a call may be lost (no clear answer, and a reading shows no effect) before its step is
+/// given up.
 pub const UNCLEAR_CALLS: u32 = 5;
 
 /// Aborts that may wait, and that may be at the conductor. They bypass the queue and the cap,
@@ -158,8 +162,8 @@ pub const UNCLEAR_CALLS: u32 = 5;
 pub const ABORTS_QUEUED: usize = 1024;
 pub const ABORTS_IN_FLIGHT: usize = 2;
 
-/// Power changes, and the gate's tear-downs, that may run at a conductor whose cap is filled by
-/// nodes that only wait.
+/// Power changes that may run above a conductor's cap while it is filled by nodes that only wait.
+/// The gate's tear-downs get as many, or a quarter of the cap if that is more.
 pub const PRIORITY_SHARE: usize = 2;
 
 /// Batches that are remembered, and their results. Those with work left always are.
@@ -261,10 +265,11 @@ pub const LONGEST_DURATION: Duration = Duration::from_secs(366 * 86_400);
 /// How long the command waits for the agent, which may have to read a whole fleet first.
 pub const ANSWER_WAIT: Duration = Duration::from_secs(LISTING_TIME.as_secs() + 60);
 
-/// Meanwhile the agent gives a sign of life this often. With none for [`CONTROL_TIMEOUT`], it is frozen.
+/// How often the agent sends a waiting command a heartbeat. After [`CONTROL_TIMEOUT`] without one,
+/// the command takes the agent for frozen.
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// How long one turn of the thread that owns the state may take before those signs stop.
+/// How long one turn of the thread that owns the state may take before heartbeats stop.
 pub const LONGEST_TURN: Duration = Duration::from_secs(15);
 
 /// How long `--wait` keeps trying to reach an agent that is down, as during a restart.
@@ -340,14 +345,15 @@ pub const ETCD_TIMEOUT: Duration = Duration::from_secs(5);
 /// Records in one transaction. etcd allows 128 operations by default.
 pub const ETCD_WRITES: usize = 100;
 
-/// How long a sweep vouches for the fleet: until a second one is overdue.
+/// How long a sweep's data counts as current: two intervals, and a margin.
 pub fn sweep_validity(sweep_interval: Duration) -> Duration {
     2 * sweep_interval + FRESH_ANSWER_WAIT
 }
 
 /// The most nodes that an advised command spells out. More are selected with `triage --names`.
 pub const NAMES_IN_COMMAND: usize = 50;
-/// A receiver hears of a group's further members once in this many of its `delay`s.
+/// A receiver is told of further nodes or routers with a known cause at most once in this many of
+/// its `delay`s.
 pub const DELAYS_BETWEEN_NEWCOMERS: u32 = 12;
 
 /// The events that one machine's record keeps. Older ones are dropped.
@@ -356,9 +362,9 @@ pub const LIFE_EVENTS: usize = 200;
 pub const DELETED_MACHINES: usize = 10_000;
 /// The steps, and the disks, that are recorded for one cleaning.
 pub const RECORDED_ITEMS: usize = 128;
-/// The shortest and the longest time between two looks at the cleanings under way.
+/// The shortest and the longest time between two polls of the cleanings under way.
 pub const CLEANING_LOOKS: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(10));
-/// The nodes for which one such look makes requests of their own.
+/// How many newly cleaning nodes, and how many newly deployed ones, one such poll reads one by one.
 pub const NODES_PER_LOOK: usize = 8;
 /// The available nodes whose history one sweep reads, to learn whether they were wiped.
 pub const HISTORIES_PER_SWEEP: usize = 100;
@@ -366,7 +372,8 @@ pub const HISTORIES_PER_SWEEP: usize = 100;
 pub const SURVEY_THREADS: usize = 4;
 pub const SURVEY_NODES: usize = 128;
 
-/// How often the mark of a node that is locked is tried, before its rollout goes on without it.
+/// Tries to write the out-of-service mark in a locked node's `extra`, before its rollout goes on
+/// without it.
 pub const MARK_TRIES: u32 = 5;
 /// How long after its "not now" a `before` hook is asked again.
 pub const DEFERRAL: Duration = Duration::from_secs(20);

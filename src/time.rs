@@ -20,7 +20,7 @@ impl Time {
         Self::default() + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
     }
 
-    /// This moment on another clock, which reads `to` when this one reads `from`.
+    /// Converts this moment to another clock, given that `from` on this clock is `to` on that one.
     pub(crate) fn shifted(self, from: Self, to: Self) -> Self {
         Self(self.0.saturating_add(to.0).saturating_sub(from.0))
     }

@@ -47,7 +47,8 @@ impl Page {
     }
 }
 
-/// One sample for each of `causes`: its findings of the kinds that count.
+/// One sample for each of `causes`: the number of findings with that cause whose kind passes
+/// `counts`.
 fn by_cause(
     status: &Status,
     causes: impl Iterator<Item = &'static str>,

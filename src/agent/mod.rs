@@ -180,8 +180,8 @@ impl Agent {
         self.configure(config, clients).map_err(|error| error.to_string())
     }
 
-    /// Starts what can start, commits, and answers. The steps are safe to run: whatever they may
-    /// change is on disk.
+    /// Lets the lanes decide, commits, and sends the replies that waited for the commit. The steps
+    /// that it returns are safe to run: the intent of each change is already on disk.
     pub fn advance(&mut self, now: Time) -> Vec<Step> {
         self.context.tick(now);
         self.context.wake = None;
@@ -262,7 +262,7 @@ impl Agent {
         pools
     }
 
-    /// The same for the settings that are in force.
+    /// The threads that each pool needs under the settings that are in force.
     pub fn pools(&self) -> &BTreeMap<PoolKind, usize> {
         &self.pools
     }
@@ -296,7 +296,7 @@ impl Agent {
                 .map_err(Into::into),
             Request::Pause => return self.pause(requester),
             Request::Resume => return self.resume(requester),
-            // This follows the `Event::Reload` that has the settings.
+            // The reloader sends this right after `Event::Reload`, to learn how that went.
             Request::Reload => {
                 let (event, detail) = match &self.reload_error {
                     Some(error) => ("reload_refused", error.clone()),
@@ -329,7 +329,8 @@ impl Agent {
         requester.answer(answer);
     }
 
-    /// A second pause takes the place of the first only if it gives a reason.
+    /// Pauses the agent. If it is paused already, the stored user, time and reason are replaced
+    /// only if this request gives a reason.
     fn pause(&mut self, requester: Requester) {
         let was_paused = self.is_paused();
         let is_own_pause = match self.pass_to_group(true) {
@@ -442,7 +443,8 @@ impl Agent {
         if let Some(routers) = &self.routers {
             routers.report(&mut status);
         }
-        // The lanes report their planned changes in one way, for a dry run and for a pause.
+        // The lanes put each planned change in `would_change`. Outside a dry run it is a pause that
+        // stops these changes, so they are shown as `held_back`.
         if !dry_run {
             status.held_back = std::mem::take(&mut status.would_change);
         }

@@ -46,9 +46,9 @@ pub struct Submission {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Parts {
-    /// A number that the command has drawn.
+    /// A random number, chosen by the command, that ties the parts to their submission.
     pub key: u64,
-    /// The targets that those parts had.
+    /// How many targets the earlier parts held in total.
     pub targets: usize,
 }
 
@@ -115,7 +115,7 @@ pub struct Results {
     /// For a `resume`: the nodes that it lets start.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lets_go: Option<usize>,
-    /// The request repeats that of `batch`, which has not ended, so that goes on.
+    /// The request repeats that of `batch`, which is still open, so no new batch was made.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_continued: bool,
     /// Why a group of `apply` starts nothing until a person acts, with the commands for that.
@@ -155,13 +155,13 @@ pub struct NodeResult {
     /// The last lines of its hooks.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub output: Vec<String>,
-    /// In the plan of `apply`: how the node stands, whether or not anything can be done for it.
+    /// In the plan of `apply`: whether the node is up to date, even if it is left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub currency: Option<Currency>,
     /// For `undeploy` and `provide`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub erasure: Option<Erasure>,
-    /// The machine that the result is about. A request that follows from the result is for that one.
+    /// The node's state at this result. A follow-up request sends it back as [`Target::shown`].
     #[serde(skip_serializing_if = "Option::is_none")]
     pub snapshot: Option<Snapshot>,
 }
@@ -240,9 +240,9 @@ pub struct BatchReport {
     /// What a rollout's open nodes are doing or waiting for.
     pub waits: Vec<Wait>,
     pub pending: usize,
-    /// Those of them that go on even in a pause.
+    /// How many of the `pending` nodes continue even while the batch is paused.
     pub under_way: usize,
-    /// For a rollout, once a node has succeeded.
+    /// The estimated time left. Only a rollout has one, once a node has succeeded.
     pub seconds_left: Option<u64>,
     pub counts: BTreeMap<Outcome, usize>,
     pub results: Vec<NodeResult>,

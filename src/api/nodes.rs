@@ -122,13 +122,13 @@ impl Filter {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NodeReport {
-    /// With the admission mark applied.
+    /// The node as it is shown: with accepted work, it may already have that work's state.
     #[serde(flatten)]
     pub node: Node,
     pub job: Option<JobReport>,
     pub trouble: Option<String>,
     pub cause: Option<String>,
-    /// It is read for `node show`, and for a node that is unwell.
+    /// The node's step in Ironic. It is read only for `node show`, and for a node that is unwell.
     pub step: Option<String>,
     pub read_at: Time,
     #[serde(flatten)]
@@ -148,7 +148,7 @@ pub struct MachineReport {
     pub bios: Option<String>,
     pub bmc: Option<String>,
     pub serial: Option<String>,
-    /// Its own, in the last thirty days.
+    /// The failures in the last thirty days that count against the machine.
     pub failures: Option<usize>,
 }
 

@@ -71,7 +71,7 @@ pub struct RouterReport {
     /// `None` without a guest driver, or while the guest is silent.
     pub macs_seen_by_guest: Option<Vec<String>>,
     pub unmanaged_ports: Vec<String>,
-    /// Names that stand for nothing, for several things, or for another router's.
+    /// Why configured names did not resolve: not found, ambiguous, or claimed by another router.
     pub unresolved: Vec<String>,
     pub unapproved_detaches: Vec<String>,
     pub not_escalated: Option<String>,

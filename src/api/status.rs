@@ -24,11 +24,11 @@ pub struct Status {
     pub stopping: bool,
     /// What needs a person.
     pub attention: Vec<Finding>,
-    /// Batches that have failed lately. They are news: what needs a person is their nodes.
+    /// Batches that have failed lately, for information. Their failed nodes are in `attention`.
     pub failed_batches: Vec<Finding>,
-    /// In a pause, what `resume` will let go. In the answer to `resume`, what it has let go.
+    /// In a pause, the changes that `resume` will start. In its answer, those that it has released.
     pub held_back: Vec<Finding>,
-    /// What is wrong, and a person knows of.
+    /// Problems that an operator has acknowledged.
     pub acknowledged: Vec<Finding>,
     /// In a dry run, what going live would change.
     pub would_change: Vec<Finding>,

@@ -102,8 +102,8 @@ impl Budget {
         self.cooldown_until = None;
     }
 
-    /// Starts a new round because the goal has changed. It works once in the length of a cooldown,
-    /// so a goal that flaps can double the rate of repairs and no more.
+    /// Ends a running cooldown because the goal has changed. It has no effect again until that
+    /// cooldown would have ended, so a goal that flaps can at most double the rate of repairs.
     pub(crate) fn new_goal(&mut self, now: Time) {
         if self.cooling(now).is_some() && self.shortened_until.is_none_or(|until| until <= now) {
             self.shortened_until = self.cooldown_until;

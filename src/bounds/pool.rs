@@ -64,8 +64,9 @@ impl<T> Queue<T> {
         self.receiver.try_recv().ok()
     }
 
-    /// Receives the jobs in order, and takes each or sends it back. Those that stay keep their order.
-    /// It ends early only if nothing has been sent back, so taking from the front is cheap.
+    /// Shows `choose` each job in order, and returns those that it takes. The others are sent back
+    /// into the channel and keep their order. `TakeLast` ends the pass early only if no job has
+    /// been sent back, as the order would otherwise change.
     pub(crate) fn turn(&mut self, mut choose: impl FnMut(&T) -> Choice) -> Vec<T> {
         let mut taken = Vec::new();
         let mut is_done = false;
@@ -84,7 +85,7 @@ impl<T> Queue<T> {
         taken
     }
 
-    /// Takes out the jobs that are wanted, in one turn.
+    /// Removes and returns the jobs for which `is_wanted` is true.
     pub(crate) fn pick(&mut self, mut is_wanted: impl FnMut(&T) -> bool) -> Vec<T> {
         self.turn(|job| if is_wanted(job) { Choice::Take } else { Choice::Leave })
     }

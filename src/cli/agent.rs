@@ -145,7 +145,8 @@ fn check(client: &Client, out: &Output) -> Result<(), Failure> {
     Err(Failure::Failed(status.headline()))
 }
 
-/// What is missing is said on standard error, so that the JSON stays a list of entries.
+/// Prints the entries. The note that older ones were left out goes to standard error, so that the
+/// JSON stays a plain list.
 fn history(excerpt: &Excerpt, since: Option<Time>, out: &Output) {
     out.report(excerpt.entries.as_slice(), |entries| report::history(out, entries));
     let shown = excerpt.entries.len();

@@ -99,7 +99,7 @@ impl Batch {
         self.ask(client, |id| NodeRequest::Batch { id, from: 0, pending: true })
     }
 
-    /// Without its results.
+    /// Fetches the batch without its per-node results.
     fn outline(&self, client: &Client) -> Result<BatchReport, Failure> {
         self.ask(client, |id| NodeRequest::Batch { id, from: u64::MAX, pending: false })
     }
@@ -220,7 +220,7 @@ fn label(batch: &BatchReport) -> String {
     format!("{}{}", batch.id, or_blank(batch.name.as_ref().map(|name| format!(" ({name})"))))
 }
 
-/// Prints the batch, with `nodes` between its heading and its sum.
+/// Prints the batch's heading, then whatever `nodes` prints, then the counts of outcomes.
 fn print(mut batch: BatchReport, nodes: fn(&BatchReport, &Output), out: &Output) {
     batch.results.iter_mut().for_each(NodeResult::make_public);
     out.report(&batch, |batch| {

@@ -1,4 +1,5 @@
-//! `pointsman check`: one sweep of a dry-run agent, and what it was run with.
+//! `pointsman check`: runs one sweep of a dry-run agent, and reports settings, endpoints and
+//! errors.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -59,14 +59,15 @@ pub struct Direct {
     /// The configuration with its routers alone, if it has any.
     routers: Option<Config>,
     pub ironic: Option<Arc<Ironic>>,
-    /// An operator who has no configuration has no agent to run `pointsman node` commands.
+    /// The program that advice names: `pointsman`, or `baremetal` if there is no configuration.
     pub tool: Tool,
-    /// What limits its answers.
+    /// Warnings for the user: about the configuration, or that the stored state is unreadable.
     pub notes: Vec<String>,
 }
 
 impl Direct {
-    /// It starts from a copy of the state: the configuration's if that exists, and otherwise the user's.
+    /// Starts from a copy of the state in the configured `state_dir`, or else of the state in the
+    /// user's own folder for this cloud.
     pub fn new(Login { mut config, tool, env }: Login, examine: Examine) -> Result<Self, Failure> {
         let routers =
             config.routers.is_some().then(|| Config { nodes: None, gate: None, ..config.clone() });
@@ -75,7 +76,8 @@ impl Direct {
             let settings = Arc::make_mut(settings);
             settings.examines_on_request = examine == Examine::OnRequest;
             settings.watchdog.confirm_after = CONFIRM_AFTER.min(settings.watchdog.confirm_after);
-            // Nobody looks again later, so a claim is reported however new it is.
+            // This process ends soon, so it reports a claim at once instead of after
+            // `claim_timeout`.
             settings.watchdog.claim_timeout = Duration::ZERO;
         }
         let clients = Clients::connect(&config, Arc::default())?;
@@ -163,8 +165,8 @@ impl Direct {
     }
 }
 
-/// The agent's stored state, for a dry run. Whoever may not read it still learns what the cloud and the
-/// guests show, and gets a warning.
+/// A copy of the agent's stored state, for a dry run. If the state cannot be read, this adds a
+/// warning and returns an empty store.
 pub fn copy_of_state(config: &Config, warnings: &mut Vec<String>) -> Result<Store, Failure> {
     match Store::scratch_copy(&config.paths.state_dir) {
         Ok(store) => Ok(store),
@@ -199,14 +201,14 @@ pub fn run_until_idle(agent: &mut Agent, now: Time) {
     }
 }
 
-/// The agent hands out no more steps than its pools have threads.
+/// Runs `steps` in parallel, one thread each. The agent's pool sizes bound their number.
 fn run_side_by_side(steps: Vec<Step>) -> Vec<Event> {
     let count = steps.len();
     let steps = Mutex::new(steps);
     let next = || lock(&steps).pop();
     let work = || std::iter::from_fn(next).map(Step::run).collect::<Vec<Event>>();
     thread::scope(|scope| {
-        // Where threads are short, those that there are take the other steps too.
+        // If a thread cannot be started, the running ones take its steps.
         let others: Vec<_> = (1..count)
             .map_while(|_| thread::Builder::new().spawn_scoped(scope, work).ok())
             .collect();

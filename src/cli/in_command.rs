@@ -21,9 +21,9 @@ use crate::text::some_of;
 /// What a command needs of an agent.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
-    /// It has to run for as long as the command's work does, so another command's will not do.
+    /// The command starts work, so it needs its own agent: another command's could exit first.
     Work,
-    /// It has to have read the fleet.
+    /// The command needs an agent that has read the fleet.
     Status,
     Answer,
 }
@@ -49,7 +49,7 @@ pub fn run(
     std::os::unix::fs::DirBuilderExt::mode(std::fs::DirBuilder::new().recursive(true), 0o700)
         .create(&state_dir)
         .map_err(unusable)?;
-    // A socket's path has a low limit, which the folder's own may exceed.
+    // A socket's path may have only 107 bytes, so the folder is reached through its descriptor.
     let folder = File::open(&state_dir).map_err(unusable)?;
     let socket = format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd()).into();
     let client = Client { socket, origin, is_in_command: false };

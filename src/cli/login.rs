@@ -12,7 +12,7 @@ use crate::text::redact::without_secrets;
 
 pub struct Login {
     pub config: Config,
-    /// An operator who has no configuration has no agent to run `pointsman node` commands.
+    /// The program that advice names: `pointsman`, or `baremetal` if there is no configuration.
     pub tool: Tool,
     pub env: Env,
 }

@@ -116,7 +116,7 @@ pub fn main() -> ExitCode {
     if let Some(folder) = std::env::var_os("POINTSMAN_WRITE_MANUAL") {
         return manual::write(Path::new(&folder));
     }
-    // A core would hold passwords. Lowering a limit cannot fail.
+    // Disables core dumps, which would contain passwords. Lowering a limit cannot fail.
     let _ = nix::sys::resource::setrlimit(nix::sys::resource::Resource::RLIMIT_CORE, 0, 0);
     let cli = parse_arguments();
     let out = Output::new(cli.json);
@@ -138,7 +138,7 @@ fn parse_arguments() -> Cli {
         let mut joined = words.clone();
         let number = joined.remove(at + 1).to_string_lossy().into_owned();
         joined[at] = format!("--wait={number}").into();
-        // Otherwise the command needs the number: it is a batch, or the name of a router.
+        // If this does not parse, the number is an argument: a batch, or the name of a router.
         if let Ok(cli) = Cli::try_parse_from(joined) {
             return Cli { wait_number: Some(number), ..cli };
         }

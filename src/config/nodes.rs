@@ -32,7 +32,7 @@ pub struct ConductorSettings {
     pub max_concurrent_deploy: usize,
     pub max_concurrent_clean: usize,
     automated_clean: AutomatedCleaning,
-    /// It sends a login of its own to image servers.
+    /// The conductor logs in to image servers (`image_server_auth_strategy`).
     pub has_image_login: bool,
     ramdisk_heartbeat_timeout: Duration,
 }
@@ -207,7 +207,7 @@ impl Watchdog {
 }
 
 impl Nodes {
-    /// Until Ironic has been read, this is the newest.
+    /// The release of Ironic. Until Ironic has been read, the newest is assumed.
     pub fn release(&self) -> Release {
         self.offered.map_or(Release::NEWEST, Release::from).running(self.series)
     }
@@ -311,7 +311,8 @@ impl Nodes {
             warnings.extend(conf.warnings.iter().cloned());
         }
         self.resolve_scope()?;
-        // Other variables are likely the routers', but only Ironic takes HTTP basic.
+        // `OS_*` variables are usually meant for the routers. They are taken for Ironic only if
+        // they describe HTTP basic, which only Ironic accepts, and name no other endpoint.
         let variable = |name: &str| logins.env.get(name).map(|value| value.trim_end_matches('/'));
         let address = self.endpoint.clone().or_else(|| conf.as_ref()?.api_url());
         let is_ours = variable("OS_ENDPOINT").is_none_or(|endpoint| {

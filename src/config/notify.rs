@@ -36,7 +36,8 @@ impl std::fmt::Display for Topic {
 pub struct Notify {
     /// Stands for the receiver in reports, since its address is a secret.
     pub name: String,
-    /// Otherwise its name is only its place in the file, which says nothing about who it is.
+    /// Whether `name` was configured. If not, it is `notify-N`, which changes with the file's
+    /// order.
     pub is_named: bool,
     pub destination: Destination,
     pub kinds: BTreeSet<Topic>,

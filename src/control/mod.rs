@@ -1,5 +1,5 @@
 //! The Unix socket between the command and the agent: one line of JSON each way, then it closes.
-//! Spaces before the answer are signs of life.
+//! While it works, the agent sends spaces as a heartbeat.
 
 mod origin;
 mod pulse;
@@ -75,7 +75,7 @@ impl Client {
     }
 }
 
-/// Ends the wait for an agent that gives signs of life and no answer.
+/// A reader that times out after `ANSWER_WAIT`, even if heartbeats keep arriving.
 struct Patience<'a> {
     stream: &'a UnixStream,
     began: Instant,

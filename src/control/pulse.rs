@@ -1,4 +1,4 @@
-//! Signs of life for a client that waits, by which it tells a slow answer from a frozen agent.
+//! The heartbeat by which a waiting client tells a slow answer from a frozen agent.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -27,7 +27,8 @@ impl Pulse {
         lock(&self.0).is_some_and(|began| began.elapsed() > LONGEST_TURN)
     }
 
-    /// Waits for `answer`, and keeps the client waiting unless that thread hangs.
+    /// Waits for `answer`, and sends the client heartbeats unless the thread that owns the state
+    /// hangs.
     pub(super) fn wait_for<T>(&self, answer: &Receiver<T>, client: &UnixStream) -> Option<T> {
         loop {
             match answer.recv_timeout(HEARTBEAT) {

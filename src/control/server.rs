@@ -58,7 +58,8 @@ impl Listener {
                     stream.and_then(|stream| serve_client(stream, client_guard, link.clone()))
                 {
                     log::warn!("control socket: {error}");
-                    // Descriptors have run out, which takes a moment to change.
+                    // Most likely descriptors have run out. The pause keeps this loop from
+                    // spinning.
                     thread::sleep(Duration::from_millis(100));
                 }
             }
@@ -142,13 +143,15 @@ fn answer(stream: &Arc<UnixStream>, link: &Link) -> Answer {
         Failure::Failed(format!("the agent cannot identify the calling user: {error}"))
     })?;
     let reason = origin.reason.as_deref().map(one_line);
-    // A client that has given up on a frozen agent has told its user that the command failed.
+    // Drops the request if the client has already timed out: its user was told that the command
+    // failed.
     pulse::beat(stream).map_err(|_| Failure::Failed("the client has gone".into()))?;
     if matches!(request, Request::Reload) {
         return thread::scope(|scope| {
             let (_reloading, ended) = crossbeam_channel::bounded::<()>(0);
             let keep_waiting = move || link.pulse.wait_for(&ended, stream);
-            // A reload that is quick needs no such thread.
+            // Sends heartbeats during the reload. If no thread can be started, a quick reload still
+            // works.
             let _ = thread::Builder::new().spawn_scoped(scope, keep_waiting);
             (link.reload)(user, reason)
         });

@@ -33,7 +33,8 @@ pub struct Login {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Proof {
-    /// The dashboard's download has no password. Such a file loads, with a warning.
+    /// The password is optional, since the clouds.yaml from Horizon has none. It loads with a
+    /// warning.
     Password(Owned, Option<Secret>),
     Token(Secret),
     /// An application credential's id, or its name and its user.

@@ -166,7 +166,7 @@ impl Settings {
         found.map(|(key, value)| parse(value).map_err(|why| self.wrong(key, why))).transpose()
     }
 
-    /// Refuses a value that ends as a line from Windows does. No login could work with it.
+    /// Refuses a value that ends in a carriage return, left by a file with CRLF line ends.
     pub fn check_line_ends(&self) -> Result<(), Error> {
         match self.values.iter().find(|(_, (value, _))| value.ends_with('\r')) {
             Some((key, _)) => Err(self.wrong(key, CARRIAGE_RETURN)),

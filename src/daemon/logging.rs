@@ -29,7 +29,8 @@ pub fn start(level: LevelFilter) {
     let _ = log::set_boxed_logger(Box::new(Logger { inner, window }));
 }
 
-/// systemd names the journal's stream, which may not be the one that a child still writes to.
+/// Whether stderr is the journal. A child process inherits `JOURNAL_STREAM` even if its stderr is
+/// redirected, so the variable is compared with stderr's device and inode.
 fn is_journal() -> bool {
     let Ok(stderr) = nix::sys::stat::fstat(std::io::stderr()) else { return false };
     std::env::var("JOURNAL_STREAM") == Ok(format!("{}:{}", stderr.st_dev, stderr.st_ino))

@@ -9,7 +9,8 @@ use crate::bounds::pool::Pool;
 use crate::config::Config;
 use crate::engine::PoolKind;
 
-/// Threads that a start leaves for the listeners and the signals.
+/// Threads that are held back while the pools start, so that the listeners and the signal handler
+/// can still get theirs.
 const SPARE: usize = 4;
 
 const ADVICE: &str = "lower `workers`, or raise the limit on tasks (TasksMax, pids.max, ulimit -u)";
@@ -19,7 +20,8 @@ const ADVICE: &str = "lower `workers`, or raise the limit on tasks (TasksMax, pi
 pub struct Pools(BTreeMap<(PoolKind, usize), Pool>);
 
 impl Pools {
-    /// Starts the pools, and halves `workers` until they fit. If it had to, it says so.
+    /// Starts the pools, and halves `workers` until the host allows that many threads. Also returns
+    /// a message for the operator if `workers` was lowered.
     pub fn start(config: &mut Config) -> Result<(Self, Option<String>), String> {
         let spare = Pool::new("spare", SPARE).map_err(shortage)?;
         let mut pools = Self::default();
@@ -32,7 +34,7 @@ impl Pools {
         Ok((pools, notice))
     }
 
-    /// Starts those that `config` needs beside the ones that run: all of them, or none.
+    /// Starts the pools that `config` needs and that do not run yet: all of them, or none.
     pub fn add_for(&mut self, config: &Config) -> Result<(), String> {
         let mut added = BTreeMap::new();
         for (kind, size) in Agent::pools_for(config) {
@@ -51,7 +53,7 @@ impl Pools {
         Ok(())
     }
 
-    /// A pool that is no longer needed finishes its steps first.
+    /// Drops the pools that are not in `needed`. Their threads end after their current steps.
     pub fn keep_only(&mut self, needed: &BTreeMap<PoolKind, usize>) {
         self.0.retain(|(kind, size), _| needed.get(kind) == Some(size));
     }
@@ -65,7 +67,8 @@ fn shortage(error: io::Error) -> String {
     format!("the host does not allow the threads that the settings need ({error}); {ADVICE}")
 }
 
-/// Returns the most that a lane now has. `None` if each is down to one already.
+/// Caps each lane's `workers` at half of the largest value, and returns that cap. `None` if each
+/// lane is down to one worker already.
 fn halve_workers(config: &mut Config) -> Option<usize> {
     let mut lanes = Vec::new();
     if let Some((nodes, _)) = &mut config.nodes {

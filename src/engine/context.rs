@@ -72,7 +72,8 @@ impl Context {
         self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
     }
 
-    /// Why nothing may be changed. A pause comes last, since some work may go on in it.
+    /// The first reason why nothing may be changed. A pause is listed last so that it never hides
+    /// another hold, since some work may continue during a pause.
     pub fn held(&self) -> Option<Hold> {
         self.holds().next()
     }
@@ -118,7 +119,8 @@ impl Context {
         Self::new(Store::in_memory().unwrap(), false, 0, Time::default()).unwrap()
     }
 
-    /// The next commit then tells whether the disk is full, or was only too full for that admission.
+    /// Records that an admission could not be stored. It also queues a small write, so the next
+    /// commit shows whether all writes fail or only that large one did.
     pub fn note_failed_admission(&mut self, error: String) {
         log::error!("{error}");
         self.admission_error = Some(error);

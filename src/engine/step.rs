@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::model::call::{CallResult, Fault};
 
-/// A set of threads. The watch pools read, so that a full lane never blinds the agent.
+/// Names a thread pool. Polls and sweeps run in the watch pools, so they continue while all of a
+/// lane's workers are busy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PoolKind {
     Nodes,

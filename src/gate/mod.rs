@@ -293,8 +293,8 @@ impl Gate {
             None if work.collection == "drivers" => "/v1/drivers".into(),
             None => format!("/v1/{}?limit=1", work.collection),
         };
-        // A call goes deep into the stack, and a thread keeps each page that it has touched for as long
-        // as it waits. So a short-lived thread makes this one.
+        // An HTTP call touches many stack pages, which would stay resident while this thread waits
+        // in line. So a short-lived thread makes the call.
         let read = || self.upstream.get(&connection, &path, &headers);
         let answer = thread::scope(|scope| {
             thread::Builder::new().spawn_scoped(scope, read).ok()?.join().ok()
@@ -357,7 +357,7 @@ impl Gate {
                 );
             }
         };
-        // A slow reader may keep a long answer waiting, and should do that on disk.
+        // A long answer is spooled to disk, so that a slow client does not keep it in memory.
         if bytes.len() > limits::GATE_ANSWER_MEMORY_BYTES {
             match self.spooler.fill(bytes.as_slice()) {
                 Ok(Spool::Large(file)) => {

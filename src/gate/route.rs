@@ -42,7 +42,7 @@ const RAMDISK_POSTS: [&str; 2] = ["heartbeat", "continue_inspection"];
 const BMC_CALLS: [&str; 3] = ["management", "vendor_passthru", "vmedia"];
 const CONDUCTOR_READS: [&str; 2] = ["validate", "console"];
 
-/// `target` is what the request's body says.
+/// Classifies a request. `target` is the `target` field of its JSON body, if it has one.
 pub fn route(method: &Method, uri: &Uri, target: Option<&str>) -> Route {
     let path = percent_decode_str(uri.path()).decode_utf8_lossy();
     let mut words: Vec<&str> = path.split('/').filter(|word| !word.is_empty()).collect();

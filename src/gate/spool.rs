@@ -44,7 +44,8 @@ impl Spooler {
         let file = tempfile::tempfile_in(&self.folder)?;
         file.set_permissions(Permissions::from_mode(0o600))?;
         let mut temp_file = TempFile { file, size: 0, room: Arc::clone(&self.room) };
-        // With a buffer of its own to use, `copy` puts none on the stack of a thread that will wait.
+        // `io::copy` uses a `BufWriter`'s heap buffer. Otherwise it would put one on the stack,
+        // which stays resident while the caller waits in line.
         let mut writer = BufWriter::with_capacity(32 << 10, &mut temp_file);
         io::copy(&mut start.chain(source), &mut writer).and_then(|_| writer.flush())?;
         drop(writer);

@@ -38,7 +38,8 @@ const PUBLIC_ROOT_AGE: Duration = Duration::from_secs(60);
 pub struct Upstream {
     /// Used only to look up Ironic's address. No request of a caller goes through it.
     catalog_session: Session,
-    /// Its answer is kept, so that callers never depend on the agent's own login.
+    /// Ironic's address, looked up once, so that callers do not depend on the agent's login after
+    /// that.
     root: OnceLock<String>,
     /// It trusts what the agent trusts, and lacks the agent's client certificate.
     client: Client,
@@ -133,7 +134,8 @@ impl Upstream {
         }
     }
 
-    /// If Ironic does not tell, its last answer stands, so that no link leads past the gate.
+    /// The root that Ironic puts in its links. If it cannot be read, the last known one is used, so
+    /// that links are still rewritten to the gate.
     fn public_root(&self, connection: &Permit<'_>) -> Option<String> {
         let known = lock(&self.public_root).clone();
         if let Some((root, since)) = &known

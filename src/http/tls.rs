@@ -84,7 +84,7 @@ fn host_roots() -> Result<RootCerts, String> {
 
 /// What a server needs to prove who it is.
 pub fn server(cert: &Path, key: &Path) -> Result<Arc<rustls::ServerConfig>, String> {
-    // For its messages, which name the file that is wrong.
+    // Called only to check the pair: its errors name the file that is wrong.
     identity(cert, key)?;
     let key =
         PrivateKeyDer::from_pem_slice(read(key)?.as_bytes()).map_err(|error| error.to_string())?;

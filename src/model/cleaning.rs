@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::{Node, State};
 use crate::time::Time;
 
-/// A node that comes straight from a cleaning has moved within this of the cleaning's end.
+/// A node whose last state change is this close to the end of a cleaning has not moved since.
 const SAME_MOMENT: Duration = Duration::from_secs(5);
 
-/// A later cleaning can raise the claim, and only a new tenant lowers it.
+/// How well a machine's disks are known to be erased, from worst to best. A later cleaning can
+/// raise the level, and only a new tenant lowers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Cleaning {
@@ -58,7 +59,7 @@ pub struct Witness {
     /// The last time at which a tenant is known to have had the machine.
     pub tenant: Option<Time>,
     pub project: Option<Arc<str>>,
-    /// What has held since that time, with no gap in the watch.
+    /// The level of cleaning, and since when it has held. A gap in the agent's readings clears it.
     pub claim: Option<(Cleaning, Time)>,
 }
 
@@ -67,12 +68,12 @@ pub struct Witness {
 #[serde(default)]
 pub struct Watched {
     pub began: Time,
-    /// `None` if it ended before the agent saw them.
+    /// The names of the clean steps. `None` if the cleaning ended before the agent read them.
     pub steps: Option<Vec<String>>,
     pub ramdisk: Option<String>,
     /// The disks that the settings let the ramdisk pass over, in words.
     pub skipped: Vec<String>,
-    /// The ramdisk was told to overwrite with no pass, so only a secure erase had any effect.
+    /// The ramdisk was set to make zero overwrite passes, so only a secure erase had any effect.
     pub has_no_pass: bool,
     /// The disks that were known at inspection. Nothing shows which of them the ramdisk saw.
     pub disks: Vec<Disk>,
@@ -89,7 +90,7 @@ pub struct Disk {
 }
 
 impl Cleaning {
-    /// Both `traces` and `witness` may know nothing.
+    /// Judges the node by Ironic's `traces` and the agent's own `witness`. Either may be empty.
     pub fn of(node: &Node, traces: Traces, witness: Option<&Witness>) -> Self {
         let Witness { tenant, claim, .. } = witness.cloned().unwrap_or_default();
         let last_cleaning = traces.cleaning_began.max(traces.cleaning_ended);
@@ -111,7 +112,8 @@ impl Cleaning {
         let ended = traces.cleaning_ended.filter(|ended| Some(*ended) >= deployed.max(tenant));
         match ended {
             None if deployed > last_cleaning || has_failed => Self::NotWiped,
-            // After a later move, a tenant may have been adopted, which leaves no trace.
+            // If the node has moved since the cleaning, it may have been adopted with a tenant's
+            // system on it. Adoption leaves no trace, so the result is then unknown.
             Some(ended)
                 if !has_failed && node.provision_updated_at <= Some(ended + SAME_MOMENT) =>
             {

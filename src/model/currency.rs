@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Each has its reason in words. Of several, the greatest decides for the node.
+/// Whether a node is up to date, with the reason in words. When several parts of a node are
+/// compared, the variant that is declared last wins.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(tag = "state", content = "reason", rename_all = "snake_case")]
 pub enum Currency {

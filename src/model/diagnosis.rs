@@ -54,7 +54,7 @@ pub enum Tool {
 pub struct Group {
     pub cause: String,
     pub summary: String,
-    /// A person knows of it, so it fails no check.
+    /// A person has acknowledged these nodes, so they do not count as needing attention.
     pub acknowledged: bool,
     pub nodes: Vec<String>,
     pub states: BTreeMap<String, usize>,

@@ -10,7 +10,7 @@ pub enum Hold {
     StoreFailing,
     #[error("the lease cannot be renewed")]
     LeaseFailing,
-    /// A call of the lease's last holder may still be under way.
+    /// This agent has just got the lease, and a call by the previous holder may still be running.
     #[error("the agent is taking over")]
     TakingOver,
     #[error("the agent is paused")]

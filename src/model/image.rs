@@ -42,7 +42,8 @@ const DERIVED: [&str; 7] = [
 /// The values to write to `instance_info`. `None` removes the key.
 pub type Changes = BTreeMap<String, Option<Value>>;
 
-/// Anyone may write anything to it, so the values have no type. They may be signed URLs.
+/// A node's `instance_info`. Any client may write any JSON there, so the values are untyped. They
+/// may be signed URLs, so `Debug` prints only the keys.
 #[derive(Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct InstanceInfo(pub Map<String, Value>);
 
@@ -70,7 +71,7 @@ impl fmt::Debug for InstanceInfo {
 
 /// The other keys, such as `root_gb`, `root_device` and `capabilities`, describe the machine.
 pub fn describes_image(key: &str) -> bool {
-    // That one says how this site's nodes fetch any image.
+    // `image_download_source` is a setting of the site, and stays the same for every image.
     key.starts_with("image_") && key != "image_download_source" || OTHER_IMAGE_KEYS.contains(&key)
 }
 
@@ -97,9 +98,10 @@ impl InstanceInfo {
         self.text("image_os_hash_value").or(self.text("image_checksum"))
     }
 
-    /// The same image with its checksum in the keys that every ramdisk reads rightly. That of OpenStack
-    /// 2023.1 takes `image_checksum` for an MD5, and finds out after it has written the disk. `sum` is what
-    /// a checksum file has said. With `pins`, it takes the place of the file's address.
+    /// Moves the checksum into the keys that every ramdisk reads correctly. The ramdisk of
+    /// OpenStack 2023.1 assumes that `image_checksum` is an MD5, and fails only after it has
+    /// written the disk. `sum` is the value read from a checksum file. If `pins` is set, it
+    /// replaces the file's URL.
     pub fn for_any_ramdisk(mut self, sum: Option<&str>, pins: bool) -> Self {
         let Some(given) = self.checksum() else { return self };
         let value = Value::from(sum.filter(|_| pins).unwrap_or(given));
@@ -127,7 +129,8 @@ impl InstanceInfo {
         self
     }
 
-    /// By what was given, by the length of the sum, or by the name of the checksum file.
+    /// The checksum's algorithm: `image_os_hash_algo` if that is set, or else a guess from the
+    /// length of the sum or the name of the checksum file.
     pub fn hash_algorithm(&self, sum: Option<&str>) -> Option<&str> {
         let checksum = sum.or(self.checksum())?;
         let name = checksum.split('?').next()?.rsplit('/').next()?.to_lowercase();
@@ -189,8 +192,9 @@ impl InstanceInfo {
         shown.is_some_and(|shown| as_text(shown) == as_text(value))
     }
 
-    /// What makes this record say `wanted`, in which null removes a key. A new image leaves no key of
-    /// the old one, whoever wrote it.
+    /// The changes that apply `wanted` to this record. A null in `wanted` removes the key. If
+    /// `wanted` names an image, every key that describes the old image is removed, whoever wrote
+    /// it.
     pub fn changes_to(&self, wanted: &Self) -> Changes {
         let has_checksum = CHECKSUMS.iter().any(|key| wanted.0.contains_key(*key));
         let is_stale = |key: &str| match key {

@@ -21,7 +21,7 @@ pub struct Life {
     pub name: String,
     /// Oldest first.
     pub events: VecDeque<Entry>,
-    /// The node when it was last seen at rest.
+    /// The node's provision state and `provision_updated_at` when it was last seen at rest.
     state: State,
     moved_at: Option<Time>,
 }
@@ -36,7 +36,7 @@ pub struct Entry {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
 pub enum Event {
-    /// `image` is `None` until it has been read, and `batch` if another client asked.
+    /// `image` is `None` until it has been read. `batch` is `None` if another client deployed.
     Deployed {
         image: Option<String>,
         batch: Option<u64>,
@@ -99,7 +99,7 @@ pub struct Passage {
     /// The project that had it before.
     pub project: Option<Arc<str>>,
     pub is_cleaning_off: bool,
-    /// The cleaning that has just ended, with what held before it.
+    /// The cleaning that has just ended, and the level of cleaning that the machine had before it.
     pub cleaning: Option<(Cleaning, Watched)>,
 }
 
@@ -237,7 +237,7 @@ impl Life {
         last.flatten()
     }
 
-    /// The same, if that deploy has ended after `time`.
+    /// Like [`Self::seen_image`], but only if that deploy ended after `time`.
     pub fn image_deployed_after(&self, time: Time) -> Option<&str> {
         let is_later =
             |entry: &Entry| entry.at > time && matches!(entry.event, Event::Deployed { .. });
@@ -247,7 +247,7 @@ impl Life {
     /// What `node` runs. `recorded` is the image that Ironic's record names.
     pub fn image(&self, node: &Node, recorded: Option<&str>) -> (Option<String>, ImageEvidence) {
         use State::*;
-        // Until a deploy has succeeded, the record is only a wish.
+        // Until a deploy has succeeded, the record names the requested image, not the running one.
         let is_wish =
             matches!(node.provision_state, Deploying | DeployWait | DeployHold | DeployFailed);
         match (self.seen_image(), recorded) {

@@ -25,7 +25,8 @@ pub struct Node {
     pub provision_state: State,
     pub target_provision_state: Option<State>,
     pub provision_updated_at: Option<Time>,
-    /// When the record was last written. It is kept only where it dates a lock or a claim.
+    /// Ironic's `updated_at`. It is kept only for a node that is locked while at rest, or claimed
+    /// while available, to tell how long that has lasted.
     #[serde(skip_serializing)]
     pub updated_at: Option<Time>,
     pub driver: Option<Arc<str>>,
@@ -54,7 +55,8 @@ pub struct Node {
     pub resource_class: Option<Arc<str>>,
     pub conductor_group: Option<Arc<str>>,
     pub shard: Option<Arc<str>>,
-    /// The hash ring's choice. No list has it, so it is asked for apart, and then `is_placed` is set.
+    /// The conductor that Ironic's hash ring gives the node. Listings lack this field, so it is
+    /// looked up separately, which sets `is_placed`.
     pub conductor: Option<Arc<str>>,
     #[serde(skip)]
     pub is_placed: bool,
@@ -66,7 +68,8 @@ pub struct Node {
     pub health: Option<Arc<str>>,
     #[serde(default, rename = "extra", deserialize_with = "mark_in_extra", skip_serializing)]
     pub mark: Option<Box<Mark>>,
-    /// A sweep reads these for an available node, once for each time that it becomes so.
+    /// Times of the last deploy and cleaning. A sweep reads them once each time that the node
+    /// becomes available.
     #[serde(skip)]
     pub traces: Option<Box<Traces>>,
 }

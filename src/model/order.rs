@@ -21,7 +21,8 @@ pub struct Order {
     pub power_timeout: Option<u32>,
     /// Act even on a node that an instance or an allocation has claimed.
     pub override_owner: bool,
-    // An order's JSON is its fingerprint, so a field that is not used is left out.
+    // An order's fingerprint is a hash of its JSON. These fields are left out when unset, so that
+    // the stored fingerprints of orders that do not use them still match.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub maintenance_reason: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,7 +1,8 @@
 //! What differs between the releases of Ironic.
 //!
-//! The API's version is a lower bound: with `pin_release_version`, a newer conductor offers an older
-//! version. So where no answer tells, each row takes the choice that does no harm on newer code.
+//! The API version is only a lower bound on the release: with `pin_release_version`, a newer
+//! conductor offers an older version. So where Ironic's answers do not show whether it has a
+//! feature, the agent uses the behaviour that is also safe on a newer release.
 
 use std::fmt;
 use std::str::FromStr;
@@ -102,7 +103,8 @@ pub struct Series(pub u32);
 pub struct Release {
     /// The newest microversion that the API offers.
     api: u32,
-    /// The same for the conductor's code, as far as that is known.
+    /// The newest microversion of the release that the conductors run. It equals `api` unless the
+    /// operator has named the release.
     code: u32,
 }
 
@@ -159,7 +161,7 @@ impl Release {
         let lacking = FEATURES
             .iter()
             .filter(move |(feature, _, words)| !self.has(*feature) && !words.is_empty());
-        // Without servicing, its way back is not missed.
+        // A release that has no servicing does not need the features that recover from one.
         let matters = move |feature| {
             self.has(Service) || !matches!(feature, ServiceRecovery | AbortOfService)
         };
@@ -177,7 +179,7 @@ impl Release {
         ))
     }
 
-    /// `Ok` if this release takes a `verb` that the newest takes in `state`.
+    /// `Ok` if this release accepts `verb` in `state`. It assumes that the newest release does.
     pub fn takes(self, verb: Verb, state: &State) -> Result<(), String> {
         let since = match (verb, state) {
             (Verb::Abort, State::ServiceFailed) if !self.has(AbortOfService) => {

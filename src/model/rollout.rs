@@ -11,7 +11,8 @@ use super::window::Window;
 use crate::text::redact::without_secrets;
 use crate::time::format_duration;
 
-/// With none of these set, a batch is a rollout only by default.
+/// The rollout flags of a request. If none is set, a batch is still a rollout when it rebuilds or
+/// services more than one node that is in service.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
@@ -51,7 +52,7 @@ pub struct Circumstances<'a> {
     pub has_check_hook: bool,
     /// An undo returns to images that have worked, so nobody has to look at its canary.
     pub is_undo: bool,
-    /// The agent's settings of these names.
+    /// The `[nodes]` settings `ready` and `boot_time`.
     pub ready: Option<&'a Ready>,
     pub boot_time: Duration,
 }
@@ -133,7 +134,7 @@ impl Options {
         if needs_look {
             self.canary = self.canary.max(Some(1));
         }
-        // `--max-failures` has a slow start of its own, in place of the canary.
+        // `--max-failures` already starts with few nodes, so it gets no default canary.
         if self.soak.is_some() || self.pause_after_canary || is_careful && max_failures.is_none() {
             self.canary.get_or_insert(1);
         }

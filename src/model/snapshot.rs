@@ -15,7 +15,7 @@ pub struct Snapshot {
     #[serde(rename = "owner")]
     claim: Option<String>,
     pub was_refused: bool,
-    /// `None` in a job that was stored without them.
+    /// The node's owner and lessee. `None` in a stored job that lacks this field.
     projects: Option<Projects>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     maintenance_reason: Option<Box<str>>,
@@ -41,12 +41,14 @@ impl From<&Node> for Snapshot {
 }
 
 impl Snapshot {
-    /// Whether the node's time stamp is another, for whatever reason.
+    /// Whether the node's `provision_updated_at` has changed, for whatever reason.
     pub fn is_touched(&self, node: &Node) -> bool {
         node.provision_updated_at != self.moved_at
     }
 
-    /// Ironic also moves the time stamp for a ramdisk's heartbeat, and when it rolls a refusal back.
+    /// Whether the node has changed state, or left it and come back. A new time stamp does not
+    /// count after a refusal or during a wait: Ironic also renews it on a rollback and on each
+    /// heartbeat.
     pub fn has_moved(&self, node: &Node) -> bool {
         node.provision_state != self.state
             || self.is_touched(node) && !node.was_refused() && !self.state.is_waiting()
@@ -68,7 +70,7 @@ impl Snapshot {
         }
     }
 
-    /// The same owners, in the state that a `later` snapshot shows.
+    /// This snapshot, with the state and time stamp of `later`. Its claim and projects are kept.
     pub fn moved_as(self, later: &Self) -> Self {
         Self { state: later.state.clone(), moved_at: later.moved_at, ..self }
     }
@@ -85,8 +87,9 @@ impl Snapshot {
         self.change_of_hands(node)
     }
 
-    /// The same for the node of a job that has failed. If it was stuck then, it may since have been
-    /// moved to that operation's failed state, by a restart of its conductor or by an abort.
+    /// Like [`Self::change`], for the node of a job that has failed. A node that was stuck may
+    /// since have gone to the operation's failed state, by a conductor restart or an abort. That is
+    /// no change.
     pub fn change_since_failure(&self, node: &Node) -> Option<String> {
         if self.state.fails_into(&node.provision_state) {
             self.change_of_hands(node)

@@ -91,7 +91,7 @@ impl State {
         )
     }
 
-    /// The node waits for its ramdisk, and holds neither.
+    /// The node waits for its ramdisk. No conductor holds a lock or a worker for it.
     pub fn is_waiting(&self) -> bool {
         use State::*;
         matches!(self, DeployWait | CleanWait | InspectWait | RescueWait | ServiceWait)

@@ -48,7 +48,8 @@ impl Verb {
         matches!(self, Deploy | Rebuild | Service | Unrescue | Reboot | PowerOn)
     }
 
-    /// Whether it goes round the queue, the cap and a pause. These are how an operator takes over.
+    /// Whether the verb bypasses the ordinary queue, the cap and the agent's pause. An operator
+    /// needs these verbs to intervene when everything else is held up.
     pub fn is_urgent(self) -> bool {
         self == Abort || self.is_maintenance()
     }

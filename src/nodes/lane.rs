@@ -27,8 +27,8 @@ use crate::{config, limits, store};
 
 pub struct Nodes(Owners);
 
-/// One each for the sweep, the poll, the look at cleanings, an abort and the conductor's restart, and
-/// those for examinations and preflights.
+/// The threads of `PoolKind::NodeWatch`: one each for the sweep, the poll, the look at cleanings,
+/// an urgent job and the conductor's restart, plus those for examinations and preflights.
 const WATCH_THREADS: usize = 5 + limits::EXAMINATIONS_AT_ONCE + limits::PREFLIGHTS_AT_ONCE;
 
 impl Nodes {
@@ -145,7 +145,8 @@ impl Nodes {
             ));
         }
         let view = lane.view();
-        // A rollout that waits for a neighbour which is coming back has to see it come.
+        // Keep polling while a rollout runs, so that it notices when a node that holds it up is
+        // back.
         let is_running = |id| Progress::of(view, id).is_some_and(|it| it.state() == State::Running);
         let has_work = view.has_work(context.held())
             || context.held().is_none() && lane.rows.ids().any(is_running);
@@ -240,7 +241,8 @@ impl Nodes {
         }
     }
 
-    /// After a pause, the conductor may be another release.
+    /// Renegotiates the API version and reads the fleet again, since Ironic may have been upgraded
+    /// during a pause or a restart of the conductor.
     pub fn resume(&mut self, context: &mut Context) {
         let lane = &mut self.0;
         lane.ironic.forget_version();

@@ -64,7 +64,8 @@ pub struct Owners {
     pub restarter: Restarter,
 }
 
-/// [`Owners::view`], for where another owner is changed meanwhile. The method would borrow them all.
+/// Like [`Owners::view`], but it borrows field by field, so that an owner outside the view can be
+/// changed at the same time.
 macro_rules! view {
     ($lane:expr) => {
         $crate::nodes::view::View {

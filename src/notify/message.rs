@@ -11,13 +11,13 @@ pub enum Style {
     Chat,
 }
 
-/// Text from outside, made so that it is shown as it is and calls nobody.
+/// Escapes untrusted text, so that a chat shows it literally and it mentions no user or channel.
 pub fn quote(text: &str, style: Style) -> String {
     let text = printable(text);
     match style {
         Style::Plain => text,
-        // Both leave markup alone in a code span, but Slack still reads `<...>` there. A space of
-        // no width keeps `@channel` from being a mention.
+        // Slack and Mattermost ignore markup in a code span, but Slack still parses `<...>` there.
+        // A zero-width space keeps `@channel` from being a mention.
         Style::Chat => {
             let escaped = text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
             format!("`{}`", escaped.replace('`', "'").replace('@', "@\u{200b}"))

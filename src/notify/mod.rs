@@ -30,7 +30,7 @@ pub struct Done {
     result: Result<(), Undelivered>,
 }
 
-/// One receiver, and how far it has been told.
+/// One receiver, with what it has been sent and the state of its deliveries.
 struct Feed {
     receiver: Arc<Receiver>,
     ledger: Ledger,
@@ -45,13 +45,15 @@ struct Feed {
 pub struct Notifier {
     feeds: BTreeMap<String, Feed>,
     observer: Observer,
-    /// Says how long the node lane needs to see a fault.
+    /// The watchdog's settings, which say how long the node lane needs to confirm a fault.
     watchdog: Watchdog,
     next_review: Time,
 }
 
 impl Notifier {
-    /// A receiver keeps its ledger for as long as it keeps its name or, with none, its destination. A dry run has no receivers.
+    /// Replaces the receivers. A ledger is stored under its receiver's name, or under a digest of
+    /// the destination if it has no name, and is deleted when no receiver matches. A dry run has no
+    /// receivers.
     pub fn configure(
         &mut self,
         config: &Config,
@@ -65,7 +67,8 @@ impl Notifier {
         let earlier = std::mem::take(&mut self.feeds);
         for receiver in receivers {
             let name = ledger_key(&receiver.settings, context);
-            // Format 2 has an unnamed receiver's ledger under its place in the file.
+            // Store format 2 kept an unnamed receiver's ledger under a name made from its position
+            // in the configuration file. Move that ledger to the new key.
             let ledger = stored.remove(&name).or_else(|| {
                 let ledger = stored.get_mut(&receiver.settings.name).map(std::mem::take)?;
                 context.store.put(Kind::Notified, &name, &ledger);
@@ -90,7 +93,8 @@ impl Notifier {
         self.next_review = context.now;
     }
 
-    /// With no receivers it never is, and no timer is set.
+    /// Whether it is time to compare the status with the ledgers. With no receivers it is never
+    /// due, and no timer is set.
     pub fn is_review_due(&self, context: &mut Context) -> bool {
         !self.feeds.is_empty() && !context.stopping && context.is_due(self.next_review)
     }
@@ -114,7 +118,7 @@ impl Notifier {
         let mut steps = Outbox::new();
         for (name, feed) in &mut self.feeds {
             if let Some(since) = feed.sending_since {
-                // A stop has to wake when its wait for this delivery is over.
+                // Wake when `delays_stop` stops waiting for this delivery.
                 context.is_due(since + limits::NOTIFY_STOP_WAIT);
                 continue;
             }
@@ -126,7 +130,7 @@ impl Notifier {
             let news = feed.ledger.news();
             let receiver = Arc::clone(&feed.receiver);
             let name = name.clone();
-            // As a read it does not wait for a commit, so a failing disk can be reported too.
+            // `Step::read` runs even if the commit fails, so a failing disk can be reported too.
             steps.push(Step::read(
                 PoolKind::Notify,
                 move || Ok(receiver.send(&news)),
@@ -169,13 +173,14 @@ impl Notifier {
         context.store.put(Kind::Notified, &receiver, &feed.ledger);
     }
 
-    /// A stop waits a moment for a delivery under way, which the next start would repeat.
+    /// Whether shutdown should wait for a delivery under way. If it did not wait, the next start
+    /// would send that message again.
     pub fn delays_stop(&self, now: Time) -> bool {
         let mut deliveries = self.feeds.values().filter_map(|feed| feed.sending_since);
         deliveries.any(|since| now < since + limits::NOTIFY_STOP_WAIT)
     }
 
-    /// One for each receiver that does not take its messages.
+    /// A finding for each receiver whose last delivery failed.
     pub fn findings(&self) -> impl Iterator<Item = Finding> {
         self.feeds.values().filter_map(|feed| {
             let (since, error) = feed.ledger.failure()?;
@@ -187,13 +192,14 @@ impl Notifier {
     }
 }
 
-/// The digest is salted, since a destination is a secret.
+/// The store key of a receiver's ledger: its name, or else a digest of its destination. The digest
+/// is salted, since a destination is a secret.
 fn ledger_key(receiver: &Notify, context: &mut Context) -> String {
     let destination = match &receiver.destination {
         _ if receiver.is_named => return receiver.name.clone(),
         Destination::Webhook { url, .. } => url.expose().to_string(),
         Destination::Command(words) => words.expose().join(" "),
     };
-    // No name has a slash.
+    // A receiver's name cannot contain a slash, so this key cannot collide with one.
     format!("/{:016x}", fingerprint(&(context.salt().unwrap_or_default(), destination)))
 }

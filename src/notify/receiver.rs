@@ -76,7 +76,8 @@ impl Receiver {
         }
     }
 
-    /// An error has no part of the URL but its port, and none of the answer, which may quote it.
+    /// Posts to a webhook. The URL is a secret, so an error shows at most its port, and never the
+    /// response's body, which may quote the URL.
     fn post(&self, url: &Uri, text: &str) -> Result<(), Undelivered> {
         let request = ureq::http::Request::post(url)
             .header("content-type", "application/json")

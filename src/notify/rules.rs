@@ -1,4 +1,5 @@
-//! What is news: a status and a ledger go in, and the changes to send come out.
+//! Deciding what to notify: compares a status with a receiver's ledger, and queues the causes that
+//! are new or have cleared.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -64,13 +65,13 @@ pub struct Group {
     pub kind: Topic,
     pub cause: String,
     pub count: usize,
-    /// The first few.
+    /// The first `MESSAGE_NAMES` of the nodes, routers or other subjects.
     pub subjects: Vec<String>,
-    /// What is true of them all.
+    /// The message that applies to every finding of the group.
     pub message: String,
 }
 
-/// A cause that is present, or that a receiver takes to be.
+/// A cause that has been reported to a receiver, and not yet reported as cleared.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Open {
     group: Group,
@@ -78,11 +79,13 @@ struct Open {
     #[serde(default)]
     members: BTreeSet<u64>,
     source: Source,
-    /// From then on it is dropped without a word if it is gone: it has aged, and not cleared.
+    /// Set for a failed or stopped batch, which leaves the status by age. After this time its
+    /// absence is not reported as `Cleared`.
     expires: Option<Time>,
-    /// It shows only after long watching, so a new process needs as long to see it again.
+    /// The watchdog reports this cause only after `wait_timeout`, so its absence just after a
+    /// restart does not mean that it has cleared.
     is_slow_to_show: bool,
-    /// This process has seen it.
+    /// The cause has been in a status since this process started.
     #[serde(skip)]
     was_seen: bool,
 }
@@ -194,7 +197,8 @@ impl Open {
         Self { group, members, source, expires: expiry(first), is_slow_to_show, was_seen: true }
     }
 
-    /// A ledger of format 2 has no members, and only the first few names.
+    /// Whether the receiver has been told of this finding. A ledger from store format 2 has no
+    /// `members`, so there the stored subject names are compared.
     fn has_heard_of(&self, finding: &Finding) -> bool {
         self.members.contains(&member(finding))
             || self.members.is_empty()
@@ -245,7 +249,7 @@ pub struct Timers {
     absent_since: BTreeMap<String, Time>,
     /// The members that each group has lacked, and since when.
     missing: BTreeMap<String, (Time, BTreeSet<u64>)>,
-    /// Before this time, a group's further members are only gathered.
+    /// Until this time, findings that join a group are held back, to be sent in one message.
     quiet_until: BTreeMap<String, Time>,
 }
 
@@ -278,7 +282,8 @@ impl Ledger {
         self.unsent.retain(|unsent| receiver.kinds.contains(&unsent.change.group.kind));
         self.open.retain(|key, open| {
             let has_expired = open.expires.is_some_and(|expires| expires <= seen.now);
-            // The cause is still there, under the keys of its variants.
+            // The same cause is now listed under longer keys, one for each variant, so it has not
+            // cleared.
             let is_split = seen
                 .present
                 .keys()
@@ -293,7 +298,8 @@ impl Ledger {
         before != outline(self)
     }
 
-    /// Forgets the members that have left their group for `delay`, so that their next failure is news.
+    /// Forgets the members that have been absent from their group for `delay`, so that their next
+    /// failure is reported again.
     fn forget_mended(&mut self, seen: &Observation<'_>, delay: Duration, timers: &mut Timers) {
         let mut earlier = std::mem::take(&mut timers.missing);
         for (key, open) in &mut self.open {
@@ -339,7 +345,8 @@ impl Ledger {
         }
     }
 
-    /// Once some news has lasted for the receiver's delay, all news is sent together.
+    /// Queues all new findings together, as soon as one of them has lasted for the receiver's
+    /// delay.
     fn open_new(&mut self, seen: &Observation<'_>, receiver: &Notify, timers: &mut Timers) {
         let own_failure = format!("{}/{}/{}", Topic::Agent, FindingKind::Notify, receiver.name);
         let earlier = std::mem::take(&mut timers.present_since);
@@ -384,7 +391,8 @@ impl Ledger {
         }
     }
 
-    /// A cause that comes and goes while the receiver is down keeps only its last coming and going.
+    /// Queues a change. It replaces an unsent one with the same key and event, so a cause that
+    /// flaps while the receiver is down keeps only its latest `New` and `Cleared`.
     fn enqueue(&mut self, key: String, change: Change) {
         self.unsent.retain(|unsent| unsent.key != key || unsent.change.event != change.event);
         self.last_number += 1;
@@ -405,7 +413,8 @@ impl Ledger {
         News { changes, dropped: self.dropped }
     }
 
-    /// Changes that were entered during the delivery stay.
+    /// Removes the delivered changes, up to number `last_change`. Those queued during the delivery
+    /// stay.
     pub fn note_delivery(&mut self, last_change: u64) {
         self.unsent.retain(|unsent| unsent.number > last_change);
         self.dropped = 0;

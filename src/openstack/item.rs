@@ -47,7 +47,7 @@ pub fn list<T: DeserializeOwned>(json: &[u8]) -> Option<Vec<Result<T, Odd>>> {
 /// A null counts as a field that is left out, and an item with no name has an empty one.
 pub fn read<T: DeserializeOwned>(mut fields: Map<String, Value>) -> Result<T, Odd> {
     fields.retain(|_, value| !value.is_null());
-    // With one field to a line, an error's line tells its field.
+    // Each field goes on its own line, so that the line of serde's error identifies the field.
     let lines: Vec<String> =
         fields.iter().map(|(key, value)| format!("{}:{value} ", Value::from(&**key))).collect();
     let json = format!("{{{}\n}}", lines.join(",\n"));

@@ -146,7 +146,7 @@ impl Token {
         Ok(Self { value: Secret::new(value.into()), body })
     }
 
-    /// By Keystone's clock alone, since ours may differ from it.
+    /// How long the token is valid, from Keystone's two timestamps, since our clock may differ.
     pub fn lifetime(&self) -> Duration {
         self.body.issued_at.map_or(Duration::MAX, |issued| self.body.expires_at - issued)
     }

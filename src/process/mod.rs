@@ -1,4 +1,4 @@
-//! Running an operator's command: no shell, none of our credentials, a time-out and an output limit.
+//! Running an operator's command: no shell, only listed variables, a time-out and an output limit.
 
 mod cleanup;
 
@@ -34,7 +34,7 @@ pub fn run(words: &[String], input: &[u8], timeout: Duration) -> Result<String, 
     let ended = execute(words, &[], input, timeout, Overflow::Fail, &mut outputs);
     let [output, errors] =
         outputs.map(|bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned());
-    // A command that gives no error may have said why it failed in its output.
+    // The error quotes the last line of standard error or, if that is empty, of standard output.
     match (ended, output.lines().chain(errors.lines()).rfind(|line| !line.trim().is_empty())) {
         (Err(Fault::Lost(why)), Some(last)) => Err(Fault::Lost(format!(
             "{why}: {}",

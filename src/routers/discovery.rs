@@ -36,7 +36,8 @@ pub fn prepare(
         .find(Key::Tag(tag))
         .filter(|server| !configured.contains(&server.name) && !configured.contains(&server.id))
         .map(|server| (server.name, server.tags));
-    // While its VM is being replaced, a router has no server to carry the tag.
+    // Release 0.1.0 deleted a VM to replace it, and saved its tags in the server spec. Such a
+    // router stays declared until its new server exists.
     let being_replaced = registry
         .all_active()
         .filter(|router| router.origin == Origin::Tag)
@@ -58,8 +59,9 @@ pub fn prepare(
     membership::for_tags(registry, &found, &changed, settings, context).map(Some)
 }
 
-/// The discovered routers whose server is not listed although their ports are, or that another login
-/// has found. They stay, so that they need attention. Each comes with the tags that declared it.
+/// The discovered routers whose server is not listed, but whose tagged ports are, or that were
+/// found with another login. They stay managed, so that `status` reports them. Each is returned
+/// with its pair tag, if it has one.
 fn without_server(
     registry: &Registry,
     settings: &config::Routers,

@@ -22,7 +22,7 @@ pub struct Routers {
     pub(super) registry: Registry,
     pub(super) queue: WorkQueue,
     pub(super) sweeper: Sweeper,
-    /// `None` if there is no lease to take turns by.
+    /// `None` without `[routers.lease]`, and in a dry run.
     pub(super) leadership: Option<Leadership>,
 }
 
@@ -114,7 +114,8 @@ impl Routers {
         }
     }
 
-    /// Whether a reload may bring this lease.
+    /// Whether a reload may apply `lease`. Adding or removing a lease, or changing its group or
+    /// ttl, needs a restart.
     pub fn accepts_lease(&self, lease: Option<&config::Lease>) -> bool {
         let fixed = |lease: &config::Lease| (lease.group.clone(), lease.ttl);
         self.settings.lease.as_ref().map(fixed) == lease.map(fixed)

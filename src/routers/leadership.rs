@@ -73,7 +73,7 @@ struct Holding {
     term: Term,
     /// Until then, a call of the last holder may still be under way.
     waits_until: Option<Time>,
-    /// The lease may have ended by then.
+    /// The earliest time at which the lease can expire, unless it is renewed.
     ends: Time,
     /// Calls whose charge has yet to reach etcd. Each keeps its worker.
     calls: Vec<Call>,
@@ -115,7 +115,7 @@ impl Leadership {
         }
     }
 
-    /// Only the holder knows the routers.
+    /// Fails on a standby, since only the holder has the routers loaded.
     pub fn check_may_report(&self) -> Result<(), Failure> {
         let Role::Standby { holder } = &self.role else { return Ok(()) };
         self.check_etcd()?;
@@ -130,7 +130,8 @@ impl Leadership {
         }))
     }
 
-    /// A change also has to reach etcd.
+    /// Fails on a standby, and also while etcd is unreachable, since a change has to be stored
+    /// there.
     pub fn check_may_change(&self) -> Result<(), Failure> {
         self.check_may_report()?;
         self.check_etcd()

@@ -12,7 +12,7 @@ use crate::config::{self, Router};
 use crate::engine::Context;
 use crate::store::{self, Kind};
 
-/// Reads what it takes to match the configuration.
+/// Prepares the update that makes the registry match the configured routers.
 pub fn for_settings(
     registry: &Registry,
     settings: &config::Routers,
@@ -26,7 +26,8 @@ pub fn for_settings(
     prepare(registry, update, &settings.list, Origin::Config, stays, settings, context)
 }
 
-/// Reads what it takes to match the tags. `changed` are those of `found` with new settings.
+/// Prepares the update that makes the registry match the routers that tags declare. `found` has all
+/// their names, and `changed` has those that are new or whose settings differ.
 pub fn for_tags(
     registry: &Registry,
     found: &BTreeSet<String>,

@@ -70,7 +70,7 @@ pub struct WorkQueue {
     timers: BTreeSet<(Rank, Time, String)>,
     /// The routers whose step has not come back. One that is removed meanwhile stays here.
     working: BTreeMap<String, Assignment>,
-    /// When the router that left the front of the queue last had entered it.
+    /// The time at which the router that was last taken from the front had been queued.
     served_until: Time,
 }
 
@@ -293,7 +293,8 @@ impl WorkQueue {
             return None;
         };
         let rank = rank?;
-        // A step from before it was last removed may still be out, or it has failed meanwhile.
+        // Try again shortly if the router was removed and added again while its old step still
+        // runs, or if it has become troubled and so may not use the reserved worker.
         if self.working.contains_key(name) || kind == WorkerKind::Reserved && rank.is_troubled {
             let at = context.now + limits::COMMIT_DELAY;
             self.schedule(name, rank, at, step);
@@ -304,7 +305,8 @@ impl WorkQueue {
         Some(step)
     }
 
-    /// The front of the queue, unless a troubled router that found no room there has been overtaken.
+    /// The router that has waited longest: the front of the queue, or a troubled router that found
+    /// no room in it and was due before the last one served was queued.
     fn longest_waiting(&mut self) -> Option<String> {
         let key = |at| (Rank { is_new_work: true, is_troubled: true }, at, String::new());
         let overtaken = key(Time::default())..key(self.served_until);
@@ -335,7 +337,7 @@ impl WorkQueue {
             return Some(name.clone());
         }
         let mut newest = None;
-        // The first turn only looks.
+        // This pass takes nothing out. It only finds the newest untroubled router.
         self.queue.pick(|name| {
             if rank_of(name).is_none_or(|rank| !rank.is_troubled) {
                 newest = Some(name.clone());

@@ -72,7 +72,7 @@ impl Reload {
     }
 }
 
-/// Whether a sweep by the lane's settings is as good as a new one, for a router that stays as it is.
+/// Whether a sweep made with the old settings is still valid for the routers that do not change.
 fn reads_the_same(lane: &Routers, settings: &config::Routers, clients: &RouterClients) -> bool {
     let old = &lane.settings;
     old.projects == settings.projects
@@ -90,7 +90,8 @@ fn change_routers(lane: &mut Routers, update: Option<Update>, context: &mut Cont
     lane.sweeper.bring_forward(context.now);
 }
 
-/// Whether the lane has this `cloud` too, and it stands for another one now.
+/// Whether the name `cloud` is in both the old and the new clients, with different endpoints or
+/// scope.
 fn has_moved(cloud: &CloudName, lane: &Routers, clients: &RouterClients) -> bool {
     let place = |clients: &RouterClients| Some(clients.clouds.get(cloud)?.session().place());
     place(&lane.clients).zip(place(clients)).is_some_and(|(old, new)| old != new)

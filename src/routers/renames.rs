@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use super::rules::record::Record;
 use crate::config::Router;
 
-/// The routers of a configuration that have no record of their server, by that server.
+/// The configured routers that may have been renamed, since they have no record for their server.
+/// The key is their `server` setting.
 #[derive(Default)]
 pub struct Heirs<'a>(BTreeMap<&'a str, Vec<&'a Router>>);
 

@@ -300,7 +300,8 @@ pub fn add_to_status(lane: &Routers, status: &mut Status) {
     status.routers = Some(RoutersStatus { lane: summary, states, lease });
 }
 
-/// What a good sweep still leaves unknown.
+/// A finding for what a successful sweep has not covered: discovery found no router, or some
+/// routers have no recent reading.
 fn blind_spot(lane: &Routers, now: Time) -> Option<Finding> {
     lane.sweeper.last_good().filter(|_| lane.is_leader())?;
     let finding = |kind, message| Some(Finding::new(kind, subject::ROUTERS, message, None));
@@ -347,7 +348,7 @@ fn add_findings(router: &ActiveRouter, sweeper: &Sweeper, max_nics: usize, statu
             None,
         ));
     }
-    // A repair that is only planned mends nothing.
+    // A router whose repair is held back by a pause or a dry run still needs attention.
     if (is_at_rest || is_planned) && !record.reason.is_empty() {
         let message = format!("{state}: {}", record.reason);
         let finding = Finding::new(FindingKind::OfRouter(state), name, message, Some(record.since));

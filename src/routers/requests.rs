@@ -62,7 +62,7 @@ fn check_may_act(lane: &Routers, action: &RouterAction, context: &Context) -> Re
     }
 }
 
-/// `None` stands for every router that the action can apply to.
+/// Applies `action` to `names`, or with `None` to every router that it can apply to.
 fn act_on_each(
     lane: &mut Routers,
     names: Option<Vec<String>>,

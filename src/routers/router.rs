@@ -39,18 +39,18 @@ pub struct ActiveRouter {
     pub record: Record,
     /// `None` until a sweep has resolved the current `spec`.
     pub goal: Option<Arc<Goal>>,
-    /// The guest's configuration by the last sweep alone.
+    /// The document that the last sweep composed, before entries of the one before were merged in.
     pub last_document: Option<Box<Document>>,
     pub view: View,
     /// When a step of its own last ended. A sweep that began earlier does not replace its view.
     pub last_step: Time,
     /// When an operator last asked something of it.
     pub last_request: Time,
-    /// When a request for it asked for a sweep, until one that began after that has ended.
+    /// When an operator's request asked for a sweep. Cleared when a sweep that began later ends.
     pub awaits_sweep: Option<Time>,
     /// Why its last direct reading failed. A good sweep does not show that another would succeed.
     pub read_error: Option<ReadError>,
-    /// What it was while idle, until a sweep has given it a view.
+    /// Its condition when it was last idle. Cleared when a sweep gives it a goal.
     pub was: Option<Condition>,
 }
 
@@ -98,7 +98,8 @@ impl ActiveRouter {
         self.read_error.is_some() || !is_unchanged && self.record.is_disrupted(&self.view, partner)
     }
 
-    /// Whether all that it waits for is a first look at something that a sweep has found.
+    /// Whether it may be made idle until there is room in the backlog: it has no guest driver, no
+    /// trouble and no work begun, and has not had a worker since it became active.
     pub fn can_be_deferred(&self) -> bool {
         self.spec.policy.guest.is_none()
             && self.last_step == Time::default()
@@ -140,7 +141,8 @@ impl ActiveRouter {
         self.diagnose(max_nics).unapproved.iter().map(|port| port.id.clone()).collect()
     }
 
-    /// Those of them that outlive a detach, and so need no person unless they are too many.
+    /// The unapproved ports that Nova will not delete on a detach. A sweep approves these itself,
+    /// unless too many routers have some.
     pub fn safe_detaches(&self, max_nics: usize) -> Vec<String> {
         let mut ports = self.unapproved(max_nics);
         if !ports.is_empty() {
@@ -187,7 +189,8 @@ pub struct IdleRouter {
     /// `Configured` or `Unknown`.
     pub state: State,
     pub condition: Condition,
-    /// Since when it has been seen healthy, while it has counters for that to clear.
+    /// Since when it has been seen healthy. Set only while it has counters that `healthy_after`
+    /// will clear.
     pub healthy_since: Option<Time>,
     claims: Box<[u8]>,
     ports: Box<[u8]>,

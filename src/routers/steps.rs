@@ -82,7 +82,8 @@ impl Call {
 
 fn host_key(router: &ActiveRouter, clients: &RouterClients, pinning: Pinning) -> HostKey {
     let name = router.record.first_name.as_ref().unwrap_or(&router.spec.name);
-    // Until Nova has finished, the former system may answer, and its key must not be kept as the new one's.
+    // During a disruption the old guest may still answer, so its host key must not be stored for
+    // the new one.
     let pinning = if router.record.disruption.is_some() { Pinning::CheckOnly } else { pinning };
     HostKey::new(clients.known_hosts.clone(), name, router.record.vms_made, pinning)
 }

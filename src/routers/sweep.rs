@@ -125,8 +125,8 @@ fn refresh_active(
             continue;
         }
         if is_new_goal {
-            // Its own view was read for the old goal. While that lacks a new port no detach is
-            // approved, and the attach would then come before the detach.
+            // The router's own view was read for the old goal, and lacks the new ports. Without
+            // them no detach would be approved, and the attach would be sent before the detach.
             lane.registry.add_missing_ports(&name, view);
         }
         if !lane.queue.is_scheduled(&name) {
@@ -175,7 +175,8 @@ fn wake_changed(
         let router = lane.registry.active(name);
         if router.is_some_and(|router| router.unapproved(lane.settings.max_nics).is_empty()) {
             steps::evaluate(lane, name, context);
-            // A dry run is asked about every router, and each further sweep would read them all again.
+            // A dry run defers nothing: it has to report on every router, and each extra sweep
+            // would read the whole fleet again.
             if !context.dry_run {
                 admit_or_defer(lane, name, condition, &mut backlog, now);
             }
@@ -197,8 +198,9 @@ fn is_in_backlog(lane: &Routers, router: &ActiveRouter, now: Time) -> bool {
     router.can_be_deferred() && lane.queue.pending_since(&router.spec.name, now).is_some()
 }
 
-/// Keeps the backlog, and so the routers that are in memory whole, to a limit. One that was healthy
-/// until now has more room, so that it need not wait for a whole fleet to be plugged.
+/// Makes the router idle again if the backlog is full, which bounds the routers in memory. The
+/// limit is doubled for one that was healthy until this sweep, so that it need not wait behind the
+/// first plugging of a whole fleet.
 fn admit_or_defer(lane: &mut Routers, name: &str, was: Condition, backlog: &mut usize, now: Time) {
     if !lane.registry.active(name).is_some_and(|router| is_in_backlog(lane, router, now)) {
         return;

@@ -54,7 +54,7 @@ impl Sweeper {
         self.next = now;
     }
 
-    /// The same, and the sweep that may be running is ignored.
+    /// Makes the next sweep due now, and discards the result of one that is running.
     pub fn restart(&mut self, now: Time) {
         self.next = now;
         self.is_outdated = true;
@@ -66,7 +66,7 @@ impl Sweeper {
         self.has_deferred = true;
     }
 
-    /// The workers have run out of work, so what the last sweep has left is looked for at once.
+    /// Called when the workers are idle. Sweeps at once if the last sweep deferred some routers.
     pub fn fetch_deferred(&mut self, now: Time) {
         if self.has_deferred {
             self.bring_forward(now);

@@ -16,7 +16,7 @@ pub const FILE: &str = "commits";
 #[derive(Clone, Copy)]
 pub struct Found {
     pub count: i64,
-    /// The file is itself a restored one.
+    /// The `commits` file was itself copied: its birth time differs from the one written in it.
     pub is_restored: bool,
 }
 

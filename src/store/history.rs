@@ -106,7 +106,7 @@ pub(super) fn newest(db: &Connection, query: &Query, limit: usize) -> rusqlite::
         .collect()
 }
 
-/// The time of the oldest entry, unless it is the first that was ever made.
+/// The time of the oldest entry, or `None` if no entry has been pruned yet.
 pub(super) fn kept_since(db: &Connection) -> rusqlite::Result<Option<Time>> {
     let sql = "SELECT at FROM history WHERE seq > 1 AND seq = (SELECT min(seq) FROM history)";
     db.query_row(sql, (), |row| row.get(0)).optional()

@@ -15,7 +15,7 @@ use super::numbered;
 use crate::model::image::InstanceInfo;
 use crate::time::Time;
 
-/// How the pauses ended that format 2 stored and format 3 derives.
+/// The endings of the pause reasons that format 2 stored and format 3 derives.
 const DERIVED_PAUSES: [&str; 3] =
     [" has failed", "waits for a person", "keep the rest from starting"];
 

@@ -32,7 +32,7 @@ const RESTORED_NOTICE: &str = "the agent has paused itself, because state.db is 
     or has lost its latest writes, and its queue may hold jobs that have since run or been cancelled. See them with `pointsman \
     batch list`, cancel those that are not wanted, then run `pointsman resume`";
 
-/// The same, from a start with no records in a folder that has had some.
+/// Like `RESTORED`, for a start with an empty state file in a folder that had records before.
 const EMPTIED: &str = "emptied";
 const EMPTIED_NOTICE: &str = "the earlier state.db or its log is gone, so the agent has started with \
     no jobs, no counters and no pause. Restore a backup, or run `pointsman resume` to accept that";
@@ -126,7 +126,7 @@ pub struct Store {
     commits: i64,
     /// Held by the one store that writes to a folder.
     lock: Option<File>,
-    /// What that store has open.
+    /// The inodes of the files that the writing store opened, to notice their removal.
     files: open::Files,
     /// The latest reading of the clocks, and the one that is stored.
     clocks: Option<Clocks>,
@@ -210,7 +210,8 @@ impl Store {
         commits::create(folder, self.commits)
             .map_err(|error| Error::Io(folder.join(commits::FILE), error))?;
         open::replace(&self.path, &self.db)?;
-        // Should the copy fail to open, it is still ours at the next try.
+        // Notes the new inode first, so that if opening fails, the next try does not take it for
+        // another's.
         self.files.state = open::Files::find(&self.path).state;
         let db = open::for_writing(&self.path)?;
         self.db = db;
@@ -219,7 +220,8 @@ impl Store {
         Ok(())
     }
 
-    /// The pause is stored before the two counts agree again, so a crash in between cannot lose it.
+    /// Pauses the agent if the state file is a restored backup. The pause is committed before the
+    /// `commits` file is updated, so a crash in between cannot lose it.
     fn pause_if_restored(&mut self, folder: &Path) -> Result<(), Error> {
         let stored = self.db.query_row("SELECT count FROM commits", (), |row| row.get(0))?;
         let copy = commits::read(folder);
@@ -315,7 +317,8 @@ impl Store {
         self.pending.insert((kind, key.to_owned()), None);
     }
 
-    /// Has the next commit leave no older copy of any record in SQLite's log.
+    /// Makes the next commit truncate SQLite's write-ahead log, which may hold old copies of
+    /// secrets.
     pub fn empty_log_at_commit(&mut self) {
         self.removes_secret = true;
     }

@@ -50,7 +50,7 @@ pub fn for_writing(path: &Path) -> Result<Connection, Error> {
     if for_reading(path)?.is_none() {
         replace(path, &in_memory()?)?;
     }
-    // SQLite would open a file that cannot be written for reading only.
+    // Fails here if the file is not writable: SQLite would silently open it read-only.
     private_file(path)?;
     make_private(path);
     let db = Connection::open(path)?;
@@ -126,7 +126,7 @@ impl Files {
     }
 }
 
-/// Closes the state file and the files beside it to other users. A copy may have opened them.
+/// Sets mode 0600 on the state file and those beside it. A restored copy may have a wider mode.
 fn make_private(state_file: &Path) {
     for name in ["state.db", "state.db-wal", "state.db-shm", "lock", super::commits::FILE] {
         let path = state_file.with_file_name(name);

@@ -83,8 +83,8 @@ const SECRET_NAMES: [&str; 16] = [
     "user_data",
 ];
 
-/// Ironic quotes a failed step with its arguments, and an image's URL with its login and signature,
-/// whoever sent them.
+/// Masks the values of secret names, and removes the login and query from URLs. Ironic's errors
+/// quote a failed step's arguments and an image's signed URL, even those of other clients.
 pub fn without_secrets(message: &str) -> String {
     let message = without_named_secrets(message);
     let mut kept = String::new();
@@ -108,7 +108,7 @@ fn without_named_secrets(mut message: &str) -> String {
         let name = name.unwrap_or_default().to_lowercase();
         let value = after.trim_start_matches(' ');
         let is_quoted = value.starts_with(['\'', '"', '\\', '{', '[']);
-        // In "Invalid password: access denied", a sentence goes on.
+        // In prose such as "Invalid password: access denied", what follows the colon is no secret.
         let is_prose = !is_quoted
             && before.ends_with(':')
             && !name.contains(['_', '-'])

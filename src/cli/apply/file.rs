@@ -39,7 +39,7 @@ pub struct Group {
     pub order: Order,
     pub payload: Payload,
     pub manifest: Option<Vec<Target>>,
-    /// It changes with all that the group says, and with the files that it names.
+    /// A hash of the group's keys and of the contents of the files that they name.
     pub digest: u64,
 }
 
@@ -125,7 +125,8 @@ fn group(name: &str, keys: Value, folder: &Path) -> Result<Group, String> {
     Ok(Group { name: name.into(), nodes, selector, limits, order, payload, manifest, digest })
 }
 
-/// The words of the command line that one key stands for. A path is taken from the file's `folder`.
+/// Turns one key into command-line arguments. A path is resolved against `folder`, the file's
+/// directory, if it exists there.
 fn arguments(key: &str, value: &Value, folder: &Path) -> Result<Vec<String>, String> {
     let text = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),

@@ -53,7 +53,7 @@ struct GroupReport {
     left_out: Vec<Remark>,
     /// How many of those that are left out are behind, or may be.
     left_behind: usize,
-    /// Why nothing of it goes on until a person acts.
+    /// Why the group's rollout is halted until a person acts.
     halted: Option<String>,
     limits: Option<String>,
     boot: Option<String>,
@@ -176,7 +176,7 @@ fn select(groups: &[Group], backend: &Backend) -> Result<Vec<Vec<Target>>, Failu
     Ok(all)
 }
 
-/// Each further means of selection narrows the others.
+/// The nodes that match both the group's names (or else its manifest) and its filters.
 fn targets(group: &Group, fleet: &[NodeReport], backend: &Backend) -> Result<Vec<Target>, Failure> {
     let entries = group.manifest.iter().flatten();
     let words = if group.nodes.is_empty() {
@@ -227,7 +227,7 @@ impl GroupReport {
                 _ if outcome == Outcome::Planned || outcome.is_pending() => {
                     report.behind.push(Remark { node, reason })
                 }
-                // It has to wait for its group, which says why.
+                // The node is skipped because its group is halted; `halted` has the reason.
                 Some(Currency::Behind(reason)) if outcome == Outcome::Skipped => {
                     report.behind.push(Remark { node, reason })
                 }

@@ -31,15 +31,15 @@ const REPORTED: [&str; 17] = [
     "shard",
     "uuid",
 ];
-/// Those that follow from the machine's record.
+/// The columns that come from the agent's stored record of the machine.
 const OF_RECORD: [&str; 3] = ["image", "image_evidence", "failures"];
-/// Those that cost a request for each node.
+/// The columns that need a request to Ironic for each node.
 const SURVEYED: [&str; 4] = ["cleaning", "bios", "bmc", "serial"];
 
-/// A column's name, as a person types it.
+/// Normalises a column's name as typed: its case, its separators, and aliases such as `state`.
 pub fn name(text: &str) -> Result<String, String> {
     let field = super::options::field(text)?;
-    // Only what follows a dot is a key of the operator's own.
+    // What follows the first dot is the operator's own key, as in `extra.Rack`, and stays as typed.
     let (top, rest) = field.split_at(field.find('.').unwrap_or(field.len()));
     Ok(match top.to_lowercase().replace([' ', '-'], "_").as_str() {
         "node" => "name".into(),
@@ -53,7 +53,7 @@ pub fn is_surveyed(column: &str) -> bool {
     SURVEYED.contains(&column)
 }
 
-/// Whether Ironic's record has the column, and a report only if it is asked for.
+/// Whether the column is a field of Ironic's that a report has only on request, in `fields`.
 pub fn is_ironics(column: &str) -> bool {
     !REPORTED.contains(&column) && !OF_RECORD.contains(&column) && !is_surveyed(column)
 }

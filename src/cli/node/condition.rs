@@ -41,7 +41,7 @@ impl fmt::Display for Condition {
 }
 
 impl Condition {
-    /// A list, such as `traits`, has the value if one of its items has. A node with no value has none.
+    /// A list, such as `traits`, matches if any item does. A missing value passes only `!=`.
     pub fn holds_for(&self, value: Option<&str>) -> bool {
         let items: Vec<String> =
             value.and_then(|list| serde_json::from_slice(list.as_bytes()).ok()).unwrap_or_default();

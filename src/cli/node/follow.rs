@@ -38,7 +38,7 @@ pub struct Progress {
     /// The agent's last report, without its results.
     #[serde(skip)]
     report: Option<BatchReport>,
-    /// The command has repeated one whose batch had not ended.
+    /// The same request had been made before and its batch is still open, so that batch continues.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_continued: bool,
     /// Accepted work goes on after the command has ended.
@@ -46,7 +46,7 @@ pub struct Progress {
     /// Why the command has stopped waiting, if the batch has not ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     note: Option<String>,
-    /// The latest word on each node, in the order in which they were first heard of.
+    /// Each node's latest result, in the order in which the nodes first appeared.
     results: Vec<NodeResult>,
     /// The place in `results` of each name and UUID.
     #[serde(skip)]
@@ -130,7 +130,7 @@ impl Progress {
             .filter(|_| self.report.as_ref().is_some_and(|report| report.under_way == 0))
     }
 
-    /// Repeating a command lifts no pause, and has to say so.
+    /// Why the batch is halted, if this command only continued it: a repeat does not lift a pause.
     pub fn halt_of_continued(&self) -> Option<String> {
         self.describe_halt().filter(|_| self.is_continued)
     }
@@ -205,11 +205,12 @@ impl Progress {
                     watch.client,
                 )));
             }
-            // The longer it has taken, the less a moment matters.
+            // Polls less often as the wait gets longer.
             sleep((began.elapsed() / 20).clamp(TICK, 5 * TICK));
             is_overdue = !time_limit.is_zero() && began.elapsed() >= time_limit;
-            // After an absence of the agent, an answer may have been lost. A command that stops waiting
-            // says which nodes are running and which are still queued.
+            // Also fetches the pending nodes if the agent was unreachable, as an answer may have
+            // been lost, or if the wait is about to end, so that the summary shows what is running
+            // and what is queued.
             let with_pending = was_away
                 || self.halt().is_some()
                 || is_overdue
@@ -217,7 +218,7 @@ impl Progress {
             match self.catch_up(watch.client, with_pending, feed) {
                 Ok(()) => {
                     (last_heard, was_away) = (Instant::now(), false);
-                    // A command that ends at a pause says what each node is left with.
+                    // The loop ends at a halt only once the pending nodes have been fetched.
                     is_current = with_pending;
                     self.print_waits(watch, &bar, is_live, &mut last_waits);
                 }
@@ -386,7 +387,7 @@ pub struct Watch<'a> {
 }
 
 impl Watch<'_> {
-    /// Why the wait may be long. If the agent cannot say, the wait itself will report that.
+    /// Prints why the wait may be long. If the agent is unreachable, `follow` reports that.
     fn print_notes(self) {
         let Ok(status) = ask!(self.client, Request::Status, Status) else { return };
         if status.paused {

@@ -44,7 +44,7 @@ pub fn parse_file(text: &str, path: &Path) -> Result<Value, Failure> {
     parse::document(text, path, &name(path))
 }
 
-/// The agent holds what one node is sent several times over, so that has a lower limit than a file.
+/// Checks one node's payload. The agent keeps several copies of it, so its limit is below a file's.
 fn check_size(value: &Value) -> Result<(), String> {
     if footprint::of_value(value) > PAYLOAD_MEMORY_BYTES {
         Err(parse::too_large(PAYLOAD_MEMORY_BYTES))
@@ -329,8 +329,9 @@ pub fn checked_manifest(
     Ok(targets)
 }
 
-/// Takes out of a manifest the large config drive that saves most by being sent and stored once. That
-/// becomes the drive of each node that has none, so every node must have had one.
+/// Removes from the manifest, and returns, the repeated large config drive that saves most by being
+/// sent once. It becomes the default for nodes without a drive, so this returns `None` unless every
+/// node has one.
 pub fn take_common_drive(targets: &mut [Target]) -> Option<Drive> {
     const LARGE_BYTES: usize = 4096;
     let mut drives = Vec::new();
@@ -340,7 +341,8 @@ pub fn take_common_drive(targets: &mut [Target]) -> Option<Drive> {
     let mut copies = BTreeMap::<String, (usize, &Drive)>::new();
     for drive in &drives {
         let json = drive.expose().to_string();
-        // These are filled in for a drive that all nodes share, and not for a node's own.
+        // `{name}` and `{uuid}` are filled in only in a shared drive, so sharing would change this
+        // one.
         if json.len() >= LARGE_BYTES && !json.contains("{name}") && !json.contains("{uuid}") {
             let digest = aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, json.as_bytes());
             let key = BASE64_STANDARD.encode(digest);
@@ -355,7 +357,7 @@ pub fn take_common_drive(targets: &mut [Target]) -> Option<Drive> {
     Some(common.clone())
 }
 
-/// Holds a manifest's image to the rules of `--image` and `--checksum`.
+/// Checks a manifest's image source, and its checksums as `--checksum` is checked.
 fn checked_instance_info(mut info: Map<String, Value>) -> Result<Map<String, Value>, String> {
     let text = |info: &Map<String, Value>, key: &str| {
         info.get(key)?.as_str().filter(|it| !it.is_empty()).map(String::from)

@@ -122,7 +122,7 @@ impl List {
         for (number, line) in (1..=TITLE_LINES).zip(text.split_inclusive('\n')) {
             start += line.len();
             let header = Header::parse(line);
-            // Below a node, a lone `host` is one more node.
+            // After a line that names a node, a single word such as `host` is a node, not a header.
             if let Some(header) =
                 header.filter(|header| header.cells.len() > 1 || !may_be_plain_list)
             {
@@ -284,7 +284,7 @@ fn bare(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || ",;|\"'".contains(c))
 }
 
-/// Whether this is a line that a table is drawn with, or that a chat puts round it.
+/// Whether the line is a table's border or a Markdown code fence.
 fn is_rule(line: &str) -> bool {
     line.starts_with("```") || line.contains("--") && line.chars().all(|c| "+-|: ".contains(c))
 }

@@ -325,7 +325,7 @@ impl Secrets {
         if self.steps.is_some() && !takes_steps {
             return Err(Failure::Usage(format!("{verb} takes no steps; leave them out")));
         }
-        // The variable may be set for another command's sake.
+        // POINTSMAN_RESCUE_PASSWORD may be set in the environment, so other verbs ignore it.
         let rescue_password = match (verb, &self.rescue_password) {
             (Verb::Rescue, Some(password)) => Some(input::rescue_password(password)?),
             _ => None,
@@ -350,7 +350,8 @@ impl<'a> Change<'a> {
 
     fn submit(self, client: &Client, out: &Output) -> Result<(), Failure> {
         let Self { mut order, payloads: (mut payload, manifest), selection, options } = self;
-        // Arguments may be secret, and the agent keeps an order but not a payload.
+        // Steps with arguments may hold secrets, so they go in the payload, which the agent deletes
+        // once it is sent. The order stays stored.
         let has_arguments = |step: &serde_json::Value| {
             step["args"].as_object().is_some_and(|args| !args.is_empty())
         };

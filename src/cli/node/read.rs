@@ -69,7 +69,8 @@ impl Command {
                 let list = |fresh: bool| selector.find(backend, &shown, fresh || !is_plain);
                 let mut nodes = list(false)?;
                 selector.require_match(&nodes)?;
-                // An empty list does not show its age, and may be taken for "no node has failed".
+                // An empty list has no `read_at` to warn by, and a stale one could pass for "no
+                // node has failed". So Ironic is read again.
                 if nodes.is_empty() && matches!(backend, Backend::Agent(_)) {
                     nodes = list(true)?;
                 }
@@ -121,7 +122,7 @@ impl Command {
     }
 }
 
-/// The agent answers from memory when Ironic does not.
+/// Warns of old data: while Ironic does not answer, the agent replies from its cache.
 fn warn_if_stale(read_at: Option<Time>, backend: &Backend, out: &Output) {
     let age = read_at.map(|time| Time::now() - time).unwrap_or_default();
     if matches!(backend, Backend::Agent(_)) && age > 2 * crate::limits::FRESH_ANSWER_WAIT {

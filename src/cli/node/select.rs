@@ -117,7 +117,7 @@ impl Selector {
             fresh: fresh || !self.conditions.is_empty(),
         };
         let mut nodes = ask!(backend, Request::Node(request), Nodes)?;
-        // With a slip in the field's name, `!=` would leave out nothing.
+        // With a typo in the field's name, `!=` would match every node.
         let is_unset = |it: &&Condition| {
             it.is_negated
                 && columns::is_ironics(&it.field)
@@ -140,7 +140,7 @@ impl Selector {
         Ok(nodes)
     }
 
-    /// A `--where` that matches nothing is more likely a slip than an answer.
+    /// Fails if `--where` matches nothing, since that is most likely a typo.
     pub fn require_match(&self, found: &[NodeReport]) -> Result<(), Failure> {
         if found.is_empty() && !self.conditions.is_empty() {
             let conditions =
@@ -174,7 +174,8 @@ impl Selection {
         self.selector.provision_state.clone()
     }
 
-    /// Each further means of selection narrows the others.
+    /// The selected nodes: those that pass all of the names and lists, the manifest and the
+    /// filters.
     pub fn targets(
         &self,
         manifest: Option<Vec<Target>>,

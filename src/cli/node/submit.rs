@@ -31,7 +31,7 @@ pub struct Run<'a> {
     pub action: String,
     pub work: Work,
     pub payload: Payload,
-    /// These three are those of a [`Submission`].
+    /// This field and the next two are copied into the [`Submission`].
     pub selected_in: Option<State>,
     pub is_agreed: bool,
     pub declared: Option<u64>,
@@ -75,7 +75,8 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// The agent chooses the nodes of a retry, a resume and an undo.
+    /// Asks for confirmation if need be, submits the work, and waits if asked to. For a retry, a
+    /// resume and an undo the agent chooses the nodes, so `targets` may be empty.
     pub fn start(
         mut self,
         client: &Client,
@@ -116,7 +117,8 @@ impl<'a> Run<'a> {
             // Only the agent knows these nodes, and any that are refused as busy are offered again.
             self.plan(&mut targets, Mode::Snapshot)?;
         }
-        // A maintenance takes a moment, and whoever has said "I know" expects the next check to pass.
+        // Maintenance commands wait even without `--wait`: they are quick, and a `status --check`
+        // right after them should see the change.
         let time_limit = self
             .options
             .wait(client)
@@ -138,7 +140,7 @@ impl<'a> Run<'a> {
                 Request::Node(NodeRequest::Batch { id, from: 0, pending: true }),
                 Batch
             )?;
-            // Of the batches that have stopped, only that of a fleet file's group takes a resume.
+            // A stopped batch accepts a resume only if it belongs to a group of `apply`.
             if is_resume && batch.stopped.is_some() {
                 self.out.report(&progress, |_| {
                     self.out.line(format_args!(
@@ -151,7 +153,8 @@ impl<'a> Run<'a> {
         }
         let followed = wait.map(|(time_limit, interrupted)| {
             if progress.has_busy() && !self.is_agreed {
-                // They are offered again later, and the request is for the machines as they are now.
+                // Records the busy nodes' state now, so that a node which changes before it is
+                // resubmitted is skipped.
                 targets.retain(|target| progress.is_busy(&target.node));
                 self.plan(&mut targets, Mode::Snapshot)?;
             }
@@ -234,7 +237,8 @@ impl<'a> Run<'a> {
         Ok(answer)
     }
 
-    /// Makes a dry run, and binds the request to the nodes as that has shown them.
+    /// Makes a dry run, and puts each node's snapshot in its target. The real request then skips
+    /// any node that was not planned or has changed since.
     pub fn plan(&mut self, targets: &mut Vec<Target>, mode: Mode) -> Result<Results, Failure> {
         let plan = self.submit(targets, mode)?;
         let mut given: BTreeMap<String, Target> =
@@ -296,7 +300,7 @@ impl<'a> Run<'a> {
 }
 
 pub fn ask_to_go_ahead(out: &Output) -> Result<(), Failure> {
-    // Standard input may be the list of nodes.
+    // Reads the answer from the terminal, since standard input may carry the list of nodes.
     let terminal = if stderr().is_terminal() { std::fs::File::open("/dev/tty").ok() } else { None };
     let terminal =
         terminal.ok_or(Failure::Usage("nothing was done; add --yes to go ahead".into()))?;

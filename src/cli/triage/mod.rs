@@ -185,7 +185,7 @@ fn compare_images(report: &mut Report, direct: &Direct) {
     }
 }
 
-/// `groups` gives the size of each group, and whether it is only listed.
+/// `groups` gives the size of each group, and whether it is acknowledged.
 fn headline(noun: &str, total: usize, groups: &[(usize, bool)], report: &Report, out: &Output) {
     let count = |acknowledged: bool| -> usize {
         groups.iter().filter(|(_, known)| *known == acknowledged).map(|(size, _)| size).sum()

@@ -60,7 +60,8 @@ pub fn triage(routers: &Direct) -> Result<RouterTriage, Failure> {
         let example = ask!(routers, Request::Router(explain), Explanation)?;
         let reasons = members.iter().take(REASONS_SHOWN).map(|router| Fact {
             label: router.name.clone(),
-            // The reading is a dry run, which says nothing about the agent that may be running.
+            // Triage's own agent is a dry run, but the real one may not be, so that hold is left
+            // out.
             text: router.reason.replace(&format!("{}; would", Hold::DryRun), "the agent would"),
         });
         groups.push(RouterGroup {

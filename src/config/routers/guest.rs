@@ -59,7 +59,7 @@ pub struct GuestSection {
 /// What `{...}` may stand for in a guest command.
 pub const PLACEHOLDERS: [&str; 3] = ["name", "server_id", "address"];
 
-/// Other braces belong to the command, but those around a slip for a placeholder are a mistake.
+/// Refuses a `{word}` that looks like a misspelt placeholder. Other braces belong to the command.
 fn check_placeholders(word: &str) -> Result<(), String> {
     let names = word.split('{').skip(1).filter_map(|rest| Some(rest.split_once('}')?.0));
     let mut slips = names.filter_map(|name| {

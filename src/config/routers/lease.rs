@@ -28,7 +28,8 @@ pub struct Lease {
 }
 
 impl Lease {
-    /// Between renewals, or looks at another's lease. One renewal may fail and delay no call.
+    /// How often the holder renews the lease, and a standby polls it. It is short enough that one
+    /// failed renewal delays no call.
     pub fn interval(&self) -> Duration {
         ((self.ttl - self.longest_call) / 3).min(Duration::from_secs(10))
     }

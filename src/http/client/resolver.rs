@@ -37,7 +37,8 @@ impl Resolver for Lookup {
             Ok(_) => {
                 answer.recv_timeout(*timeout.after).unwrap_or(Err(Error::Timeout(timeout.reason)))
             }
-            // Then only the system's own time-out applies.
+            // With no thread to spare, the lookup runs here, and only the system's own time-out
+            // applies.
             Err(_) => ask(uri, config),
         }
     }

@@ -7,7 +7,8 @@ use std::sync::{Arc, LazyLock};
 
 use super::{Accepted, Body, Head, Limits, Reply, Socket, connection};
 
-/// Only keeps the deadlines. Its other end is gone, so that nothing waits for it.
+/// A dummy connection, which `Socket` needs for its deadlines. Its peer is closed, so nothing
+/// blocks.
 static UNUSED: LazyLock<Arc<Accepted>> = LazyLock::new(|| {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
     let stream = listener.and_then(|listener| TcpStream::connect(listener.local_addr()?));

@@ -42,14 +42,14 @@ impl CachedNode {
 #[derive(Clone, Copy, Default)]
 pub struct Age {
     pub asked: Time,
-    /// `poll_interval` after it was asked for, or after it came if it was asked for by name:
-    /// otherwise no reading of a slow server would ever be fresh.
+    /// `poll_interval` after the reading was requested. For a node that was asked for by name, it
+    /// counts from the answer instead, or no reading of a slow server would ever be fresh.
     pub fresh_until: Time,
 }
 
 /// Two readings of one node that differ.
 pub struct Change {
-    /// With the time from it to the new one.
+    /// The earlier reading, and the time between it and the new one.
     pub old: Option<(Arc<Node>, Duration)>,
     pub new: Arc<Node>,
 }
@@ -361,7 +361,8 @@ impl NodeCache {
         };
     }
 
-    /// A long reading is overtaken by others, which may have neither the image nor the conductor.
+    /// Merges a slow reading that has arrived after a newer one. The newer one may lack the traces,
+    /// `instance_info` or the conductor, so those are copied from `older`.
     fn merge_older(&mut self, older: &Node, age: Age) {
         let Some(newer) = self.nodes.get_mut(&older.uuid) else { return };
         newer.age.fresh_until = newer.age.fresh_until.max(age.fresh_until);
@@ -492,7 +493,7 @@ impl NodeCache {
         }
     }
 
-    /// Has every orphan prove itself again, as after a restart of its conductor.
+    /// Restarts the confirmation of every orphan, as is needed after a restart of the conductor.
     pub fn recheck_orphans(&mut self) {
         for cached in self.nodes.values_mut() {
             cached.orphaned_since = None;

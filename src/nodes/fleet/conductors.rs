@@ -18,7 +18,8 @@ use crate::time::Time;
 /// Ironic rebuilds its ring up to `hash_ring_reset_interval`, 15 s by default, after a conductor
 /// comes or goes.
 const RING_LAG: Duration = Duration::from_secs(20);
-/// A node also changes its conductor with its driver, which no reading shows.
+/// How long a node's conductor is trusted. A change of its driver can move the node to another
+/// conductor while the ring stays the same.
 const PLACEMENT_AGE: Duration = Duration::from_mins(15);
 /// While there is work for several conductors, polls read them too, once in so many intervals.
 const RING_POLLS: u32 = 3;
@@ -52,7 +53,8 @@ impl Conductors {
         self.ring.local(settings.watchdog.conductor.as_deref())
     }
 
-    /// That setting of the node's conductor, if it is known.
+    /// The automated cleaning of the node's conductor. It is known only for the conductor that
+    /// `ironic_conf` describes.
     pub fn automated_clean(
         &self,
         cache: &NodeCache,
@@ -97,8 +99,8 @@ impl Conductors {
         of_node.or_else(|| only.map(|member| member.hostname.clone()))
     }
 
-    /// Whether a node's conductor has to be asked for. A node is called another conductor's only on
-    /// Ironic's fresh word.
+    /// Whether Ironic has to be asked for the node's conductor. With a scope of one conductor, a
+    /// node that seems to belong to another is always asked for again before it is refused.
     pub fn is_unplaced(&self, cache: &NodeCache, name_or_uuid: &str) -> bool {
         let node = cache.find(name_or_uuid).map(|cached| &cached.node);
         if let Scope::Conductor(_) = cache.scope() {

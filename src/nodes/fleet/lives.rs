@@ -43,7 +43,7 @@ struct Watch {
 pub struct Lives {
     /// By UUID.
     witnesses: BTreeMap<Arc<str>, Witness>,
-    /// Until when each is one.
+    /// The repeat offenders, each with the time at which it stops being one.
     offenders: BTreeMap<Arc<str>, Time>,
     watches: BTreeMap<Arc<str>, Watch>,
     /// The nodes that another client has deployed, whose image has yet to be read.
@@ -54,7 +54,7 @@ pub struct Lives {
     never_cleans: bool,
 }
 
-/// A record that cannot be read proves nothing.
+/// The machine's record. One that cannot be read is logged, and treated as absent.
 pub fn life(uuid: &str, context: &Context) -> Option<Life> {
     context.store.get(Kind::Life, uuid).inspect_err(|error| log::error!("{error}")).ok()?
 }
@@ -265,7 +265,8 @@ impl Lives {
         cache: &NodeCache,
         context: &mut Context,
     ) {
-        // A short cleaning shows its steps for a few seconds. One that has lasted long is no short one.
+        // Look again soon while a cleaning's steps are unseen, since a short one shows them for
+        // only seconds. The longer a cleaning has run, the longer the pause.
         let (shortest, longest) = limits::CLEANING_LOOKS;
         let unseen = self.watches.values().filter(|watch| watch.watched.steps.is_none());
         let pause =

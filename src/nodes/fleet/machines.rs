@@ -53,19 +53,20 @@ pub struct Machines {
     /// By UUID.
     downtimes: BTreeMap<String, (Downtime, Tries)>,
     failures: BTreeMap<String, LastFailure>,
-    /// Each with the failed tries to remove its mark, and the time of the next.
+    /// The nodes that may have our mark, each with the number of failed tries to remove it, and the
+    /// time of the next try.
     marked: BTreeMap<String, (u32, Time)>,
     agent_id: String,
     next_tidying: Time,
 }
 
-/// A record that cannot be read proves nothing.
+/// The machine's standing. One that cannot be read is logged, and treated as empty.
 pub fn standing(uuid: &str, context: &Context) -> Standing {
     let stored = context.store.get(Kind::Machine, uuid).inspect_err(|error| log::error!("{error}"));
     stored.unwrap_or_default().unwrap_or_default()
 }
 
-/// After Ironic has refused to remove the mark, no sweep leads to another try.
+/// Gives up on a mark that Ironic has refused to remove, so that later sweeps do not try again.
 pub fn forget_mark(uuid: &str, context: &mut Context) {
     change(uuid, context, |standing| standing.marked_by = None);
 }

@@ -25,7 +25,8 @@ pub struct NodeReader {
     is_sweeping: bool,
     next_sweep: Time,
     last_sweep: Option<Time>,
-    /// Kept apart, since a fleet can be too much for a server that still answers a poll.
+    /// Failures of polls and of sweeps are tracked separately: a server may answer polls, and still
+    /// fail to list the whole fleet.
     polls: Outage<ReadError>,
     sweeps: Outage<ReadError>,
 }
@@ -179,7 +180,8 @@ fn memory(view: View<'_>, most_nodes: usize, now: Time) -> Memory {
     }
 }
 
-/// The reading that shows such a deploy's end also has to show what was deployed.
+/// Whether the job deploys an image that the agent has not read. The poll that shows its end then
+/// has to include `instance_info`.
 fn deploys_unread_image(job: &Job) -> bool {
     job.verb == Verb::Deploy && job.image.is_none() && job.is_sent()
 }
@@ -194,7 +196,8 @@ fn wanted(view: View<'_>, waiters: &Waiters, has_work: bool, now: Time) -> Wante
             .chain(view.lives.unread())
             .chain(waiters.names())
     };
-    // A power change does not show in the order of the listing, and may be what holds us up.
+    // The listing is sorted by `provision_updated_at`, which a power change leaves as it is. So ask
+    // for those nodes by name, since they may hold the slots that our work waits for.
     let powering = view.cache.busy().filter(|node| has_work && node.target_power_state.is_some());
     let powering = powering.map(|node| &*node.uuid).take(view.settings.cap());
     let sees_load = has_work || waiters.want_load();

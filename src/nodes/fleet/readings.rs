@@ -166,7 +166,8 @@ fn review(lane: &mut Owners, asked: Time, context: &mut Context) {
         lane.reader.sweep_by(context.now + lane.settings.watchdog.confirm_after);
     }
     let view = lane.view();
-    // A whole group may lack its driver, and a person's maintenance says all that there is to say.
+    // Skip nodes that lack a driver, which may be a whole conductor group, and symptoms that no
+    // history would explain, such as a person's maintenance.
     let needs_details = |cached: &&CachedNode| {
         let case = view.case(cached);
         !case.lacks_driver && case.symptom().is_some_and(Symptom::needs_details)

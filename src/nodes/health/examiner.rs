@@ -101,7 +101,7 @@ impl Examiner {
     }
 
     pub fn finish(&mut self, node: Arc<Node>, mut depth: Depth, read: Result<Box<Details>, Fault>) {
-        // Otherwise it was started by a lane that a reload has since replaced.
+        // An examination that is not listed was started by a lane that a reload has since replaced.
         let Some(wanted) = self.under_way.remove(&node.uuid) else { return };
         self.pending.remove(&node.uuid);
         if wanted > depth {

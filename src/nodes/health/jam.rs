@@ -13,8 +13,8 @@ use crate::nodes::rules::steps::common_silence;
 use crate::nodes::view::View;
 use crate::time::Time;
 
-/// A refusal that is older than this at first sight, or that the fleet has moved on from for
-/// [`OUTLIVED_BY`], is taken to be from an earlier run of the conductor.
+/// A refusal on a node that is read for the first time is ignored if it is older than this, or if
+/// another node has moved [`OUTLIVED_BY`] after it. The conductor has probably restarted since.
 const REFUSAL_AGE: Duration = Duration::from_hours(24);
 const OUTLIVED_BY: Duration = Duration::from_mins(10);
 /// Ironic stores the new state before it looks for a worker, and has rolled it back within this time.
@@ -112,11 +112,12 @@ impl JamDetector {
     /// Returns when a sweep should see whether the conductor is idle.
     pub fn note_refusal(&mut self, view: View<'_>, uuid: &str, now: Time) -> Option<Time> {
         view.cache.find(uuid).filter(|cached| scope::contains(view.cache.scope(), &cached.node))?;
-        // A pool of green threads was merely full, and takes work again by itself.
+        // Releases with green threads do not jam: a full pool takes work again by itself.
         if !view.settings.release().has(Feature::JammingPool) {
             return None;
         }
-        // Only the local conductor can be restarted, so another's jam must not hide its own.
+        // Only one refusal is tracked. The local conductor's takes precedence, since only that
+        // conductor can be restarted.
         let local = view.conductors.local(view.settings).map(|member| &member.hostname);
         let is_local = |uuid: &str| local.is_some() && view.placement(uuid).as_ref() == local;
         if self.refused_node().is_none_or(|earlier| is_local(uuid) && !is_local(earlier)) {

@@ -408,7 +408,8 @@ impl Report<'_> {
 
     fn lane(&self) -> Lane {
         let View { settings, cache, jobs, gate, .. } = self.0.view();
-        // `pause --wait` waits for these, and no hold ends during a pause.
+        // `pause --wait` waits for the jobs in flight. A job at a hold step is left out, since no
+        // `unhold` is sent during a pause.
         let is_in_flight = |job: &&Job| {
             job.is_sent()
                 && !cache.find(&job.node).is_some_and(|cached| job.has_reached_hold(&cached.node))

@@ -21,7 +21,7 @@ use crate::openstack::session::Reply;
 #[derive(Clone, Debug, Default)]
 pub struct Health {
     pub running: BTreeSet<Arc<str>>,
-    /// Health, and holders of locks, that are proved dead.
+    /// The conductors that are proved dead, including lock holders that Ironic no longer lists.
     pub dead: BTreeSet<Arc<str>>,
     /// The conductor groups that have nodes and no running conductor.
     pub unserved_groups: BTreeSet<Arc<str>>,
@@ -96,8 +96,9 @@ pub fn place(
     Ok(())
 }
 
-/// `alive: false` proves nothing by itself, since a conductor on SQLite sends no heartbeats. The hash
-/// ring is the second witness: it gives nodes only to conductors that it counts as running.
+/// Finds which conductors run and which are dead. `alive: false` is not enough, since a conductor
+/// on SQLite sends no heartbeats. So Ironic is also asked for a node's conductor: its hash ring
+/// gives nodes only to conductors that it counts as running.
 ///
 /// `ring` is `None` for a login that may not list conductors. It can still see that a node has none.
 pub fn examine(
@@ -167,7 +168,8 @@ fn conductor_of(api: &Api, node: &Node) -> Result<Option<Arc<str>>, Fault> {
     Ok(found["conductor"].as_str().map(Into::into))
 }
 
-/// Ironic lists only the drivers of running conductors. That is the witness where there is no node.
+/// Whether any conductor runs, for a cloud without nodes. Ironic lists only the drivers of running
+/// conductors.
 fn has_drivers(api: &Api) -> Result<bool, Fault> {
     let found: Value = api.get("/v1/drivers")?;
     Ok(found["drivers"].as_array().is_some_and(|drivers| !drivers.is_empty()))

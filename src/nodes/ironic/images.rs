@@ -1,4 +1,5 @@
-//! Asking the servers of images what Ironic would learn only with the node switched off.
+//! Checking image URLs and checksum files in advance. Ironic would find a bad one only after it has
+//! switched the node off.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -45,7 +46,8 @@ pub struct Findings {
 struct Asker<'a> {
     web: &'a dyn Transport,
     deadline: Instant,
-    /// Each further request to these would wait as long.
+    /// Hosts that have failed to answer. They are not asked again, since each try would time out
+    /// too.
     silent_hosts: BTreeSet<String>,
 }
 

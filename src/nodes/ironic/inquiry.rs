@@ -49,7 +49,8 @@ pub enum ImageFrom {
     Nowhere,
 }
 
-/// Only a definite answer refuses a node. The conductor may reach what the agent cannot.
+/// What an [`Inquiry`] has found. A check that got no definite answer refuses no node, since the
+/// conductor may reach servers that the agent cannot.
 #[derive(Debug, Default)]
 pub struct Answers {
     pub fields: Groups,
@@ -115,7 +116,7 @@ impl Inquiry {
                     unvalidated -= 1;
                     answers.rejections.extend(why.map(|why| (validation.uuid, why)));
                 }
-                // Each further call would wait as long.
+                // Ironic does not answer, and each further call would wait for the time-out too.
                 Err(Fault::Lost(_)) => break,
                 Err(_) => {}
             }
@@ -216,7 +217,8 @@ fn read_fields(
             .map(ToString::to_string);
         Ok(Page { items: nodes.iter().map(values).collect(), has_more })
     };
-    // A listing fails for the name of a field that it does not have, and has some only in full.
+    // `fields=` fails on an unknown name, and some fields are only in the detailed listing. So it
+    // is used only for names that are known to work.
     let is_column = |name: &&str| {
         ["extra", "properties", "instance_info", "driver_info", "driver", "name"].contains(name)
     };

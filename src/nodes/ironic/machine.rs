@@ -22,7 +22,8 @@ use crate::time::Time;
 /// Ironic needs `owner` to tell who may see `driver_internal_info`.
 const FIELDS: [(u32, &str); 2] = [(1, "uuid,driver_internal_info"), (50, "owner")];
 
-/// Drivers write what they like to these, so the values have no type.
+/// The parts of a node's record that are read here. Drivers write any JSON to some, so those are
+/// untyped.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Record {
@@ -162,7 +163,8 @@ impl Record {
     }
 }
 
-/// Adds what the history says. A login that may not read it learns nothing more by asking again.
+/// Adds the deploys and cleanings in the node's history to `traces`. A 4xx counts as an empty
+/// history, so that a login that may not read it does not keep asking.
 fn add_history(api: &Api, uuid: &str, traces: &mut Traces) -> Result<(), Fault> {
     if !traces.lacks_history {
         return Ok(());

@@ -179,7 +179,8 @@ impl Ironic {
         self.patch(uuid, [("/retired".into(), Some(true.into()))])
     }
 
-    /// `None` also where this login may not see it. An error means that a call was not sent.
+    /// When the node's power last changed. `None` if that is not recorded, or is hidden from this
+    /// login. Any error is `NotSent`, since the power call that was to follow has not gone out.
     pub fn last_power_change(&self, uuid: &str) -> Result<Option<Time>, Fault> {
         let path = format!("/v1/nodes/{}?fields=driver_internal_info", escape(uuid));
         let node: Option<Value> = self

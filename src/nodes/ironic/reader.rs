@@ -163,7 +163,7 @@ impl<'a> Reader<'a> {
         let (version, filter) = (self.reading.version, self.filter(false));
         let Reading { nodes, ring, health, steps, .. } = &mut self.reading;
         *steps = steps::read(self.api, version, &filter, nodes)?;
-        // `status` counts the nodes that this leaves unread.
+        // A failure here does not fail the sweep. `status` says how many nodes are still unchecked.
         let _ = super::machine::add_traces(self.api, version, nodes);
         if Release::from(version).has(Feature::Conductors) && health.error.is_none() {
             *health = conductors::examine(self.api, ring.as_ref(), self.scope, nodes, refused)
@@ -298,7 +298,7 @@ impl<'a> Reader<'a> {
     fn all(&mut self, mut sought: Option<BTreeSet<String>>) -> Result<(), Fault> {
         let Self { api, scope, memory, .. } = *self;
         let filter = self.filter(sought.is_some());
-        // Whoever asks for another conductor's node is told which that is.
+        // A poll finds each node's conductor even outside the scope, so that a refusal can name it.
         let placed_for = if sought.is_some() { &Scope::All } else { scope };
         let ring = self.reading.ring.clone().unwrap_or_else(|| memory.ring.clone());
         let is_placed = memory.is_placed && ring == memory.ring;
@@ -321,7 +321,7 @@ impl<'a> Reader<'a> {
                 // The agent has to hear that a node has left its share.
                 let was_ours =
                     memory.find(&node.uuid).is_some_and(|old| scope::contains(scope, old));
-                // The next page begins after the last.
+                // The page's last node is always kept, since it is the marker for the next page.
                 scope::adds_load(scope, node) || is_sought || was_ours || node.uuid == last
             });
             self.complete = !has_more;

@@ -28,7 +28,7 @@ pub const FIELDS: [(u32, &str); 4] = [
     (87, "service_step"),
 ];
 
-/// Drivers write what they like to these, so the values have no type.
+/// A node's steps, as Ironic shows them. Drivers write any JSON there, so the values are untyped.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Record {

@@ -68,14 +68,14 @@ pub fn admit(
         return Err(Failure::Unreachable("the agent is stopping, and nothing was accepted".into()));
     }
     let intent = Intent::of(lane, submission, author, context)?;
-    // A recovery may still get in by the queue of aborts.
+    // A recovery may turn out to be an abort, which goes to the urgent queue.
     let is_full =
         is_queue_full(lane.view(), submission, &intent) && intent.batch.order.verb != Verb::Recover;
     let mut plan = plan::make(lane, submission, intent, answers, repair, context)?;
     let id = plan.batch.id;
     let refused =
         plan.entries.iter().map(|entry| &entry.result).find(|it| it.outcome == Outcome::Refused);
-    // A failed node that is passed over would let its cause hit the rest.
+    // A resume must not skip a failed node that is refused: the same cause could break the rest.
     if let (Work::Resume(_), Some(NodeResult { node, reason, .. })) = (&submission.work, refused) {
         return Err(Failure::Failed(format!(
             "batch {id} stays paused, as {node} is refused: {reason}. Mend that, or put the node in maintenance to go on without it"
@@ -95,7 +95,7 @@ pub fn admit(
         }
         Earlier::None | Earlier::Replaced(_) => {}
     }
-    // With nothing else pending, a roll-back can discard all that is.
+    // Commit other pending writes first, so that a roll-back discards only this admission's.
     let has_joins = plan.entries.iter().any(|entry| matches!(entry.decision, Decision::Join(_)));
     if (!is_full || has_joins) && context.store.is_dirty() {
         context.commit()?;

@@ -124,7 +124,7 @@ pub fn hand_back(
         if let Some(id) =
             lane.machines.downtime(&node.uuid).filter(|it| it.is_free()).map(|it| it.batch)
         {
-            // Its batch stays paused.
+            // Let the hand-back run although the batch was dormant. The batch's pause is kept.
             lane.batches.update(id, context, |batch, _| batch.is_dormant = false);
         }
         match lane.machines.downtime(&node.uuid) {

@@ -12,7 +12,7 @@ pub enum Earlier {
     None,
     /// The same request, which has nodes left.
     Unfinished(u64),
-    /// With the reason, and the way on.
+    /// The earlier rollout has failed or was stopped. The text says why, and how to continue.
     Halted(String),
     /// The group has changed since.
     Replaced(u64),
@@ -46,7 +46,7 @@ pub fn earlier(lane: &Owners, submission: &Submission) -> Earlier {
     if batch.declared != Some(digest) {
         return Earlier::Replaced(batch.id);
     }
-    // A retry is a person's way on, and has to end well itself.
+    // If the batch was retried, the last retry decides whether the group may start again.
     let last = lane.batches.with_retries(batch.id).last().unwrap_or(batch);
     let is_undone = |id| lane.batches.all().any(|it| it.undoes == Some(id));
     let undone =

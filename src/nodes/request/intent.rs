@@ -26,7 +26,7 @@ use crate::time::format_duration;
 #[derive(Default)]
 pub struct Candidate {
     pub target: Target,
-    /// The node as an earlier attempt left it. The request is for that machine.
+    /// The node as an earlier attempt left it. The request lapses if the node has changed since.
     pub left: Option<Snapshot>,
     /// The failed row that a resume takes up.
     pub row: Option<Row>,
@@ -157,9 +157,9 @@ fn set_limits(
     candidates: &[Candidate],
 ) -> Result<(), Failure> {
     let mut inherited = earlier.and_then(|batch| batch.limits.clone()).unwrap_or_default().options;
-    // The text that showed the new version would fail the former one.
+    // An undo drops `--ready-text`, which may name the new version and so fail on the old image.
     inherited.ready_text.take_if(|_| matches!(submission.work, Work::Undo(_)));
-    // Whoever undoes a bad image wants it gone now.
+    // An undo is urgent, so it does not inherit the windows.
     inherited.windows.retain(|_| !matches!(submission.work, Work::Undo(_)));
     let mut options: Options = submission.rollout.clone().or(inherited);
     // A group of `apply` is a rollout even if it has one node.
@@ -193,7 +193,8 @@ fn set_limits(
     Ok(())
 }
 
-/// Until its own first node has ended, a rollout with windows goes by the time that the last one's took.
+/// Refuses a rollout whose windows are too short for one node. The time per node is taken from the
+/// last rollout of the same verb, until this one has measured its own.
 fn check_windows(view: View<'_>, batch: &mut Batch, context: &Context) -> Result<(), Failure> {
     let Some(limits) = batch.limits.as_ref().filter(|limits| !limits.options.windows.is_empty())
     else {

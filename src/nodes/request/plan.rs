@@ -101,7 +101,8 @@ pub fn make(
     if earlier == Earlier::None {
         earlier = batch_to_continue(view, &entries).map_or(earlier, Earlier::Unfinished);
     }
-    // A request goes on in one batch, and its command waits for no other.
+    // A request can continue only one batch, since its command follows only one. Nodes that wait in
+    // any other batch are refused.
     for entry in &mut entries {
         let other = match entry.decision {
             Decision::Continue(id) => Some(id),
@@ -158,8 +159,8 @@ pub fn make(
     })
 }
 
-/// The unfinished batch that was asked for the same. To name a few of a batch's nodes is no request for
-/// all the others.
+/// The unfinished batch that this request repeats, if the request covers as many nodes as wait in
+/// that batch. Naming only a few of them must not continue the whole batch.
 fn batch_to_continue(view: View<'_>, entries: &[Entry]) -> Option<u64> {
     let continued = || {
         entries.iter().filter_map(|entry| {
@@ -182,7 +183,7 @@ fn check_name(view: View<'_>, submission: &Submission, id: u64) -> Result<(), Fa
     }
 }
 
-/// Whoever deploys without a plan still hears of these.
+/// A note that names the nodes about to be deployed unwiped, for an operator who saw no plan.
 fn unwiped_nodes(screening: &Screening<'_>, entries: &[Entry]) -> Option<String> {
     let Screening { view, batch, .. } = screening;
     let nodes = entries

@@ -67,7 +67,7 @@ impl Preflight<'_> {
         }
     }
 
-    /// The same, if its files are to be checked.
+    /// Like [`Self::image`], but `None` if the image's files need no check.
     fn checked_image(
         self,
         candidate: &Candidate,
@@ -78,7 +78,7 @@ impl Preflight<'_> {
         let deploys = matches!(verb, Verb::Deploy | Verb::Rebuild)
             && !self.submission.skips_preflight
             && !is_check_only;
-        // Only the firmware of a node that is not in use is brought up to date.
+        // In an update, a node that is not in use gets only firmware, so its image is not checked.
         let deploys =
             deploys && (self.batch.order.procedure.is_none() || node.provision_state.is_occupied());
         let is_needed = from == ImageFrom::Request || verb == Verb::Rebuild || self.checks_nodes();

@@ -168,7 +168,8 @@ impl<'a> Screening<'a> {
         if let Some(id) = self.unfinished(node, request) {
             return Some(Decision::Continue(id));
         }
-        // An undo ends the batch that it undoes, and a changed group the waiting part of its rollout.
+        // Two batches do not block this request, since it ends them: the one that it undoes, and
+        // for a node that has not started, the rollout that a changed `apply` file replaces.
         let is_other = |id: &u64| {
             let is_replaced = self.replaces == Some(*id)
                 && rows.claim(&node.uuid) == Some((*id, RowPhase::Waiting));
@@ -204,7 +205,8 @@ impl<'a> Screening<'a> {
         let ends_its_wait = is_awaited
             && matches!(job.phase, Phase::Running { .. })
             && ![Verb::Abort, asked].contains(&job.verb);
-        // The job is then skipped, since its node is in maintenance.
+        // A change of maintenance may overtake an unsent job. That job is skipped if it then finds
+        // its node in maintenance.
         let passes_it = asked.is_maintenance() && !job.verb.is_maintenance() && !job.is_sent();
         let is_same = job.request == request
             && job.cancelled.is_none()

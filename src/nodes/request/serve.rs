@@ -45,7 +45,7 @@ pub fn take(
         | NodeRequest::Explain { name, .. }
         | NodeRequest::TryHook { name, .. } => names.push(name.clone()),
         NodeRequest::HandBack { names: asked, .. } => names.clone_from(asked),
-        // A command that waits gives up on a blocked rollout, so an old reading must not decide that.
+        // `batch wait` gives up when a rollout is blocked, so read the blocking node afresh.
         NodeRequest::Batch { id, .. } => {
             let idle = Progress::of(lane.view(), *id)
                 .filter(|it| it.table.started().len() == 0 && it.pause().is_none());

@@ -80,7 +80,7 @@ impl Waiters {
     }
 
     pub fn end_inquiry(&mut self) {
-        // It may have been started by a lane that a reload has since replaced.
+        // The inquiry may have been started by a lane that a reload has since replaced.
         self.inquiring = self.inquiring.saturating_sub(1);
     }
 
@@ -128,7 +128,8 @@ impl Waiters {
         self.list.extract_if(.., is_covered).collect()
     }
 
-    /// Those who would rather have an old answer by now, and at a stop everyone.
+    /// Removes the waiters that accept an old answer and have waited long enough for a fresh one.
+    /// When the agent is stopping, it removes all.
     pub fn take_overdue(&mut self, context: &mut Context) -> Vec<Waiter> {
         let is_overdue = |waiter: &mut Waiter| {
             context.stopping

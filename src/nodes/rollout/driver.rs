@@ -218,7 +218,8 @@ fn next(lane: &mut Owners, uuid: &str, context: &mut Context) -> Next {
     lane.machines.update(uuid, context, decide).unwrap_or(Next::Wait)
 }
 
-/// A cancel waits only for calls and hooks that are under way, and an undo for no boot that it cannot see.
+/// Whether the row ends now, without waiting for the node's checks. A cancel does not wait for a
+/// boot, a check or a soak. An undo does not wait out `boot_time`, unless the node has to soak.
 fn must_release(downtime: &Downtime, batch: Option<&Batch>) -> bool {
     let is_cancelled = downtime.is_cancelled || batch.is_none_or(|batch| batch.stopped.is_some());
     let is_undo = batch.is_some_and(|batch| batch.undoes.is_some());
@@ -237,7 +238,8 @@ fn release(lane: &mut Owners, uuid: &str, context: &mut Context) {
     }
 }
 
-/// Tells the row, or after an early result its batch, how the attempt has ended.
+/// Reports the end of the attempt. It ends the row or, if the row ended early with another outcome,
+/// adds a corrected result to the batch.
 fn conclude(lane: &mut Owners, uuid: &str, context: &mut Context) {
     let conclude = |downtime: &mut Downtime, _: &mut Tries| {
         (std::mem::replace(&mut downtime.told, Told::Everything), downtime.final_verdict())
@@ -311,7 +313,8 @@ fn end_row(lane: &mut Owners, uuid: &str, verdict: Verdict, context: &mut Contex
         }
         return lane.rows.put(&row, context);
     }
-    // The time of a node that has waited out a stop of the agent says nothing about the next.
+    // Update the time per node. A node that started before the agent last restarted is left out,
+    // since its time includes the agent's downtime.
     if let (Outcome::Succeeded, Some(started)) =
         (verdict.outcome, row.started.filter(|at| *at >= lane.started))
     {
@@ -364,10 +367,11 @@ fn start_task(
 ) -> bool {
     let (kind, now) = (task.kind(), context.now);
     let takes_down = matches!(kind, TaskKind::Bmc | TaskKind::Drain) || task == Task::Mark;
-    // A pause lets a node that is down come back.
+    // The agent's pause holds up only the tasks that take a node down, not those that bring it
+    // back.
     let is_held = context.holds().any(|hold| hold != Hold::Paused || takes_down);
     let Some(downtime) = lane.machines.downtime(uuid) else { return false };
-    // The mark of the node's last downtime may still be on its way out.
+    // Wait for the node's other tasks: the removal of an earlier mark could erase the new one.
     let meets_removal = task == Task::Mark && lane.tasks.iter().any(|ticket| ticket.uuid == uuid);
     if is_held || meets_removal || !kind.has_room(&lane.tasks) {
         return false;

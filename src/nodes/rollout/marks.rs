@@ -35,8 +35,9 @@ pub fn writing(
     }
 }
 
-/// A write whose answer was lost may arrive after the mark's removal, so such a mark is removed again.
-/// Any other stays: a state that was restored may not know that the node is drained.
+/// Finds marks of ours that have reappeared, and has them removed again: a write whose answer was
+/// lost may arrive after the removal. Marks that the state file does not know are left alone, since
+/// a restored state file may not know that the node is still drained.
 pub fn note_late_writes(lane: &mut Owners, context: &mut Context) {
     let is_late = |node: &&Node| {
         let Some(mark) = node.mark.as_ref().filter(|it| it.agent == lane.machines.agent_id())

@@ -62,7 +62,8 @@ pub fn erase(batch: u64, uuid: &str, context: &mut Context) {
     context.store.remove(Kind::Row, &key(batch, uuid));
 }
 
-/// Removing a payload empties SQLite's log, which is too slow to do for one that is not there.
+/// Removing a payload truncates SQLite's write-ahead log. That is slow, so check first that it
+/// exists.
 fn remove_payload(key: &str, context: &mut Context) {
     if context.store.contains(Kind::Payload, key) {
         context.store.remove(Kind::Payload, key);

@@ -31,7 +31,7 @@ pub type Commands = dyn Fn(&HookCall) -> (Result<(), Fault>, String) + Send + Sy
 #[derive(Clone)]
 pub struct Runner {
     pub commands: Arc<Commands>,
-    /// It has none of the cloud's credentials.
+    /// The HTTP client for `--ready`. It sends none of the cloud's credentials.
     pub web: Arc<dyn Transport>,
 }
 
@@ -86,13 +86,14 @@ impl Runner {
         HookRun { error: result.err().map(|fault| fault.to_string()), last_lines, is_deferred }
     }
 
-    /// The error quotes nothing of the answer, since a node's owner may choose where its fields lead.
+    /// Tries `--ready` once. The error never quotes the response body, since a node's owner can set
+    /// the fields in the URL, and so choose which server answers.
     pub fn probe(&self, Probe { url, text }: &Probe, timeout: Duration) -> Result<(), String> {
         if let Some(peer) = url.strip_prefix("tcp://") {
             let peer = peer.trim_end_matches('/');
             return connect(peer, timeout).map_err(|error| format!("cannot reach {peer}: {error}"));
         }
-        // A connection that was kept, or a cache on the way, could answer for the system before.
+        // A reused connection or a proxy's cache could give an answer from before the reboot.
         let request = ureq::http::Request::get(url)
             .header("connection", "close")
             .header("cache-control", "no-cache")

@@ -29,7 +29,7 @@ pub enum State {
     Paused(String),
     /// No node can start until a person has mended another.
     Blocked(String),
-    /// Only failed rows are open, and fewer than pause it.
+    /// Only failed rows are left, and too few of them to pause the rollout.
     Ended,
 }
 
@@ -129,7 +129,7 @@ impl<'a> Progress<'a> {
         match self.blocker() {
             None if self.table.count_waiting() == 0 => State::Ended,
             None => State::Running,
-            // A resume tries its own failed nodes again.
+            // The blocker is one of this rollout's failed nodes, which `batch resume` would retry.
             Some((uuid, why))
                 if self.table.row(uuid).is_some_and(|(_, phase)| phase == Phase::Failed) =>
             {
@@ -321,7 +321,8 @@ impl<'a> Progress<'a> {
         if is_drained { format!("it is drained, and {wait}") } else { wait }
     }
 
-    /// The same for the whole rollout, at a cost that does not grow with the rows that wait.
+    /// Like [`Self::describe`], grouped by reason. Only the first waiting row is described, so the
+    /// cost does not grow with the number that wait.
     pub fn waits(&self, agent_hold: Option<Hold>) -> Vec<Wait> {
         let mut nodes: BTreeMap<String, Vec<&str>> = BTreeMap::new();
         for (uuid, verdict) in

@@ -33,7 +33,8 @@ pub fn check(
     if let State::Unknown(state) = state {
         return refuse(format!("its state, {state:?}, is not one that this release knows"));
     }
-    // Ironic's record of the power may be stale, and only a real request asks the BMC.
+    // Power verbs are never answered with "already": Ironic's power state may be stale, and only a
+    // real request makes it ask the BMC.
     if !verb.runs_again() && !verb.is_power() && verb.has_reached(node) {
         let shown = node.instance_info.clone().unwrap_or_default();
         let cure =
@@ -75,8 +76,8 @@ pub fn check(
     has_features.and(release.takes(verb, state)).or_else(refuse)
 }
 
-/// The flags with which an operator says "not this node". Whoever works on a node in maintenance may
-/// still switch its power, by its name.
+/// Why maintenance or protection forbids `verb` on the node, if either does. A power change is
+/// allowed in maintenance if the operator typed the node's name.
 pub fn off_limits(verb: Verb, node: &Node, is_named: bool) -> Option<String> {
     if verb.is_maintenance() {
         None

@@ -27,7 +27,7 @@ pub enum Action {
 /// How a command names its nodes.
 #[derive(Clone, Copy)]
 pub enum Nodes<'a> {
-    /// These are safe in a shell.
+    /// Names or UUIDs that need no quoting in a shell.
     Named(&'a [&'a str]),
     /// The key for `triage --names`.
     Selection(&'a str),
@@ -132,7 +132,8 @@ pub fn next_steps(case: Case<'_>, cause: &Cause) -> Vec<NextStep> {
         let text = "Automated cleaning is off, so `provide` would offer it unwiped. Repeat the manual cleaning first.";
         steps.push(say(text, None));
     }
-    // An undo is the better way on than a deploy of the image that has failed.
+    // For a failed node the rollout's steps come first, since an undo is better than deploying the
+    // failed image again.
     let at = if state.is_failed() { 0 } else { steps.len() };
     steps.splice(at..at, rollout_steps(case));
     steps

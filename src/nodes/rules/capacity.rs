@@ -19,7 +19,8 @@ pub enum Client {
     Other,
 }
 
-/// Work that may pass nodes which merely wait, on a small share of its own.
+/// Work that may start although the cap is reached, if some of the slots belong to nodes that only
+/// wait for their ramdisk. Each kind has a small extra allowance: see [`share`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
     Power,
@@ -75,7 +76,8 @@ pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
         Phase::Sending => Some(Stage::Calling),
         // Ironic only notes an abort of a step that cannot be broken off.
         Phase::Running { .. } if job.verb == Verb::Abort && !is_locked => None,
-        // The `unhold` that it waits for needs the slot.
+        // A job at a hold step gives up its slot, or the `unhold` that it waits for could not
+        // start.
         Phase::Running { .. } if is_held => None,
         Phase::Running { at } if !job.verb.is_power() => Some(sent_stage(at, last)),
         Phase::Running { .. } | Phase::Unsure { .. } => Some(Stage::Working),
@@ -246,7 +248,8 @@ impl Load {
         })
     }
 
-    /// Operations count from the stage `from` on.
+    /// Checks the holds, the cap and the threads. Only operations at stage `from` or later count
+    /// against the cap.
     fn check(&self, applicant: &Applicant, from: Stage) -> Result<(), Hold> {
         // The gate's callers are not stored, so a store that fails does not hold them up.
         let applies =
@@ -291,7 +294,8 @@ impl Load {
         }
     }
 
-    /// Calls to a dead conductor may hang, so one of several never has more threads than it leaves free.
+    /// Whether a thread is free for the applicant's call. Calls to a dead conductor may hang, so
+    /// with several conductors, one may take a thread only while it holds fewer than are free.
     fn has_thread(&self, applicant: &Applicant) -> bool {
         let threads = match applicant.client {
             Client::Gate => limits::GATE_UPSTREAM_CONNECTIONS,

@@ -17,7 +17,7 @@ const BOOT_TIME: Duration = Duration::from_mins(15);
 /// How long one call to a BMC may hold a node's lock.
 const BMC_TIME: Duration = Duration::from_mins(5);
 
-/// How those of Ironic's own reasons for a maintenance begin that may not name the node.
+/// Prefixes of maintenance reasons that Ironic writes itself, and that may lack the node's UUID.
 const IRONICS_REASONS: [&str; 9] = [
     "During sync_power_state",
     "Timeout reached",
@@ -130,8 +130,8 @@ impl<'a> Case<'a> {
         })
     }
 
-    /// A person has said "I know", by a maintenance with a reason or by a hold step. A
-    /// BMC's mere warning is listed with those.
+    /// Whether the node needs no attention although it has a symptom: a person has given a reason
+    /// for its maintenance, it waits at a hold step, or its BMC reports only a warning.
     pub fn is_acknowledged(self) -> bool {
         self.persons_reason().is_some()
             || matches!(self.symptom(), Some(Symptom::Hold | Symptom::Degraded))
@@ -173,7 +173,8 @@ impl<'a> Case<'a> {
         }
         let is_hung = matches!(self.trouble, Some(Trouble::HungStep(..)))
             || steps.current.as_ref().zip(steps.booted).is_some_and(|(step, booted)| {
-                // One reading shows only how long all of its steps have taken together.
+                // A single reading does not show when the current step began. So the time since the
+                // boot is compared with a limit that is generous enough for all steps together.
                 self.ironic_now - booted
                     > step
                         .time_limit(4 * self.settings.watchdog.wait_timeout)

@@ -63,7 +63,8 @@ pub fn diagnose(case: Case<'_>) -> Option<&'static Cause> {
         rules.iter().find(|rule| (rule.applies)(case)).map(|rule| &rule.cause)
     };
     let of_error = || {
-        // Only a login or a certificate says more about a BMC than that it has stopped answering.
+        // After a power failure, the error replaces the general cause `power_failure` only if it
+        // shows a refused login or an untrusted certificate.
         let is_exact = |cause: &&Cause| {
             !has_power_failure(case) || ["bmc_certificate", "bmc_login"].contains(&cause.id)
         };

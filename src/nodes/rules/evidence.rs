@@ -32,7 +32,7 @@ pub struct Digests(BTreeMap<String, Option<String>>);
 /// The stored digests of one node.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Evidence {
-    /// They hold while the node has this time stamp.
+    /// The digests are valid only while the node's `provision_updated_at` has this value.
     pub moved_at: Option<Time>,
     pub digests: Digests,
 }
@@ -55,7 +55,7 @@ pub struct Given<'a> {
 pub struct Lookups<'a> {
     /// What the checksum file that is given says now.
     pub wanted_sum: Option<&'a str>,
-    /// That file's server has refused it.
+    /// The server answered the request for the checksum file with an error.
     pub is_sum_refused: bool,
     /// Whether the address that is given redirects, so that Ironic's record would have another.
     pub redirects: Option<bool>,
@@ -127,7 +127,8 @@ impl Given<'_> {
                     has_same_sum
                 }
                 None if is_source && was_seen_otherwise => Some(false),
-                // It has the same contents from another address, to which this one may redirect.
+                // The recorded image has the same sum under another URL. The given URL may redirect
+                // to that one, and that could not be checked, so the answer is unknown.
                 None if is_source
                     && lookups.redirects.is_none()
                     && has_same_sum == Some(true)
@@ -175,7 +176,8 @@ impl Given<'_> {
     /// What is known of the node once the request has succeeded.
     pub fn after_success(&self, mut known: Digests) -> Digests {
         if matches!(self.order.verb, Verb::Deploy | Verb::Rebuild) {
-            // These deploy whatever the record says by then, and keep only the config drive.
+            // A deploy or rebuild uses whatever `instance_info` holds at that moment, so earlier
+            // digests are void. Only the config drive carries over.
             known.0.retain(|name, _| name == CONFIG_DRIVE);
         }
         known.0.extend(

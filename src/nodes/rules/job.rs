@@ -32,7 +32,8 @@ use crate::{config, limits};
 pub struct Job {
     pub id: u64,
     pub batch: u64,
-    /// The batches that have repeated its request. They get its result, and have no say in it.
+    /// Later batches that made the same request. They get this job's result, but pausing or
+    /// cancelling them does not affect the job.
     #[serde(default)]
     pub followers: Vec<u64>,
     pub node: String,
@@ -54,7 +55,7 @@ pub struct Job {
     pub loses_secret: bool,
     /// How the job ends once `instance_info` has been put back.
     pub ending: Option<Verdict>,
-    /// What will be known of the node if the job ends as it stands.
+    /// Digests of the arguments that the node will have once the job has succeeded.
     #[serde(default)]
     pub digests: Digests,
     pub erasure: Option<Erasure>,
@@ -63,14 +64,15 @@ pub struct Job {
     /// The operator typed the node's name.
     #[serde(default)]
     pub is_named: bool,
-    /// It may have ended the node's maintenance, or has run an earlier verb.
+    /// The job may already have changed the node: it has ended its maintenance, marked it retired,
+    /// or run an earlier verb.
     #[serde(default)]
     pub is_half_done: bool,
     /// Why nothing more may be sent for it.
     pub cancelled: Option<String>,
     /// The key of the job's secrets in the store.
     pub payload: Option<String>,
-    /// The same for those that it shares with the other nodes of its request.
+    /// The key of the secrets that it shares with the other nodes of its request.
     pub shared_payload: Option<String>,
     pub image: Option<ImageChange>,
     /// What the preflight has learnt of the new image: that it is a raw disk, and its sum.
@@ -82,7 +84,7 @@ pub struct Job {
     /// It, or an earlier attempt of its row, may have changed the node.
     #[serde(default)]
     pub has_changed: bool,
-    /// Set if it is a rollout's.
+    /// Set only if the job belongs to a rollout.
     pub clearance: Option<Clearance>,
     /// A failure would stop its batch, so it waits for as long as its conductor is down.
     #[serde(default)]
@@ -138,7 +140,8 @@ pub enum Phase {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Clearance {
-    /// The job first gets a slot and sees its node, so that no node is drained to no purpose.
+    /// The node has not been drained. The job must first get a slot and check a fresh reading, so
+    /// that no node is drained for a job that cannot be sent.
     Unasked,
     /// The node is being drained. Meanwhile the job leaves its slot to others.
     Asked,
@@ -602,8 +605,9 @@ impl Job {
         self.last_problem.as_deref().unwrap_or("no answer")
     }
 
-    /// A rollback moves the node's time stamp. Its only other trace is `last_error`, which power sync
-    /// erases and a lessee cannot see, so the stamp that is read right after it counts as our own.
+    /// After a "no free worker" refusal, Ironic rolls the node back and renews its time stamp. The
+    /// only other trace is `last_error`, which power sync erases and a lessee cannot see. So the
+    /// first time stamp read after the refusal is accepted, and is not blamed on another client.
     fn adopt_rollback(&mut self, node: &Node, read_at: Time) {
         if self.last_refusal.take_if(|refusal| *refusal == Refusal::NoWorker).is_some()
             && read_at - self.last_call < limits::RETRY_DELAY
@@ -636,7 +640,8 @@ impl Job {
         if let Some(change) = self.before.change(node)
             && self.verb != Verb::SetMaintenance
         {
-            // The other's operation has set the power, so nothing shows whether our call arrived.
+            // The other client's operation has changed the power too, so the node no longer shows
+            // whether our unanswered call arrived.
             if self.unclear_calls > 0 && self.verb.is_power() {
                 return Next::End(
                     Outcome::Unknown.because(format!("{}; since then, {change}", self.problem())),

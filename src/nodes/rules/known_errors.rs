@@ -26,7 +26,7 @@ pub struct KnownError {
 
 pub fn find(layers: &Layers<'_>) -> Option<&'static KnownError> {
     let is_step = |name: &&str| [layers.step, layers.interface].contains(&Some(*name));
-    // A time-out says nothing but its step.
+    // A time-out names only the step, so only the rows for time-outs can match it.
     let may_apply = |row: &&KnownError| !layers.is_timeout || row.signs == ["timeout reached"];
     KNOWN_ERRORS.iter().filter(may_apply).find(|KnownError { by, steps, signs, .. }| {
         (by.is_empty() || by.contains(&layers.culprit))

@@ -110,7 +110,7 @@ pub struct Layers<'a> {
     pub interface: Option<&'a str>,
     pub step: Option<&'a str>,
     pub culprit: Culprit,
-    /// Ironic gave up waiting, so nobody has said what went wrong.
+    /// Ironic gave up waiting, so the error does not say what went wrong.
     pub is_timeout: bool,
     /// The error in lower case, without the step and its arguments: those say what was asked for, and
     /// prove nothing about what failed.

@@ -30,7 +30,8 @@ pub struct Known {
 }
 
 impl Known {
-    /// How the node stands as a whole. Firmware that must not be touched leaves all of it alone.
+    /// Whether the node as a whole is up to date. If its firmware is newer than asked for, or
+    /// cannot be compared, the node is left alone even if its image is behind.
     pub fn currency(&self) -> Option<Currency> {
         match &self.firmware {
             Some(Currency::Ahead(_) | Currency::Unknown(_)) => self.firmware.clone(),

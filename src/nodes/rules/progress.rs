@@ -113,7 +113,7 @@ pub fn has_interrupted(verb: Verb, waiting: &State, node: &Node) -> bool {
     let state = &node.provision_state;
     match verb {
         Verb::Undeploy => shows_tear_down(node),
-        // This goes on to `active`, as a service that succeeds does.
+        // An aborted servicing ends `active`, like one that succeeds, so any state at rest counts.
         Verb::Abort if matches!(waiting, State::ServiceWait | State::ServiceHold) => {
             !state.is_busy() && !state.is_held()
         }
@@ -131,7 +131,8 @@ pub fn shows_tear_down(node: &Node) -> bool {
     )
 }
 
-/// Ironic stores a new state before it answers, so this is no call that it really accepted.
+/// Whether the node is exactly as before a verb that changes its state. Ironic stores the new state
+/// before it answers, so such a verb has not run, even if the answer said that it was accepted.
 pub fn has_left_no_trace(verb: Verb, before: &Snapshot, node: &Node) -> bool {
     verb.mark(&before.state).is_some()
         && node.provision_state == before.state
@@ -140,6 +141,7 @@ pub fn has_left_no_trace(verb: Verb, before: &Snapshot, node: &Node) -> bool {
 
 /// Whether a call may have run although [`took_effect`] finds no trace of it.
 pub fn is_untraceable(verb: Verb, before: &Snapshot, node: &Node) -> bool {
-    // An old refusal's text can outlive a run, so then a new refusal and a run look alike.
+    // If `last_error` already held a refusal, it may still do so after a run. A new time stamp can
+    // then mean either a run or another refusal.
     verb == Verb::Reboot || verb.runs_again() && before.is_touched(node) && before.was_refused
 }

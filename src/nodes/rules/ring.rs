@@ -22,7 +22,7 @@ pub struct Member {
     pub drivers: BTreeSet<String>,
 }
 
-/// The conductors as Ironic lists them. None, if it will not.
+/// The conductors as Ironic lists them. Empty if it does not list them for this login or release.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ring(pub Vec<Member>);
 
@@ -44,7 +44,8 @@ impl Ring {
         self.0.len() > 1
     }
 
-    /// On SQLite no conductor sends heartbeats, so silence counts only beside a live one.
+    /// With SQLite no conductor sends heartbeats, so all look dead. A conductor therefore counts as
+    /// dead only if another one is alive.
     pub fn is_dead(&self, member: &Member) -> bool {
         !member.alive && self.has_live()
     }
@@ -84,8 +85,8 @@ impl Ring {
                 .all(|member| !member.drivers.is_empty() && !member.drivers.contains(driver))
     }
 
-    /// The holder of the node's lock, which differs from the ring's choice after a take-over, or
-    /// else that choice.
+    /// The conductor that the node's work counts against: the holder of its lock, or else the hash
+    /// ring's choice. The two differ after a take-over.
     pub fn placement(&self, node: &Node) -> Placement {
         let candidates = self.candidates(node);
         let chosen = match candidates[..] {

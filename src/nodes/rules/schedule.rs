@@ -4,12 +4,13 @@ use std::time::Duration;
 
 use crate::time::Time;
 
-/// In intervals: the longest gap, since a failure can come at any time.
+/// The longest gap between polls, in poll intervals. It is short, since a job can fail at any time.
 const LONGEST_GAP: u32 = 3;
-/// The most polls that may be saved up.
+/// The limit of [`PollSchedule::saved`], in poll intervals.
 const SAVED: u32 = 4;
 
-/// The polls that it leaves out pay for those that it adds.
+/// Decides when to poll. Time saved by long gaps is spent on short gaps near a job's likely end, so
+/// the average rate stays at one poll per interval at most.
 #[derive(Debug, Default)]
 pub struct PollSchedule {
     pub last: Time,

@@ -17,8 +17,8 @@ pub fn contains(scope: &Scope, node: &Node) -> bool {
     }
 }
 
-/// Whether `node` adds to the load that matters here. Of another share only locks count, since
-/// nobody here watches it long enough to tell its orphans.
+/// Whether `node` counts towards this agent's load. A node outside its scope counts only while it
+/// is locked: the agent does not follow it, and cannot tell whether it is busy or orphaned.
 pub fn adds_load(scope: &Scope, node: &Node) -> bool {
     let is_here = |holder: &str| match scope {
         Scope::Conductor(host) => is_named(host, holder) || is_named(holder, host),

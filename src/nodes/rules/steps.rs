@@ -45,7 +45,8 @@ pub enum Ramdisk {
     NotUp,
     /// The step sends no heartbeats: it reboots the node, runs in the BMC, or is an installer.
     Busy,
-    /// It has fetched its token, which takes no worker, and no heartbeat has been accepted.
+    /// The ramdisk has fetched its token, which needs no worker, but no heartbeat has been
+    /// accepted.
     LookedUp,
     /// When the last heartbeat since the node's boot was accepted.
     Heartbeat(Time),

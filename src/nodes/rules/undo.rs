@@ -10,7 +10,7 @@ use crate::model::{Node, Snapshot, State};
 use crate::text::redact::without_secrets;
 use crate::time::Time;
 
-/// An image in the words of the person who gave it.
+/// An image, with the `instance_info` keys as the operator gave them, before Ironic rewrote any.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Image {
     /// A key with null has to be absent.
@@ -24,7 +24,7 @@ pub struct Image {
 pub struct Replacement {
     pub batch: u64,
     pub at: Time,
-    /// `None` once its address is forgotten.
+    /// The new image. `None` once [`Self::forget_old_secrets`] has dropped it.
     pub image: Option<Image>,
     /// The last image that worked before this one, or why there is no way back.
     pub former: Result<Image, String>,

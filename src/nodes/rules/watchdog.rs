@@ -135,7 +135,8 @@ pub fn repair(
         return None;
     }
     let (verb, then) = match trouble {
-        // There the abort would leave a node that serves failed, and running the ramdisk.
+        // On such a release, an abort would leave a node that is in use in `service failed`, still
+        // running the ramdisk.
         _ if *state == State::ServiceWait && !release.has(Feature::AbortOfService) => return None,
         _ if trouble.is_overdue() && rules.abort_overdue && state.is_waiting() => {
             (Verb::Abort, None)
@@ -155,7 +156,8 @@ pub fn repair(
 #[serde(default)]
 pub struct Repairs {
     pub budget: Budget,
-    /// Since when the node has been at rest and sound. A restart starts the count again.
+    /// Since when the node has been at rest and not failed. It is not stored, so the count begins
+    /// again when the agent restarts.
     #[serde(skip)]
     pub healthy_since: Option<Time>,
 }

@@ -41,7 +41,8 @@ pub struct Batch {
     /// A salted digest of the group of `apply` that it carries out.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub declared: Option<u64>,
-    /// The command that ran it has ended, so nothing of it moves until a command asks for it again.
+    /// Set if the agent ran inside a command (`--os-cloud`) that has since exited. Nothing in the
+    /// batch is sent until a later command continues it.
     #[serde(default)]
     pub is_dormant: bool,
     /// Why a node could not be marked as out of service, if one could not.
@@ -63,7 +64,7 @@ pub struct Batch {
     results: u64,
     #[serde(default)]
     pub succeeded: usize,
-    /// Since it began, or was last resumed.
+    /// The failed results since the batch began or was last resumed.
     pub failures: u32,
     pub last_result: Option<Time>,
     /// How long its last nodes took, from their start to their success.
@@ -119,7 +120,8 @@ impl Batch {
             .unwrap_or_default()
     }
 
-    /// Ends the pause of a batch whose command had ended, and no other.
+    /// Makes a dormant batch active again. It ends the pause that [`Batches::put_to_sleep`] set,
+    /// but not a person's pause.
     pub fn wake(&mut self) {
         self.is_dormant = false;
         self.paused.take_if(|(why, _)| why == COMMAND_ENDED);

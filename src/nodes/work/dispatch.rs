@@ -128,7 +128,7 @@ impl<'a> Dispatch<'a> {
         Some(job)
     }
 
-    /// The older jobs, whose wait `job` has ended.
+    /// The node's older jobs, whose wait `job` has broken off, each with its verdict.
     fn interrupted_by(&self, job: &Job) -> Vec<(u64, Verdict)> {
         let older =
             self.lane.jobs.of_node(&job.node).filter(|other| other.id < job.id && other.is_sent());
@@ -140,8 +140,9 @@ impl<'a> Dispatch<'a> {
         older.map(|older| (older.id, outcome(older).because(why()))).collect()
     }
 
-    /// Ends the queued jobs whose time is up. Unless the operator has set that time, a job that waits
-    /// for one of Ironic's limits, or in a paused batch, gets as long again.
+    /// Ends the queued jobs that have expired. A job that waits for one of Ironic's concurrency
+    /// limits, or in a paused batch, is renewed instead if its batch's lifetime equals the setting
+    /// `expire_after`.
     fn expire(&mut self) {
         let (now, limits) = (self.context.now, self.view().reached_limits());
         let started =
@@ -187,7 +188,8 @@ impl<'a> Dispatch<'a> {
         ending::end_jobs(self.lane, verdicts, self.context);
     }
 
-    /// An abort goes out in a pause, since it ends the waits that keep the pause from completing.
+    /// What holds up `queue`. The agent's pause does not hold up the urgent queue: `pause --wait`
+    /// waits for running operations, and an abort is how an operator ends them.
     fn holds(&self, queue: QueueKind) -> Vec<Hold> {
         let restart = self.lane.restarter.is_restarting().then_some(Hold::ConductorRestarting);
         let applies = |hold: &Hold| queue == QueueKind::Ordinary || *hold != Hold::Paused;
@@ -200,7 +202,7 @@ impl<'a> Dispatch<'a> {
             (self.lane.jobs.get(id).filter(|job| !job.waits_for_drain())?, self.context.now);
         // What a reading shows now may be the work of the job that breaks off this one's wait.
         if self.lane.jobs.of_node(&job.node).any(|newer| newer.id > id && newer.is_sent()) {
-            // The newer job may be the `unhold` that this one's detail still asks for.
+            // Clear the hint to run `unhold`, since the newer job may be that `unhold`.
             if job.last_problem.is_some() && matches!(job.phase, Phase::Running { .. }) {
                 self.lane.jobs.update(id, self.context, |job| job.last_problem = None);
             }
@@ -314,7 +316,9 @@ impl<'a> Dispatch<'a> {
 
         let pool = if job.verb.is_urgent() { PoolKind::NodeWatch } else { PoolKind::Nodes };
         let (ironic, id) = (Arc::clone(&self.lane.ironic), job.id);
-        // A rolled-back disk brings back jobs that have run, and a power change does not move the node.
+        // If the state file was restored from an older copy, a stored job may already have run. A
+        // power change leaves the provision state as it is, so first ask Ironic whether the power
+        // has changed since the job was accepted.
         let may_have_run = job.verb.is_power()
             && job.accepted < self.lane.started
             && job.unclear_calls == 0
@@ -364,7 +368,8 @@ impl<'a> Dispatch<'a> {
             has_unplaced_caller |= is_owed && !fits && caller.placement.is_none();
             is_owed && fits
         });
-        // A caller who needs room at every conductor would never find it if each slot were refilled.
+        // A caller whose conductor is unknown needs a free slot at every conductor at once. Reserve
+        // one at each, or jobs would take every slot as it comes free.
         if has_unplaced_caller && self.lane.conductors.ring().is_shared() {
             load.add(&None, Cost { client: Client::Gate, stage: Stage::Ready, ..Cost::OF_OTHER });
         }
@@ -393,7 +398,7 @@ impl<'a> Dispatch<'a> {
         )
     }
 
-    /// `None` spares a look through the queue.
+    /// `None` if no queued job can start, so that the queue need not be scanned.
     fn permits_if_any_can_start(&mut self, load: &Load) -> Option<Permits> {
         if self.lane.jobs.queue(QueueKind::Ordinary).is_empty()
             || !load.has_thread_for_jobs()

@@ -13,7 +13,8 @@ use crate::nodes::rollout::rows::{self, Row};
 use crate::nodes::rollout::rules::table::Phase;
 use crate::nodes::rules::job::Job;
 
-/// Why a rollout of `apply` has stopped, if a newer one has its waiting nodes. It finishes those that have begun.
+/// The stop reason of a rollout of `apply` whose waiting nodes a changed file has taken over.
+/// Unlike other stops, it lets the jobs that have begun finish.
 pub const REPLACED: &str = "replaced by a changed file";
 
 /// A plain job's end is its node's result. After a rollout's job, the machine's downtime goes on.
@@ -147,7 +148,8 @@ pub fn apply_stop(lane: &mut Owners, id: u64, context: &mut Context) {
     }
     for uuid in &failed {
         lane.rows.remove(id, uuid, context);
-        // No resume will come, so a node whose drain has failed gets one try at its way back.
+        // The rows of a stopped batch are never resumed. So a node that failed before it was
+        // changed, as in its drain, gets one attempt at being handed back.
         lane.machines
             .update(uuid, context, |downtime, _| downtime.may_be_mended |= !downtime.is_unproven);
     }

@@ -60,8 +60,9 @@ impl Serial {
 
 pub struct JobTable {
     jobs: BTreeMap<u64, Job>,
-    /// The admission marks: each node's jobs by UUID, oldest first. A job whose wait a later one
-    /// breaks off lives until the node shows that.
+    /// The admission marks: the ids of each node's jobs, by UUID, oldest first. A node can have
+    /// several, as when an abort interrupts a job, which stays until a reading shows the abort's
+    /// effect.
     marks: BTreeMap<String, Vec<u64>>,
     queue: Queue<u64>,
     urgent: Queue<u64>,
@@ -185,7 +186,7 @@ impl JobTable {
             Phase::Running { at } => Some(at + *self.quickest.get(&job.verb)?),
             _ => None,
         };
-        // A job that is being sent has its result to wake the agent.
+        // A job that is being sent needs no poll: the answer to its call wakes the agent.
         self.started().filter(|job| job.phase != Phase::Sending).map(end).min()?
     }
 

@@ -1,7 +1,8 @@
 //! Which Ironic the accepted jobs are for.
 //!
-//! A new address may be the same Ironic, or a mistake. To another Ironic the jobs' nodes are missing,
-//! which would end every job. So its readings count only once one of them has shown such a node.
+//! After a change of address or login, the agent may be talking to the wrong Ironic. There the
+//! jobs' nodes would be missing, which would end every job. So readings from a new address are
+//! ignored until one of them shows a node that accepted work is for.
 
 use crate::engine::Context;
 use crate::model::call::Fault;
@@ -65,7 +66,7 @@ impl Origin {
         Ok(reading)
     }
 
-    /// Takes the configured Ironic for that of the jobs.
+    /// Records that the accepted jobs belong to the Ironic that is configured now.
     pub fn accept(&mut self, context: &mut Context) {
         if self.of_jobs != Some(self.configured) {
             self.of_jobs = Some(self.configured);

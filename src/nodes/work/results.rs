@@ -154,7 +154,8 @@ pub fn report_with_retries(
     context: &Context,
 ) -> Result<BatchReport, Failure> {
     let mut whole = report(view, id, 0, true, context)?;
-    // The retries of one batch form a chain, so a later link may have nodes that this one has not.
+    // A retry of any batch in the chain is appended to its end. So a later batch may have nodes
+    // that this one lacks, and those are left out.
     let own: BTreeSet<String> = whole.results.iter().flat_map(names).cloned().collect();
     for retry in view.batches.with_retries(id).skip(1) {
         for mut result in report(view, retry.id, 0, true, context)?.results {
@@ -212,7 +213,8 @@ pub fn list(view: View<'_>, limit: usize, context: &Context) -> Result<Vec<Batch
         .collect()
 }
 
-/// The batches that cannot go on without a person, and the nodes that have put theirs off for long.
+/// Findings for paused and blocked batches, and for nodes whose `before` hook has said "not now"
+/// for longer than `max_deferral`.
 pub fn halts(view: View<'_>, now: Time) -> Vec<Finding> {
     let open: BTreeSet<u64> = view.rows.ids().chain(view.jobs.batches()).collect();
     let finding = |id: u64| {

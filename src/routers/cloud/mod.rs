@@ -217,7 +217,7 @@ impl RouterCloud {
         Ok(self.nova.sees_all_projects()?.then_some(Holder::Gone))
     }
 
-    /// The line with which the server's console ends, if that is a kernel's panic.
+    /// The kernel panic message in the last lines of the server's console, if there is one.
     pub fn kernel_panic(&self, server: &str) -> Option<String> {
         let console = self.nova.console_tail(server).ok()?;
         let line =

@@ -12,7 +12,8 @@ use crate::routers::rules::facts::{Action, Named, Server};
 use crate::routers::rules::server_spec::ServerSpec;
 use crate::text::secret::Secret;
 
-/// It has tags, locks and the log of a deleted server, and dates from Pike.
+/// The microversion of most calls (Pike). It has tags, locks and the action log of a deleted
+/// server.
 pub const VERSION: &str = "2.53";
 pub const VERSION_HEADER: &str = "openstack-api-version";
 
@@ -25,7 +26,7 @@ pub struct Nova(pub Api);
 
 #[derive(Deserialize)]
 pub struct Flavor {
-    /// A server's description of its flavor has none.
+    /// Empty for the flavor that is embedded in a server, where Nova gives no id.
     #[serde(default)]
     pub id: String,
     /// In MiB.
@@ -225,7 +226,7 @@ impl Nova {
 
     /// The id of the image, if Nova can boot it with `flavor`.
     pub fn bootable_image(&self, wanted: &str, flavor: &Flavor) -> Result<String, Fault> {
-        // Nova has stopped relaying Glance's images in later versions, and this one it must keep.
+        // Later microversions drop Nova's proxy for Glance's images, but 2.1 is always supported.
         let image: Image = look_up(&self.at("2.1"), "image", wanted)?;
         match image.misfit(flavor) {
             Some(why) => Err(Fault::NotSent(format!("image {wanted} {why}"))),
@@ -272,7 +273,7 @@ impl Nova {
             body["os:scheduler_hints"] = json!({"group": group});
         }
         match self.at(CREATE_VERSION).create("/servers", "server", body.clone()) {
-            // A Nova from before Stein, which has no such ports either.
+            // Nova before Stein lacks this microversion, and also the ports that need it.
             Err(fault) if fault.status() == Some(406) => self.0.create("/servers", "server", body),
             result => result,
         }

@@ -62,7 +62,7 @@ impl GuestClient {
             }),
         };
         match seen.map(|(text, boot)| (output::nics(&text), boot)) {
-            // The guest was reached over some NIC, so an answer without one is not the truth.
+            // The guest was reached over some NIC, so an answer that lists none is wrong.
             Ok((nics, _)) if nics.is_empty() => Guest::Silent("its answer holds no MAC".into()),
             Ok((nics, boot)) => Guest::Sees { nics, boot, linux: None },
             Err(fault) => Guest::Silent(fault.to_string()),

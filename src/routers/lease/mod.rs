@@ -62,7 +62,8 @@ impl Lease {
         format!("/pointsman/{}/{rest}", self.settings.group)
     }
 
-    /// `holder` begins with a number that grows with each write of the term.
+    /// The value of the `holder` key: a sequence number and the agent's name. Each write requires
+    /// the stored value to sort lower, so etcd refuses a delayed write.
     fn sign(&self, step: u64, chunk: usize) -> String {
         format!("{step:012}.{chunk:04} {}", self.name)
     }

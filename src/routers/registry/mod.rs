@@ -62,7 +62,7 @@ pub struct Update {
     pub new_active: Vec<ActiveRouter>,
     pub new_idle: Vec<IdleRouter>,
     pub leaving: BTreeMap<String, Record>,
-    /// By their former names. Their records are among `new_active`.
+    /// Maps each former name to the new one. The records are among `new_active`.
     pub renamed: BTreeMap<String, String>,
     /// Stored records that belong to no router.
     pub unclaimed: BTreeMap<String, Record>,
@@ -255,7 +255,7 @@ impl Registry {
         left
     }
 
-    /// For when the settings that discovered routers inherit may have changed.
+    /// Clears the goals of discovered routers, after a reload that may have changed their settings.
     pub fn forget_discovered_goals(&mut self) {
         for router in self.active.values_mut().filter(|router| router.origin == Origin::Tag) {
             router.goal = None;
@@ -521,7 +521,7 @@ impl Registry {
             let all = active.chain(self.idle.iter().map(|(name, router)| (name, router.claims())));
             all.flat_map(|(name, ids): (_, Vec<_>)| ids.into_iter().map(move |id| (id, name)))
         };
-        // Digests spare holding every id of the fleet at once.
+        // Compare 64-bit digests first, so that not every id of the fleet is in memory at once.
         let mut digests: Vec<u64> = claims().map(|(id, _)| digest(&id)).collect();
         digests.sort_unstable();
         let twice: BTreeSet<u64> =

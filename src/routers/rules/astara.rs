@@ -5,11 +5,11 @@ use serde_json::{Value, json};
 use super::document::{Document, Lease, Network, Subnet};
 use crate::model::router::Nic;
 
-/// The appliance ignores everything to do with routing unless it has one.
+/// A private AS number. The appliance ignores all routing settings unless the document has one.
 const ASN: u32 = 64512;
 
-/// Interface names are matched by MAC each time, as a guest hands them out in the order in which it
-/// meets its NICs.
+/// Renders the document. Interface names are looked up by MAC each time, since a guest numbers its
+/// NICs in the order in which it detects them.
 pub fn render(document: &Document, nics: &[Nic]) -> Value {
     let floating = |(outer, inner): &(_, _)| json!({"floating_ip": outer, "fixed_ip": inner});
     json!({

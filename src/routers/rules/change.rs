@@ -55,7 +55,7 @@ pub enum Change {
 }
 
 impl Change {
-    /// What the call is about, of which a pass may touch each once.
+    /// The port or network that the call acts on. A replug pass makes at most one call for each.
     pub fn subject(&self) -> Option<&String> {
         match self {
             Self::Attach { port }
@@ -104,12 +104,14 @@ impl fmt::Display for Change {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pushed {
     pub document: u64,
-    /// The server, its last boot by Nova's log, and the guest's own boot id.
+    /// A fingerprint of the server's id and of its last boot in Nova's action log. The guest's own
+    /// boot id is in `guest_boot`.
     pub boot: u64,
     pub guest_boot: Option<u64>,
     /// While Nova's `updated` stays the same, its log need not be read.
     pub server_updated: Option<Time>,
-    /// The same for the revisions of the attached ports, which a replug by anyone changes.
+    /// A fingerprint of the attached ports' revisions, which any client's replug changes. If it
+    /// differs, Nova's action log is read to see whether the push has to be repeated.
     #[serde(default)]
     pub port_revisions: Option<u64>,
     /// The guest has since been seen to hold the addresses.

@@ -77,7 +77,7 @@ fn address<T: FromStr>(text: &str) -> Result<T, String> {
     text.parse().map_err(|_| format!("Neutron gives {text:?} where an address belongs"))
 }
 
-/// `None` if no port stands for the slot.
+/// The router's interface for `slot`. `None` if the inventory has no port for that slot.
 fn network(
     inventory: &Inventory,
     spec: &Router,
@@ -129,7 +129,7 @@ fn network(
     let (mut leases, mut vacant_gateways) = (Vec::new(), Vec::new());
     if kind == NetworkKind::Internal && !is_linux {
         leases = tenants(inventory, goal, id, &subnets);
-    // Of a pair that shares the gateway by VRRP, only one guest shows it at a time.
+    // A pair is not checked: it may share the gateway by VRRP, and then only one guest has it.
     } else if kind == NetworkKind::Internal && !is_wan && spec.pair.is_none() {
         vacant_gateways = vacant(inventory, id, &subnets, &holders);
     }
@@ -160,7 +160,7 @@ fn subnet(listed: &facts::Subnet) -> Result<Subnet, String> {
     })
 }
 
-/// `None` for one that nftables cannot serve, such as one of ICMP.
+/// Parses a port forwarding. `None` if nftables cannot serve it, as with ICMP.
 fn forwarding(outer: &str, listed: &Map<String, Value>) -> Option<Forwarding> {
     let text = |name: &str| listed.get(name)?.as_str();
     let ports = |name: &str| {
@@ -180,7 +180,8 @@ fn forwarding(outer: &str, listed: &Map<String, Value>) -> Option<Forwarding> {
     })
 }
 
-/// The gateways of `subnets` that no port has or may take, where no route of the subnet names one of `ours`.
+/// The gateway addresses of `subnets` that no port has, as a fixed IP or an allowed address pair. A
+/// subnet is skipped if one of its host routes has one of `ours` as its next hop.
 fn vacant(inventory: &Inventory, network: &str, subnets: &[Subnet], ours: &[Port]) -> Vec<IpAddr> {
     let has = |port: &Port, address: &str| {
         let mut pairs = port.allowed_address_pairs.iter().flatten();

@@ -38,7 +38,8 @@ fn boot_ports<'s>(machine: &Machine<'_, 's>, server_spec: &ServerSpec) -> Vec<&'
     let expected = goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view));
     let usable = expected.filter(|port| port.is_free() || server_spec.ports.contains(&port.id));
     let mut ports: Vec<&Port> = usable.collect();
-    // Ports outside the goal were there first, most likely: the one that the VM was created with.
+    // Saved ports that are outside the goal go right after the management port, since the VM was
+    // most likely first created with them.
     let others = server_spec.ports.iter().filter(|id| !ports.iter().any(|port| port.id == **id));
     let others: Vec<_> = others.filter_map(|id| view.port(id)).collect();
     let first = usize::from(goal.management.is_some()).min(ports.len());
@@ -83,7 +84,7 @@ fn obstacle(
     })
 }
 
-/// There is no server: makes one, if there is a way to and a boot left.
+/// Creates the missing server, if its image and flavor are known and `max_boots` is not used up.
 pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
     let Situation { spec, goal, view, settings, now, .. } = machine.situation;
     if goal.server.is_some() && !view.is_direct() {
@@ -106,7 +107,8 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
     } else if !machine.record.boot_is_charged && machine.record.boots >= settings.max_boots {
         return disruption::out_of_boots(machine);
     }
-    // A first VM harms nothing, and a router whose VM we deleted has to get one back.
+    // The fleet veto holds back only the replacement of a VM that has vanished by itself. A first
+    // VM harms nothing, and a VM that we deleted has to be replaced.
     let may_wait =
         machine.record.server.is_some() && machine.record.server_spec.is_none() && !asked;
     if may_wait && let Some(veto) = machine.situation.fleet_veto {
@@ -137,7 +139,8 @@ pub(super) fn create(machine: &mut Machine<'_, '_>) -> Next {
     let plan = PreflightPlan { purpose, networks, ..PreflightPlan::default() };
     let Some(preflight) = machine.preflight_result(&plan) else { return Next::Preflight(plan) };
     let cleared = preflight.and_then(|findings| {
-        // The cloud's policy may be wider than the default, which an attach finds out at no risk.
+        // Boot without the ports on admin-only networks, which could put the VM in ERROR. They are
+        // attached afterwards, where a refusal is harmless.
         ports.retain(|port| !findings.reserved_networks.contains(&port.network_id));
         if ports.is_empty() {
             return Err("only an admin may plug a port of an unshared external network".into());

@@ -30,7 +30,8 @@ fn decide(machine: &mut Machine<'_, '_>) -> Next {
         return machine.enter(State::Blocked, refusal, Next::Idle);
     }
     machine.record.place = Some(goal.place);
-    // A port is ours to take off once it has been listed, even if that was between two VMs.
+    // Remember each listed port, even while there is no VM: a port that has once been listed may be
+    // detached when it is no longer listed.
     for port in goal.slots.iter().filter_map(|slot| slot.filled_by(&spec.name, view)) {
         if !machine.record.managed.contains_key(&port.id) {
             machine.record.managed.insert(port.id.clone(), PortStatus::Listed);
@@ -59,7 +60,7 @@ fn decide(machine: &mut Machine<'_, '_>) -> Next {
         return machine.enter(State::Blocked, outage, Next::Idle);
     }
 
-    // A direct reading has the host answer a question.
+    // Nova does not say whether a disabled host is alive. A direct reading probes the host.
     if server.may_hide_dead_host() && spec.policy.guest.is_none() && !view.is_direct() {
         return Next::Read;
     }
@@ -148,7 +149,8 @@ fn replug(machine: &mut Machine<'_, '_>, server: &Server, diagnosis: &Diagnosis<
     machine.enter(State::ReplugVm, reason, Next::Call(call.clone()))
 }
 
-/// There is no call to make: waits for what is on its way, or names what is in the way.
+/// No port call is needed: waits for NICs to appear, reports what blocks the router, or goes on to
+/// configure the guest.
 fn settle(machine: &mut Machine<'_, '_>, server: &Server, diagnosis: &Diagnosis<'_>) -> Next {
     let Situation { settings, now, view, .. } = machine.situation;
     let faults = diagnosis.faults().collect::<Vec<_>>().join("; ");
@@ -167,7 +169,7 @@ fn settle(machine: &mut Machine<'_, '_>, server: &Server, diagnosis: &Diagnosis<
                 .unwrap_or_else(|| machine.enter(State::Blocked, faults, Next::Idle))
         }
         None if faults.is_empty() => configure(machine, server, diagnosis),
-        // A round fails only on a reading of the router's own.
+        // A sweep's view may be stale, so read the router directly before counting a failed round.
         _ if machine.record.replugs.cooling(*now).is_none() && !view.is_direct() => Next::Read,
         _ => {
             let Cooling { until } = machine.record.replugs.give_up(&settings.allowance(), *now);

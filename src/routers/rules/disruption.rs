@@ -89,7 +89,7 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
     let Disruption { stage, since, asked, tries, refused, earlier_rebuild, .. } =
         machine.record.disruption.clone()?;
     let Situation { view, settings, now, .. } = machine.situation;
-    // What a disruption waits for is absence or failure, which no listing can prove.
+    // A sweep's listing cannot prove that a server is gone or has failed, so read it directly.
     if !view.is_direct() {
         return Some(Next::Read);
     }
@@ -106,7 +106,8 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
         advance(machine)
     };
     let Some(server) = &view.server else {
-        // With its id unheard, only a list can show the new server, and one list proves little.
+        // If the create's response was lost, the server can only be found by name, and a listing
+        // may miss it. So after `boot_timeout`, look several more times before giving up.
         if stage == Stage::Creating && !refused && !(late && tries > limits::UNCLEAR_CALLS) {
             if late && let Some(disruption) = &mut machine.record.disruption {
                 disruption.tries += 1;
@@ -129,7 +130,8 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
         Stage::Rebooting => move_to(machine, Stage::Booting),
         Stage::Creating => {
             if refused {
-                // Nova made it all the same, so it was a boot after all.
+                // The create was refused and its boot refunded, but the server exists. Charge it
+                // again.
                 machine.record.boots += 1;
             }
             adopt_new_server(machine, server);
@@ -196,7 +198,8 @@ pub(super) fn advance(machine: &mut Machine<'_, '_>) -> Option<Next> {
     }
 }
 
-/// Release 0.1.0 has stopped the VM, and charged its replacement. It is rebuilt, not deleted.
+/// Continues a replacement that release 0.1.0 began: the VM is stopped, and the boot is charged.
+/// The VM is now rebuilt instead of deleted.
 fn finish_old_replacement(machine: &mut Machine<'_, '_>, server: &Server) -> Option<Next> {
     let Some(server_spec) = &machine.record.server_spec else {
         return abandon(machine, "the image for the replacement is not stored");
@@ -225,7 +228,8 @@ fn note_new_guest(machine: &mut Machine<'_, '_>) {
     record.pushed = None;
     record.hotplug = None;
     record.boot_is_charged = false;
-    // It has to get its other ports now. The boot counter bounds these extra rounds.
+    // A new guest needs its other ports and its configuration at once, so the cooldowns end.
+    // `max_boots` bounds these extra rounds.
     record.replugs.end_cooldown();
     record.pushes.end_cooldown();
 }
@@ -249,8 +253,8 @@ fn check_boot(
     let answers = !matches!(view.guest, Guest::Silent(_));
     let management = goal.management.as_deref().and_then(|id| view.port(id));
     let lacks_management = management.is_some_and(|port| !view.is_attached(port));
-    // A silent guest that may not be replaced can be mended by hand. Were its boot still followed, a
-    // later ERROR would count as that boot's failure, and cost the disk.
+    // Without `escalate = "replace"`, stop following a late boot and leave the silent guest to the
+    // operator. Otherwise a later ERROR would count as a failed boot, and wipe the disk.
     let is_kept = late && spec.policy.escalate != Escalate::Replace;
     let has_booted = is_up && (answers || lacks_management || is_kept);
     let failed = server.status == "ERROR" || late && is_up;
@@ -309,7 +313,8 @@ fn boot_again(
     Ok(next)
 }
 
-/// After a delete the server spec stays, in case that completes after all.
+/// Gives up the disruption, and stores why. After a delete the server spec is kept, since the
+/// delete may still complete and the VM then has to be created.
 fn abandon(machine: &mut Machine<'_, '_>, why: &str) -> Option<Next> {
     let record = &mut *machine.record;
     let cause = record.last_error.as_ref().map(|error| format!(" ({error})")).unwrap_or_default();

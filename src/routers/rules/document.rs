@@ -31,7 +31,7 @@ pub struct Document {
     pub nat: Option<bool>,
     /// The Neutron router has `admin_state_up = false`.
     pub is_disabled: bool,
-    /// The `address` at which the guest is reached, if that is set and no host name.
+    /// The router's `address` setting, if that is an IP address rather than a host name.
     pub management_address: Option<IpAddr>,
     /// Whether the sweep before was taken into account. If not, whatever the document lacks may only
     /// have been missing from a list.
@@ -54,7 +54,8 @@ pub struct Network {
     /// The IPv4 gateway that comes first by the order of the port's addresses in Neutron.
     pub first_gateway: Option<IpAddr>,
     pub leases: Vec<Lease>,
-    /// The gateways of its subnets that no port has, and that no route of the subnet goes round.
+    /// The gateway addresses of its subnets that no port has, so that hosts there send to nobody.
+    /// Subnets with a host route by way of this router are left out.
     pub vacant_gateways: Vec<IpAddr>,
 }
 
@@ -153,7 +154,8 @@ impl Document {
         self.translations().map(|(outer, _)| outer).collect()
     }
 
-    /// Whether the guest reports every address of the document; `None` if it reports none at all.
+    /// Whether the guest has every address of the document. `None` if its driver does not report
+    /// the addresses of every NIC.
     pub fn is_applied(&self, nics: &[Nic]) -> Option<bool> {
         let held: Vec<_> = nics.iter().map(|nic| nic.addresses.as_ref()).collect::<Option<_>>()?;
         let mut wanted = self.networks.iter().flat_map(|network| &network.addresses);
@@ -192,8 +194,8 @@ impl Document {
     }
 }
 
-/// Puts back each entry of `old` that nothing in `new` stands for, in its old place, so that a list
-/// which has only lost entries is the same as before.
+/// Puts back each entry of `old` for which `is_replaced` is false, at its old index. A list that
+/// has only lost entries is then the same as before.
 fn keep_missing<T: Clone>(new: &mut Vec<T>, old: &[T], is_replaced: impl Fn(&T) -> bool) {
     for (place, entry) in old.iter().enumerate().filter(|(_, entry)| !is_replaced(entry)) {
         new.insert(place.min(new.len()), entry.clone());

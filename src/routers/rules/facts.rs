@@ -13,7 +13,7 @@ use crate::model::router::Nic;
 use crate::text;
 use crate::time::Time;
 
-/// How the reason of a silent guest begins, where its cause is known.
+/// Prefixes of the text in [`Guest::Silent`], by which `cause` recognises these two faults.
 pub const HOST_KEY_CHANGED: &str = "its ssh host key has changed";
 pub const KERNEL_PANIC: &str = "its console shows a kernel panic";
 
@@ -162,7 +162,8 @@ impl Port {
         self.fixed_ips.iter().filter_map(|ip| ip.ip_address.parse().ok())
     }
 
-    /// Nova would also take a port that has only an owner, but someone has reserved that one.
+    /// Whether the port may be attached. Nova would also accept one with a foreign `device_owner`
+    /// and no `device_id`, but someone has reserved such a port.
     pub fn is_free(&self) -> bool {
         self.device_id.is_empty()
             && (self.device_owner.is_empty() || self.device_owner.starts_with("compute:"))
@@ -201,7 +202,7 @@ pub struct Named {
     #[serde(default, rename = "router:external")]
     pub external: bool,
     pub admin_state_up: Option<bool>,
-    /// Only a router has these two.
+    /// This and `external_gateway_info` are set only for a Neutron router.
     pub routes: Option<Vec<StaticRoute>>,
     pub external_gateway_info: Option<GatewayInfo>,
 }
@@ -286,7 +287,8 @@ pub enum Holder {
     Live {
         name: String,
     },
-    /// Proved gone, which a 404 inside one project does not do.
+    /// The server is proved to be deleted. A 404 alone is no proof, as it may be in another
+    /// project.
     Gone,
 }
 
@@ -296,7 +298,8 @@ pub struct Action {
     pub request_id: String,
     /// Set if the action failed.
     pub message: Option<String>,
-    /// The log shows an action from its start, so this is read apart, for an attach that is watched.
+    /// The action has not ended with success. The list of actions does not show that, so it is read
+    /// with a second request, and only for an attach that we are following.
     #[serde(skip)]
     pub is_running: bool,
 }
@@ -306,8 +309,8 @@ impl Action {
         self.action == "attach_interface"
     }
 
-    /// Whether it gives the guest every port that names the server. A soft reboot does not, nor does one
-    /// that fails, and the log shows both as it shows a hard one.
+    /// Whether the action plugs every port whose `device_id` is the server. `reboot` does not
+    /// count: a soft reboot plugs nothing, and the log does not tell it from a hard one.
     pub fn plugs_every_port(&self) -> bool {
         self.is_boot() && self.action != "reboot"
     }

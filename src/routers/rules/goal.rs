@@ -39,7 +39,8 @@ impl Goal {
         slot.port().is_some() && slot.port() == self.management.as_deref()
     }
 
-    /// What no other router may have too, the server first.
+    /// The ids that must belong to this router alone: its server first, then its Neutron router and
+    /// its ports.
     pub fn claims(&self) -> impl Iterator<Item = &String> {
         let ports = self.slots.iter().filter_map(|slot| match slot {
             Slot::Port(id) => Some(id),
@@ -48,8 +49,8 @@ impl Goal {
         self.server.iter().chain(&self.neutron_router).chain(ports)
     }
 
-    /// A login may have changed by mistake, to a cloud or project that has the same names. Nothing
-    /// there is touched or created, unless it shows the router's own server.
+    /// Sets `refusal` if the login now leads to another cloud or project, unless that shows the
+    /// router's known server. The change may be a mistake, and the same names may exist there.
     pub fn refuse_another_cloud(&mut self, spec: &Router, record: &Record, view: &View) {
         if record.place.is_none_or(|place| place == self.place) {
             return;
@@ -67,7 +68,8 @@ impl Goal {
         ));
     }
 
-    /// Gives up what several routers claim: a port alone, and a server with all its ports.
+    /// Handles the ids that several routers claim. A contested port is dropped from the goal. A
+    /// contested server or Neutron router blocks the whole router.
     pub fn drop_contested(&mut self, contested: &BTreeMap<String, Vec<String>>) {
         let lost: Vec<_> = self.claims().filter_map(|id| contested.get_key_value(id)).collect();
         for (id, claimants) in lost {

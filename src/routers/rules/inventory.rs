@@ -33,7 +33,7 @@ impl Inventory {
         self.servers.find(Key::NameOrId(name_or_id)).next()
     }
 
-    /// Whether the list of servers lacks one that ports still name.
+    /// Whether `server` is missing from Nova's listing although some port has it as `device_id`.
     pub fn misses(&self, server: &str) -> bool {
         self.server(server).is_none() && self.ports.find(Key::Device(server)).next().is_some()
     }
@@ -69,7 +69,7 @@ pub trait Row: Serialize + DeserializeOwned {
 #[derive(Clone, Debug, Default)]
 pub struct Table<T> {
     rows: Vec<u8>,
-    /// A part of each key's hash, with the place of its row. Sorted.
+    /// 32 bits of each key's hash, with the offset of its row in `rows`. Sorted.
     index: Vec<(u32, u32)>,
     kind: PhantomData<T>,
 }
@@ -78,8 +78,9 @@ fn short(key: Key<'_>) -> u32 {
     u32::try_from(digest(&key) >> 32).unwrap_or_default()
 }
 
-/// A list that grew by doubling would leave its old copies in the heap. Past 32 MiB, glibc maps it
-/// apart instead: only the pages in use count, and they go back to the system with the inventory.
+/// Reserves 32 MiB once a list passes 64 KiB. Growing by doubling would leave the old copies in the
+/// heap. glibc serves a block this large with `mmap`, so only the pages in use are resident, and
+/// freeing it returns them to the system.
 fn make_room<T>(list: &mut Vec<T>) {
     if size_of_val(list.as_slice()) > 64 << 10 && list.capacity() * size_of::<T>() < 32 << 20 {
         list.reserve((32 << 20) / size_of::<T>());

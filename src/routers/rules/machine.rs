@@ -39,7 +39,7 @@ pub enum Next {
     AskGuest,
     /// Read the server, its ports and the guest.
     Read,
-    /// The same, and check that the VM can be rebooted, rebuilt or created.
+    /// Check that the VM can be rebooted, rebuilt or created, and then read as for `Read`.
     Preflight(PreflightPlan),
     /// The call is charged. Store the record, then send it.
     Call(Change),

@@ -34,7 +34,8 @@ pub(super) fn note_goal(machine: &mut Machine<'_, '_>) {
     let current = Some(fingerprint(&(slots, spec.policy.exclusive, spec.policy.release_ports)));
     if goal.gaps.is_empty() && record.goal != current {
         match record.goal {
-            // The last goal was reached without a failure, so the next is a request and no repair.
+            // The last goal was reached without a failure, so the new goal gets a full set of
+            // passes.
             Some(_)
                 if record.state == State::Configured
                     && !record.had_failure
@@ -76,7 +77,7 @@ pub(super) fn note_ports(machine: &mut Machine<'_, '_>) {
     // a sweep's view lacks may only be missing from a listing.
     let is_kept = |id: &String| match view.port(id) {
         _ if record.server_spec.as_ref().is_some_and(|saved| saved.ports.contains(id)) => true,
-        // Its attach may yet arrive.
+        // An attach or detach of this port is still being followed.
         _ if record.hotplug.as_ref().is_some_and(|hotplug| hotplug.port == *id) => true,
         Some(port) => view.is_attached(port) || expected.iter().any(|wanted| wanted.id == *id),
         None => !view.is_direct() || goal.slots.iter().any(|slot| slot.port() == Some(id)),
@@ -123,7 +124,7 @@ pub(super) fn note_found(machine: &mut Machine<'_, '_>, diagnosis: &Diagnosis<'_
         let status = machine.record.managed.entry(port.id.clone()).or_insert(PortStatus::Listed);
         *status = match *status {
             PortStatus::Listed => PortStatus::Working,
-            // Only the guest can have found these.
+            // A port in these states counts as found only if the guest has reported its NIC.
             PortStatus::BindingFailed | PortStatus::Doubtful => PortStatus::Recovered,
             other => other,
         };

@@ -164,7 +164,7 @@ pub fn diagnose<'a>(
         {
             diagnosis.unmanaged.push(port);
         } else if !complete || own && is_routed(port) {
-            // It may be the very port that did not resolve.
+            // Not detached: the goal is incomplete or stale, so this port may still be wanted.
         } else if failed(port) && may_release {
             releases.push(release(port));
         } else if needs_proof(port) || status == Some(&PortStatus::Recovered) {
@@ -220,8 +220,8 @@ fn has_failed_binding(port: &Port) -> bool {
     port.vif_type.as_deref() == Some("binding_failed")
 }
 
-/// Whether the port is proved to name its server without Nova having attached it. One that once
-/// worked was really attached, and must not be released whatever its binding says now.
+/// Whether the port's `device_id` is known to be set although Nova never attached it. A port that
+/// once worked was really attached, and must not be released whatever its binding says now.
 pub fn attach_failed(port: &Port, status: Option<PortStatus>) -> bool {
     match status {
         Some(PortStatus::BindingFailed) => true,

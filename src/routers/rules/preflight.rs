@@ -6,7 +6,7 @@ use super::server_spec::ServerSpec;
 pub struct PreflightPlan {
     pub purpose: Purpose,
     pub probe: Probe,
-    /// Those of the ports to be plugged.
+    /// The networks of the ports that are to be plugged.
     pub networks: Vec<String>,
 }
 
@@ -21,12 +21,12 @@ pub enum Purpose {
     Create(Box<ServerSpec>),
 }
 
-/// Whether the compute host has to answer a question first.
+/// Whether to check first that the compute host is up, by asking for the console log.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Probe {
     #[default]
     Skip,
-    /// Fails only if Nova has put the question, and reports an error.
+    /// Fails only if Nova answers the probe with a 5xx. `Required` fails on any error.
     Lenient,
     Required,
 }

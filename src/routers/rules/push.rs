@@ -116,7 +116,8 @@ fn send(
     if machine.record.offered.is_some_and(|offered| offered != digest) {
         machine.record.pushes.new_goal(*now);
     }
-    // A router's first push is no repair.
+    // The router's first push is free, and so is the one that completes a replug, reboot or
+    // rebuild.
     let is_charged = machine.record.is_push_charged || machine.record.offered.is_none();
     if (is_charged || machine.record.pushes.cooling(*now).is_none())
         && let Some(next) = machine.wait_before_call(

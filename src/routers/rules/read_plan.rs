@@ -11,7 +11,8 @@ use crate::config::Router;
 pub struct ReadPlan {
     /// The router's server is the first of these that exists.
     pub servers: Vec<String>,
-    /// Failing that, it is the one with this name: we may have made it, and not have heard its id.
+    /// If none exists, look for a server of this name: we may have created it and lost the
+    /// response.
     pub fallback_name: Option<String>,
     /// Ports to read even if the list of those on the server lacks them.
     pub ports: Vec<String>,

@@ -27,7 +27,8 @@ pub enum PortStatus {
     Working,
     /// We attached it, so Nova will keep it after a detach.
     Plugged,
-    /// It names the server, but Nova never gave it to the guest, and would delete it on a detach.
+    /// Its `device_id` is the server, but Nova never gave it to the guest, and would delete it on a
+    /// detach.
     BindingFailed,
     /// Its attach failed, and yet the guest may have it. So it may not be released, and Nova may
     /// still delete it on a detach.
@@ -65,7 +66,7 @@ pub struct Record {
     pub is_in_debug: bool,
     /// The configuration's name for the server, and the id that it stands for.
     pub server: Option<(String, String)>,
-    /// The [`crate::credentials::Cloud::place`] of the login that last showed it.
+    /// A digest of the cloud and project in which the router was last resolved: its goal's `place`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub place: Option<u64>,
     /// The fingerprint of the last complete goal.
@@ -75,7 +76,8 @@ pub struct Record {
     pub approved: BTreeSet<String>,
     /// Those of them that an operator has approved, though Nova may delete them.
     pub expendable: BTreeSet<String>,
-    /// Its other detaches were part of a mass change, and only an operator lets them through.
+    /// More than `max_detach_routers` routers wanted detaches at once, so the detaches of this one
+    /// wait for `router approve`.
     pub withheld: bool,
 
     pub replugs: Budget,
@@ -110,7 +112,7 @@ pub struct Record {
 
     pub reboots: u32,
     pub boots: u32,
-    /// Requests for a VM since Nova last made one. Those that it refuses are no boots.
+    /// Create requests since Nova last made a VM. A refused one counts here, and not in `boots`.
     pub creates: Budget,
     /// The next VM was charged to `boots` before the old one was touched.
     #[serde(rename = "boot_is_paid")]
@@ -136,7 +138,7 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_name: Option<String>,
 
-    /// The ports that the agent made before a rename still carry these.
+    /// The router's earlier names, which are still in the descriptions of the ports made for it.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub former_names: BTreeSet<String>,
     /// When the router left the configuration. Its counters are kept in case it returns.
@@ -246,7 +248,7 @@ impl Record {
         }
     }
 
-    /// Whether it needs nothing, but for `healthy_after` to clear replugs that have all succeeded.
+    /// Like [`Self::needs_nothing`], but allows replug passes that succeeded and are still counted.
     pub fn is_healthy(&self) -> bool {
         self.replugs.failed_rounds() == 0
             && Self { replugs: Budget::default(), ..self.clone() }.needs_nothing()
@@ -301,7 +303,8 @@ impl Record {
 
     /// Whether it may be out of service, so that `partner` must not be disrupted.
     pub fn is_disrupted(&self, view: &View, partner: &Self) -> bool {
-        // If both lack a NIC, one of them has to go first. A refused detach leaves a router in service.
+        // If both routers lack a NIC, one has to be repaired first, so neither blocks the other. A
+        // router whose detach was refused still carries traffic.
         let is_no_worse_off =
             if self.lacks_nic() { partner.lacks_nic() } else { self.hypervisor_refused };
         let mut own_ports = view.attached().filter(|port| self.managed.contains_key(&port.id));
@@ -421,7 +424,7 @@ impl Record {
                 }
             }
             Change::Push { version, .. } | Change::Configure { version, .. } if fault.is_none() => {
-                // A document that is new is a request, not a repair.
+                // Pushing a changed document is not a repair, so the count of pushes starts again.
                 if self.pushed.as_ref().is_none_or(|last| last.document != version.document) {
                     self.pushes.end_cooldown();
                 }

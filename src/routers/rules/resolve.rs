@@ -46,7 +46,8 @@ pub fn resolve(inventory: &Inventory, spec: &Router, known: Option<&str>) -> (Go
     (goal, view)
 }
 
-/// A server or port of this router that the listing has, and that cannot be read. It is not missing.
+/// The error for a server or port of this router that is listed but cannot be parsed. Such an item
+/// must not be taken for missing.
 fn unreadable_part(inventory: &Inventory, spec: &Router, goal: &Goal) -> Option<String> {
     let sources = match &spec.source {
         Source::List(ports) => ports.as_slice(),

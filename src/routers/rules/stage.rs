@@ -31,9 +31,10 @@ pub struct Disruption {
     pub since: Time,
     /// The operator asked for it.
     pub asked: bool,
-    /// Calls made in this stage, or late looks that did not find the new server.
+    /// Calls made in this stage. In `Creating`, each reading after `boot_timeout` that does not
+    /// find the new server counts too.
     pub tries: u32,
-    /// The last of them provably had no effect.
+    /// The last call is known to have had no effect.
     pub refused: bool,
     /// The image that the server is rebuilt with.
     pub image: Option<String>,

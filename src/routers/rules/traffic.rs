@@ -119,8 +119,8 @@ fn is_filtered(goal: &Goal, port: &Port, ports: &[&Port]) -> bool {
             .any(|other| sources(goal, other).into_iter().any(|source| is_dropped(other, source)))
 }
 
-/// The port's subnets. Those are read only for a guest that is configured; otherwise its own addresses
-/// stand for them.
+/// The source ranges of traffic that comes in by `port`: its subnets and its own addresses. The
+/// subnets are known only if the agent pushes a configuration to the guest.
 fn sources(goal: &Goal, port: &Port) -> Vec<IpNet> {
     let subnets = network_of(goal, port).into_iter().flat_map(|network| &network.subnets);
     subnets.map(|subnet| subnet.cidr).chain(port.addresses().map(IpNet::from)).collect()

@@ -127,7 +127,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Refuses the slips that YAML reads as an empty value, or as a strange key.
+    /// Refuses typing mistakes that YAML would read as an empty value or as an unintended key.
     fn check_scalar(
         &self,
         value: &str,

@@ -73,7 +73,7 @@ pub struct Checks {
     pub soak: Option<Duration>,
 }
 
-/// What the rollout's row has heard of this attempt.
+/// How much of this attempt's result has been reported to the rollout's row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Told {
@@ -107,7 +107,7 @@ pub struct Downtime {
     pub drained_by: Vec<String>,
     /// The node has been changed, and has not passed its checks since.
     pub is_unproven: bool,
-    /// It has passed them during this downtime, so its image has worked.
+    /// The node has passed its checks during this downtime, so its image has worked.
     pub has_passed: bool,
     /// The operation of this attempt has succeeded, whatever the checks have said since.
     pub has_operated: bool,
@@ -132,7 +132,8 @@ pub struct Downtime {
     pub output: Vec<String>,
 }
 
-/// What is not stored. A restart gives each check its whole time again.
+/// The part of a downtime that is kept only in memory. So after a restart of the agent, each check
+/// gets its full time-out again.
 #[derive(Clone, Debug, Default)]
 pub struct Tries {
     /// The time that this stage's tries have taken, without any wait for the agent itself.
@@ -219,7 +220,8 @@ impl Downtime {
         match earlier {
             Some(earlier) => {
                 checks.hooks = checks.hooks.or(earlier.drained_by.last().cloned());
-                // A node that is out of service already has nothing to lose by a dead BMC.
+                // Skip the BMC check for a node that is already out of service: a dead BMC cannot
+                // make that worse.
                 checks.asks_bmc &= earlier.fault.is_none();
                 let can_undo = earlier.can_undo && earlier.batch == batch;
                 let Self { since, checks, drained_by, is_unproven, fault, .. } = earlier;
@@ -262,7 +264,7 @@ impl Downtime {
         !self.is_awaited() && (self.is_watching() || self.stage == Stage::Failed)
     }
 
-    /// Whether nothing but time stands between the node and its success.
+    /// Whether the operation has succeeded, and the node only waits for `boot_time` to pass.
     pub fn is_booting_unseen(&self) -> bool {
         self.has_operated
             && self.checks.boot_time.is_some()
@@ -448,8 +450,9 @@ impl Downtime {
         Next::Moved
     }
 
-    /// The node is not fit to serve, for a reason that Ironic shows. That is a failure of our change,
-    /// unless the node has had none, or has been given to other work after its row had ended.
+    /// Ironic shows that the node is not fit to serve. That counts as a failure of this attempt,
+    /// unless the operation never succeeded, the node had a fault already, or it was moved after
+    /// its row ended.
     fn leave(&mut self, why: &str, has_moved: bool) {
         if self.has_operated && self.fault.is_none() && (self.is_awaited() || !has_moved) {
             let when = match self.stage {
@@ -526,7 +529,8 @@ impl Downtime {
         match end {
             TaskEnd::Ran(run) => self.take_run(run, tries, settings, now),
             TaskEnd::Unclear(why) => {
-                // A lock ends soon. A BMC that hangs makes each try time out.
+                // A locked node is tried again until `retry_deadline`. Tries that time out suggest
+                // a hung BMC, so only a few of those are allowed.
                 tries.unclear += u32::from(took >= settings.request_timeout);
                 if tries.spent >= settings.retry_deadline || tries.unclear >= limits::BMC_TIMEOUTS {
                     self.take_run(
@@ -606,7 +610,7 @@ impl Downtime {
             (Stage::Checking, Some(_))
                 if self.checks.firmware.is_some() && has_time(settings.settle_time) => {}
             (Stage::Checking, Some(error)) if self.checks.firmware.is_some() => {
-                // So a resume installs it again.
+                // Count the operation as not done, so that a resume installs the firmware again.
                 self.has_operated = false;
                 self.fail(format!("the new firmware is not installed: {error}"), Some(Hook::Check));
             }
@@ -634,8 +638,8 @@ impl Downtime {
         }
     }
 
-    /// A failed node that someone has given another image need not show the version that we expected.
-    /// One that has been given ours again still has to.
+    /// Takes in that a failed node has since been deployed with `image`. If that is not the
+    /// rollout's image, the checks stop expecting the rollout's `--ready-text` and firmware.
     pub fn note_image(&mut self, image: &str) {
         if self.image.as_ref().is_some_and(|ours| ours.to != image) {
             self.checks = self.checks.without_expectations();
@@ -683,7 +687,8 @@ impl Downtime {
         let mut verdict = self.verdict.clone().unwrap_or(Outcome::Cancelled.because("cancelled"));
         let is_soaking = matches!(self.stage, Stage::Soaking { .. });
         if self.has_operated {
-            // The rest of a rollout must not start on the word of a node that has not been judged.
+            // A node whose checks have not ended must not count as a success, which would let more
+            // nodes start.
             if self.is_cancelled || sees_boot && !is_soaking {
                 verdict.outcome = Outcome::Unknown;
             }

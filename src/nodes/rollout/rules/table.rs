@@ -14,8 +14,8 @@ use crate::model::rollout::{Groups, Limits, Options};
 use crate::text::some_of;
 use crate::time::Time;
 
-/// A row that has ended is a result of its batch. While a row is `Started`, its machine's
-/// [`super::downtime::Downtime`] says how far it has come.
+/// The phase of an open row. A row that has ended is removed, and becomes a result of its batch.
+/// While a row is `Started`, its machine's [`super::downtime::Downtime`] says how far it has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
@@ -387,7 +387,8 @@ impl<'a> Tally<'a> {
     pub fn hold(&self, uuid: &str) -> Option<Hold> {
         let Table { limits, max_failures, failed, .. } = self.table;
         let (succeeded, at_risk) = (self.situation.succeeded, failed.len() + self.under_way);
-        // A node that is down already adds nothing to those that are, but is still work under way.
+        // Starting a node that is already down does not add to the down count, so only the work
+        // under way limits it.
         let is_down = self.situation.down.contains_key(uuid);
         let own = if is_down { self.under_way } else { self.own_down.max(self.under_way) };
         let is_full = |group: Group<'_>| {

@@ -38,7 +38,7 @@ pub enum TaskKind {
 pub struct Ticket {
     pub uuid: String,
     pub kind: TaskKind,
-    /// No two turns share a moment, so this tells the runs for one node apart.
+    /// The agent's time differs on every turn, so this tells the runs for one node apart.
     pub started: Time,
 }
 
@@ -76,7 +76,8 @@ pub enum TaskEnd {
     Unchecked,
     /// The node is locked, or the answer was lost.
     Unclear(String),
-    /// It has not reached the node, through no fault of the node's.
+    /// The task was not sent or met an outage. It is tried again, and does not count against the
+    /// node.
     NotRun,
 }
 

@@ -18,7 +18,8 @@ fn wanted_on(guest: &Guest<'_>, port: &Network) -> Vec<IpNet> {
     port.addresses.iter().copied().chain(floating.map(|outer| IpAddr::V4(outer).into())).collect()
 }
 
-/// This comes before our nftables table is replaced, which names the floating IPs of release 0.2.
+/// Removes the addresses that the agent has set and no longer wants. It must run before our
+/// nftables table is replaced: that table is the only record of release 0.2's floating IPs.
 pub(super) fn remove_stale(guest: &Guest<'_>, draft: &mut Draft) {
     let translated =
         ruleset::translations(&guest.observed.ruleset).map(|(_, outer, _)| IpAddr::V4(outer));

@@ -29,8 +29,8 @@ pub fn dropped_versions(listing: &str) -> Vec<&'static str> {
     versions.filter(|version| has("offered", version) && !has("passed", version)).collect()
 }
 
-/// The chains in `listing` that drop every new IPv4 connection. It has the first lines of each chain
-/// on the `forward` hook, each in its table.
+/// The chains that drop every new IPv4 connection. `listing` has the first 50 lines of
+/// `nft list chain` for each chain on the `forward` hook.
 pub fn closed_chains(listing: &str) -> Vec<String> {
     let lines: Vec<&str> = listing.lines().map(str::trim).collect();
     let mut closed = Vec::new();

@@ -36,7 +36,8 @@ impl<'a> Management<'a> {
         if !known.is_empty() {
             return Self { ways_in: known, is_in_doubt: false };
         }
-        // No NIC holds a host name or a floating IP, so only the NICs that are left can tell.
+        // The agent connects to a host name or a floating IP, which no NIC has as its address. So
+        // guess from the NICs that have an address and do not forward.
         let has_own_default = |link: &Link| {
             observed
                 .routes

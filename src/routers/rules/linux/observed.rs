@@ -10,7 +10,8 @@ use serde::de::DeserializeOwned;
 use super::{FORMER_MARK, TABLE, firewall};
 use crate::model::router::Nic;
 
-/// It changes nothing, but has the kernel ask the WAN's gateways for their MACs. The IPv6 commands fail on a kernel without IPv6, which then has no such routes.
+/// Prints the guest's network state. It changes no setting, but makes the kernel resolve the MACs
+/// of the WAN's gateways. The IPv6 commands may fail, since a kernel may lack IPv6.
 pub const SCRIPT: &str = r#"{
 set -e
 PATH=$PATH:/usr/sbin:/sbin
@@ -78,8 +79,8 @@ pub struct Observed {
     /// The addresses that the agent has set. Each has a `throw` route in our table, which routes nothing.
     pub(super) our_addresses: BTreeSet<IpAddr>,
     pub(super) rules: Vec<Rule>,
-    /// The guest's and the caller's address, in the agent's own ssh session. Others' say nothing
-    /// about the way by which the agent comes.
+    /// The guest's and the client's address in the agent's own ssh session. Other users' sessions
+    /// are left out, since they may come in by another NIC.
     pub(super) sessions: BTreeSet<(IpAddr, IpAddr)>,
     pub(super) silent_gateways: Vec<IpAddr>,
     /// Whether the table of tracked connections has no room, or hardly any.
@@ -87,7 +88,7 @@ pub struct Observed {
     /// The outer and the inner address of each open flow that is translated. They are read only in a
     /// guest that has no tool to end a flow.
     pub(super) lasting_flows: Vec<(Ipv4Addr, Ipv4Addr)>,
-    /// The kernel of such a guest does not list them.
+    /// The guest has no tool to end a flow, and no `/proc/net/nf_conntrack` to list them.
     pub(super) hides_flows: bool,
     /// The `forwarding` files under `/proc/sys` that are on.
     pub(super) forwarding: BTreeSet<String>,
@@ -157,7 +158,7 @@ impl Link {
         self.linkinfo.as_ref().is_some_and(|info| info.info_kind.is_some())
     }
 
-    /// In a container, that is what a NIC is.
+    /// Whether it is a veth device. A container's NICs are of that kind.
     pub fn is_veth(&self) -> bool {
         self.linkinfo.as_ref().is_some_and(|info| info.info_kind.as_deref() == Some("veth"))
     }

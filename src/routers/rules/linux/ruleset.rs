@@ -101,8 +101,8 @@ impl Ruleset {
                 self.forward.push(format!("iifname \"{from}\" oifname \"{to}\" drop"));
             }
         }
-        // Only traffic between the router's own ports tells of its firewall, and not, say, a container's.
-        // With a WAN, only what leaves by that has to pass.
+        // Detect the operator's firewall only by traffic between the router's own ports, not by a
+        // container's. With a WAN, only connections that leave by it count as offered.
         let exits = guest.wan.map_or(nics.clone(), |(_, wan)| vec![wan.name.as_str()]);
         self.forwarded.extend((!nics.is_empty()).then(|| firewall::note("passed", &nics, &nics)));
         for (_, link) in guest.ports.iter().filter(|(port, _)| !port.is_wan) {
@@ -141,7 +141,8 @@ impl Ruleset {
         }
     }
 
-    /// Each version of `nft` lists a rule in its own words, so a rule is known by its comment.
+    /// The table as `nft -f` takes it. Versions of `nft` print the same rule differently, so each
+    /// rule carries its fingerprint as a comment, and is compared by that.
     fn text(&self) -> String {
         // The guest's own firewall runs between `forward` and `forwarded`.
         let chains = [
