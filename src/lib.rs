@@ -66,7 +66,6 @@ mod process;
 mod routers;
 mod sim;
 mod store;
-mod sync;
 mod text;
 mod time;
 

@@ -92,7 +92,7 @@ pub fn render(status: &Status, counters: &Counters, meter: &Meter) -> String {
     );
     page.gauge(
         "reading_stale",
-        "Lanes whose last sweep is overdue.",
+        "Findings that a reading is overdue, or that queued work does not move.",
         [one(found(FindingKind::Stale))],
     );
     page.gauge(

@@ -172,7 +172,7 @@ impl Agent {
         }
         let lease = config.routers.as_ref().and_then(|rules| rules.lease.as_ref());
         if self.routers.as_ref().is_some_and(|routers| !routers.accepts_lease(lease)) {
-            return Err("the group and the ttl of [routers.lease], and whether there is one, change only at a restart".into());
+            return Err("to add or remove [routers.lease], or to change its group or ttl, restart the agent".into());
         }
         if let (Some(lane), Some(settings)) = (&self.routers, &config.routers) {
             routers::check_clouds(lane, settings, &clients.routers)?;

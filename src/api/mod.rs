@@ -76,3 +76,15 @@ pub struct Explanation {
     pub tried: Vec<Entry>,
     pub advice: Vec<Advice>,
 }
+
+impl Request {
+    /// Every node, from a fresh reading.
+    pub fn fleet() -> Self {
+        Self::Node(NodeRequest::List { filter: Filter::default(), fresh: true })
+    }
+
+    /// A batch with all of its results, the pending ones included.
+    pub fn batch(id: u64) -> Self {
+        Self::Node(NodeRequest::Batch { id, from: 0, pending: true })
+    }
+}

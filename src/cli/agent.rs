@@ -122,7 +122,7 @@ impl Command {
                 let status = ask!(client, Request::Resume, Status)?;
                 out.report(&status, |status| {
                     out.line("resumed");
-                    report::held_back(out, "This lets go:", status);
+                    report::held_back(out, "Now starting:", status);
                 });
             }
         }

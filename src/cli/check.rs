@@ -143,7 +143,7 @@ pub fn run(path: &Path, env: &Env, receivers: Receivers, out: &Output) -> Result
     match report.errors.len() {
         0 => Ok(()),
         _ if !is_reachable => Err(Failure::Unreachable(
-            "the cloud cannot be read; fix the errors above, and check again".into(),
+            "a service is unreachable, or the login cannot see its resources; fix the errors above, and check again".into(),
         )),
         count => Err(Failure::Failed(format!(
             "the check has failed (errors: {count}); fix them, and check again"

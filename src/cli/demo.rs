@@ -18,6 +18,7 @@ use super::output::{Colour, Output};
 use super::{Cli, Command, ask};
 use crate::agent::{Clients, Event};
 use crate::api::{Failure, Request, RouterRequest};
+use crate::bounds::lock;
 use crate::config::Config;
 use crate::control::Client;
 use crate::credentials::{Cloud, Env, Service};
@@ -27,7 +28,6 @@ use crate::model::diagnosis::Tool;
 use crate::model::router::State;
 use crate::openstack::session::{Call, Session};
 use crate::sim::{self, Settings, Sim};
-use crate::sync::lock;
 use crate::time::Time;
 
 type Result<T = ()> = std::result::Result<T, Failure>;

@@ -11,6 +11,7 @@ use super::login::{self, Login};
 use super::output::progress_bar;
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::{Answer, Explanation, Failure, Request, RouterRequest};
+use crate::bounds::lock;
 use crate::config::Config;
 use crate::control::Client;
 use crate::engine::Requester;
@@ -18,7 +19,6 @@ use crate::model::diagnosis::Tool;
 use crate::nodes::Nodes;
 use crate::nodes::ironic::Ironic;
 use crate::store::Store;
-use crate::sync::lock;
 use crate::time::{Clock, Time};
 
 /// The pause between the two readings that prove an orphan or a jam.

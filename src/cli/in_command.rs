@@ -11,7 +11,7 @@ use super::login::{self, Login};
 use super::node::TICK;
 use super::output::Output;
 use crate::agent::{Clients, Event};
-use crate::api::{Failure, Filter, NodeRequest, Request};
+use crate::api::{Failure, Request};
 use crate::config::{Config, Paths};
 use crate::control::{Client, Origin};
 use crate::daemon::Daemon;
@@ -78,7 +78,7 @@ fn serve(
     let agent = thread::Builder::new().name("agent".into()).spawn(move || daemon.run(false));
     let agent =
         agent.map_err(|error| Failure::Failed(format!("cannot start the agent: {error}")))?;
-    let fleet = Request::Node(NodeRequest::List { filter: Filter::default(), fresh: true });
+    let fleet = Request::fleet();
     let ended = if need == Need::Status { client.ask(&fleet).map(drop) } else { Ok(()) }
         .and_then(|()| command(client));
     let began = Instant::now();

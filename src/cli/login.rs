@@ -56,6 +56,11 @@ impl Login {
                 format!("only the cloud {name} is used")
             });
             config.warnings.push(format!("{} does not exist, so {login}", path.display()));
+        } else if let Some(path) = named {
+            // Only the default file may be passed over for want of the right to read it.
+            std::fs::File::open(path).map_err(|error| {
+                Failure::Config(format!("cannot read {}: {error}", path.display()))
+            })?;
         }
         Ok(Self { config, tool: Tool::Baremetal(cloud.map(String::from)), env })
     }

@@ -225,7 +225,12 @@ impl Cli {
                 node::read::Command::Explain { node: name.clone() }.run(&backend, out)
             }
             Command::Apply(args)
-                if args.check && (is_direct || self.client()?.ask(&Request::Status).is_err()) =>
+                if args.check
+                    && (is_direct
+                        || matches!(
+                            self.client()?.ask(&Request::Status),
+                            Err(Failure::Unreachable(_))
+                        )) =>
             {
                 apply::run(args, &backend()?, out)
             }

@@ -45,7 +45,7 @@ pub fn status(out: &Output, status: &Status) {
         out.line("  `pointsman triage`, or `pointsman explain NAME`, gives the evidence and the next step.");
     }
     if !status.acknowledged.is_empty() {
-        out.line("Known to a person:");
+        out.line("Acknowledged:");
         findings(out, &status.acknowledged, status.now);
     }
     if !status.failed_batches.is_empty() {
@@ -53,7 +53,7 @@ pub fn status(out: &Output, status: &Status) {
         findings(out, &status.failed_batches, status.now);
     }
     if status.paused {
-        held_back(out, "`pointsman resume` will let go:", status);
+        held_back(out, "`pointsman resume` will start:", status);
     }
     if status.dry_run {
         out.line(if status.would_change.is_empty() {

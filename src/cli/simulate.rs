@@ -7,9 +7,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fs, thread};
 
+use crate::bounds::lock;
 use crate::model::release::Series;
 use crate::sim::{self, RamdiskTimes, Settings, Sim};
-use crate::sync::lock;
 use crate::time::{Time, parse_duration};
 
 /// How far the guests' files may lag while no request comes.

@@ -237,7 +237,8 @@ impl Nodes {
 
     /// The same for a conductor that `ironic_conf` does not belong to.
     pub fn cap_elsewhere(&self) -> usize {
-        self.max_in_flight.unwrap_or(DEFAULT_CAP)
+        // Conductors are often set up alike, so a small pool here probably means one there.
+        self.max_in_flight.unwrap_or(DEFAULT_CAP.min(self.cap()))
     }
 
     pub fn hooks_named(&self, name: &str) -> Result<&Hooks, String> {

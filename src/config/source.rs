@@ -66,10 +66,11 @@ impl File {
         toml::from_str(&self.text).map_err(|error| {
             let span = error.span().unwrap_or_default();
             let (before, _) = self.text.split_at_checked(span.start).unwrap_or_default();
-            let key = before.rsplit('\n').next().and_then(|line| line.rsplit_once('='));
-            let key = key
-                .and_then(|(key, _)| key.split_whitespace().next_back())
-                .map(|key| format!("{key}: "));
+            // Only the line's first word is sure to be a key. Later text may be part of a secret.
+            let line = before.rsplit('\n').next().and_then(|line| line.split_once('='));
+            let is_key =
+                |key: &&str| key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+            let key = line.map(|(key, _)| key.trim()).filter(is_key).map(|key| format!("{key}: "));
             self.error(span, key.unwrap_or_default() + &reword(error.message()))
         })
     }

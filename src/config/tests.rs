@@ -82,6 +82,7 @@ fn we_never_flood_the_conductor_the_cap_follows_from_ironic_conf() {
         .unwrap();
         let mut nodes = Nodes::clone(&config.nodes.unwrap().0);
         nodes.offered = conductor.strip_prefix("# 1.").and_then(|minor| minor.parse().ok());
+        assert_eq!(nodes.cap_elsewhere(), nodes.cap().min(16));
         (nodes.cap(), nodes.pool_warnings().count())
     };
     // With real deploy steps on a busy host, 15 at once jammed a pool of 40, and 11 did not.
@@ -284,4 +285,10 @@ fn a_cloud_that_both_sections_use_gives_each_warning_once() {
     let text = "[nodes]\n[routers]\ndiscover_tag = 'router'";
     let warnings = Config::parse(Path::new("p.toml"), text.into(), &env).unwrap().warnings;
     assert_eq!(warnings.len(), 2, "{warnings:?}");
+}
+
+#[test]
+fn secrets_stay_put_an_unclosed_quote_does_not_show_its_url() {
+    let error = parse("[[notify]]\nurl = \"https://chat.test/hunter2?key=x\n").unwrap_err();
+    assert!(error.starts_with("p.toml:2: url: ") && !error.contains("hunter2"), "{error}");
 }

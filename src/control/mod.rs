@@ -33,7 +33,7 @@ impl Client {
         let stream = UnixStream::connect(&self.socket).map_err(|error| {
             unreachable(match error.kind() {
                 io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
-                    "no agent is listening; is `pointsman run` up?".into()
+                    "no agent is listening; is `pointsman run` up? To work with no agent, add --os-cloud NAME".into()
                 }
                 io::ErrorKind::PermissionDenied => {
                     "permission denied; be root, or a member of the agent's operator_group".into()

@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 
+use crate::bounds::lock;
 use crate::limits::{HEARTBEAT, LONGEST_TURN};
-use crate::sync::lock;
 
 /// When the thread that owns the state began its turn. `None` while it waits for events.
 #[derive(Clone, Default)]

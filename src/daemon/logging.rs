@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
+use crate::bounds::lock;
 use crate::limits::LOG_BURST;
-use crate::sync::lock;
 use crate::text::printable;
 
 /// Starts logging at `level`, unless `RUST_LOG` says otherwise.

@@ -7,11 +7,11 @@ use crossbeam_channel::Sender;
 
 use crate::agent::{Clients, Event};
 use crate::api::{Answer, Failure, FindingKind, Reply, Request};
+use crate::bounds::lock;
 use crate::config::Config;
 use crate::credentials::Env;
 use crate::engine::Requester;
 use crate::openstack::Meter;
-use crate::sync::lock;
 
 const NEEDS_RESTART: &str = "state_dir, socket, operator_group, [metrics] and [gate] change only \
     at a restart; restart the agent to apply them";
@@ -29,8 +29,7 @@ pub struct Source {
 impl Source {
     fn load(&self, meter: &Arc<Meter>) -> Result<Box<(Config, Clients)>, String> {
         let mut config = Config::load(&self.path, &self.env).map_err(|error| error.to_string())?;
-        let clients =
-            Clients::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
+
         let fixed = |config: &Config| {
             (config.paths.clone(), config.operator_group, config.metrics, config.gate.clone())
         };
@@ -48,6 +47,10 @@ impl Source {
         if self.running.gate.is_some() && trust(&config) != trust(&self.running) {
             config.warnings.push(GATE_KEEPS_TRUST.into());
         }
+        // The pinned ssh host keys stay with the state, until a restart moves that.
+        config.paths.clone_from(&self.running.paths);
+        let clients =
+            Clients::connect(&config, Arc::clone(meter)).map_err(|error| error.to_string())?;
         Ok(Box::new((config, clients)))
     }
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use ureq::http::Uri;
 
 use crate::cli::node::list::List;
-use crate::cli::node::{input, parse};
+use crate::cli::node::{input, manifest, parse};
 use crate::config::Config;
 use crate::control::server::read_request;
 use crate::credentials::{Env, IronicConf, clouds};
@@ -108,7 +108,7 @@ fn document(bytes: &[u8]) -> Option<Value> {
 /// Every entry gives one node, with just what the entry holds. No file is opened.
 pub fn manifest(bytes: &[u8]) -> bool {
     let Some(written) = document(bytes) else { return false };
-    let Ok(targets) = input::checked_manifest(written.clone(), &input::checked_drive) else {
+    let Ok(targets) = manifest::checked_manifest(written.clone(), &input::checked_drive) else {
         return false;
     };
     assert_eq!(targets.len(), written.as_object().map_or(0, |entries| entries.len()));

@@ -8,13 +8,13 @@ use ureq::http::header::{self, HeaderMap, HeaderName, HeaderValue};
 
 use super::permits::Permit;
 use super::spool::Spool;
+use crate::bounds::lock;
 use crate::credentials::{Cloud, Service};
 use crate::http::client::Client;
 use crate::http::{Method, NoAnswer, Response, Transport, tls};
 use crate::limits::GATE_UPSTREAM_TIMEOUT;
 use crate::openstack::rest::parse_answer;
 use crate::openstack::session::Session;
-use crate::sync::lock;
 
 /// Headers that concern one connection, or that the next hop sets for itself.
 const HOP_BY_HOP: [&str; 12] = [

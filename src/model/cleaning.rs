@@ -73,6 +73,8 @@ pub struct Watched {
     pub ramdisk: Option<String>,
     /// The disks that the settings let the ramdisk pass over, in words.
     pub skipped: Vec<String>,
+    /// The steps are those that the agent sent: the cleaning ended before its settings could be read.
+    pub is_unread: bool,
     /// The ramdisk was set to make zero overwrite passes, so only a secure erase had any effect.
     pub has_no_pass: bool,
     /// The disks that were known at inspection. Nothing shows which of them the ramdisk saw.
@@ -166,7 +168,11 @@ impl Watched {
                 && (step.contains("erase") || step.contains("wipe"))
         };
         if has("erase_devices") && !self.has_no_pass {
-            if self.skipped.is_empty() { Cleaning::FullErase } else { Cleaning::StepsNotSeen }
+            if self.skipped.is_empty() && !self.is_unread {
+                Cleaning::FullErase
+            } else {
+                Cleaning::StepsNotSeen
+            }
         } else if steps.iter().any(may_erase) {
             Cleaning::StepsNotSeen
         } else if has("erase_devices") || has("erase_devices_express") {
@@ -183,6 +189,11 @@ impl Watched {
 impl fmt::Display for Watched {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.steps {
+            Some(steps) if self.is_unread => write!(
+                f,
+                "steps sent: {}; the cleaning ended before the agent could see whether disks were skipped",
+                steps.join(", ")
+            )?,
             Some(steps) => write!(f, "steps seen: {}", steps.join(", "))?,
             None => f.write_str("its cleaning's steps were not seen")?,
         }

@@ -34,7 +34,7 @@ pub struct Node {
     pub target_power_state: Option<Arc<str>>,
     /// The conductor that holds the node's lock.
     pub reservation: Option<Arc<str>>,
-    pub last_error: Option<Box<str>>,
+    pub last_error: Option<Arc<str>>,
     /// The login may see neither `reservation` nor `last_error`, so their being `None` says nothing.
     #[serde(skip)]
     pub is_redacted: bool,
@@ -139,6 +139,11 @@ pub fn fill_in(text: &str, node: &Node) -> String {
 }
 
 impl Node {
+    /// A stand-in for a node of which there is no reading.
+    pub fn named(uuid: &str, name: &str) -> Self {
+        Self { uuid: uuid.into(), name: Some(name.into()), ..Self::default() }
+    }
+
     pub fn label(&self) -> &str {
         self.name.as_deref().unwrap_or(&self.uuid)
     }

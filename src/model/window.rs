@@ -42,7 +42,7 @@ impl FromStr for Window {
         let (start, end) = (minutes(start)?, minutes(end)?);
         if start == end || start == DAY_MINUTES {
             return Err(
-                "it could be empty or a whole day; write 00:00-24:00 for a whole day".into()
+                "the start must be before 24:00, and differ from the end; write 00:00-24:00 for a whole day".into()
             );
         }
         let zone = match words[at + 1..] {

@@ -11,6 +11,7 @@ use super::rules::case::Details;
 use crate::engine::Requester;
 use crate::model::Node;
 use crate::model::call::{CallResult, Fault};
+use crate::model::outcome::Verdict;
 use crate::model::rollout::HookRun;
 use crate::time::Time;
 
@@ -23,7 +24,7 @@ pub enum Done {
     /// The job was not sent, as the node's power has been changed since it was asked for.
     Overtaken {
         job: u64,
-        changed: Time,
+        verdict: Verdict,
     },
     Examined(Arc<Node>, Depth, Result<Box<Details>, Fault>),
     Inquired(Box<Waiter>, Result<Box<Answers>, Fault>),

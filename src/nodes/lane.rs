@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use super::Done;
 use super::fleet::readings;
-use super::health::report::Report;
+use super::health::status::LaneStatus;
 use super::ironic::Ironic;
 use super::owners::{Owners, view};
 use super::request::serve;
 use super::rollout::runner::Runner;
 use super::rollout::state::{Progress, State};
-use super::rollout::{driver, marks};
+use super::rollout::{marks, tasks};
 use super::rules::job::Phase;
 use super::rules::refusal::Refusal;
 use super::work::dispatch::Dispatch;
@@ -21,7 +21,6 @@ use crate::api::{Failure, NodeRequest, Reply, Status};
 use crate::engine::{Context, Outbox, PoolKind, Requester, Step};
 use crate::model::Verb;
 use crate::model::call::CallResult;
-use crate::model::outcome::Outcome;
 use crate::time::Time;
 use crate::{config, limits, store};
 
@@ -175,11 +174,8 @@ impl Nodes {
                     self.learn_from_answer(&job.node, &result, context.now);
                 }
             }
-            Done::Overtaken { job, changed } => {
-                let why = format!(
-                    "not sent: its power was changed at {changed}, after this was asked for; ask again if it is still needed"
-                );
-                ending::end_jobs(lane, vec![(job, Outcome::Skipped.because(why))], context);
+            Done::Overtaken { job, verdict } => {
+                ending::end_jobs(lane, vec![(job, verdict)], context)
             }
             Done::Examined(node, depth, details) => {
                 lane.examiner.finish(Arc::clone(&node), depth, details);
@@ -207,7 +203,7 @@ impl Nodes {
             }
             Done::Looked(asked, sights) => lane.lives.end_look(sights, asked, &lane.cache, context),
             Done::Unmarked(ticket, result) => marks::end_removal(lane, &ticket, &result, context),
-            Done::Task(ticket, end) => driver::end_task(lane, &ticket, end, context),
+            Done::Task(ticket, end) => tasks::finish(lane, &ticket, end, context),
             Done::HookTried(requester, run) => {
                 lane.is_trying_hook = false;
                 requester.answer(
@@ -273,7 +269,7 @@ impl Nodes {
 
     pub fn report(&self, status: &mut Status) {
         let lane = &self.0;
-        Report(lane).add_to(status);
+        LaneStatus(lane).add_to(status);
         status.attention.extend(results::halts(lane.view(), status.now));
         status.failed_batches = results::failed_batches(lane.view());
     }

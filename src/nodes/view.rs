@@ -11,7 +11,7 @@ use super::health::examiner::Examiner;
 use super::ironic::Depth;
 use super::rollout::rows::Rows;
 use super::rollout::rules::table::Table;
-use super::rules::capacity::{self, Applicant, Client, Cost, Load, Priority, Stage};
+use super::rules::capacity::{self, Applicant, Client, Cost, Load, LoadStage, Priority};
 use super::rules::case::{Case, LeftOut};
 use super::rules::job::{Job, Phase};
 use super::rules::ring::Placement;
@@ -190,7 +190,7 @@ impl<'a> View<'a> {
                 let (uuid, priority) = (slot.caller.uuid(), slot.caller.priority);
                 let last = uuid.and_then(|uuid| self.cache.last_seen(uuid));
                 let stage =
-                    slot.sent.map_or(Stage::Calling, |sent| capacity::sent_stage(sent, last));
+                    slot.sent.map_or(LoadStage::Calling, |sent| capacity::sent_stage(sent, last));
                 let shares_slot = uuid.is_some_and(|uuid| !counted.insert(uuid));
                 let cost = Cost { client: Client::Gate, stage, priority, shares_slot };
                 load.add(&self.conductors.placement_of_call(self.cache, uuid), cost);
@@ -255,10 +255,10 @@ impl<'a> View<'a> {
     }
 
     /// When the load is likely to fall. Only our own jobs' ends can be foreseen.
-    pub fn first_end(self) -> Option<Time> {
+    pub fn next_end(self) -> Option<Time> {
         let is_all_ours = self.gate.is_idle()
             && self.machines.watched().chain(self.lives.unread()).next().is_none()
             && self.others().next().is_none();
-        if is_all_ours { self.jobs.first_end() } else { None }
+        if is_all_ours { self.jobs.next_end() } else { None }
     }
 }

@@ -105,8 +105,9 @@ impl Receiver {
 /// that path is the webhook's secret.
 fn without_urls(error: &str, command: &[String]) -> String {
     let is_path_of_url = |word: &str| {
-        word.starts_with('/')
-            && command.iter().any(|argument| argument.contains("://") && argument.contains(word))
+        let path = word.trim_matches(|c: char| c != '/' && c.is_ascii_punctuation());
+        path.starts_with('/')
+            && command.iter().any(|argument| argument.contains("://") && argument.contains(path))
     };
     let words = error
         .split(' ')
@@ -122,7 +123,7 @@ mod tests {
 
     #[test]
     fn secrets_stay_put_a_failing_command_does_not_show_its_webhook() {
-        let script = r#"echo "404 for $0 at ${0#*.test} in /srv" >&2; exit 1"#;
+        let script = r#"echo "404 for $0 at '${0#*.test}': in /srv" >&2; exit 1"#;
         let command = ["sh", "-c", script, "https://chat.test/hooks/hunter2"].map(String::from);
         let settings = Notify {
             name: "chat".into(),

@@ -280,6 +280,7 @@ impl Ledger {
         };
         let before = outline(self);
         self.unsent.retain(|unsent| receiver.kinds.contains(&unsent.change.group.kind));
+        self.failure.take_if(|_| self.unsent.is_empty());
         self.open.retain(|key, open| {
             let has_expired = open.expires.is_some_and(|expires| expires <= seen.now);
             // The same cause is now listed under longer keys, one for each variant, so it has not

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use crate::bounds::lock;
 use crate::credentials::Service;
 use crate::model::call::Fault;
-use crate::sync::lock;
 
 #[derive(Default)]
 pub struct Meter(Mutex<BTreeMap<Service, Calls>>);

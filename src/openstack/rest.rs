@@ -17,6 +17,7 @@ use crate::limits;
 use crate::model::call::{CallResult, Fault, Receipt};
 use crate::text::redact::{scrub, without_secrets};
 use crate::text::{self, footprint};
+use crate::time::format_duration;
 
 /// Metal3's Ironic has `auth_strategy = noauth`, and the web server in front of it asks for a password.
 const LOGIN_WANTED: &str = "the server, or a proxy in front of it, wants a login, and none is set. \
@@ -153,6 +154,7 @@ impl Api {
         // The ids of the last page, the last of which is the marker.
         let mut markers: Vec<String> = Vec::new();
         let mut was_promised = true;
+        let mut why = format!("the limit is {} pages", limits::PAGES);
         for _ in 0..limits::PAGES {
             let marker = query(markers.last().map(|last| ("marker", last.as_str())));
             let reply =
@@ -181,18 +183,23 @@ impl Api {
             items.into_iter().for_each(&mut *take);
             if is_last {
                 return Ok(());
-            } else if is_repeat
-                || count > limits::LISTED_ITEMS
-                || bytes > limits::LISTING_BYTES
-                || started.elapsed() > limits::LISTING_TIME
-            {
-                break;
             }
+            why = if is_repeat {
+                "check that no proxy drops the `marker` parameter".into()
+            } else if started.elapsed() > limits::LISTING_TIME {
+                format!("it has taken more than {}", format_duration(limits::LISTING_TIME))
+            } else if count > limits::LISTED_ITEMS || bytes > limits::LISTING_BYTES {
+                format!(
+                    "the limits are {} items and {} MiB",
+                    limits::LISTED_ITEMS,
+                    limits::LISTING_BYTES >> 20
+                )
+            } else {
+                continue;
+            };
+            break;
         }
-        Err(Fault::Lost(format!(
-            "{}'s listing does not end; check that no proxy drops the `marker` parameter",
-            self.service
-        )))
+        Err(Fault::Lost(format!("{}'s listing does not end; {why}", self.service)))
     }
 
     /// Scans a listing in the style of Nova and Neutron: `{"KIND": [...], "KIND_links": [...]}`.

@@ -13,11 +13,11 @@ use serde_json::Value;
 use super::discovery::{self, Address};
 pub use super::keystone::Identity;
 use super::keystone::{self, Item, Token};
+use crate::bounds::lock;
 use crate::credentials::{self, Auth, Cloud, Login, Owned, Scope, Service};
 use crate::http::client::{Client, USER_AGENT};
 use crate::http::{Method, NoAnswer, Response, Transport};
 use crate::limits::{KEYSTONE_TIMEOUT, LOGIN_PAUSE, REFUSED_LOGIN_PAUSE};
-use crate::sync::lock;
 use crate::text::printable;
 use crate::time::Time;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::membership;
 use super::registry::{Registry, Update};
-use super::router::Origin;
+use super::router::DeclaredBy;
 use super::rules::inventory::{Inventory, Key};
 use super::rules::resolve::{PAIR_TAG, declared_by};
 use crate::config;
@@ -25,7 +25,7 @@ pub fn prepare(
     let mut found = BTreeSet::new();
     for (spec, origin) in registry.specs() {
         let server = registry.server_id(&spec.name);
-        if origin == Origin::Config {
+        if origin == DeclaredBy::Config {
             configured.extend([spec.name.clone(), spec.server.clone()].into_iter().chain(server));
         } else if server.is_some_and(|id| inventory.misses(&id)) {
             found.insert(spec.name.clone());
@@ -40,7 +40,7 @@ pub fn prepare(
     // router stays declared until its new server exists.
     let being_replaced = registry
         .all_active()
-        .filter(|router| router.origin == Origin::Tag)
+        .filter(|router| router.origin == DeclaredBy::Tag)
         .map(|router| (&router.spec.name, &router.record))
         .chain(registry.all_dropped())
         .filter_map(|(name, record)| {
@@ -51,7 +51,7 @@ pub fn prepare(
     let bereft = without_server(registry, settings, tag, inventory, &configured, context)?;
     for (name, tags) in tagged.chain(being_replaced).chain(bereft) {
         let spec = declared_by(tag, model, &name, &tags);
-        let is_known = registry.spec(&name) == Some((&spec, Origin::Tag));
+        let is_known = registry.spec(&name) == Some((&spec, DeclaredBy::Tag));
         if found.insert(name) && !is_known {
             changed.push(Arc::new(spec));
         }
@@ -82,7 +82,7 @@ fn without_server(
         };
         let has_ports = inventory.ports.find(Key::Tag(&format!("{tag}:{name}"))).next().is_some();
         let is_hidden =
-            spec.is_some() && record.place.is_some_and(|place| place != inventory.place);
+            record.is_discovered && record.place.is_some_and(|place| place != inventory.place);
         if (has_ports || is_hidden) && !configured.contains(&server) {
             let pair = spec
                 .and_then(|(spec, _)| spec.pair.as_ref())

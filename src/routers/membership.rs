@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::registry::{Registry, Update};
 use super::renames::{self, Heirs};
-use super::router::{ActiveRouter, IdleRouter, Origin};
+use super::router::{ActiveRouter, DeclaredBy, IdleRouter};
 use super::rules::record::Record;
 use crate::config::{self, Router};
 use crate::engine::Context;
@@ -21,9 +21,9 @@ pub fn for_settings(
     let listed: BTreeSet<&str> = settings.list.iter().map(|spec| spec.name.as_str()).collect();
     let awaits_discovery = settings.discovery.is_some();
     let stays =
-        |name: &str, origin| listed.contains(name) || origin == Origin::Tag && awaits_discovery;
+        |name: &str, origin| listed.contains(name) || origin == DeclaredBy::Tag && awaits_discovery;
     let update = Update { awaits_discovery, ..Update::default() };
-    prepare(registry, update, &settings.list, Origin::Config, stays, settings, context)
+    prepare(registry, update, &settings.list, DeclaredBy::Config, stays, settings, context)
 }
 
 /// Prepares the update that makes the registry match the routers that tags declare. `found` has all
@@ -35,8 +35,8 @@ pub fn for_tags(
     settings: &config::Routers,
     context: &Context,
 ) -> Result<Update, store::Error> {
-    let stays = |name: &str, origin| origin == Origin::Config || found.contains(name);
-    prepare(registry, Update::default(), changed, Origin::Tag, stays, settings, context)
+    let stays = |name: &str, origin| origin == DeclaredBy::Config || found.contains(name);
+    prepare(registry, Update::default(), changed, DeclaredBy::Tag, stays, settings, context)
 }
 
 /// Reads the stored routers that have a disruption to cancel, for when `[routers]` is gone.
@@ -55,8 +55,8 @@ fn prepare(
     registry: &Registry,
     mut update: Update,
     specs: &[Arc<Router>],
-    origin: Origin,
-    stays: impl Fn(&str, Origin) -> bool,
+    origin: DeclaredBy,
+    stays: impl Fn(&str, DeclaredBy) -> bool,
     settings: &config::Routers,
     context: &Context,
 ) -> Result<Update, store::Error> {
@@ -116,7 +116,7 @@ fn find_renames(
     registry: &Registry,
     specs: &[Arc<Router>],
     stored_names: &BTreeSet<String>,
-    stays: impl Fn(&str, Origin) -> bool,
+    stays: impl Fn(&str, DeclaredBy) -> bool,
     settings: &config::Routers,
     context: &Context,
 ) -> Result<Vec<(String, String, Record)>, store::Error> {

@@ -19,7 +19,7 @@ use crate::time::Time;
 
 /// What declares a router.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Origin {
+pub enum DeclaredBy {
     Config,
     /// A server with `discover_tag`.
     Tag,
@@ -35,7 +35,7 @@ pub struct ReadError {
 /// A router that has work, counters or a guest to ask.
 pub struct ActiveRouter {
     pub spec: Arc<Router>,
-    pub origin: Origin,
+    pub origin: DeclaredBy,
     pub record: Record,
     /// `None` until a sweep has resolved the current `spec`.
     pub goal: Option<Arc<Goal>>,
@@ -55,7 +55,7 @@ pub struct ActiveRouter {
 }
 
 impl ActiveRouter {
-    pub fn new(spec: Arc<Router>, origin: Origin, record: Record) -> Box<Self> {
+    pub fn new(spec: Arc<Router>, origin: DeclaredBy, record: Record) -> Box<Self> {
         Box::new(Self {
             spec,
             origin,
@@ -185,7 +185,7 @@ pub enum Condition {
 /// A router with no work in hand. Its record stays in the store, so a large fleet takes little memory.
 pub struct IdleRouter {
     pub spec: Arc<Router>,
-    pub origin: Origin,
+    pub origin: DeclaredBy,
     /// `Configured` or `Unknown`.
     pub state: State,
     pub condition: Condition,
@@ -201,7 +201,7 @@ fn pack_claims<'a>(ids: impl IntoIterator<Item = &'a str>) -> Box<[u8]> {
 }
 
 impl IdleRouter {
-    pub fn unread(spec: Arc<Router>, origin: Origin, record: &Record) -> Self {
+    pub fn unread(spec: Arc<Router>, origin: DeclaredBy, record: &Record) -> Self {
         Self {
             claims: pack_claims(record.server_id(&spec)),
             ports: pack(&PortSummary::default()),
@@ -272,7 +272,7 @@ mod tests {
         Arc::make_mut(&mut spec.policy).guest =
             Some(GuestDriver { driver: Driver::Astara { port: 5000 }, push: false, timeout });
         let record = Record { state: State::Configured, ..Record::default() };
-        let mut router = ActiveRouter::new(Arc::new(spec), Origin::Config, record);
+        let mut router = ActiveRouter::new(Arc::new(spec), DeclaredBy::Config, record);
         router.goal = Some(Arc::default());
         let answered = router.last_step;
         assert!(router.awaits_reading(interval, answered));

@@ -60,7 +60,7 @@ pub fn import(
         let mut record: Record = serde_json::from_slice(json.as_bytes()).map_err(unreadable)?;
         if let Some(server_spec) = &mut record.server_spec {
             let spec = settings.list.iter().find(|spec| spec.name == *name);
-            server_spec.user_data = spec.and_then(|spec| spec.user_data.clone().flatten());
+            server_spec.user_data = spec.and_then(|spec| spec.user_data.clone());
         }
         context.store.put(Kind::Router, name, &record);
     }

@@ -122,7 +122,7 @@ pub fn withdraw(lane: &mut Routers, call: &Call, why: &str, context: &mut Contex
     let result = Err(Fault::NotSent(format!("not sent, as {why}")));
     finish_call(lane, &call.router, &call.change, &result, context);
     // The router's next step may be due at once.
-    context.wake = Some(context.now);
+    context.wake_soon();
 }
 
 /// Schedules what the machine has decided.

@@ -7,9 +7,9 @@ use std::thread;
 use std::time::Duration;
 
 use super::Sim;
+use crate::bounds::lock;
 use crate::http::Request;
 use crate::http::server::{Limits, Reply, Server};
-use crate::sync::lock;
 use crate::time::Time;
 
 const LIMITS: Limits = Limits {

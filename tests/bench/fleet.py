@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """What a large fleet and a long queue cost, against the simulator: fleet.py [BINARY]
 
-Each figure is the median of three runs. It builds the release binary unless it is given one.
+Each figure is the median of five runs. It builds the release binary unless it is given one.
 """
 
 import statistics
@@ -11,7 +11,7 @@ from support import binary, cpu, memory, wait_for
 
 BINARY = binary()
 FLEET = 10_000
-RUNS = 3
+RUNS = 5
 JOBS_TIMED = 300
 
 
@@ -32,6 +32,7 @@ def routers():
             cloud.sweep(3)
             found["Memory with the routers healthy and 1,000 jobs queued, MiB"] = memory(agent, "VmRSS")
             found["Its peak, over a restart and five sweeps, MiB"] = memory(agent, "VmHWM")
+            found["Of that, pages of the binary and its libraries, MiB"] = memory(agent, "RssFile")
             found["CPU time of a sweep, s"] = (cpu(agent) - seconds) / 3
             found["Requests in a sweep"] = (cloud.requests("compute", "network") - requests) / 3
             found["State files written in three sweeps"] = len(cloud.written() - written)

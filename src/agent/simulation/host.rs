@@ -11,13 +11,13 @@ use super::SECRET;
 use super::wire::World;
 use crate::agent::{Agent, Clients, Event, Step};
 use crate::api::{Answer, Reply, Request};
+use crate::bounds::lock;
 use crate::config::{self, Config};
 use crate::engine::{PoolKind, Requester};
 use crate::http::Transport;
 use crate::openstack::session::Session;
 use crate::routers::lease::Lease;
 use crate::store::Store;
-use crate::sync::lock;
 use crate::time::Time;
 
 /// The longest that a step waits for its thread, and its event for the agent.

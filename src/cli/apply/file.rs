@@ -6,14 +6,14 @@ use clap::{CommandFactory, Parser};
 use serde_json::{Map, Value};
 
 use crate::api::{Failure, Target};
+use crate::cli::node::Images;
+use crate::cli::node::input::{self, is_inline};
 use crate::cli::node::options::Limits;
 use crate::cli::node::select::Selector;
-use crate::cli::node::{Images, input};
 use crate::model::Verb;
 use crate::model::call::fingerprint;
 use crate::model::currency::Versions;
 use crate::model::order::{Order, Payload, Procedure};
-use crate::model::ready::is_http;
 
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
@@ -144,9 +144,7 @@ fn arguments(key: &str, value: &Value, folder: &Path) -> Result<Vec<String>, Str
             return Ok(Vec::from_iter(is_set.then(|| format!("--{key}"))));
         }
         ("config-drive", Value::Object(_)) => vec![value.to_string()],
-        ("config-drive" | "manifest", Value::String(path))
-            if !is_http(path) && folder.join(path).exists() =>
-        {
+        ("config-drive" | "manifest", Value::String(path)) if !is_inline(path) => {
             vec![folder.join(path).display().to_string()]
         }
         ("where" | "per", Value::Object(pairs)) if !pairs.is_empty() => {

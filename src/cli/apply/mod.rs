@@ -4,6 +4,7 @@ mod file;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -14,11 +15,8 @@ use super::node::select::matching;
 use super::node::submit::{self, Mode, Run};
 use super::output::Output;
 use super::{ask, report};
-use crate::api::{
-    BatchReport, Failure, Filter, NodeReport, NodeRequest, NodeResult, Request, Results, Target,
-    Work,
-};
-use crate::control::Client;
+use crate::api::{BatchReport, Failure, NodeReport, NodeResult, Request, Results, Target, Work};
+use crate::model::Verb;
 use crate::model::currency::Currency;
 use crate::model::outcome::Outcome;
 use crate::text::{self, node_key, some_of};
@@ -86,7 +84,7 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
             || plan.results.iter().any(|result| result.outcome == Outcome::Planned);
         let mut planned = GroupReport::of(&group.name, plan);
         if let (Backend::Agent(client), Some(id)) = (backend, planned.batch) {
-            planned.note_progress(&fetch(client, id)?);
+            planned.note_progress(&*ask!(client, Request::batch(id), Batch)?);
         }
         report.groups.push(planned);
         runs.push(run);
@@ -104,41 +102,43 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
         if out.json { out.aside(line) } else { out.line(line) }
     }
     if asks && !args.options.yes {
-        out.aside("A rebuild overwrites the node's root disk.");
+        if groups.iter().any(|group| group.order.verb == Verb::Rebuild) {
+            out.aside("A rebuild overwrites the node's root disk.");
+        }
         submit::ask_to_go_ahead(out)?;
     }
-    let wait = args
-        .options
-        .wait(client)
-        .map(|limit| follow::catch_interrupt().map(|flag| (limit, flag)))
-        .transpose()?;
-    for ((run, targets), group) in runs.iter_mut().zip(&targets).zip(&mut report.groups) {
-        let accepted =
-            run.submit(targets, Mode::Real).map_err(|failure| failure.about(&group.name))?;
+    let wait = args.options.wait(client);
+    let wait = wait.map(|limit| follow::catch_interrupt().map(|flag| (limit, flag))).transpose()?;
+    let mut groups = runs.iter_mut().zip(&targets).zip(&mut report.groups);
+    // If a group is refused, the report still has to show those that have started.
+    let mut ended = groups.try_for_each(|((run, targets), group)| {
+        let accepted = run.submit(targets, Mode::Real).map_err(|it| it.about(&group.name))?;
         report.changed |=
             accepted.replaces.is_some() || accepted.batch.is_some() && !accepted.is_continued;
         if let Some(id) = accepted.batch.filter(|_| group.halted.is_none()) {
-            out.line(format_args!(
-                "{}: batch {id} {}",
-                group.name,
-                if accepted.is_continued { "goes on" } else { "has started" }
-            ));
+            let what = if accepted.is_continued { "goes on" } else { "has started" };
+            out.line(format_args!("{}: batch {id} {what}", group.name));
         }
         *group =
             GroupReport { limits: group.limits.take(), ..GroupReport::of(&group.name, accepted) };
-    }
-    let mut ended = Ok(());
+        Ok(())
+    });
+    let began = Instant::now();
     for group in &mut report.groups {
         let Some(id) = group.batch else { continue };
+        let mut batch = *ask!(client, Request::batch(id), Batch)?;
         if let (Some((limit, interrupted)), Ok(()) | Err(Failure::Failed(_))) = (&wait, &ended) {
-            let (batch, mut progress) = (fetch(client, id)?, Progress::default());
-            let watch = Watch { client, out, action: &group.name };
+            let (watch, mut progress) =
+                (Watch { client, out, action: &group.name }, Progress::default());
             // The group's plan has shown its limits.
             progress.take_in(BatchReport { limits: None, boot: None, ..batch });
-            let followed = progress.follow(watch, *limit, interrupted, &mut Progress::give_up_busy);
-            ended = followed.and(ended);
+            // All groups share one time limit. Zero stands for none.
+            let left =
+                limit.saturating_sub(began.elapsed()).max(Duration::from_secs(1).min(*limit));
+            ended =
+                progress.follow(watch, left, interrupted, &mut Progress::give_up_busy).and(ended);
+            batch = *ask!(client, Request::batch(id), Batch)?;
         }
-        let batch = fetch(client, id)?;
         let failed = batch.results.iter().filter(|result| result.outcome == Outcome::Failed);
         out.lines(report::results(failed));
         group.note_progress(&batch);
@@ -147,18 +147,9 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
     ended.and_then(|()| report.verdict())
 }
 
-fn fetch(client: &Client, id: u64) -> Result<BatchReport, Failure> {
-    ask!(client, Request::Node(NodeRequest::Batch { id, from: 0, pending: true }), Batch)
-        .map(|batch| *batch)
-}
-
 /// The nodes of each group. It is an error if a node is in two.
 fn select(groups: &[Group], backend: &Backend) -> Result<Vec<Vec<Target>>, Failure> {
-    let fleet = ask!(
-        backend,
-        Request::Node(NodeRequest::List { filter: Filter::default(), fresh: true }),
-        Nodes
-    )?;
+    let fleet = ask!(backend, Request::fleet(), Nodes)?;
     let (mut group_of, mut all) = (BTreeMap::new(), Vec::new());
     for group in groups {
         let targets =
@@ -312,7 +303,7 @@ impl Report {
         let left = self.groups.iter().filter(|group| group.left_behind > 0);
         let left = left.map(|group| {
             format!(
-                "{}: left out, and behind or not known: {}",
+                "{}: left out, and may be out of date: {}",
                 group.name,
                 text::nodes(group.left_behind)
             )

@@ -5,6 +5,7 @@ mod condition;
 pub mod follow;
 pub mod input;
 pub mod list;
+pub mod manifest;
 pub mod options;
 pub mod parse;
 pub mod read;
@@ -295,9 +296,9 @@ type Payloads = (Payload, Option<Vec<Target>>);
 impl Images {
     pub fn load(&self) -> Result<Payloads, Failure> {
         let mut config_drive = self.config_drive.as_deref().map(input::config_drive).transpose()?;
-        let mut manifest = self.manifest.as_deref().map(input::manifest).transpose()?;
+        let mut manifest = self.manifest.as_deref().map(manifest::load).transpose()?;
         if let (None, Some(targets)) = (&config_drive, &mut manifest) {
-            config_drive = input::take_common_drive(targets);
+            config_drive = manifest::take_common_drive(targets);
         }
         let instance_info = self
             .image
@@ -358,11 +359,10 @@ impl<'a> Change<'a> {
         payload.steps = order.steps.take_if(|steps| steps.expose().iter().any(has_arguments));
         let (targets, chosen) = selection.targets(manifest, client, out)?;
         let (backend, verb) = (&Backend::Agent(client.clone()), order.verb);
-        let prints_record = matches!(order.procedure, Some(Procedure::Retire { .. }))
-            && !options.run.dry_run
-            && !out.json;
+        let is_retirement =
+            matches!(order.procedure, Some(Procedure::Retire { .. })) && !options.run.dry_run;
         // The record is complete only once the erase has ended.
-        let wait = options.run.wait.or(prints_record.then_some(Duration::ZERO));
+        let wait = options.run.wait.or(is_retirement.then_some(Duration::ZERO));
         let run_options = &RunOptions { wait, ..options.run };
         let mut run = submit::Run::new(
             backend,
@@ -375,10 +375,10 @@ impl<'a> Change<'a> {
         );
         run.selected_in = selection.state();
         let names = Vec::from_iter(
-            targets.iter().filter(|_| prints_record).map(|target| target.node.clone()),
+            targets.iter().filter(|_| is_retirement).map(|target| target.node.clone()),
         );
         run.start(client, targets, chosen)?;
-        if prints_record { record::print_retired(&names, backend, out) } else { Ok(()) }
+        if is_retirement { record::check_retired(&names, backend, out) } else { Ok(()) }
     }
 }
 

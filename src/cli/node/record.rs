@@ -1,7 +1,7 @@
 //! `pointsman node record`.
 
 use super::select::{is_glob, matching};
-use crate::api::{Failure, Filter, MachineRecord, NodeRequest, Request};
+use crate::api::{Failure, MachineRecord, NodeRequest, Request};
 use crate::cli::ask;
 use crate::cli::direct::Backend;
 use crate::cli::output::{Output, or_blank};
@@ -11,46 +11,51 @@ use crate::model::life::{Entry, Event};
 use crate::text::some_of;
 
 pub fn print(words: &[String], backend: &Backend, out: &Output) -> Result<(), Failure> {
-    read_and_print(words, backend, out).map(drop)
+    let records = read(words, backend)?;
+    out.report(&records, |records| records.iter().for_each(|record| show(record, out)));
+    Ok(())
 }
 
-/// Prints the records of machines that have been retired, and fails if one of them shows no erase.
-pub fn print_retired(names: &[String], backend: &Backend, out: &Output) -> Result<(), Failure> {
-    let mut records = read_and_print(names, backend, out)?;
-    records.retain(|it| it.machine.cleaning.is_some_and(|claim| claim < Cleaning::StepsNotSeen));
-    let names = Vec::from_iter(records.iter().map(|record| &record.name));
+/// Fails if the record of a retired machine shows no erase, or one that has skipped disks. It prints
+/// the records too, except with `--json`, where the batch is the command's one document.
+pub fn check_retired(names: &[String], backend: &Backend, out: &Output) -> Result<(), Failure> {
+    let records = read(names, backend)?;
+    if !out.json {
+        records.iter().for_each(|record| show(record, out));
+    }
+    let names = Vec::from_iter(records.iter().filter(|it| may_hold_data(it)).map(|it| &it.name));
     if names.is_empty() {
         return Ok(());
     }
     Err(Failure::Failed(format!(
-        "no full erase is on record for {}; keep the disks until one is",
+        "no erase of all disks is on record for {}; keep the disks until one is",
         some_of(&names, names.len(), 5)
     )))
 }
 
-fn read_and_print(
-    words: &[String],
-    backend: &Backend,
-    out: &Output,
-) -> Result<Vec<MachineRecord>, Failure> {
+fn may_hold_data(record: &MachineRecord) -> bool {
+    let last_cleaning = record.events.iter().rev().find_map(|entry| match &entry.event {
+        Event::Cleaned { watched, .. } => Some(watched),
+        _ => None,
+    });
+    match record.machine.cleaning {
+        Some(Cleaning::StepsNotSeen) => last_cleaning.is_some_and(|it| !it.skipped.is_empty()),
+        claim => claim.is_some_and(|claim| claim < Cleaning::StepsNotSeen),
+    }
+}
+
+fn read(words: &[String], backend: &Backend) -> Result<Vec<MachineRecord>, Failure> {
     let (globs, mut names): (Vec<String>, Vec<String>) =
         words.iter().cloned().partition(|word| is_glob(word));
     if !globs.is_empty() {
-        let fleet = ask!(
-            backend,
-            Request::Node(NodeRequest::List { filter: Filter::default(), fresh: true }),
-            Nodes
-        )?;
+        let fleet = ask!(backend, Request::fleet(), Nodes)?;
         for glob in globs {
             names
                 .extend(matching(&glob, &fleet)?.iter().map(|report| report.node.uuid.to_string()));
         }
     }
     let read = |name| ask!(backend, Request::Node(NodeRequest::Record { name }), Record);
-    let records =
-        names.into_iter().map(|name| Ok(*read(name)?)).collect::<Result<Vec<_>, Failure>>()?;
-    out.report(&records, |records| records.iter().for_each(|record| show(record, out)));
-    Ok(records)
+    names.into_iter().map(|name| Ok(*read(name)?)).collect()
 }
 
 fn show(record: &MachineRecord, out: &Output) {
@@ -126,7 +131,7 @@ fn describe(event: &Event) -> Vec<String> {
                 if *is_machines { "" } else { " (not counted against the machine)" }
             )
         }
-        Event::Acknowledged { user } => format!("{user} knows of its failures"),
+        Event::Acknowledged { user } => format!("{user} acknowledged its failures"),
         Event::Renamed { from } => format!("renamed from {from}"),
         Event::NotWatched { since, from, to } => {
             let since = or_blank(since.map(|since| format!(" since {since}")));

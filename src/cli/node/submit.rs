@@ -135,11 +135,7 @@ impl<'a> Run<'a> {
         if (is_resume || progress.is_continued)
             && let Some(id) = progress.batch
         {
-            let batch = ask!(
-                self.backend,
-                Request::Node(NodeRequest::Batch { id, from: 0, pending: true }),
-                Batch
-            )?;
+            let batch = ask!(self.backend, Request::batch(id), Batch)?;
             // A stopped batch accepts a resume only if it belongs to a group of `apply`.
             if is_resume && batch.stopped.is_some() {
                 self.out.report(&progress, |_| {

@@ -42,8 +42,9 @@ pub struct RouterTriage {
 /// `routers` comes from [`Direct::read_routers`].
 pub fn triage(routers: &Direct) -> Result<RouterTriage, Failure> {
     let mut service = routers.status().attention;
-    service
-        .retain(|finding| matches!(finding.kind, FindingKind::Unreachable | FindingKind::Breaker));
+    service.retain(|finding| {
+        matches!(finding.kind, FindingKind::Unreachable | FindingKind::Blind | FindingKind::Breaker)
+    });
     let all = ask!(routers, Request::Router(RouterRequest::List), Routers)?;
     let mut by_cause = BTreeMap::<&str, Vec<&RouterReport>>::new();
     for router in &all {

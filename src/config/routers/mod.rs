@@ -127,8 +127,8 @@ pub struct Router {
     pub image: Option<String>,
     pub flavor: Option<String>,
     pub key_name: Option<String>,
-    /// In base64. `Some(None)` stands for `""`, which means the same as no setting.
-    pub user_data: Option<Option<Secret>>,
+    /// In base64.
+    pub user_data: Option<Secret>,
     pub policy: Arc<Policy>,
 }
 
@@ -244,9 +244,11 @@ impl Declared {
                 "router {name} needs both `image` and `flavor` to make a VM; add the other"
             ));
         }
-        let user_data = self.user_data.map(|path| {
-            (path != Path::new("")).then(|| read_user_data(&file.beside(&path))).transpose()
-        });
+        // `""` means the same as no setting.
+        let user_data = self
+            .user_data
+            .filter(|path| path != Path::new(""))
+            .map(|path| read_user_data(&file.beside(&path)));
         Ok(Router {
             server: node_key(
                 self.server.as_deref().filter(|server| !server.is_empty()).unwrap_or(&name),

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
+use crate::bounds::lock;
 use crate::limits::FIRST_REQUEST_WAIT;
-use crate::sync::lock;
 
 /// How long a client may go on sending after the last answer.
 const LINGER: Duration = Duration::from_secs(1);

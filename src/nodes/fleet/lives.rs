@@ -92,7 +92,7 @@ fn unwatched_cleaning(job: &Job, order: &Order, node: &Node, now: Time) -> Optio
     Some(Watched {
         began: node.provision_updated_at.unwrap_or(now),
         steps: Some(steps.iter().filter_map(|step| Some(step["step"].as_str()?.into())).collect()),
-        skipped: vec!["not known, since the cleaning ended before the agent could read it".into()],
+        is_unread: true,
         ..Watched::default()
     })
 }
@@ -184,8 +184,8 @@ impl Lives {
             .filter(|state| state.is_busy() || state.is_held());
         let sent = job.and_then(|job| Some(job.verb.mark(&job.before.state)?.0));
         let unwatched = ours.and_then(|(job, order)| unwatched_cleaning(job, order, new, now));
-        let before = at_rest.map(|old| self.cleaning(old, None));
-        let before = watch.as_ref().and_then(|it| it.before).or(before);
+        let before = watch.as_ref().and_then(|it| it.before);
+        let unwatched_before = before.or(at_rest.map(|old| self.cleaning(old, None)));
         let recorded = new.instance_info.as_deref().and_then(machine::image_of);
         let passage = Passage {
             is_unbroken: gap <= limits::sweep_validity(settings.sweep_interval) || job.is_some(),
@@ -203,9 +203,10 @@ impl Lives {
                     now - it.last_seen <= LOST_FROM_SIGHT
                         && (it.has_waited || it.watched.steps.is_some())
                 })
-                .map(|it| (it.before.unwrap_or(Cleaning::Unknown), it.watched))
+                .map(|it| (before, it.watched))
                 .filter(|(_, watched)| watched.steps.is_some() || unwatched.is_none())
-                .or(unwatched.map(|watched| (before.unwrap_or(Cleaning::Unknown), watched))),
+                .or(unwatched.map(|watched| (unwatched_before, watched)))
+                .map(|(before, watched)| (before.unwrap_or(Cleaning::Unknown), watched)),
         };
         let was_deploying = matches!(passage.through, Some(State::Deploying | State::DeployWait));
         if *state == State::Active && was_deploying && passage.image.is_none() && !context.dry_run {

@@ -225,6 +225,7 @@ impl Machines {
         // Where a rollout has the node, its checks decide whether the image works.
         let is_proof = has_succeeded
             && matches!(job.verb, Verb::Deploy | Verb::Rebuild)
+            && job.before.state == State::Active
             && self.downtime(&job.node).is_none();
         let is_emptied = has_succeeded && matches!(job.verb, Verb::Undeploy | Verb::Delete);
         change(&job.node, context, |standing| {
@@ -307,6 +308,7 @@ fn tidy(cache: &NodeCache, context: &mut Context) -> Result<(), store::Error> {
                 standing.replacement.as_mut().is_some_and(|it| it.forget_old_secrets(now));
             if cache.find(&uuid).is_none() {
                 standing.evidence = None;
+                standing.marked_by.take_if(|_| !standing.is_marked);
                 standing.replacement.take_if(|it| now - it.at >= limits::UNLISTED_MACHINE_AGE);
             }
         });

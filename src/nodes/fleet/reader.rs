@@ -120,7 +120,7 @@ impl NodeReader {
         let is_due = waiters.want_nodes()
             || is_urgent && self.polls.error().is_none()
             || has_work
-                && context.is_due(self.schedule.next(view.first_end(), interval).max(retry_at));
+                && context.is_due(self.schedule.next(view.next_end(), interval).max(retry_at));
         if !is_due {
             return None;
         }

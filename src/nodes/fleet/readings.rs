@@ -21,7 +21,8 @@ use crate::nodes::request::serve;
 use crate::nodes::rollout::driver;
 use crate::nodes::rules::cause;
 use crate::nodes::rules::job::Phase;
-use crate::nodes::rules::watchdog::{NoRestart, Repair};
+use crate::nodes::rules::restart::NoRestart;
+use crate::nodes::rules::watchdog::Repair;
 use crate::nodes::work::jobs::QueueKind;
 use crate::time::Time;
 
@@ -198,7 +199,11 @@ fn start_repair(lane: &mut Owners, node: &Node, repair: Repair, context: &mut Co
     }
     let author = Author { user: "watchdog", reason: None };
     match admit(lane, &submission, &Answers::default(), Some(repair), author, context) {
-        Ok(_) => context.count("node_repairs_total", format!("verb=\"{}\"", repair.verb)),
+        Ok(answer) if answer.results.iter().any(|result| result.outcome.is_pending()) => {
+            context.count("node_repairs_total", format!("verb=\"{}\"", repair.verb))
+        }
+        // Admission has entered its refusal in the history.
+        Ok(_) => {}
         Err(failure) => log::warn!("{} is not repaired: {failure}", node.label()),
     }
 }

@@ -5,4 +5,5 @@ pub mod jam;
 pub mod machine;
 pub mod report;
 pub mod restart;
+pub mod status;
 pub mod watchdog;

@@ -8,9 +8,8 @@ use crate::engine::{Context, Notice, PoolKind, Step};
 use crate::model::call::{CallResult, Receipt};
 use crate::nodes::Done;
 use crate::nodes::fleet::cache::CachedNode;
-use crate::nodes::rules::watchdog::{
-    Conductor, NoRestart, Restarts, Trouble, is_released_by_restart,
-};
+use crate::nodes::rules::restart::{Conductor, NoRestart, Restarts};
+use crate::nodes::rules::watchdog::{Trouble, is_released_by_restart};
 use crate::nodes::view::View;
 use crate::store::{self, Kind};
 use crate::time::Time;

@@ -53,7 +53,7 @@ pub fn read(api: &Api, version: u32, node: &Node, depth: Depth) -> Result<Detail
                 if let Some(Event { event: Some(error), created_at, .. }) =
                     history::last_error(&events, node)
                 {
-                    (details.error, details.error_at) = (Some(readable(error)), *created_at);
+                    (details.error, details.error_at) = (Some(readable(error).into()), *created_at);
                 }
             }
             Err(fault) => gaps.push(("history", fault)),

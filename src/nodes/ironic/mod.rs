@@ -19,6 +19,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::rules::case::Details;
+use super::rules::rollback::PowerRecord;
 use crate::config::Scope;
 use crate::credentials::Service;
 use crate::http::{Method, Transport};
@@ -31,7 +32,6 @@ use crate::model::{Node, Release, Verb};
 use crate::openstack::Meter;
 use crate::openstack::rest::{Api, Page, escape};
 use crate::openstack::session::{Reply, Session};
-use crate::time::Time;
 pub use conductors::Health;
 pub use details::Depth;
 pub use inquiry::{Answers, IMAGE, ImageFrom, Inquiry, Validation};
@@ -179,16 +179,14 @@ impl Ironic {
         self.patch(uuid, [("/retired".into(), Some(true.into()))])
     }
 
-    /// When the node's power last changed. `None` if that is not recorded, or is hidden from this
-    /// login. Any error is `NotSent`, since the power call that was to follow has not gone out.
-    pub fn last_power_change(&self, uuid: &str) -> Result<Option<Time>, Fault> {
-        let path = format!("/v1/nodes/{}?fields=driver_internal_info", escape(uuid));
-        let node: Option<Value> = self
+    /// Reads the whole record, since Ironic refuses `updated_at` in `fields`. An error means that the
+    /// job's own call was not sent.
+    pub fn power_record(&self, uuid: &str) -> Result<PowerRecord, Fault> {
+        let path = format!("/v1/nodes/{}", escape(uuid));
+        let record: Option<steps::Record> = self
             .with_api(|api, _| api.find(&path))
             .map_err(|fault| Fault::NotSent(fault.to_string()))?;
-        Ok(node.and_then(|node| {
-            node["driver_internal_info"]["last_power_state_change"].as_str()?.parse().ok()
-        }))
+        Ok(record.unwrap_or_default().power())
     }
 
     /// Has Ironic call the node's BMC, which changes nothing.

@@ -396,7 +396,8 @@ impl<'a> Reader<'a> {
     fn keep(&mut self, mut node: Node) -> Arc<Node> {
         node.is_redacted = node.reservation.take_if(|text| is_redacted(text)).is_some()
             | node.last_error.take_if(|text| is_redacted(text)).is_some();
-        for text in [&mut node.last_error, &mut node.maintenance_reason].into_iter().flatten() {
+        node.last_error = node.last_error.map(|text| super::details::readable(&text).into());
+        if let Some(text) = &mut node.maintenance_reason {
             *text = super::details::readable(text);
         }
         if is_held_at_rest(&node) {

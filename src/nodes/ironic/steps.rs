@@ -11,6 +11,7 @@ use serde_json::Value;
 use crate::model::call::Fault;
 use crate::model::image::InstanceInfo;
 use crate::model::{Node, State};
+use crate::nodes::rules::rollback::PowerRecord;
 use crate::nodes::rules::steps::{Cleaning, Ramdisk, Step, Steps};
 use crate::openstack::rest::{Api, Page, query};
 use crate::openstack::session::Reply;
@@ -19,6 +20,8 @@ use crate::time::Time;
 
 /// From this microversion on, Ironic marks each cleaning whose steps it was given.
 const MARKS_CHOSEN_STEPS: u32 = 101;
+
+const POWER_CHANGE: &str = "last_power_state_change";
 
 /// Each field with the microversion that brought it. Ironic needs `owner` to tell who may see the rest.
 pub const FIELDS: [(u32, &str); 4] = [
@@ -37,6 +40,7 @@ pub struct Record {
     deploy_step: Value,
     clean_step: Value,
     service_step: Value,
+    updated_at: Option<Time>,
     pub instance_info: Option<InstanceInfo>,
 }
 
@@ -98,13 +102,25 @@ impl Record {
         } else {
             Cleaning::Unknown
         };
-        let booted = info["last_power_state_change"].as_str().and_then(|time| time.parse().ok());
-        Steps { current, ramdisk: self.ramdisk(), cleaning, booted }
+        Steps { current, ramdisk: self.ramdisk(), cleaning, booted: self.time(POWER_CHANGE) }
+    }
+
+    pub fn power(&self) -> PowerRecord {
+        // Ironic puts a notice under `content` in place of what the login may not see.
+        if self.driver_internal_info["content"].is_string() {
+            PowerRecord::Hidden { updated: self.updated_at }
+        } else {
+            PowerRecord::Shown { switched: self.time(POWER_CHANGE) }
+        }
+    }
+
+    fn time(&self, key: &str) -> Option<Time> {
+        self.driver_internal_info[key].as_str()?.parse().ok()
     }
 
     fn ramdisk(&self) -> Ramdisk {
         let info = &self.driver_internal_info;
-        let time = |key: &str| info[key].as_str()?.parse::<Time>().ok();
+
         let is_rebooting = ["deployment", "cleaning", "servicing"].iter().any(|kind| {
             info[format!("{kind}_reboot")] == true || info[format!("{kind}_polling")] == true
         });
@@ -113,10 +129,10 @@ impl Record {
         let has_looked_up = info["agent_secret_token"].is_string() && !is_pregenerated;
         // Anaconda calls only at its start and its end.
         let is_installing = info["agent_status"] == "start";
-        match time("agent_last_heartbeat") {
+        match self.time("agent_last_heartbeat") {
             _ if is_rebooting || is_installing => Ramdisk::Busy,
             // Ironic keeps the last heartbeat of an earlier boot.
-            Some(at) if Some(at) >= time("last_power_state_change") => Ramdisk::Heartbeat(at),
+            Some(at) if Some(at) >= self.time(POWER_CHANGE) => Ramdisk::Heartbeat(at),
             _ if has_looked_up => Ramdisk::LookedUp,
             _ => Ramdisk::NotUp,
         }

@@ -129,8 +129,10 @@ pub fn admit(
     let (order, earlier) = (plan.batch.order.clone(), plan.earlier.clone());
     let results = plan.into_results(is_kept.then_some(id), lane.view());
     if let Earlier::Replaced(old) = earlier {
-        lane.batches
-            .update(old, context, |batch, _| (batch.declared, batch.is_dormant) = (None, false));
+        for id in Vec::from_iter(lane.batches.with_retries(old).map(|batch| batch.id)) {
+            lane.batches.update(id, context, |batch, _| batch.declared = None);
+        }
+        lane.batches.update(old, context, |batch, _| batch.is_dormant = false);
         if lane.rows.table(old).is_some() {
             ending::stop_batch(lane, old, ending::REPLACED, context);
         }

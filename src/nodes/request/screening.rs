@@ -11,7 +11,7 @@ use crate::limits;
 use crate::model::call::fingerprint;
 use crate::model::erasure::Erasure;
 use crate::model::image::{ImageChange, InstanceInfo};
-use crate::model::order::Payload;
+use crate::model::order::{Payload, Procedure};
 use crate::model::outcome::{Outcome, Verdict};
 use crate::model::ready::{Probe, is_http};
 use crate::model::{Node, State, Verb, is_possible_name};
@@ -21,10 +21,9 @@ use crate::nodes::ironic::Answers;
 use crate::nodes::rollout::rows::Row;
 use crate::nodes::rollout::rules::table::Phase as RowPhase;
 use crate::nodes::rules::evidence::Given;
-use crate::nodes::rules::job::{Clearance, Job, Phase, Wipe};
-use crate::nodes::rules::procedure;
-use crate::nodes::rules::watchdog::{Prepare, Repair};
-use crate::nodes::rules::{admission, recovery, scope};
+use crate::nodes::rules::job::{Clearance, Job, Phase, Prepare, Wipe};
+use crate::nodes::rules::watchdog::Repair;
+use crate::nodes::rules::{admission, procedure, recovery, scope};
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::jobs::QueueKind;
@@ -290,8 +289,12 @@ impl<'a> Screening<'a> {
         let verbs = Vec::from_iter(
             [job.verb].into_iter().chain(job.then).chain(job.later.iter().map(|leg| leg.verb)),
         );
-        job.erasure =
-            verbs.iter().copied().find_map(|verb| Erasure::by_verb(verb, node, by_default));
+        // A retirement erases the disks itself, whatever the automated cleaning does.
+        let is_retirement = matches!(order.procedure, Some(Procedure::Retire { .. }));
+        job.erasure = verbs
+            .iter()
+            .find_map(|verb| Erasure::by_verb(*verb, node, by_default))
+            .filter(|_| !is_retirement);
         if self.batch.order.recovery.is_some() && job.erasure.is_some() {
             job.wipe = Wipe::Required;
         }

@@ -1,37 +1,25 @@
-//! Carrying rollouts out: moving each machine's downtime on, ending rows, and offering the queue the
-//! rows that may start.
+//! Carrying rollouts out: moving each machine's downtime on, and ending its row.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::json;
-
-use super::marks;
-use super::rows::Row;
-use super::rules::downtime::{Checks, Downtime, Facts, Next, Stage, Told, Tries};
+use super::offer::{close_rows, offer_rows};
+use super::rules::downtime::{Downtime, Facts, Next, Stage, Told, Tries};
+use super::rules::table::Phase;
 use super::rules::table::{Deferral, Opening};
-use super::rules::table::{Phase, Place};
-use super::rules::task::{Task, TaskEnd, TaskKind, Ticket};
-use super::runner::HookCall;
 use super::state::Progress;
+use super::{marks, tasks};
 use crate::api::NodeResult;
-use crate::engine::{Context, Notice, PoolKind, Step};
+use crate::engine::{Context, Notice};
 use crate::limits;
-use crate::model::call::Fault;
-use crate::model::currency::Currency;
-use crate::model::hold::Hold;
+use crate::model::Node;
 use crate::model::outcome::{Outcome, Verdict};
 use crate::model::window;
-use crate::model::{Node, State, Verb};
-use crate::nodes::done::Done;
 use crate::nodes::fleet::cache::Lookup;
 use crate::nodes::fleet::{lives, machines};
 use crate::nodes::owners::Owners;
-use crate::nodes::rules::job::{self, Clearance, Job};
+use crate::nodes::rules::job::{Clearance, Job};
 use crate::nodes::work::batches::Batch;
-use crate::nodes::work::jobs::QueueKind;
 use crate::nodes::work::{ending, results};
-use crate::store::{Kind, numbered};
 
 const WITHDRAWN: &str = "it has to wait";
 
@@ -197,7 +185,9 @@ fn advance_machine(lane: &mut Owners, uuid: &str, context: &mut Context) -> bool
                     context.is_due(time);
                     return false;
                 }
-                Next::Run(task, timeout) => return start_task(lane, uuid, task, timeout, context),
+                Next::Run(task, timeout) => {
+                    return tasks::start(lane, uuid, task, timeout, context);
+                }
             },
         }
     }
@@ -246,16 +236,15 @@ fn conclude(lane: &mut Owners, uuid: &str, context: &mut Context) {
     };
     match lane.machines.update(uuid, context, conclude) {
         Some((Told::Nothing, verdict)) => {
-            let verdict = verdict.unwrap_or(Outcome::Unknown.because("it was given to other work"));
+            let verdict = verdict.unwrap_or(
+                Outcome::Unknown
+                    .because("the node was changed by other work before its checks had ended"),
+            );
             end_row(lane, uuid, verdict, context);
         }
         Some((Told::Early(told), Some(verdict))) if verdict.outcome != told => {
             let Some(downtime) = lane.machines.downtime(uuid) else { return };
-            let node = Node {
-                uuid: uuid.into(),
-                name: Some(downtime.name.as_str().into()),
-                ..Node::default()
-            };
+            let node = Node::named(uuid, &downtime.name);
             let job = Job {
                 before: downtime.left.clone(),
                 image: downtime.image.clone(),
@@ -357,160 +346,6 @@ fn finish(lane: &mut Owners, uuid: &str, context: &mut Context) {
     lane.machines.end(uuid, context);
 }
 
-/// Starts a task, unless it has to wait. Returns whether it waits for a reading.
-fn start_task(
-    lane: &mut Owners,
-    uuid: &str,
-    task: Task,
-    timeout: Duration,
-    context: &mut Context,
-) -> bool {
-    let (kind, now) = (task.kind(), context.now);
-    let takes_down = matches!(kind, TaskKind::Bmc | TaskKind::Drain) || task == Task::Mark;
-    // The agent's pause holds up only the tasks that take a node down, not those that bring it
-    // back.
-    let is_held = context.holds().any(|hold| hold != Hold::Paused || takes_down);
-    let Some(downtime) = lane.machines.downtime(uuid) else { return false };
-    // Wait for the node's other tasks: the removal of an earlier mark could erase the new one.
-    let meets_removal = task == Task::Mark && lane.tasks.iter().any(|ticket| ticket.uuid == uuid);
-    if is_held || meets_removal || !kind.has_room(&lane.tasks) {
-        return false;
-    }
-    let node = match (lane.cache.find(uuid), lane.cache.lookup(uuid, now)) {
-        (Some(cached), _) => Arc::clone(&cached.node),
-        (None, Lookup::Stale) => return true,
-        (None, _) => Arc::new(Node {
-            uuid: uuid.into(),
-            name: Some(downtime.name.as_str().into()),
-            ..Node::default()
-        }),
-    };
-    let (runner, ironic) = (lane.runner.clone(), Arc::clone(&lane.ironic));
-    let (pool, run): (_, Box<dyn FnOnce() -> TaskEnd + Send>) = match task.clone() {
-        Task::AskBmc => {
-            (PoolKind::Probes, Box::new(move || TaskEnd::of_bmc(ironic.ask_bmc(&node.uuid))))
-        }
-        Task::Mark => (PoolKind::Probes, Box::new(marks::writing(lane, uuid, downtime))),
-        Task::CheckFirmware(wanted) => {
-            let check = move || match ironic
-                .firmware(&node.uuid)
-                .map(|found| Currency::of_firmware(&wanted, &found))
-            {
-                Ok(None | Some(Currency::Current(_))) => TaskEnd::passed(),
-                Ok(Some(other)) => TaskEnd::failed(other.reason()),
-                Err(_) => TaskEnd::NotRun,
-            };
-            (PoolKind::Probes, Box::new(check))
-        }
-        Task::Probe(probe) => (
-            PoolKind::Probes,
-            Box::new(move || {
-                runner.probe(&probe, timeout).map_or_else(TaskEnd::failed, |()| TaskEnd::passed())
-            }),
-        ),
-        Task::Hook { section, hook } => {
-            // Once the attempt has ended, the node may fail again for another reason.
-            let reason = downtime
-                .unattended_fault()
-                .map(|fault| &fault.reason)
-                .or(downtime.verdict.as_ref().map(|verdict| &verdict.reason));
-            let more = json!({"verb": downtime.verb, "batch": downtime.batch, "image": downtime.image, "reason": reason});
-            let hooks = lane.settings.hooks_named(&section);
-            match hooks.and_then(|hooks| HookCall::new(hooks, hook, &node, more, timeout)) {
-                Ok(call) => {
-                    (PoolKind::Hooks, Box::new(move || TaskEnd::Ran(runner.run_hook(&call))))
-                }
-                // The hook cannot run at all.
-                Err(why) => {
-                    let ticket = Ticket { uuid: uuid.into(), kind, started: now };
-                    lane.machines.update(uuid, context, |downtime, tries| {
-                        tries.running = Some((downtime.stage, now))
-                    });
-                    end_task(lane, &ticket, TaskEnd::failed(why), context);
-                    context.wake_soon();
-                    return false;
-                }
-            }
-        }
-    };
-    let ticket = Ticket { uuid: uuid.into(), kind, started: now };
-    let settings = &lane.settings;
-    lane.machines.update(uuid, context, |downtime, tries| {
-        downtime.start(&task, settings);
-        tries.running = Some((downtime.stage, now));
-    });
-    if task == Task::Mark {
-        lane.machines.note_mark(uuid, context);
-    }
-    lane.tasks.push(ticket.clone());
-    let done = move |end: Result<TaskEnd, Fault>| match end {
-        Ok(end) => Done::Task(ticket, end),
-        Err(Fault::NotSent(_)) => Done::Task(ticket, TaskEnd::NotRun),
-        Err(fault) => Done::Task(ticket, TaskEnd::failed(fault.to_string())),
-    };
-    lane.outbox.push(Step::read(pool, || Ok(run()), done).after_commit());
-    false
-}
-
-pub fn end_task(lane: &mut Owners, ticket: &Ticket, end: TaskEnd, context: &mut Context) {
-    lane.tasks.retain(|running| running != ticket);
-    let (settings, now) = (&lane.settings, context.now);
-    let error = match &end {
-        TaskEnd::Ran(run) => run.error.clone(),
-        TaskEnd::Unchecked => Some("not checked".into()),
-        TaskEnd::Unclear(why) => Some(why.clone()),
-        TaskEnd::NotRun => None,
-    };
-    let needs_mark = |it: &Downtime| {
-        it.stage == Stage::Draining && it.planned.as_ref().is_some_and(|checks| checks.needs_mark)
-    };
-    let was_marking = lane.machines.downtime(&ticket.uuid).is_some_and(needs_mark);
-    let is_refused = matches!(&end, TaskEnd::Ran(run) if run.error.is_some());
-    let take_in = |downtime: &mut Downtime, tries: &mut Tries| {
-        // The node may have gone on to another stage, or another rollout, since the task began.
-        let (stage, _) = tries.running.take_if(|(_, started)| *started == ticket.started)?;
-        let before = (downtime.stage, downtime.drained_by.len());
-        if stage != downtime.stage {
-            return None;
-        }
-        downtime.end_task(tries, end, now - ticket.started, settings, now);
-        // A check that fails once more, and a BMC that answers, are no news.
-        let is_routine = downtime.stage == Stage::Failed && stage != Stage::Reporting
-            || (stage == Stage::AskingBmc || was_marking) && error.is_none()
-            || downtime.is_deferred;
-        let has_moved = before != (downtime.stage, downtime.drained_by.len())
-            || was_marking && !needs_mark(downtime);
-        (has_moved && !is_routine).then(|| (downtime.name.clone(), stage))
-    };
-    let Some((name, stage)) = lane.machines.update(&ticket.uuid, context, take_in).flatten() else {
-        return;
-    };
-    if was_marking
-        && let Some(id) = lane.machines.downtime(&ticket.uuid).map(|downtime| downtime.batch)
-    {
-        lane.machines.set_marked(&ticket.uuid, !is_refused, context);
-        lane.batches.update(id, context, |batch, _| batch.unmarked.clone_from(&error));
-    }
-    let (event, task) = match stage {
-        _ if was_marking => ("check", "its mark in extra"),
-        Stage::AskingBmc => ("check", "BMC"),
-        Stage::Booting { .. } => ("check", "ready"),
-        Stage::Draining => ("hook", "before"),
-        Stage::Checking => ("hook", "check"),
-        Stage::Returning => ("hook", "after"),
-        _ => ("hook", "on_failure"),
-    };
-    let detail = format!("{task}: {}", error.as_deref().unwrap_or("passed"));
-    context.record(Notice {
-        subject: &name,
-        id: Some(&ticket.uuid),
-        event,
-        detail,
-        log: Some(log::Level::Info),
-        ..Notice::default()
-    });
-}
-
 /// Whether a started row has to go back to waiting, because its node must not be changed for now.
 fn must_withdraw(lane: &Owners, id: u64, context: &Context) -> bool {
     let Some(job) = lane
@@ -547,107 +382,6 @@ fn withdraw(lane: &mut Owners, id: u64, context: &mut Context) {
     ending::cancel_jobs(lane, ids, WITHDRAWN, context);
     for uuid in uuids {
         advance_machine(lane, &uuid, context);
-    }
-}
-
-/// Ends the rows whose time is up, and the failed rows that nothing is left to do for.
-fn close_rows(lane: &mut Owners, id: u64, context: &mut Context) {
-    let Some(Progress { batch, table, .. }) = Progress::of(lane.view(), id) else { return };
-    if table.count_waiting() > 0 && context.is_due(batch.expires()) {
-        let is_first = |uuid: &&str| matches!(table.row(uuid), Some((Place::First(_), _)));
-        for uuid in Vec::from_iter(table.waiting().filter(is_first).map(String::from)) {
-            ending::drop_waiting_row(lane, id, &uuid, None, context);
-        }
-    } else if table.count_waiting() + table.started().len() == 0 {
-        let is_mended =
-            |uuid: &&str| lane.machines.downtime(uuid).is_none() && !lane.machines.has_failed(uuid);
-        for uuid in Vec::from_iter(table.failed().filter(is_mended).map(String::from)) {
-            lane.rows.remove(id, &uuid, context);
-        }
-    }
-    if lane.rows.table(id).is_some_and(|table| table.is_empty()) {
-        lane.rows.tidy(id, context);
-    }
-}
-
-fn offer_rows(lane: &mut Owners, id: u64, context: &mut Context) {
-    let Some(progress) = Progress::of(lane.view(), id).filter(|_| context.held().is_none()) else {
-        return;
-    };
-    let (batch, starts) = (progress.batch.clone(), progress.starts());
-    for uuid in starts {
-        let Some(row) = ending::row(id, &uuid, context) else { continue };
-        if !start_row(lane, &batch, row, context) {
-            return;
-        }
-    }
-}
-
-/// Returns whether the queue has taken the row's job. If not, the row goes on waiting.
-fn start_row(lane: &mut Owners, batch: &Batch, mut row: Row, context: &mut Context) -> bool {
-    let (uuid, now) = (row.job.node.clone(), context.now);
-    if !row.has_operated {
-        let expires = if matches!(row.place, Place::First(_)) {
-            batch.expires()
-        } else {
-            now + batch.lifetime
-        };
-        let job = Job {
-            id: lane.serial.next_job(),
-            phase: job::Phase::Queued,
-            expires,
-            ..row.job.clone()
-        };
-        if lane.jobs.try_send(QueueKind::of(job.verb), job.id).is_err() {
-            return false;
-        }
-        lane.serial.take_job(context);
-        context.store.put(Kind::Job, &numbered(job.id), &job);
-        lane.jobs.mark(job);
-    }
-    let earlier = lane.machines.downtime(&uuid).cloned();
-    let (verb, left) = (batch.order.verb, row.job.before.clone());
-    let mut downtime = Downtime::new(
-        batch.id,
-        verb,
-        &row.job.name,
-        left.clone(),
-        checks(batch, &row),
-        earlier,
-        now,
-    );
-    downtime.image.clone_from(&row.job.image);
-    if row.has_operated {
-        downtime.end_job(Outcome::Succeeded.because(left.state.as_str()), left, true, now);
-        context.wake_soon();
-    }
-    lane.machines.begin(&uuid, downtime, context);
-    (row.phase, row.started) = (Phase::Started, Some(now));
-    lane.rows.put(&row, context);
-    true
-}
-
-fn checks(batch: &Batch, row: &Row) -> Checks {
-    let limits = batch.limits.clone().unwrap_or_default();
-    let was_free =
-        matches!(row.job.before.state, State::Enroll | State::Manageable | State::Available);
-    // A free node that only gets firmware runs no system, before or after.
-    let stays_idle = was_free && batch.order.firmware().is_some();
-    let needs_bmc = !batch.order.verb.is_maintenance()
-        && !matches!(batch.order.verb, Verb::Delete | Verb::Abort);
-    Checks {
-        asks_bmc: needs_bmc
-            && !batch.skips_preflight
-            && (!was_free || limits.options.hooks.is_some()),
-        needs_mark: !was_free,
-        firmware: batch.order.firmware().cloned(),
-        probe: row.probe.clone().filter(|_| !stays_idle),
-        probe_timeout: limits.options.ready_timeout,
-        awaits_silence: batch.order.verb == Verb::Reboot && batch.order.soft && !row.has_operated,
-        boot_time: limits.boot_time.filter(|_| !was_free && !row.has_operated),
-        // The nodes that start before enough have succeeded are the canaries.
-        soak: limits.options.soak.filter(|_| batch.succeeded < limits.canary()),
-        hooks: limits.options.hooks.filter(|_| !stays_idle),
     }
 }
 

@@ -79,7 +79,7 @@ pub fn end_removal(lane: &mut Owners, ticket: &Ticket, result: &CallResult, cont
     lane.tasks.retain(|running| running != ticket);
     match result {
         // The node is locked, or Ironic is away.
-        Err(fault) if matches!(fault.status(), None | Some(401 | 409 | 500..)) => {
+        Err(fault) if matches!(fault.status(), None | Some(401 | 409 | 429 | 500..)) => {
             return lane.machines.put_off_unmarking(uuid, lane.settings.poll_interval, context.now);
         }
         Err(fault) if fault.status() != Some(404) => {

@@ -6,7 +6,9 @@
 
 pub mod driver;
 pub mod marks;
+mod offer;
 pub mod rows;
 pub mod rules;
 pub mod runner;
 pub mod state;
+pub mod tasks;

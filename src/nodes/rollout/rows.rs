@@ -88,8 +88,7 @@ impl Row {
 
     /// What the row's node is sent. `None` if the state file has lost it.
     pub fn payload(&self, context: &Context) -> Option<Payload> {
-        let (uuid, name) = (self.job.node.as_str().into(), Some(self.job.name.as_str().into()));
-        payloads::of_job(&self.job, &Node { uuid, name, ..Node::default() }, context)
+        payloads::of_job(&self.job, &Node::named(&self.job.node, &self.job.name), context)
     }
 
     /// Takes in a copy of its job that has ended. Ironic keeps the config drive and the password. It

@@ -51,11 +51,14 @@ pub fn next_steps(case: Case<'_>, cause: &Cause) -> Vec<NextStep> {
     match case.symptom() {
         Some(Symptom::NotWiped) => return erasure_steps(),
         Some(Symptom::RepeatOffender) => {
-            return vec![say("Once you have seen to it, say that you know.", Some(Action::Reset))];
+            return vec![say(
+                "Once the hardware is checked, acknowledge its failures.",
+                Some(Action::Reset),
+            )];
         }
         Some(Symptom::Unhealthy) => {
             return vec![say(
-                "Say that you know, and it no longer asks for attention.",
+                "Put it in maintenance with a reason, and it no longer asks for attention.",
                 Some(Action::GiveReason),
             )];
         }
@@ -146,7 +149,7 @@ fn erasure_steps() -> Vec<NextStep> {
         warning: warning.map(Into::into),
     };
     vec![
-        step("Take it off offer.", Action::Verb(Verb::Manage), None),
+        step("Make it manageable, so that nobody deploys it.", Action::Verb(Verb::Manage), None),
         step("Erase it.", Action::Erase, Some("this wipes the disks")),
         step("Offer it again, once the erase has ended.", Action::Verb(Verb::Provide), None),
     ]

@@ -30,7 +30,7 @@ pub enum Priority {
 
 /// How far an operation has come, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Stage {
+pub enum LoadStage {
     /// It waits for another's lock, a limit of Ironic's or a reading, and leaves its slot to others.
     Blocked,
     /// It has a slot, and is not sent.
@@ -46,15 +46,19 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Cost {
     pub client: Client,
-    pub stage: Stage,
+    pub stage: LoadStage,
     pub priority: Option<Priority>,
     /// It breaks off a wait, and uses that wait's slot.
     pub shares_slot: bool,
 }
 
 impl Cost {
-    pub const OF_OTHER: Self =
-        Self { client: Client::Other, stage: Stage::Working, priority: None, shares_slot: false };
+    pub const OF_OTHER: Self = Self {
+        client: Client::Other,
+        stage: LoadStage::Working,
+        priority: None,
+        shares_slot: false,
+    };
 }
 
 pub fn priority_of(verb: Verb) -> Option<Priority> {
@@ -62,7 +66,7 @@ pub fn priority_of(verb: Verb) -> Option<Priority> {
 }
 
 /// `None` if the job costs nothing. `last` is the last reading of its node, however old.
-pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
+pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<LoadStage> {
     let node = last.and_then(|seen| seen.node);
     let is_locked = node.is_some_and(|node| node.reservation.is_some());
     let is_held = node.is_some_and(|node| job.has_reached_hold(node));
@@ -70,29 +74,29 @@ pub fn job_stage(job: &Job, last: Option<Seen<'_>>) -> Option<Stage> {
         _ if job.waits_for_drain() => None,
         Phase::Queued => None,
         Phase::Ready { .. } if is_locked || job.is_blocked || job.waits_for_limit() => {
-            Some(Stage::Blocked)
+            Some(LoadStage::Blocked)
         }
-        Phase::Ready { .. } => Some(Stage::Ready),
-        Phase::Sending => Some(Stage::Calling),
+        Phase::Ready { .. } => Some(LoadStage::Ready),
+        Phase::Sending => Some(LoadStage::Calling),
         // Ironic only notes an abort of a step that cannot be broken off.
         Phase::Running { .. } if job.verb == Verb::Abort && !is_locked => None,
         // A job at a hold step gives up its slot, or the `unhold` that it waits for could not
         // start.
         Phase::Running { .. } if is_held => None,
         Phase::Running { at } if !job.verb.is_power() => Some(sent_stage(at, last)),
-        Phase::Running { .. } | Phase::Unsure { .. } => Some(Stage::Working),
+        Phase::Running { .. } | Phase::Unsure { .. } => Some(LoadStage::Working),
     }
 }
 
 /// The stage of an operation that Ironic had by the time `sent`.
-pub fn sent_stage(sent: Time, last: Option<Seen<'_>>) -> Stage {
+pub fn sent_stage(sent: Time, last: Option<Seen<'_>>) -> LoadStage {
     match last {
         Some(Seen { node: Some(node), asked, .. })
             if asked > sent && node.provision_state.is_waiting() && node.reservation.is_none() =>
         {
-            Stage::Waiting
+            LoadStage::Waiting
         }
-        _ => Stage::Working,
+        _ => LoadStage::Working,
     }
 }
 
@@ -140,7 +144,7 @@ impl Usage {
     }
 
     /// The slots of `client`'s operations that have reached `stage`.
-    pub fn slots(&self, client: Client, stage: Stage) -> usize {
+    pub fn slots(&self, client: Client, stage: LoadStage) -> usize {
         self.count(|cost| cost.client == client && cost.stage >= stage && !cost.shares_slot)
     }
 }
@@ -176,9 +180,9 @@ impl Load {
 
     pub fn add(&mut self, placement: &Placement, mut cost: Cost) {
         let usage = self.conductors.entry(placement.clone()).or_default();
-        let is_blocked = |cost: &Cost| cost.stage == Stage::Blocked;
+        let is_blocked = |cost: &Cost| cost.stage == LoadStage::Blocked;
         if is_blocked(&cost) && usage.count(is_blocked) >= limits::LOCK_WAITERS {
-            cost.stage = Stage::Ready;
+            cost.stage = LoadStage::Ready;
         }
         *usage.costs.entry(cost).or_default() += 1;
     }
@@ -188,7 +192,7 @@ impl Load {
         let &Applicant { client, priority, shares_slot, .. } = applicant;
         self.add(
             &applicant.placement,
-            Cost { client, stage: Stage::Calling, priority, shares_slot },
+            Cost { client, stage: LoadStage::Calling, priority, shares_slot },
         );
     }
 
@@ -198,18 +202,18 @@ impl Load {
 
     /// Whether the applicant may stop waiting. Jobs that have started have the first claim to a slot.
     pub fn may_start(&self, applicant: &Applicant) -> Result<(), Hold> {
-        self.check(applicant, Stage::Ready)
+        self.check(applicant, LoadStage::Ready)
     }
 
     /// Whether the call of a job that has started may go out.
     pub fn may_send(&self, applicant: &Applicant) -> Result<(), Hold> {
-        self.check(applicant, Stage::Calling)
+        self.check(applicant, LoadStage::Calling)
     }
 
     /// Whether the applicant may start, and ahead of older work.
     pub fn may_pass(&self, applicant: &Applicant) -> bool {
         self.may_start(applicant).is_ok()
-            && (applicant.shares_slot || self.has_share(applicant, Stage::Ready))
+            && (applicant.shares_slot || self.has_share(applicant, LoadStage::Ready))
     }
 
     /// Whether ordinary work of `client` could start at some conductor.
@@ -234,7 +238,7 @@ impl Load {
 
     /// Whether any job could go ahead, given a slot.
     pub fn has_thread_for_jobs(&self) -> bool {
-        let is_call = |cost: &Cost| cost.client == Client::Job && cost.stage == Stage::Calling;
+        let is_call = |cost: &Cost| cost.client == Client::Job && cost.stage == LoadStage::Calling;
         let calls: usize = self.conductors.values().map(|usage| usage.count(is_call)).sum();
         self.holds.is_empty() && calls < self.workers
     }
@@ -242,15 +246,15 @@ impl Load {
     /// While jobs wait too, the gate gets half of the slots that other clients leave.
     pub fn is_owed_to_gate(&self, placement: &Placement, is_gates_turn: bool) -> bool {
         self.conductors.get(placement).is_some_and(|usage| {
-            let slots = usage.cap.saturating_sub(usage.slots(Client::Other, Stage::Ready));
+            let slots = usage.cap.saturating_sub(usage.slots(Client::Other, LoadStage::Ready));
             let half = if is_gates_turn { slots.div_ceil(2) } else { slots / 2 };
-            usage.slots(Client::Gate, Stage::Ready) < half
+            usage.slots(Client::Gate, LoadStage::Ready) < half
         })
     }
 
     /// Checks the holds, the cap and the threads. Only operations at stage `from` or later count
     /// against the cap.
-    fn check(&self, applicant: &Applicant, from: Stage) -> Result<(), Hold> {
+    fn check(&self, applicant: &Applicant, from: LoadStage) -> Result<(), Hold> {
         // The gate's callers are not stored, so a store that fails does not hold them up.
         let applies =
             |hold: &&Hold| applicant.client == Client::Job || **hold != Hold::StoreFailing;
@@ -268,10 +272,11 @@ impl Load {
     }
 
     /// A share is open while it is not used up, and the work that really has a worker is below the cap.
-    fn has_share(&self, applicant: &Applicant, from: Stage) -> bool {
+    fn has_share(&self, applicant: &Applicant, from: LoadStage) -> bool {
         let Some(priority) = applicant.priority else { return false };
         let uses_share = |cost: &Cost| cost.priority == Some(priority) && cost.stage >= from;
-        let has_worker = |cost: &Cost| matches!(cost.stage, Stage::Calling | Stage::Working);
+        let has_worker =
+            |cost: &Cost| matches!(cost.stage, LoadStage::Calling | LoadStage::Working);
         self.is_below(&applicant.placement, uses_share, |cap| share(priority, cap))
             && self.is_below(&applicant.placement, has_worker, |cap| cap)
     }
@@ -302,7 +307,7 @@ impl Load {
             Client::Job | Client::Other => self.workers,
         };
         let calls = |usage: &Usage| {
-            usage.count(|cost| cost.client == applicant.client && cost.stage == Stage::Calling)
+            usage.count(|cost| cost.client == applicant.client && cost.stage == LoadStage::Calling)
         };
         let mut taken: usize = self.conductors.values().map(calls).sum();
         if self.is_shared {
@@ -335,7 +340,7 @@ mod tests {
         Applicant { client, placement, priority, shares_slot: false }
     }
 
-    fn add(load: &mut Load, count: usize, applicant: &Applicant, stage: Stage) {
+    fn add(load: &mut Load, count: usize, applicant: &Applicant, stage: LoadStage) {
         let Applicant { client, priority, .. } = *applicant;
         for _ in 0..count {
             load.add(&applicant.placement, Cost { client, stage, priority, shares_slot: false });
@@ -348,12 +353,12 @@ mod tests {
             &["a", "b", "dead", ""].map(|at| applicant(Client::Job, at, None));
         let room = |load: &Load| jobs.each_ref().map(|job| load.may_start(job).is_ok());
         let mut load = load(&[]);
-        add(&mut load, 3, dead, Stage::Ready);
-        add(&mut load, 9, a, Stage::Blocked);
+        add(&mut load, 3, dead, LoadStage::Ready);
+        add(&mut load, 9, a, LoadStage::Blocked);
         assert_eq!(room(&load), [true, true, false, true]);
-        add(&mut load, 2, a, Stage::Working);
-        add(&mut load, 1, b, Stage::Waiting);
-        add(&mut load, 1, anywhere, Stage::Ready);
+        add(&mut load, 2, a, LoadStage::Working);
+        add(&mut load, 1, b, LoadStage::Waiting);
+        add(&mut load, 1, anywhere, LoadStage::Ready);
         assert_eq!(room(&load), [false, true, false, false]);
     }
 
@@ -363,9 +368,9 @@ mod tests {
         let power = applicant(Client::Job, "a", Some(Priority::Power));
         let passes = |working, waiting, powering| {
             let mut load = load(&[]);
-            add(&mut load, working, &deploy, Stage::Working);
-            add(&mut load, waiting, &deploy, Stage::Waiting);
-            add(&mut load, powering, &power, Stage::Working);
+            add(&mut load, working, &deploy, LoadStage::Working);
+            add(&mut load, waiting, &deploy, LoadStage::Waiting);
+            add(&mut load, powering, &power, LoadStage::Working);
             assert_eq!(load.may_start(&deploy), Err(Hold::ConductorFull));
             assert_eq!(load.may_pass(&power), load.may_send(&power).is_ok());
             load.may_pass(&power)
@@ -378,9 +383,9 @@ mod tests {
     fn we_never_flood_the_conductor_a_tear_down_keeps_its_share_while_it_cleans() {
         let tear_down = applicant(Client::Gate, "a", Some(Priority::TearDown));
         let mut load = load(&[]);
-        add(&mut load, 3, &applicant(Client::Gate, "a", None), Stage::Waiting);
+        add(&mut load, 3, &applicant(Client::Gate, "a", None), LoadStage::Waiting);
         assert!(load.may_pass(&tear_down));
-        add(&mut load, 2, &tear_down, Stage::Waiting);
+        add(&mut load, 2, &tear_down, LoadStage::Waiting);
         assert_eq!(load.may_start(&tear_down), Err(Hold::ConductorFull));
         assert!(load.may_pass(&applicant(Client::Gate, "a", Some(Priority::Power))));
         assert!(load.may_pass(&Applicant { shares_slot: true, ..tear_down }));
@@ -403,13 +408,13 @@ mod tests {
         for client in [Client::Job, Client::Gate] {
             let [a, b] = ["a", "b"].map(|at| applicant(client, at, None));
             let mut load = load(&[]);
-            add(&mut load, 2, &a, Stage::Calling);
+            add(&mut load, 2, &a, LoadStage::Calling);
             assert_eq!([load.may_start(&a), load.may_start(&b)], [Err(Hold::NoThread), Ok(())]);
         }
         let [a, b] = ["a", "b"].map(|at| applicant(Client::Job, at, None));
         let mut load = load(&[]);
-        add(&mut load, 2, &a, Stage::Calling);
-        add(&mut load, 1, &b, Stage::Calling);
+        add(&mut load, 2, &a, LoadStage::Calling);
+        add(&mut load, 1, &b, LoadStage::Calling);
         assert_eq!(load.may_start(&b), Err(Hold::NoThread), "it holds as many as are free");
     }
 
@@ -420,7 +425,7 @@ mod tests {
         let deploy = applicant(Client::Job, "a", None);
         assert_eq!(open(&load), [true, true]);
         assert!(!load.may_pass(&deploy), "ordinary work keeps its order");
-        add(&mut load, 3, &deploy, Stage::Waiting);
+        add(&mut load, 3, &deploy, LoadStage::Waiting);
         assert_eq!(open(&load), [false, true]);
         for _ in 0..2 {
             load.admit(&applicant(Client::Job, "a", Some(Priority::Power)));
@@ -431,9 +436,9 @@ mod tests {
     #[test]
     fn everything_has_a_ceiling_jobs_that_wait_for_locks_take_slots_once_they_are_many() {
         let (mut load, job) = (load(&[]), applicant(Client::Job, "a", None));
-        add(&mut load, limits::LOCK_WAITERS + 2, &job, Stage::Blocked);
+        add(&mut load, limits::LOCK_WAITERS + 2, &job, LoadStage::Blocked);
         assert_eq!(load.may_start(&job), Ok(()));
-        add(&mut load, 1, &job, Stage::Blocked);
+        add(&mut load, 1, &job, LoadStage::Blocked);
         assert_eq!(load.may_start(&job), Err(Hold::ConductorFull));
     }
 
@@ -442,9 +447,9 @@ mod tests {
         assert!(!load(&[Hold::Paused]).has_thread_for_jobs());
         let mut load = Load::new(&ring(&["a/"]), Vec::new(), 4, |_| 99);
         let job = applicant(Client::Job, "a", None);
-        add(&mut load, 4, &applicant(Client::Gate, "a", None), Stage::Calling);
-        add(&mut load, 4, &job, Stage::Working);
-        add(&mut load, 3, &job, Stage::Calling);
+        add(&mut load, 4, &applicant(Client::Gate, "a", None), LoadStage::Calling);
+        add(&mut load, 4, &job, LoadStage::Working);
+        add(&mut load, 3, &job, LoadStage::Calling);
         assert_eq!((load.has_thread_for_jobs(), load.may_start(&job)), (true, Ok(())));
         load.admit(&job);
         assert_eq!(
@@ -465,11 +470,11 @@ mod tests {
         ] {
             let mut load = Load::new(&ring(&["a/"]), Vec::new(), 4, |_| 8);
             let caller = applicant(Client::Gate, "a", None);
-            add(&mut load, others, &applicant(Client::Other, "a", None), Stage::Working);
-            add(&mut load, callers, &caller, Stage::Waiting);
+            add(&mut load, others, &applicant(Client::Other, "a", None), LoadStage::Working);
+            add(&mut load, callers, &caller, LoadStage::Waiting);
             // None of these counts.
-            add(&mut load, 2, &applicant(Client::Job, "a", None), Stage::Working);
-            add(&mut load, 2, &caller, Stage::Blocked);
+            add(&mut load, 2, &applicant(Client::Job, "a", None), LoadStage::Working);
+            add(&mut load, 2, &caller, LoadStage::Blocked);
             load.admit(&Applicant { shares_slot: true, ..caller.clone() });
             let found = load.is_owed_to_gate(&caller.placement, is_gates_turn);
             assert_eq!(found, is_owed, "{others} others, {callers} callers");

@@ -1,5 +1,6 @@
 //! All that is known about one node, and whether that makes it unwell.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::layers::Layers;
@@ -34,7 +35,7 @@ const IRONICS_REASONS: [&str; 9] = [
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Details {
     /// The error of its last operation, which Ironic's power sync erases from the node itself.
-    pub error: Option<Box<str>>,
+    pub error: Option<Arc<str>>,
     pub error_at: Option<Time>,
     /// Its address, without any login or signature.
     pub image: Option<Box<str>>,

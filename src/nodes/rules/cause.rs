@@ -155,7 +155,7 @@ static BY_STATE: &[Rule] = &[
         cause: Cause {
             id: "not_handed_back",
             summary: "a rollout could not hand the node back to service",
-            advice: "Mend what the result names.",
+            advice: "Fix the hook or the error that the evidence shows.",
             remedy: Remedy::Mend,
         },
     },

@@ -17,7 +17,7 @@ use super::evidence::Digests;
 use super::procedure::Leg;
 use super::refusal::Refusal;
 use super::undo::{Image, Replacement};
-use super::watchdog::{Prepare, Trouble};
+use super::watchdog::Trouble;
 use super::{admission, progress};
 use crate::model::call::{CallResult, Fault};
 use crate::model::erasure::Erasure;
@@ -134,6 +134,18 @@ pub enum Phase {
     Running {
         at: Time,
     },
+}
+
+/// A call that comes before a verb, or in its place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Prepare {
+    InstanceInfo,
+    /// Puts `instance_info` back as it was, since the verb is not going to run.
+    Restore,
+    /// Ends the maintenance that Ironic itself set when cleaning failed.
+    EndMaintenance,
+    MarkRetired,
 }
 
 /// Whether a rollout lets its job be sent.
@@ -351,7 +363,8 @@ impl Job {
     pub fn stop(&self, now: Time) -> Option<Verdict> {
         let mut verdict = match &self.cancelled {
             Some(why) => Outcome::Cancelled.because(why),
-            None if now >= self.expires => {
+            // Its earlier verbs may have taken days, as a full erase does.
+            None if now >= self.expires && !self.is_half_done => {
                 let waited = format_duration(now - self.accepted);
                 Outcome::Expired.because(format!("not sent within {waited}"))
             }
@@ -710,7 +723,11 @@ impl Job {
 
     fn follow(&mut self, seen: Seen<'_>, now: Time) -> Next {
         let Some(node) = seen.node else { return self.node_is_gone(seen) };
-        if node.provision_state == State::CleanWait && self.erasure == Some(Erasure::Unknown) {
+        // A manual cleaning waits for the ramdisk too, and says nothing about automated cleaning.
+        if node.provision_state == State::CleanWait
+            && self.erasure == Some(Erasure::Unknown)
+            && self.verb != Verb::Clean
+        {
             self.erasure = Some(Erasure::On);
         }
         // A rollout must not hand a node back to service, or start the next, while it is held.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::admission;
 use super::case::Case;
-use super::watchdog::Prepare;
+use super::job::Prepare;
 use crate::model::cleaning::Cleaning;
 use crate::model::currency::Currency;
 use crate::model::order::{Order, Procedure};

@@ -2,8 +2,9 @@
 
 use super::case::Case;
 use super::cause::{self, Remedy};
+use super::job::Prepare;
 use super::steps::Cleaning;
-use super::watchdog::{Prepare, Repair};
+use super::watchdog::Repair;
 use crate::model::cleaning::Expectation;
 use crate::model::diagnosis::Symptom;
 use crate::model::erasure::Erasure;
@@ -108,7 +109,7 @@ fn path(from: &State, to: Option<&State>) -> Result<(Verb, Option<Verb>), &'stat
         (_, Some(_)) => (Verb::Undeploy, Some(Verb::Manage)),
         (_, None) => {
             return Err(
-                "its disk may still hold data, and every way on destroys that; choose --to active or --to available",
+                "its disk may still hold data, and any recovery may destroy that; choose --to active or --to available",
             );
         }
     })

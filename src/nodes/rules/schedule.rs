@@ -19,9 +19,9 @@ pub struct PollSchedule {
 }
 
 impl PollSchedule {
-    /// `first_end` is when the first job is likely to end, if that can be foreseen.
-    pub fn next(&self, first_end: Option<Time>, interval: Duration) -> Time {
-        let Some(end) = first_end else { return self.last + interval };
+    /// `next_end` is when a job that matters is likely to end, if that can be foreseen.
+    pub fn next(&self, next_end: Option<Time>, interval: Duration) -> Time {
+        let Some(end) = next_end else { return self.last + interval };
         // The estimate comes from polls, which see an end late. One poll a little before it lets
         // the estimate come down to the real time.
         let (left, lead) = (end - self.last, interval / 4);

@@ -9,9 +9,10 @@ mod stuck;
 use std::time::Duration;
 
 use super::evidence::Given;
-use super::job::{Job, Next, Phase, Seen};
+use super::job::{Job, Next, Phase, Prepare, Seen};
+use super::restart::{Conductor, Restarts};
 use super::steps::{Cleaning, Ramdisk, Step, Steps, common_silence};
-use super::watchdog::{self, Conductor, Observed, Prepare, Restarts, Trouble};
+use super::watchdog::{self, Observed, Trouble};
 use super::*;
 use crate::config;
 use crate::model::call::{Fault, Receipt};

@@ -4,8 +4,9 @@
 
 use std::time::Duration;
 
-use super::job::{Job, Next, Phase, Seen};
-use super::watchdog::{Conductor, Prepare, Restarts, Trouble};
+use super::job::{Job, Next, Phase, Prepare, Seen};
+use super::restart::{Conductor, Restarts};
+use super::watchdog::Trouble;
 use crate::model::call::{CallResult, Fault, Receipt};
 use crate::model::node::NO_WORKERS;
 use crate::model::outcome::Outcome;

@@ -251,7 +251,10 @@ impl Batches {
         let mut results: u64 = self.all().map(|batch| batch.results).sum();
         while self.0.len() > limits::BATCHES || results > limits::BATCH_RESULTS {
             // To forget a group's failure would let `apply` send it out again.
-            let halts_group = |it: &Batch| it.declared.is_some() && it.has_ended_badly();
+            let halts_group = |it: &Batch| {
+                let last = self.with_retries(it.id).last().unwrap_or(it);
+                it.declared.is_some() && last.has_ended_badly()
+            };
             let oldest = self
                 .all()
                 .take(self.0.len() - 1)

@@ -20,12 +20,11 @@ use crate::nodes::fleet::machines;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::driver;
 use crate::nodes::rollout::state::Progress;
-use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, Priority, Stage};
+use crate::nodes::rules::capacity::{Applicant, Client, Cost, Load, LoadStage, Priority};
 use crate::nodes::rules::evidence::Given;
-use crate::nodes::rules::job::{Clearance, Job, Next, Phase};
-use crate::nodes::rules::progress;
+use crate::nodes::rules::job::{Clearance, Job, Next, Phase, Prepare};
 use crate::nodes::rules::refusal::Refusal;
-use crate::nodes::rules::watchdog::Prepare;
+use crate::nodes::rules::{progress, rollback};
 use crate::nodes::view::View;
 
 pub struct Dispatch<'a> {
@@ -316,21 +315,14 @@ impl<'a> Dispatch<'a> {
 
         let pool = if job.verb.is_urgent() { PoolKind::NodeWatch } else { PoolKind::Nodes };
         let (ironic, id) = (Arc::clone(&self.lane.ironic), job.id);
-        // If the state file was restored from an older copy, a stored job may already have run. A
-        // power change leaves the provision state as it is, so first ask Ironic whether the power
-        // has changed since the job was accepted.
-        let may_have_run = job.verb.is_power()
-            && job.accepted < self.lane.started
-            && job.unclear_calls == 0
-            && !job.is_half_done;
-        let asked_at =
-            may_have_run.then(|| self.lane.cache.ironic_time(job.accepted) + limits::CLOCK_ERROR);
+        let asked = rollback::may_have_run(&job, self.lane.started)
+            .then(|| self.lane.cache.ironic_time(job.accepted) + limits::CLOCK_ERROR);
         let call = move || {
-            if let Some(asked_at) = asked_at
-                && let Some(changed) =
-                    ironic.last_power_change(&job.node)?.filter(|at| *at > asked_at)
+            if let Some(asked) = asked
+                && let Some(verdict) =
+                    rollback::overtaken(&job, asked, ironic.power_record(&job.node)?)
             {
-                return Ok(Done::Overtaken { job: id, changed });
+                return Ok(Done::Overtaken { job: id, verdict });
             }
             let result = match job.prepare {
                 Some(Prepare::InstanceInfo) => ironic.write_instance_info(&job.node, &changes),
@@ -371,7 +363,10 @@ impl<'a> Dispatch<'a> {
         // A caller whose conductor is unknown needs a free slot at every conductor at once. Reserve
         // one at each, or jobs would take every slot as it comes free.
         if has_unplaced_caller && self.lane.conductors.ring().is_shared() {
-            load.add(&None, Cost { client: Client::Gate, stage: Stage::Ready, ..Cost::OF_OTHER });
+            load.add(
+                &None,
+                Cost { client: Client::Gate, stage: LoadStage::Ready, ..Cost::OF_OTHER },
+            );
         }
 
         if let Some(permits) = &mut permits {

@@ -180,14 +180,19 @@ impl JobTable {
         due.map(|(_, id)| &self.jobs[id]).collect()
     }
 
-    /// When the first started job is likely to end, if that can be foreseen for all of them.
-    pub fn first_end(&self) -> Option<Time> {
+    /// When the next end that someone waits for is likely, if that can be foreseen for all started
+    /// jobs. In the last wave of a batch no job waits for a slot, so only the last end counts.
+    pub fn next_end(&self) -> Option<Time> {
         let end = |job: &Job| match job.phase {
             Phase::Running { at } => Some(at + *self.quickest.get(&job.verb)?),
             _ => None,
         };
         // A job that is being sent needs no poll: the answer to its call wakes the agent.
-        self.started().filter(|job| job.phase != Phase::Sending).map(end).min()?
+        let ends = || self.started().filter(|job| job.phase != Phase::Sending).map(end);
+        let first = ends().min()??;
+        let is_last_wave = self.batches().count() == 1
+            && self.all().all(|job| !job.may_send_more() && job.clearance.is_none());
+        if is_last_wave { ends().max()? } else { Some(first) }
     }
 
     /// The first step of admission. It changes memory only.

@@ -17,6 +17,7 @@ use super::rules::inventory::Inventory;
 use super::rules::preflight::{Findings, Preflight, PreflightPlan, Probe, Purpose};
 use super::rules::read_plan::ReadPlan;
 use super::rules::server_spec::ServerSpec;
+use crate::bounds::lock;
 use crate::config::{Router, Source};
 use crate::credentials::Service;
 use crate::model::call::{CallResult, Fault, fingerprint};
@@ -24,7 +25,6 @@ use crate::openstack::Meter;
 use crate::openstack::item::Odd;
 use crate::openstack::rest::{Api, query};
 use crate::openstack::session::Session;
-use crate::sync::lock;
 use neutron::Neutron;
 use nova::Nova;
 
@@ -290,10 +290,7 @@ impl RouterCloud {
             }
             Change::DeletePort { port, revision } => self.neutron.delete_port(port, *revision),
             Change::Reboot => self.nova.act(server, json!({"reboot": {"type": "HARD"}})),
-            Change::Rebuild { image } => {
-                let user_data = spec.user_data.as_ref().and_then(Option::as_ref);
-                self.nova.rebuild(server, image, user_data)
-            }
+            Change::Rebuild { image } => self.nova.rebuild(server, image, spec.user_data.as_ref()),
             Change::Start => self.nova.act(server, json!({"os-start": null})),
             Change::DeleteServer => self.nova.delete(server),
             Change::ForceDeleteServer => self.nova.act(server, json!({"forceDelete": null})),

@@ -4,8 +4,8 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crate::bounds::lock;
 use crate::http::{NoAnswer, Request, Response, Transport};
-use crate::sync::lock;
 
 /// The monotonic clock, or the simulation's.
 pub type Clock = Box<dyn Fn() -> Instant + Send + Sync>;
@@ -47,7 +47,11 @@ struct Fenced(Arc<Fence>, Arc<dyn Transport>);
 
 impl Transport for Fenced {
     fn send(&self, request: Request, timeout: Duration) -> Result<Response, NoAnswer> {
-        if !request.method().is_safe() && !request.uri().path().ends_with("/auth/tokens") {
+        // A login and a reading of the console are POSTs that change nothing.
+        let is_reading = request.method().is_safe()
+            || request.uri().path().ends_with("/auth/tokens")
+            || request.body().starts_with(br#"{"os-getConsoleOutput""#);
+        if !is_reading {
             self.0.admits(timeout)?;
         }
         self.1.send(request, timeout)
@@ -76,6 +80,9 @@ mod tests {
         };
         assert!(passes("GET", "/servers", 1) && passes("POST", "/v3/auth/tokens", 1));
         assert!(!passes("POST", "/servers", 0));
+        let console = ureq::http::Request::post("/servers/x/action")
+            .body(br#"{"os-getConsoleOutput":{}}"#.into());
+        assert!(wire.send(console.unwrap(), Duration::ZERO).is_ok());
         fence.open_until(Instant::now() + Duration::from_hours(2));
         assert!(passes("DELETE", "/servers/x", 1) && !passes("DELETE", "/servers/x", 3));
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::CloudName;
-use super::router::{ActiveRouter, Condition, IdleRouter, Origin, ReadError};
+use super::router::{ActiveRouter, Condition, DeclaredBy, IdleRouter, ReadError};
 use super::rules::facts::{Guest, MADE_FOR, View};
 use super::rules::goal::Goal;
 use super::rules::inventory::Inventory;
@@ -58,7 +58,7 @@ pub struct Registry {
 #[derive(Default)]
 pub struct Update {
     /// Routers that stay as they are, but for their settings.
-    pub staying: Vec<(Arc<Router>, Origin)>,
+    pub staying: Vec<(Arc<Router>, DeclaredBy)>,
     pub new_active: Vec<ActiveRouter>,
     pub new_idle: Vec<IdleRouter>,
     pub leaving: BTreeMap<String, Record>,
@@ -129,12 +129,12 @@ impl Registry {
     }
 
     /// The settings of every managed router.
-    pub fn specs(&self) -> impl Iterator<Item = (&Arc<Router>, Origin)> {
+    pub fn specs(&self) -> impl Iterator<Item = (&Arc<Router>, DeclaredBy)> {
         let active = self.all_active().map(|router| (&router.spec, router.origin));
         active.chain(self.all_idle().map(|router| (&router.spec, router.origin)))
     }
 
-    pub fn spec(&self, name: &str) -> Option<(&Router, Origin)> {
+    pub fn spec(&self, name: &str) -> Option<(&Router, DeclaredBy)> {
         match self.active(name) {
             Some(router) => Some((&router.spec, router.origin)),
             None => self.idle(name).map(|router| (&*router.spec, router.origin)),
@@ -257,7 +257,7 @@ impl Registry {
 
     /// Clears the goals of discovered routers, after a reload that may have changed their settings.
     pub fn forget_discovered_goals(&mut self) {
-        for router in self.active.values_mut().filter(|router| router.origin == Origin::Tag) {
+        for router in self.active.values_mut().filter(|router| router.origin == DeclaredBy::Tag) {
             router.goal = None;
         }
     }
@@ -361,8 +361,9 @@ impl Registry {
     // Records.
 
     /// Replaces an active router's record, and stores it if it differs.
-    pub fn set_record(&mut self, name: &str, record: Record, context: &mut Context) {
+    pub fn set_record(&mut self, name: &str, mut record: Record, context: &mut Context) {
         let Some(router) = self.active.get_mut(name) else { return };
+        record.is_discovered = router.origin == DeclaredBy::Tag;
         if record != router.record {
             note_given_up_rebuild(name, &router.record, &record, context);
             context.store.put(Kind::Router, name, &record);
@@ -390,7 +391,7 @@ impl Registry {
 
     pub fn end_cooldowns(&mut self, context: &mut Context) {
         let now = context.now;
-        for name in self.active_names(|router| router.record.cooling(now).is_some()) {
+        for name in self.active_names(|_| true) {
             self.edit(&name, context, |record| record.end_cooldowns(now));
         }
     }

@@ -21,6 +21,7 @@ pub fn advise(
         command: Some(format!("pointsman router {verb} {}", last_argument(&spec.name))),
         ..Advice::say(text)
     };
+    let hard_reboot = |id| Some(format!("openstack server reboot --hard {}", last_argument(id)));
     let mut steps = Vec::new();
     if record.state == State::Debug {
         return vec![run("Hand the router back when you have finished.", "manage")];
@@ -34,7 +35,7 @@ pub fn advise(
         && let Some(id) = record.server_id(spec)
     {
         steps.push(Advice {
-            command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
+            command: hard_reboot(id),
             ..Advice::say("Save the console's log, then reboot the server.")
         });
     }
@@ -63,7 +64,7 @@ pub fn advise(
             ..run("List the port again to keep it, or approve its detach.", "approve")
         });
     }
-    if diagnosis.unapproved.len() > diagnosis.at_risk.len() {
+    if record.withheld && diagnosis.unapproved.len() > diagnosis.at_risk.len() {
         steps.push(run("Many routers would lose ports at once. If that is meant, approve it (--all for every router).", "approve"));
     }
     if !diagnosis.stuck.is_empty() {
@@ -87,7 +88,7 @@ pub fn advise(
     {
         steps.push(Advice {
             text: "A hard reboot makes the guest see its NICs again. escalate = \"reboot\" lets the agent do that.".into(),
-            command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
+            command: hard_reboot(id),
             warning: Some("this interrupts the router's traffic".into()),
         });
     }
@@ -98,7 +99,7 @@ pub fn advise(
             text: "A hard reboot gives the guest the port. After a failed binding, release_ports = true \
                    lets the agent plug it with no reboot. Do not detach it: Nova would delete it."
                 .into(),
-            command: Some(format!("openstack server reboot --hard {}", last_argument(id))),
+            command: hard_reboot(id),
             warning: Some("this interrupts the router's traffic".into()),
         });
         let text = "Then say that the guest has it, since Nova's log does not tell a hard reboot from a soft one.";

@@ -99,6 +99,8 @@ pub fn diagnose(
                 Some(Warning::Firewall(_)) => &FIREWALL,
                 Some(Warning::StaleFlows(..) | Warning::HiddenFlows) => &STALE_FLOWS,
                 None if traffic.lacks_forwardings => &ROUTING,
+                // After a restart, the stored reason is shown before the guest is asked again.
+                None if traffic.filtered.is_empty() => &OTHER,
                 None => &PORT_SECURITY,
             });
         }

@@ -24,7 +24,7 @@ pub(super) fn server_spec(machine: &Machine<'_, '_>) -> Option<Box<ServerSpec>> 
         project: goal.project.clone(),
         image: image.clone(),
         flavor: flavor.clone(),
-        user_data: spec.user_data.clone().flatten(),
+        user_data: spec.user_data.clone(),
         key_name: spec.key_name.clone(),
         ports: saved.map(|saved| saved.ports).unwrap_or_default(),
         is_from_settings: true,

@@ -131,6 +131,9 @@ pub struct Record {
     /// The agent made this VM, so it may delete it if it never boots.
     #[serde(rename = "born_here")]
     pub created_by_agent: bool,
+    /// A tag has declared the router, and not the configuration.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_discovered: bool,
     /// How often the agent has had Nova make or rebuild the VM. Each has an ssh host key of its own.
     /// It is counted before the call, whose answer a crash may lose.
     pub vms_made: u32,
@@ -267,6 +270,8 @@ impl Record {
             pushed: self.pushed.clone(),
             offered: self.offered,
             created_by_agent: self.created_by_agent,
+            is_discovered: self.is_discovered,
+
             vms_made: self.vms_made,
             first_name: self.first_name.clone(),
             ..Self::default()
@@ -440,6 +445,10 @@ impl Record {
                 disruption.since = now;
                 disruption.refused = fault.is_some() && !unclear;
                 match (change, result) {
+                    // A reboot that never left must not count as tried, or a rebuild would come next.
+                    (Change::Reboot, Err(Fault::NotSent(_))) => {
+                        self.reboots = self.reboots.saturating_sub(1);
+                    }
                     (Change::Rebuild { .. }, Ok(_)) => disruption.note_accepted(),
                     (Change::Rebuild { .. }, Err(Fault::NotSent(_))) => {
                         self.renew_rebuild();

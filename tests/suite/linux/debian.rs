@@ -82,8 +82,10 @@ fn traffic_returns_by_itself_and_never_reaches_the_management_network() {
     agent.run("status --check").exits(0);
     println!("{}", agent.log());
 
-    // Without the agent's table the leak is there, which shows that the test can see one.
     agent.run("pause --wait").exits(0);
     guest.sh("nft flush ruleset");
+    assert_eq!(leaks(), [false; 2]);
+    // Without the agent's rules too the leak is there, which shows that the test can see one.
+    guest.sh("while ip rule del pref 21400; do :; done");
     assert_eq!(leaks(), [true; 2]);
 }

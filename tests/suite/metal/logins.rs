@@ -21,6 +21,8 @@ fn each_login_does_what_it_may_and_says_what_it_cannot() {
     system_scope_sees_every_node(&metal, &foreign);
     a_lessee_is_told_why_it_may_not_deploy(&metal, &leased);
     an_owner_deploys_its_own_node(&metal, &owned, &foreign);
+    an_old_reboot_is_not_sent_after_a_later_one(&metal, &owned, "was changed");
+    an_old_reboot_is_not_sent_after_a_later_one(&metal, &leased, "may have been changed");
 }
 
 #[track_caller]
@@ -78,6 +80,22 @@ fn an_owner_deploys_its_own_node(metal: &Metal, node: &str, foreign: &str) {
     // To this login, another project's node looks just like one that is gone.
     fails(agent.run(&format!("node delete {foreign} --wait")));
     assert_eq!(metal.node(foreign)["provision_state"], "available");
+}
+
+/// To the agent, a job that has outlived a restart looks like one from a rolled-back disk.
+fn an_old_reboot_is_not_sent_after_a_later_one(metal: &Metal, node: &str, says: &str) {
+    let mut agent = start_agent(metal, "cloud = 'project-member'");
+    agent.run("pause").exits(0);
+    agent.run(&format!("node reboot {node}")).exits(0);
+    let asked = Instant::now();
+    wait_for("more than the error of the clocks", || {
+        (asked.elapsed().as_secs() >= 4).then_some(())
+    });
+    let other = start_agent(metal, "cloud = 'system-admin'");
+    other.run(&format!("node reboot {node} --wait")).exits(0);
+    agent.crash();
+    agent.run("resume").exits(0);
+    agent.run("batch wait 1").exits(1).says(&format!("its power {says} at"));
 }
 
 #[test]

@@ -55,6 +55,15 @@ fn apply_waits_for_its_window_survives_a_crash_and_then_has_nothing_to_do() {
 }
 
 #[test]
+fn no_harm_unasked_apply_takes_no_config_drive_from_the_working_folder() {
+    let site = fleet(1);
+    site.agent.write("drive.yaml", "user_data: x");
+    site.agent.write("site/fleet.yaml", &format!("{V2}  config-drive: drive.yaml\n"));
+    site.agent.run("apply site/fleet.yaml --yes").exits(2).says("no such file");
+    assert_eq!(rebuilds(&site).len(), 0);
+}
+
+#[test]
 fn no_harm_unasked_apply_does_not_send_out_again_what_has_failed_or_was_undone() {
     let site = fleet(2);
     let agent = &site.agent;

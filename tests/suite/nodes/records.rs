@@ -47,7 +47,7 @@ fn good_news_is_true_the_image_is_what_was_deployed_and_the_record_outlives_the_
 
     agent.run("node retire node-0000").exits(1).says("--undeploy");
     let retired = agent.run("node retire node-0000 --undeploy").exits(0);
-    retired.says("manageable, retired").says("steps seen: erase_devices");
+    retired.says("manageable, retired").says(": erase_devices");
     assert_eq!(site.ironic.node("node-0000")["power_state"], "power off");
     agent.run("node retire node-0000 --delete").exits(0).says("no longer listed");
     agent
@@ -55,6 +55,27 @@ fn good_news_is_true_the_image_is_what_was_deployed_and_the_record_outlives_the_
         .exits(0)
         .says("deployed with file:///old-0")
         .says("released");
+}
+
+#[test]
+fn good_news_is_true_a_retirement_waits_for_its_erase_with_json_too() {
+    let site = fleet(1);
+    site.ironic.patch("node-0000", "/automated_clean", false);
+    let batch = site.agent.run("node retire node-0000 --undeploy --json").exits(0).json();
+    assert_eq!(batch["results"][0]["outcome"], "succeeded");
+    assert!(!batch.to_string().contains("nothing is erased"), "{batch}");
+    assert_eq!(site.ironic.node("node-0000")["power_state"], "power off");
+}
+
+#[test]
+fn good_news_is_true_a_step_that_ironic_would_drop_is_refused() {
+    let site = Site::start(Options::default(), 1, "");
+    site.agent.run("node manage node-0000 --wait").exits(0);
+    let steps =
+        r#"[{"interface":"deploy","step":"hold"},{"interface":"deploy","step":"erase_devices"}]"#;
+    let refused = site.agent.run(&format!("node clean node-0000 --clean-steps {steps} --wait"));
+    assert_ne!(refused.says("the step hold").code, 0);
+    assert_eq!(site.changes("node-0000").len(), 1);
 }
 
 #[test]

@@ -92,7 +92,7 @@ fn good_news_is_true_triage_fails_if_the_routers_cannot_be_read() {
 fn a_replug_is_followed_by_a_push() {
     let (rig, [router]) = Rig::new();
     let agent = rig.start(&format!(
-        "[routers.guest]\ndriver = 'command'\nobserve = {:?}\npush = true
+        "[routers.guest]\ndriver = 'command'\nobserve = {:?}
          configure = ['true']{}",
         rig.guest_command(),
         declare_all([&router]),

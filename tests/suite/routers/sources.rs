@@ -56,6 +56,21 @@ fn tags_declare_a_router_and_its_ports() {
 }
 
 #[test]
+fn good_news_is_true_a_tagged_router_whose_vm_is_deleted_stays_listed_after_a_restart() {
+    let (rig, [router]) = Rig::new();
+    let tag = format!("t{}", fastrand::u32(..));
+    let mut agent = rig.start(&format!("discover_tag = '{tag}'"));
+    let on_port = format!("/v2.0/ports/{}/tags/{tag}:{}", router.ports[0].id, router.name);
+    rig.by_hand("PUT", &on_port, Value::Null);
+    rig.by_hand("PUT", &format!("/servers/{}/tags/{tag}", router.server_id), Value::Null);
+    agent.settles(&router, 2);
+    rig.delete_server(&router.server_id);
+    agent.crash();
+    agent.await_sweeps("routers", 2);
+    agent.run("status --check").exits(1).says(&router.name);
+}
+
+#[test]
 #[ignore = "needs the real lab"]
 fn a_neutron_router_declares_ports_that_are_made_found_again_and_deleted() {
     let (rig, [router]) = Rig::new();

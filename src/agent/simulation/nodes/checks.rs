@@ -14,8 +14,7 @@ use crate::limits::PRIORITY_SHARE;
 use crate::model::Verb;
 use crate::model::outcome::Outcome;
 use crate::nodes::Batch;
-use crate::nodes::rules::job::{Job, Phase};
-use crate::nodes::rules::watchdog::Prepare;
+use crate::nodes::rules::job::{Job, Phase, Prepare};
 use crate::store::{Kind, numbered};
 use crate::time::Time;
 

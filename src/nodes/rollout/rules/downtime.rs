@@ -541,7 +541,8 @@ impl Downtime {
                     );
                 }
             }
-            TaskEnd::Unchecked | TaskEnd::NotRun => {
+            TaskEnd::NotRun => {}
+            TaskEnd::Unchecked => {
                 self.is_bmc_unchecked = true;
                 self.stage = Stage::Draining;
             }

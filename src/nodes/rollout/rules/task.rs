@@ -3,7 +3,7 @@
 use crate::config::Hook;
 use crate::limits;
 use crate::model::call::Fault;
-use crate::model::currency::Versions;
+use crate::model::currency::{Currency, Versions};
 use crate::model::ready::Probe;
 use crate::model::rollout::HookRun;
 use crate::nodes::rules::refusal::Refusal;
@@ -94,10 +94,24 @@ impl TaskEnd {
     pub fn of_mark(answer: Result<(), Fault>) -> Self {
         match answer {
             Ok(()) => Self::passed(),
-            Err(fault) if matches!(fault.status(), None | Some(409 | 502..)) => {
+            Err(fault) if matches!(fault.status(), None | Some(409 | 429 | 502..)) => {
                 Self::Unclear(fault.to_string())
             }
             Err(fault) => Self::failed(fault.to_string()),
+        }
+    }
+
+    /// What Ironic's list of a node's firmware says about its update. Only an outage is waited out.
+    pub fn of_firmware(answer: Result<Option<Currency>, Fault>) -> Self {
+        match answer {
+            Ok(None | Some(Currency::Current(_))) => Self::passed(),
+            Ok(Some(other)) => Self::failed(other.reason()),
+            Err(fault) => match Refusal::of(&fault) {
+                Refusal::Forbidden | Refusal::Final | Refusal::ServerError => {
+                    Self::Unclear(format!("its versions cannot be read: {fault}"))
+                }
+                _ => Self::NotRun,
+            },
         }
     }
 
@@ -137,6 +151,19 @@ mod tests {
         assert_eq!(unchecked, [const { TaskEnd::Unchecked }; 3]);
         let outages = [end(404, "No valid host"), end(500, "MessagingTimeout"), end(503, "")];
         assert_eq!(outages, [const { TaskEnd::NotRun }; 3]);
+    }
+
+    #[test]
+    fn no_endless_loop_a_refused_reading_of_the_firmware_counts_and_an_outage_does_not() {
+        let end = |status| {
+            TaskEnd::of_firmware(Err(Fault::Answered {
+                status,
+                message: "no".into(),
+                request_id: None,
+            }))
+        };
+        assert!([403, 404, 500].map(end).iter().all(|end| matches!(end, TaskEnd::Unclear(_))));
+        assert_eq!(end(503), TaskEnd::NotRun);
     }
 
     #[test]

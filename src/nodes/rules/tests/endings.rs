@@ -420,3 +420,48 @@ fn an_inspection_is_not_sent_in_the_second_of_the_nodes_last_move() {
         );
     }
 }
+
+/// A job that runs `verb` on a manageable node, with `next` to follow.
+fn with_next_leg(verb: Verb, next: Verb) -> Job {
+    let (mut job, _) = sent(verb, &node(Manageable), Ok(Receipt::default()));
+    job.later = vec![procedure::Leg { prepare: None, verb: next }];
+    job
+}
+
+#[test]
+fn accepted_means_finished_a_procedure_goes_on_after_an_erase_that_outlasts_its_expiry() {
+    let (mut job, day) = (with_next_leg(Clean, Delete), 86_400);
+    assert_eq!(sees(&mut job, &moved(Manageable), day), Next::Read);
+    assert_eq!((sees(&mut job, &moved(Manageable), day + 1), job.verb), (Next::Send, Delete));
+}
+
+#[test]
+fn good_news_is_true_only_the_wait_of_an_automated_cleaning_shows_that_it_is_on() {
+    use crate::model::erasure::Erasure;
+    for (verb, expected) in [(Clean, Erasure::Unknown), (Provide, Erasure::On)] {
+        let mut job = Job { erasure: Some(Erasure::Unknown), ..with_next_leg(verb, Provide) };
+        sees(&mut job, &moved(CleanWait), 12);
+        assert_eq!(job.erasure, Some(expected));
+    }
+}
+
+#[test]
+fn accepted_means_finished_once_an_old_power_change_is_not_sent_after_a_later_one() {
+    use rollback::PowerRecord::{Hidden, Shown};
+    let job = ready(Reboot, &node(Active));
+    let others = [
+        ready(Rebuild, &node(Active)),
+        Job { unclear_calls: 1, ..job.clone() },
+        Job { is_half_done: true, ..job.clone() },
+    ];
+    assert_eq!([5, 6].map(|start| rollback::may_have_run(&job, second(start))), [false, true]);
+    assert!(others.iter().all(|job| !rollback::may_have_run(job, second(6))));
+
+    let is_skipped = |job: &Job, record| rollback::overtaken(job, second(5), record).is_some();
+    let of_rollout = Job { clearance: Some(Clearance::Granted), ..job.clone() };
+    for (at, is_later) in [(None, false), (Some(second(5)), false), (Some(second(6)), true)] {
+        assert_eq!(is_skipped(&of_rollout, Shown { switched: at }), is_later);
+        assert_eq!(is_skipped(&job, Hidden { updated: at }), is_later);
+        assert!(!is_skipped(&of_rollout, Hidden { updated: at }));
+    }
+}

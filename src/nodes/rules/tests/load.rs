@@ -1,7 +1,7 @@
 //! What counts against a conductor's cap, and how the cap follows Ironic's refusals.
 
 use super::*;
-use crate::nodes::rules::capacity::{self, Stage};
+use crate::nodes::rules::capacity::{self, LoadStage};
 use crate::nodes::rules::job::Clearance;
 use crate::nodes::rules::refusal::Refusal;
 use crate::nodes::rules::throttle::Throttle;
@@ -21,19 +21,24 @@ fn we_never_flood_the_conductor_a_job_counts_from_its_start_to_its_end() {
     for (row, (job, node, asked, expected)) in [
         (job(Deploy, Phase::Queued), node(Available), 11, None),
         (in_stage(Clearance::Asked), node(Available), 11, None),
-        (in_stage(Clearance::Granted), node(Available), 11, Some(Stage::Ready)),
-        (job(Deploy, ready), node(Available), 11, Some(Stage::Ready)),
-        (job(Deploy, ready), locked(Available), 11, Some(Stage::Blocked)),
-        (Job { is_blocked: true, ..job(Deploy, ready) }, node(Available), 11, Some(Stage::Blocked)),
-        (limited, node(Available), 11, Some(Stage::Blocked)),
-        (job(Deploy, Phase::Sending), node(Available), 11, Some(Stage::Calling)),
-        (job(Deploy, running), node(Deploying), 11, Some(Stage::Working)),
-        (job(Deploy, running), node(DeployWait), 11, Some(Stage::Waiting)),
-        (job(Deploy, running), node(DeployWait), 10, Some(Stage::Working)),
-        (job(Deploy, running), locked(DeployWait), 11, Some(Stage::Working)),
-        (job(Reboot, running), node(DeployWait), 11, Some(Stage::Working)),
+        (in_stage(Clearance::Granted), node(Available), 11, Some(LoadStage::Ready)),
+        (job(Deploy, ready), node(Available), 11, Some(LoadStage::Ready)),
+        (job(Deploy, ready), locked(Available), 11, Some(LoadStage::Blocked)),
+        (
+            Job { is_blocked: true, ..job(Deploy, ready) },
+            node(Available),
+            11,
+            Some(LoadStage::Blocked),
+        ),
+        (limited, node(Available), 11, Some(LoadStage::Blocked)),
+        (job(Deploy, Phase::Sending), node(Available), 11, Some(LoadStage::Calling)),
+        (job(Deploy, running), node(Deploying), 11, Some(LoadStage::Working)),
+        (job(Deploy, running), node(DeployWait), 11, Some(LoadStage::Waiting)),
+        (job(Deploy, running), node(DeployWait), 10, Some(LoadStage::Working)),
+        (job(Deploy, running), locked(DeployWait), 11, Some(LoadStage::Working)),
+        (job(Reboot, running), node(DeployWait), 11, Some(LoadStage::Working)),
         (job(Abort, running), node(CleanWait), 11, None),
-        (job(Abort, running), locked(CleanWait), 11, Some(Stage::Working)),
+        (job(Abort, running), locked(CleanWait), 11, Some(LoadStage::Working)),
     ]
     .into_iter()
     .enumerate()

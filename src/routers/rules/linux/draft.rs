@@ -95,7 +95,7 @@ impl Draft {
     }
 }
 
-fn is_plain_name(name: &str) -> bool {
+pub(super) fn is_plain_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
@@ -118,6 +118,23 @@ impl<'a> Guest<'a> {
         }
         let wan = ports.iter().copied().find(|(port, _)| port.is_wan);
         Ok(Self { wanted, observed, ports, wan, management })
+    }
+
+    /// The NICs by which the guest is managed, and to which nothing is forwarded.
+    pub fn shielded(&self) -> impl Iterator<Item = &'a Link> {
+        let forwards = |link: &&Link| self.ports.iter().any(|(_, nic)| nic.name == link.name);
+        self.management.ways_in.iter().copied().filter(move |link| !forwards(link))
+    }
+
+    /// A management NIC that seems to be among the ports by mistake. A guest may also be managed by
+    /// its WAN, by its only LAN, or by a LAN whose gateway it is.
+    pub fn open_way_in(&self) -> Option<&'a Link> {
+        let lans = Vec::from_iter(self.ports.iter().filter(|(port, _)| !port.is_wan));
+        let is_open = |(port, link): &&&(&Network, &Link)| {
+            self.management.ways_in.contains(link)
+                && !port.gateways().any(|gateway| link.has_address(gateway))
+        };
+        lans.iter().find(is_open).filter(|_| lans.len() > 1).map(|(_, link)| *link)
     }
 
     /// Whether a port that forwards has an address of this IP version.

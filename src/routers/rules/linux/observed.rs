@@ -197,14 +197,27 @@ pub(super) struct Rule {
     pub priority: u32,
     src: String,
     srclen: Option<u8>,
+    dst: String,
+    dstlen: Option<u8>,
+    pub iif: String,
+    pub action: String,
     pub table: String,
 }
 
 impl Rule {
     pub fn source(&self) -> Option<IpNet> {
-        let address: IpAddr = self.src.parse().ok()?;
-        self.srclen.map_or(Some(address.into()), |length| IpNet::new(address, length).ok())
+        subnet(&self.src, self.srclen)
     }
+
+    pub fn destination(&self) -> Option<IpNet> {
+        subnet(&self.dst, self.dstlen)
+    }
+}
+
+/// `ip` leaves out the length for a single address.
+fn subnet(address: &str, length: Option<u8>) -> Option<IpNet> {
+    let address: IpAddr = address.parse().ok()?;
+    length.map_or(Some(address.into()), |length| IpNet::new(address, length).ok())
 }
 
 impl Observed {

@@ -19,6 +19,7 @@ fn compare(guest: &Guest<'_>) -> Plan {
     // The table comes before forwarding and routes, so that no packet leaves with a private address,
     // or for the management network.
     ruleset::fix(guest, &mut draft);
+    routes::shield_management(guest, &mut draft);
     for (port, link) in &guest.ports {
         addresses::fix_link(port, link, &mut draft);
         addresses::add_missing(guest, port, link, &mut draft);
@@ -31,6 +32,12 @@ fn compare(guest: &Guest<'_>) -> Plan {
     let (mut plan, observed) = (draft.plan, guest.observed);
     if guest.management.is_in_doubt {
         plan.obstacles.push("the agent cannot tell by which of the guest's other NICs it is managed, so it forwards to none of them; set management_port".into());
+    }
+    if let Some(link) = guest.open_way_in() {
+        plan.obstacles.push(format!(
+            "the guest is managed by {}, whose port also forwards, so its other networks reach the management network; name that port as management_port",
+            link.name
+        ));
     }
     if let Some(chain) = observed.closed_chains.first().filter(|_| guest.forwards(true)) {
         plan.obstacles.push(format!(

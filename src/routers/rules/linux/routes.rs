@@ -4,13 +4,13 @@
 //! and the main table is the guest's own. So whatever of ours is lost, the guest still answers the agent.
 //! Routes and rules have the protocol `kernel`, which systemd-networkd leaves alone when it restarts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 
 use super::addresses::is_host;
-use super::draft::{Draft, Guest};
+use super::draft::{Draft, Guest, is_plain_name};
 use super::observed::{Link, Route, Rule};
 use super::{FORMER_MARK, TABLE};
 
@@ -24,6 +24,8 @@ const RULES: [(u32, &str, &str); 4] = [
 ];
 /// The priority of the rules by which the guest answers from the addresses of its other ports.
 const ANSWERS: u32 = 21404;
+/// The priority of the rules that keep forwarded traffic out of the management subnets.
+const SHIELD: u32 = 21400;
 
 fn family(is_ipv4: bool) -> &'static str {
     if is_ipv4 { "-4" } else { "-6" }
@@ -153,6 +155,38 @@ pub(super) fn fix_rules(guest: &Guest<'_>, draft: &mut Draft) {
     }
     for subnet in wanted.iter().filter(|subnet| !held.contains(subnet)) {
         draft.add(problem(), command("add", subnet));
+    }
+}
+
+/// Our nftables table does this too. But a firewall that is reloaded with `flush ruleset` removes the
+/// table, and the management network must not be open until the next sweep.
+pub(super) fn shield_management(guest: &Guest<'_>, draft: &mut Draft) {
+    let served = || guest.ports.iter().flat_map(|(port, _)| &port.addresses);
+    let is_shielded = |subnet: &IpNet| {
+        guest.forwards(subnet.addr().is_ipv4())
+            && !served().any(|own| own.contains(&subnet.addr()) || subnet.contains(&own.addr()))
+    };
+    let subnets =
+        guest.shielded().flat_map(Link::addresses).map(|own| own.trunc()).filter(is_shielded);
+    let nics = || guest.ports.iter().map(|(_, link)| link.name.as_str());
+    let wanted =
+        BTreeSet::from_iter(subnets.flat_map(|subnet| nics().map(move |nic| (nic, subnet))));
+    let is_ours = |rule: &&Rule| {
+        rule.priority == SHIELD && rule.action == "prohibit" && is_plain_name(&rule.iif)
+    };
+    let held = guest.observed.rules.iter().filter(is_ours);
+    let held = BTreeSet::from_iter(held.filter_map(|rule| Some((&*rule.iif, rule.destination()?))));
+    let command = |verb, (nic, subnet): &(&str, IpNet)| {
+        let family = family(subnet.addr().is_ipv4());
+        format!(
+            "run ip {family} rule {verb} pref {SHIELD} iif {nic} to {subnet} prohibit protocol kernel"
+        )
+    };
+    for rule in held.difference(&wanted) {
+        draft.add(format!("the rule for {} is stale", rule.1), command("del", rule));
+    }
+    for rule in wanted.difference(&held) {
+        draft.add("no routing rule shields the management network".into(), command("add", rule));
     }
 }
 

@@ -95,8 +95,7 @@ impl Ruleset {
             self.forward.extend(nics.iter().map(|nic| format!("iifname \"{nic}\" drop")));
         }
         // Forwarding must not open the management network to the router's other networks.
-        let ways_in = guest.management.ways_in.iter().map(|link| link.name.as_str());
-        for way_in in ways_in.filter(|way_in| !nics.contains(way_in)) {
+        for way_in in guest.shielded().map(|link| link.name.as_str()) {
             for (from, to) in nics.iter().flat_map(|nic| [(*nic, way_in), (way_in, *nic)]) {
                 self.forward.push(format!("iifname \"{from}\" oifname \"{to}\" drop"));
             }

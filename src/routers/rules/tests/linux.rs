@@ -44,6 +44,8 @@ fn router(edits: &Value) -> Value {
             {"priority": 21403, "table": "214"}, {"priority": 42400, "table": "214"},
             {"priority": 21404, "table": "214", "src": "192.0.2.0", "srclen": 24},
             {"priority": 21404, "table": "214", "src": "10.0.0.0", "srclen": 24},
+            {"priority": 21400, "action": "prohibit", "iif": "eth1", "dst": "172.16.0.0", "dstlen": 24},
+            {"priority": 21400, "action": "prohibit", "iif": "eth2", "dst": "172.16.0.0", "dstlen": 24},
         ],
         "routes6": [], "rules6": [],
         "forwarding": ["ipv4/conf/all", "ipv4/conf/eth1", "ipv4/conf/eth2"],
@@ -382,4 +384,34 @@ fn only_a_plain_name_of_a_nic_reaches_the_script() {
 #[test]
 fn unknown_is_not_missing_an_answer_that_breaks_off_is_no_reading() {
     assert!(Observed::parse("#links\n[]\n").is_err());
+}
+
+#[test]
+fn no_harm_unasked_routing_rules_shield_the_management_network_too() {
+    let script = |edits: Value| {
+        let router = router(&edits);
+        plan_with(&router, &ruleset(&router)).script()
+    };
+    let shield = "pref 21400 iif eth2 to 172.16.0.0/24 prohibit";
+    assert!(!script(json!([])).contains("21400"));
+    assert!(script(json!(["/rules4", []])).contains(&format!("rule add {shield}")));
+    let moved = script(json!(["/links/1/addr_info", [address("172.17.0.5", 24)]]));
+    assert!(moved.contains(&format!("rule del {shield}")), "{moved}");
+    assert!(moved.contains("rule add pref 21400 iif eth2 to 172.17.0.0/24"), "{moved}");
+}
+
+#[test]
+fn good_news_is_true_a_management_port_that_is_listed_like_a_lan_needs_attention() {
+    let obstacles = |edits: Value| plan_with(&router(&edits), "").obstacles.join("");
+    let listed = json!(["/networks/0/manages", false, "/address", "172.16.0.5"]);
+    assert!(obstacles(listed).contains("managed by eth0, whose port also forwards"));
+    let by_own_lan = json!([
+        "/networks/0/manages",
+        false,
+        "/address",
+        "10.0.0.1",
+        "/networks/2/gateways",
+        ["10.0.0.1"]
+    ]);
+    assert_eq!(obstacles(by_own_lan), "");
 }

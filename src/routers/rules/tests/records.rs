@@ -152,3 +152,12 @@ fn no_endless_loop_ending_the_cooldowns_keeps_the_count_of_failed_rounds() {
     scene.record.end_cooldowns(scene.now);
     assert_eq!((scene.record.cooling(scene.now), scene.record.replugs.failed_rounds()), (None, 1));
 }
+
+#[test]
+fn no_harm_unasked_a_reboot_that_never_left_does_not_count_towards_a_rebuild() {
+    for (result, reboots) in [(Err(Fault::NotSent("paused".into())), 0), (refusal(409, ""), 1)] {
+        let mut record = record(json!({"reboots": 1, "surgery": disruption("rebooting", false)}));
+        record.called(&Router::default(), &Change::Reboot, &result, Time::default());
+        assert_eq!(record.reboots, reboots);
+    }
+}
