@@ -50,16 +50,20 @@ pub enum Tool {
     Baremetal(Option<String>),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// The nodes, or the routers, that share a cause.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Group {
     pub cause: String,
     pub summary: String,
-    /// A person has acknowledged these nodes, so they do not count as needing attention.
+    /// A person has acknowledged these nodes or put these routers in debug,
+    /// so they do not count as needing attention.
     pub acknowledged: bool,
     pub nodes: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub routers: Vec<String>,
     pub states: BTreeMap<String, usize>,
     pub since: Option<Time>,
-    /// The evidence of its first node.
+    /// The evidence of its first node, or the reasons of its first routers.
     pub evidence: Vec<Fact>,
     pub shared: Vec<Shared>,
     pub advice: Vec<Advice>,

@@ -4,7 +4,6 @@ mod routers;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
-use serde_json::json;
 
 use super::direct::Direct;
 use super::output::{Colour, Output, or_blank, tally};
@@ -18,37 +17,26 @@ use crate::model::diagnosis::Symptom;
 use crate::nodes::rules::triage::{IMAGE, is_rare};
 use crate::text::some_of;
 use crate::time::{Time, format_duration};
-use routers::RouterGroup;
 
 /// The names of a group that are listed. Its commands, and `--json`, have them all.
 const NAMES_SHOWN: usize = 12;
 
-#[derive(Default)]
+#[derive(Default, Serialize)]
 struct Report {
     /// How many nodes and routers were read. `None` where the configuration has no such section.
+    #[serde(serialize_with = "or_zero")]
     nodes: Option<usize>,
+    #[serde(serialize_with = "or_zero")]
     routers: Option<usize>,
     /// What is wrong with the services themselves, such as a dead conductor.
     service: Vec<Finding>,
     groups: Vec<Group>,
-    router_groups: Vec<RouterGroup>,
+
     notes: Vec<String>,
 }
 
-/// In JSON, the groups of nodes and of routers are one list.
-impl Serialize for Report {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let of_nodes = self.groups.iter().map(|group| json!(group));
-        let of_routers = self.router_groups.iter().map(|group| json!(group));
-        let whole = json!({
-            "nodes": self.nodes.unwrap_or(0),
-            "routers": self.routers.unwrap_or(0),
-            "service": self.service,
-            "groups": of_nodes.chain(of_routers).collect::<Vec<_>>(),
-            "notes": self.notes,
-        });
-        whole.serialize(serializer)
-    }
+fn or_zero<S: serde::Serializer>(count: &Option<usize>, serializer: S) -> Result<S::Ok, S::Error> {
+    count.unwrap_or(0).serialize(serializer)
 }
 
 #[derive(clap::Args, Default)]
@@ -98,7 +86,7 @@ pub fn run(
         are_routers_unreadable =
             found.service.iter().any(|finding| finding.kind == FindingKind::Unreachable);
         report.routers = Some(found.count);
-        report.router_groups = found.groups;
+        report.groups.extend(found.groups);
         report.service.extend(found.service);
         report.notes.extend(found.notes);
     }
@@ -108,8 +96,7 @@ pub fn run(
         return Err(Failure::Unreachable("the routers cannot be read; see the error above".into()));
     }
 
-    let unwell = report.groups.iter().filter(|group| !group.acknowledged).count()
-        + report.router_groups.iter().filter(|group| !group.acknowledged).count();
+    let unwell = report.groups.iter().filter(|group| !group.acknowledged).count();
     match unwell + report.service.len() {
         0 => Ok(()),
         1 => Err(Failure::Failed("1 cause needs attention".into())),
@@ -185,10 +172,9 @@ fn compare_images(report: &mut Report, direct: &Direct) {
     }
 }
 
-/// `groups` gives the size of each group, and whether it is acknowledged.
-fn headline(noun: &str, total: usize, groups: &[(usize, bool)], report: &Report, out: &Output) {
+fn headline(noun: &str, total: usize, size: fn(&Group) -> usize, report: &Report, out: &Output) {
     let count = |acknowledged: bool| -> usize {
-        groups.iter().filter(|(_, known)| *known == acknowledged).map(|(size, _)| size).sum()
+        report.groups.iter().filter(|group| group.acknowledged == acknowledged).map(size).sum()
     };
     let known = or_blank(
         (count(true) > 0).then(|| format!(", and {} more listed for information", count(true))),
@@ -202,13 +188,10 @@ fn headline(noun: &str, total: usize, groups: &[(usize, bool)], report: &Report,
 
 fn show(report: &Report, now: Time, out: &Output) {
     if let Some(total) = report.nodes {
-        let groups = report.groups.iter().map(|group| (group.nodes.len(), group.acknowledged));
-        headline("Nodes", total, &Vec::from_iter(groups), report, out);
+        headline("Nodes", total, |group| group.nodes.len(), report, out);
     }
     if let Some(total) = report.routers {
-        let groups =
-            report.router_groups.iter().map(|group| (group.routers.len(), group.acknowledged));
-        headline("Routers", total, &Vec::from_iter(groups), report, out);
+        headline("Routers", total, |group| group.routers.len(), report, out);
     }
     for note in &report.notes {
         out.line(format_args!("Note: {note}."));
@@ -220,23 +203,24 @@ fn show(report: &Report, now: Time, out: &Output) {
     for group in &report.groups {
         show_group(group, now, out);
     }
-    for group in &report.router_groups {
-        routers::show_group(group, out);
-    }
-}
-
-/// The first line of a group, whose `members` are given in words.
-fn show_heading(members: &str, summary: &str, cause: &str, acknowledged: bool, out: &Output) {
-    let (colour, known) =
-        if acknowledged { (Colour::Yellow, ", for information") } else { (Colour::Red, "") };
-    out.line("");
-    out.coloured(colour, format_args!("{members}: {summary} [{cause}{known}]"));
 }
 
 fn show_group(group: &Group, now: Time, out: &Output) {
-    show_heading(&tally(&group.states), &group.summary, &group.cause, group.acknowledged, out);
-    let mut rows =
-        vec![("nodes".to_owned(), some_of(&group.nodes, group.nodes.len(), NAMES_SHOWN))];
+    let Group { summary, cause, nodes, routers, .. } = group;
+    let (members, label, names) = match routers.len() {
+        0 => (tally(&group.states), "nodes", nodes),
+        1 => ("1 router".into(), "routers", routers),
+        count => (format!("{count} routers"), "routers", routers),
+    };
+    let (colour, known) =
+        if group.acknowledged { (Colour::Yellow, ", for information") } else { (Colour::Red, "") };
+    out.line("");
+    out.coloured(colour, format_args!("{members}: {summary} [{cause}{known}]"));
+    // The evidence of a few routers names each of them already.
+    let is_named = !routers.is_empty() && routers.len() <= group.evidence.len();
+    let mut rows = Vec::from_iter(
+        (!is_named).then(|| (label.to_owned(), some_of(names, names.len(), NAMES_SHOWN))),
+    );
     rows.extend(
         group.since.map(|since| {
             ("since".into(), format!("{since}, {} ago", format_duration(now - since)))

@@ -3,37 +3,20 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use serde::Serialize;
-
-use super::{NAMES_SHOWN, show_heading};
 use crate::api::{Fact, Failure, Finding, FindingKind, Request, RouterReport, RouterRequest};
+use crate::cli::ask;
 use crate::cli::direct::Direct;
-use crate::cli::output::Output;
-use crate::cli::{ask, report};
+use crate::model::diagnosis::Group;
 use crate::model::hold::Hold;
-use crate::model::outcome::Advice;
 use crate::routers::rules::cause;
-use crate::text::some_of;
 
 /// The routers of a group whose reasons are given.
 const REASONS_SHOWN: usize = 3;
 
-#[derive(Serialize)]
-pub struct RouterGroup {
-    cause: &'static str,
-    summary: &'static str,
-    pub routers: Vec<String>,
-    /// A person has put them in debug.
-    pub acknowledged: bool,
-    evidence: Vec<Fact>,
-    /// For the first router.
-    advice: Vec<Advice>,
-}
-
 pub struct RouterTriage {
     pub count: usize,
     /// The largest first.
-    pub groups: Vec<RouterGroup>,
+    pub groups: Vec<Group>,
     /// What is wrong with the fleet as a whole.
     pub service: Vec<Finding>,
     pub notes: Vec<String>,
@@ -65,13 +48,14 @@ pub fn triage(routers: &Direct) -> Result<RouterTriage, Failure> {
             // out.
             text: router.reason.replace(&format!("{}; would", Hold::DryRun), "the agent would"),
         });
-        groups.push(RouterGroup {
-            cause: cause.id,
-            summary: cause.summary,
+        groups.push(Group {
+            cause: cause.id.into(),
+            summary: cause.summary.into(),
             routers: members.iter().map(|router| router.name.clone()).collect(),
             acknowledged: *cause == cause::DEBUG,
             evidence: reasons.collect(),
             advice: example.advice,
+            ..Group::default()
         });
     }
     groups.sort_by_key(|group| (group.acknowledged, Reverse(group.routers.len())));
@@ -85,21 +69,4 @@ pub fn triage(routers: &Direct) -> Result<RouterTriage, Failure> {
         ));
     }
     Ok(RouterTriage { count: all.len(), groups, service, notes })
-}
-
-pub fn show_group(group: &RouterGroup, out: &Output) {
-    let count = group.routers.len();
-    let noun = if count == 1 { "router" } else { "routers" };
-    show_heading(&format!("{count} {noun}"), group.summary, group.cause, group.acknowledged, out);
-    let mut rows = Vec::new();
-    if count > REASONS_SHOWN {
-        rows.push([String::new(), "routers".into(), some_of(&group.routers, count, NAMES_SHOWN)]);
-    }
-    for fact in &group.evidence {
-        rows.push([String::new(), fact.label.clone(), fact.text.clone()]);
-    }
-    out.table(None, rows);
-    if !group.acknowledged {
-        report::advice(out, &group.advice, "  ");
-    }
 }

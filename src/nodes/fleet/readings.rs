@@ -22,7 +22,7 @@ use crate::nodes::rollout::driver;
 use crate::nodes::rules::cause;
 use crate::nodes::rules::job::Phase;
 use crate::nodes::rules::restart::NoRestart;
-use crate::nodes::rules::watchdog::Repair;
+use crate::nodes::rules::route::Route;
 use crate::nodes::work::jobs::QueueKind;
 use crate::time::Time;
 
@@ -184,7 +184,7 @@ fn review(lane: &mut Owners, asked: Time, context: &mut Context) {
     }
 }
 
-fn start_repair(lane: &mut Owners, node: &Node, repair: Repair, context: &mut Context) {
+fn start_repair(lane: &mut Owners, node: &Node, repair: Route, context: &mut Context) {
     let submission = Submission::new(
         Work::New(Order::plain(repair.verb)),
         vec![Target { node: node.uuid.to_string(), ..Target::default() }],

@@ -8,7 +8,8 @@ use crate::config::{self, Scope};
 use crate::engine::Context;
 use crate::model::Node;
 use crate::nodes::fleet::cache::{CachedNode, NodeCache};
-use crate::nodes::rules::watchdog::{self, Repair, Repairs};
+use crate::nodes::rules::route::Route;
+use crate::nodes::rules::watchdog::{self, Repairs};
 use crate::nodes::view::View;
 use crate::store::{self, Kind};
 use crate::time::Time;
@@ -38,7 +39,7 @@ impl Watchdog {
     }
 
     /// Judges a sweep. Returns the repairs that are due, unless too many nodes fail together.
-    pub fn review(&mut self, view: View<'_>, context: &mut Context) -> Vec<(Arc<Node>, Repair)> {
+    pub fn review(&mut self, view: View<'_>, context: &mut Context) -> Vec<(Arc<Node>, Route)> {
         let settings = &view.settings.watchdog;
         self.forget_healthy(view.cache, settings, context);
         let due = allowed_repairs(view, context.now);
@@ -117,7 +118,7 @@ fn is_healthy(node: &Node) -> bool {
 }
 
 /// The repairs that the settings allow for what the last readings show.
-pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Repair)> {
+pub fn allowed_repairs(view: View<'_>, now: Time) -> Vec<(Arc<Node>, Route)> {
     let View { settings, cache, conductors, .. } = view;
     let repair = |CachedNode { node, trouble, .. }: &CachedNode| {
         let trouble = trouble.as_deref()?;

@@ -20,7 +20,7 @@ use crate::nodes::rollout::rows::{self, Row};
 use crate::nodes::rollout::rules::table::{Opening, Phase};
 use crate::nodes::rollout::state::Progress;
 use crate::nodes::rules::job::Job;
-use crate::nodes::rules::watchdog::Repair;
+use crate::nodes::rules::route::Route;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::ending;
@@ -60,7 +60,7 @@ pub fn admit(
     lane: &mut Owners,
     submission: &Submission,
     answers: &Answers,
-    repair: Option<Repair>,
+    repair: Option<Route>,
     author: Author<'_>,
     context: &mut Context,
 ) -> Result<Results, Failure> {

@@ -20,7 +20,7 @@ use crate::nodes::ironic::Answers;
 use crate::nodes::owners::Owners;
 use crate::nodes::rollout::rules::table::{self, Phase, Place, Table};
 use crate::nodes::rollout::state;
-use crate::nodes::rules::watchdog::Repair;
+use crate::nodes::rules::route::Route;
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
 use crate::nodes::work::results;
@@ -56,7 +56,7 @@ pub fn make(
     submission: &Submission,
     Intent { batch, candidates, mut notes, mut earlier }: Intent,
     answers: &Answers,
-    repair: Option<Repair>,
+    repair: Option<Route>,
     context: &Context,
 ) -> Result<Plan, Failure> {
     let (view, is_resume) = (lane.view(), matches!(submission.work, Work::Resume(_)));

@@ -22,7 +22,7 @@ use crate::nodes::rollout::rows::Row;
 use crate::nodes::rollout::rules::table::Phase as RowPhase;
 use crate::nodes::rules::evidence::Given;
 use crate::nodes::rules::job::{Clearance, Job, Phase, Prepare, Wipe};
-use crate::nodes::rules::watchdog::Repair;
+use crate::nodes::rules::route::Route;
 use crate::nodes::rules::{admission, procedure, recovery, scope};
 use crate::nodes::view::View;
 use crate::nodes::work::batches::Batch;
@@ -57,7 +57,7 @@ pub struct Screening<'a> {
     pub submission: &'a Submission,
     pub answers: &'a Answers,
     /// Set if the watchdog asks.
-    pub repair: Option<Repair>,
+    pub repair: Option<Route>,
     pub batch: &'a Batch,
     /// The fingerprint of the order with the shared payload.
     pub request: u64,
@@ -279,7 +279,7 @@ impl<'a> Screening<'a> {
             let outcome = if candidate.row.is_some() { Outcome::Refused } else { Outcome::Skipped };
             return Err(outcome.because("it was not eligible when the plan was shown"));
         }
-        if let Some(Repair { prepare, verb, then }) = steps {
+        if let Some(Route { prepare, verb, then }) = steps {
             (job.prepare, job.verb, job.then) = (prepare, verb, then);
         }
         let by_default = conductors.automated_clean(cache, &node.uuid, settings);
@@ -393,7 +393,7 @@ impl<'a> Screening<'a> {
         candidate: &Candidate,
         cached: &'a CachedNode,
         payload: &Payload,
-    ) -> Result<Option<Repair>, Verdict> {
+    ) -> Result<Option<Route>, Verdict> {
         let (cache, node, order) = (self.view.cache, &cached.node, &self.batch.order);
         let case = self.view.case(cached);
         if self.repair.is_some() {

@@ -2,6 +2,7 @@
 
 use super::case::Case;
 use super::cause::{Cause, Remedy};
+use super::route;
 use super::watchdog::Trouble;
 use crate::model::diagnosis::{Symptom, Tool};
 use crate::model::erasure::Erasure;
@@ -189,38 +190,28 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
     let node = case.node;
     let release = case.settings.release();
     let is_orphan = case.trouble == Some(&Trouble::Orphan);
+    let out_of = |from: &State, to: Option<&State>| {
+        let verbs = route::verbs(from, to).into_iter().flat_map(|(verb, then)| [Some(verb), then]);
+        Vec::from_iter(verbs.flatten().map(|verb| (verb, purpose(verb, from))))
+    };
     let after_cleaning = || {
-        let mut verbs = vec![(Verb::Manage, "Take it back to manageable.")];
-        if case.erasure != Erasure::Off && node.target_provision_state == Some(State::Available) {
-            verbs.push((Verb::Provide, "Clean it again. Its disks are not wiped until then."));
-        }
-        verbs
+        let goal = node.target_provision_state.as_ref();
+        let is_wiped = |goal: &&State| **goal == State::Available && case.erasure != Erasure::Off;
+        out_of(&State::CleanFailed, goal.filter(is_wiped))
     };
     match &node.provision_state {
         State::Cleaning if is_orphan => after_cleaning(),
         State::CleanFailed => after_cleaning(),
-        State::Error => vec![(Verb::Undeploy, "Repeat the tear-down.")],
-        State::DeployFailed => {
-            vec![(Verb::Deploy, "Deploy again.")]
-        }
-        State::Enroll if case.symptom() == Some(Symptom::Failed) => {
-            vec![(Verb::Manage, "Verify it again.")]
-        }
-        State::InspectFailed | State::AdoptFailed => {
-            vec![(Verb::Manage, "Take it back to manageable.")]
-        }
-        State::RescueFailed | State::UnrescueFailed => {
-            vec![(Verb::Unrescue, "Boot its own system again.")]
-        }
+        state @ State::Error => out_of(state, Some(&State::Available)),
+        state @ State::DeployFailed => out_of(state, Some(&State::Active)),
+        state @ State::Enroll if case.symptom() == Some(Symptom::Failed) => out_of(state, None),
         State::ServiceFailed if !release.has(Feature::AbortOfService) => {
             vec![(
                 Verb::Service,
                 "Service it again, which is the only way back to active on this release. Any harmless step will do.",
             )]
         }
-        State::ServiceFailed => {
-            vec![(Verb::Abort, "Give up the servicing, which makes it active again.")]
-        }
+        state if state.is_failed() => out_of(state, None),
         State::DeployWait if !release.has(Feature::AbortOfDeploy) => {
             vec![(
                 Verb::Undeploy,
@@ -235,6 +226,19 @@ fn way_back(case: Case<'_>) -> Vec<(Verb, &'static str)> {
             vec![(if is_off { Verb::PowerOff } else { Verb::PowerOn }, text)]
         }
         _ => Vec::new(),
+    }
+}
+
+/// What a verb of a [`route`] does for a node in `state`.
+fn purpose(verb: Verb, state: &State) -> &'static str {
+    match verb {
+        Verb::Manage if *state == State::Enroll => "Verify it again.",
+        Verb::Manage => "Take it back to manageable.",
+        Verb::Provide => "Clean it again. Its disks are not wiped until then.",
+        Verb::Undeploy => "Repeat the tear-down.",
+        Verb::Unrescue => "Boot its own system again.",
+        Verb::Abort => "Give up the servicing, which makes it active again.",
+        _ => "Deploy again.",
     }
 }
 

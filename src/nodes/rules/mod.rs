@@ -18,6 +18,7 @@ pub mod refusal;
 pub mod restart;
 pub mod ring;
 pub mod rollback;
+pub mod route;
 pub mod schedule;
 pub mod scope;
 pub mod steps;

@@ -3,8 +3,8 @@
 use super::case::Case;
 use super::cause::{self, Remedy};
 use super::job::Prepare;
+use super::route::{self, Route};
 use super::steps::Cleaning;
-use super::watchdog::Repair;
 use crate::model::cleaning::Expectation;
 use crate::model::diagnosis::Symptom;
 use crate::model::erasure::Erasure;
@@ -13,7 +13,7 @@ use crate::model::outcome::{Outcome, Verdict};
 use crate::model::{State, Verb};
 
 /// The calls that take the node where `wanted` says. With no goal, they destroy nothing.
-pub fn plan(case: Case<'_>, wanted: &Recovery) -> Result<Repair, Verdict> {
+pub fn plan(case: Case<'_>, wanted: &Recovery) -> Result<Route, Verdict> {
     let (node, state) = (case.node, &case.node.provision_state);
     let refuse = |reason: String| Err(Outcome::Refused.because(reason));
     let Some(cause) = cause::diagnose(case) else {
@@ -40,7 +40,7 @@ pub fn plan(case: Case<'_>, wanted: &Recovery) -> Result<Repair, Verdict> {
         return refuse(format!("{}. {} See `pointsman explain`", cause.summary, cause.advice));
     }
     let (verb, then) =
-        path(state, wanted.to.as_ref()).map_err(|why| Outcome::Refused.because(why))?;
+        route::verbs(state, wanted.to.as_ref()).map_err(|why| Outcome::Refused.because(why))?;
     // A step that repeats what failed meets the same cause. Taking a node back, or tearing it down, does not.
     let repeats_failure = match state {
         State::DeployFailed => verb == Verb::Deploy,
@@ -68,11 +68,11 @@ pub fn plan(case: Case<'_>, wanted: &Recovery) -> Result<Repair, Verdict> {
                 .into(),
         );
     }
-    Ok(Repair { prepare: node.maintenance.then_some(Prepare::EndMaintenance), verb, then })
+    Ok(Route { prepare: node.maintenance.then_some(Prepare::EndMaintenance), verb, then })
 }
 
 /// The steps that repeat a `verb` which has failed, where the verb alone will not do.
-pub fn repeat(case: Case<'_>, verb: Verb) -> Option<Repair> {
+pub fn repeat(case: Case<'_>, verb: Verb) -> Option<Route> {
     let node = case.node;
     if case.is_in_persons_maintenance() {
         return None;
@@ -80,39 +80,12 @@ pub fn repeat(case: Case<'_>, verb: Verb) -> Option<Repair> {
     let prepare = node.maintenance.then_some(Prepare::EndMaintenance);
     match (&node.provision_state, verb) {
         (State::CleanFailed, Verb::Clean | Verb::Provide) => {
-            Some(Repair { prepare, verb: Verb::Manage, then: Some(verb) })
+            let (first, _) = route::verbs(&node.provision_state, None).ok()?;
+            Some(Route { prepare, verb: first, then: Some(verb) })
         }
-        (State::ServiceFailed, Verb::Service) => Some(Repair { prepare, verb, then: None }),
+        (State::ServiceFailed, Verb::Service) => Some(Route { prepare, verb, then: None }),
         _ => None,
     }
-}
-
-fn path(from: &State, to: Option<&State>) -> Result<(Verb, Option<Verb>), &'static str> {
-    use State::*;
-    Ok(match (from, to) {
-        (Enroll | InspectFailed | AdoptFailed | CleanFailed, None | Some(Manageable)) => {
-            (Verb::Manage, None)
-        }
-        (AdoptFailed, Some(Active)) => (Verb::Adopt, None),
-        (AdoptFailed, _) => return Err("it holds a live system, which cleaning would wipe"),
-        (Enroll | InspectFailed | CleanFailed, Some(Available)) => {
-            (Verb::Manage, Some(Verb::Provide))
-        }
-        (Enroll | InspectFailed | CleanFailed, _) => {
-            return Err("it runs no system; recover it --to available, then deploy it");
-        }
-        (ServiceFailed, None | Some(Active)) => (Verb::Abort, None),
-        (RescueFailed | UnrescueFailed, None | Some(Active)) => (Verb::Unrescue, None),
-        (DeployFailed, Some(Active)) => (Verb::Deploy, None),
-        (Error, Some(Active)) => (Verb::Rebuild, None),
-        (_, Some(Available)) => (Verb::Undeploy, None),
-        (_, Some(_)) => (Verb::Undeploy, Some(Verb::Manage)),
-        (_, None) => {
-            return Err(
-                "its disk may still hold data, and any recovery may destroy that; choose --to active or --to available",
-            );
-        }
-    })
 }
 
 fn why_unwiped(case: Case<'_>) -> Option<&'static str> {
@@ -134,7 +107,7 @@ fn why_unwiped(case: Case<'_>) -> Option<&'static str> {
 }
 
 /// The plan in words, with what each step destroys.
-pub fn describe(repair: Repair, erasure: Erasure) -> String {
+pub fn describe(repair: Route, erasure: Erasure) -> String {
     let step = |verb: Verb| match (verb, erasure) {
         (Verb::Undeploy | Verb::Provide, Erasure::On) => format!("{verb} (wipes the disks)"),
         (Verb::Undeploy | Verb::Provide, Erasure::MetadataOnly | Erasure::OtherSteps) => {

@@ -66,6 +66,7 @@ fn describe(cause: &Cause, mut cases: Vec<Case<'_>>, healthy: &[&Node], tool: &T
         evidence: facts(cases[0]),
         shared: shared(&cases, healthy),
         advice,
+        routers: Vec::new(),
         selections,
     }
 }

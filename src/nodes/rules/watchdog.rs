@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::case::persons_reason;
 use super::job::Prepare;
+use super::route::{self, Route};
 use super::steps::Step;
 use crate::bounds::budget::Budget;
 use crate::config::Watchdog;
@@ -99,14 +100,6 @@ pub fn diagnose(
     }
 }
 
-/// The calls that take a stuck or failed node back into use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Repair {
-    pub prepare: Option<Prepare>,
-    pub verb: Verb,
-    pub then: Option<Verb>,
-}
-
 /// The repair that the operator's rules allow for this trouble. `will_wipe` is whether `provide` is
 /// proved to repeat the cleaning that failed.
 pub fn repair(
@@ -115,7 +108,7 @@ pub fn repair(
     will_wipe: bool,
     release: Release,
     rules: &Watchdog,
-) -> Option<Repair> {
+) -> Option<Route> {
     let state = &node.provision_state;
     let by_ironic = *trouble == Trouble::FailedClean
         && node.fault.as_deref() == Some("clean failure")
@@ -123,6 +116,7 @@ pub fn repair(
     if node.claim().is_some() || node.protected || node.maintenance && !by_ironic {
         return None;
     }
+    let to_available = || route::verbs(state, Some(&State::Available)).ok();
     let (verb, then) = match trouble {
         // On such a release, an abort would leave a node that is in use in `service failed`, still
         // running the ramdisk.
@@ -130,14 +124,12 @@ pub fn repair(
         _ if trouble.is_overdue() && rules.abort_overdue && state.is_waiting() => {
             (Verb::Abort, None)
         }
-        Trouble::FailedTeardown if rules.retry_teardown => (Verb::Undeploy, None),
-        Trouble::FailedClean if rules.retry_clean && will_wipe => {
-            (Verb::Manage, Some(Verb::Provide))
-        }
+        Trouble::FailedTeardown if rules.retry_teardown => to_available()?,
+        Trouble::FailedClean if rules.retry_clean && will_wipe => to_available()?,
         _ => return None,
     };
     let prepare = node.maintenance.then_some(Prepare::EndMaintenance);
-    release.takes(verb, state).is_ok().then_some(Repair { prepare, verb, then })
+    release.takes(verb, state).is_ok().then_some(Route { prepare, verb, then })
 }
 
 /// What the repairs of one node have cost.
