@@ -126,7 +126,7 @@ fn group(name: &str, keys: Value, folder: &Path) -> Result<Group, String> {
 }
 
 /// Turns one key into command-line arguments. A path is resolved against `folder`, the file's
-/// directory, if it exists there.
+/// directory.
 fn arguments(key: &str, value: &Value, folder: &Path) -> Result<Vec<String>, String> {
     let text = |value: &Value| match value {
         Value::String(text) => Ok(text.clone()),

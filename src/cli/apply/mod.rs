@@ -109,10 +109,22 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
     }
     let wait = args.options.wait(client);
     let wait = wait.map(|limit| follow::catch_interrupt().map(|flag| (limit, flag))).transpose()?;
-    let mut groups = runs.iter_mut().zip(&targets).zip(&mut report.groups);
-    // If a group is refused, the report still has to show those that have started.
-    let mut ended = groups.try_for_each(|((run, targets), group)| {
-        let accepted = run.submit(targets, Mode::Real).map_err(|it| it.about(&group.name))?;
+    let mut ended = Ok(());
+    for ((run, targets), group) in runs.iter_mut().zip(&targets).zip(&mut report.groups) {
+        if ended.is_err() {
+            (group.batch, group.halted) = (None, Some("an earlier group was refused".into()));
+            continue;
+        }
+        // After a refusal, the report still has to show the groups that have started.
+        let accepted = match run.submit(targets, Mode::Real) {
+            Ok(accepted) => accepted,
+            Err(failure) => {
+                out.aside(format_args!("{} is not started, nor is any group after it", group.name));
+                (group.batch, group.halted) = (None, Some(failure.to_string()));
+                ended = Err(failure.about(&group.name));
+                continue;
+            }
+        };
         report.changed |=
             accepted.replaces.is_some() || accepted.batch.is_some() && !accepted.is_continued;
         if let Some(id) = accepted.batch.filter(|_| group.halted.is_none()) {
@@ -121,8 +133,7 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
         }
         *group =
             GroupReport { limits: group.limits.take(), ..GroupReport::of(&group.name, accepted) };
-        Ok(())
-    });
+    }
     let began = Instant::now();
     for group in &mut report.groups {
         let Some(id) = group.batch else { continue };
@@ -135,8 +146,11 @@ pub fn run(args: &Args, backend: &Backend, out: &Output) -> Result<(), Failure> 
             // All groups share one time limit. Zero stands for none.
             let left =
                 limit.saturating_sub(began.elapsed()).max(Duration::from_secs(1).min(*limit));
-            ended =
-                progress.follow(watch, left, interrupted, &mut Progress::give_up_busy).and(ended);
+            match progress.follow(watch, left, interrupted, &mut Progress::give_up_busy) {
+                // The first failure is reported, unless a later one ends the wait.
+                Err(Failure::Failed(_)) if ended.is_err() => {}
+                followed => ended = followed.and(ended),
+            }
             batch = *ask!(client, Request::batch(id), Batch)?;
         }
         let failed = batch.results.iter().filter(|result| result.outcome == Outcome::Failed);

@@ -23,7 +23,12 @@ pub fn check_retired(names: &[String], backend: &Backend, out: &Output) -> Resul
     if !out.json {
         records.iter().for_each(|record| show(record, out));
     }
-    let names = Vec::from_iter(records.iter().filter(|it| may_hold_data(it)).map(|it| &it.name));
+    let names = Vec::from_iter(
+        records
+            .iter()
+            .filter(|it| may_hold_data(it.machine.cleaning, &it.events))
+            .map(|it| &it.name),
+    );
     if names.is_empty() {
         return Ok(());
     }
@@ -33,14 +38,18 @@ pub fn check_retired(names: &[String], backend: &Backend, out: &Output) -> Resul
     )))
 }
 
-fn may_hold_data(record: &MachineRecord) -> bool {
-    let last_cleaning = record.events.iter().rev().find_map(|entry| match &entry.event {
-        Event::Cleaned { watched, .. } => Some(watched),
+/// An erase that the agent has sent and Ironic has run is enough, even if it was too quick to watch.
+fn may_hold_data(claim: Option<Cleaning>, events: &[Entry]) -> bool {
+    let is_unwatched_erase = events.iter().rev().find_map(|entry| match &entry.event {
+        Event::Cleaned { succeeded, watched, .. } => {
+            Some(*succeeded && watched.is_unread && watched.proves() == Cleaning::StepsNotSeen)
+        }
         _ => None,
     });
-    match record.machine.cleaning {
-        Some(Cleaning::StepsNotSeen) => last_cleaning.is_some_and(|it| !it.skipped.is_empty()),
-        claim => claim.is_some_and(|claim| claim < Cleaning::StepsNotSeen),
+    match claim {
+        Some(Cleaning::FullErase) => false,
+        Some(Cleaning::StepsNotSeen) => is_unwatched_erase != Some(true),
+        _ => true,
     }
 }
 
@@ -156,4 +165,27 @@ fn details(watched: &Watched) -> Vec<String> {
         )
     }));
     lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn good_news_is_true_a_retirement_fails_unless_every_disk_was_erased() {
+        let erase = Watched { steps: Some(vec!["erase_devices".into()]), ..Watched::default() };
+        for (watched, expected) in [
+            (Watched { is_unread: true, ..erase.clone() }, false),
+            (Watched { skipped: vec!["/dev/sdb".into()], ..erase.clone() }, true),
+            (Watched { has_no_pass: true, ..erase }, true),
+            (Watched::default(), true),
+        ] {
+            let cleaning = Cleaning::StepsNotSeen;
+            let event = Event::Cleaned { succeeded: true, cleaning, watched: watched.into() };
+            let events = [Entry { at: Default::default(), event }];
+            assert_eq!(may_hold_data(Some(cleaning), &events), expected);
+        }
+        let claims = [Cleaning::FullErase, Cleaning::StepsNotSeen, Cleaning::NvmeOnly];
+        assert_eq!(claims.map(|claim| may_hold_data(Some(claim), &[])), [false, true, true]);
+    }
 }

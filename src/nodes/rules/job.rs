@@ -363,8 +363,7 @@ impl Job {
     pub fn stop(&self, now: Time) -> Option<Verdict> {
         let mut verdict = match &self.cancelled {
             Some(why) => Outcome::Cancelled.because(why),
-            // Its earlier verbs may have taken days, as a full erase does.
-            None if now >= self.expires && !self.is_half_done => {
+            None if now >= self.expires => {
                 let waited = format_duration(now - self.accepted);
                 Outcome::Expired.because(format!("not sent within {waited}"))
             }
@@ -781,6 +780,8 @@ impl Job {
                     (prepare, verb)
                 }
             };
+        // The earlier verb may have run for days, as a full erase does. That was no wait.
+        self.expires = self.expires + (now - self.last_call);
         // What the earlier verb has written is not put back.
         (self.is_prepared, self.has_changed) = (false, self.has_changed || self.is_prepared);
         self.is_half_done = true;

@@ -274,6 +274,7 @@ impl Registry {
             }
             if has_left(&name) {
                 record.cancel_disruption(LEFT);
+                record.is_discovered = false;
             }
             if record != before {
                 note_given_up_rebuild(&name, &before, &record, context);

@@ -49,6 +49,7 @@ pub fn compose(inventory: &Inventory, spec: &Router, goal: &Goal) -> Result<Docu
         nat: if is_linux { spec.nat.or(snat) } else { Some(false) },
         is_disabled: router.admin_state_up == Some(false),
         management_address: spec.address.as_ref().and_then(|address| address.parse().ok()),
+        is_paired: spec.pair.is_some(),
         ..Document::default()
     };
     for route in router.routes.iter().flatten() {

@@ -33,6 +33,8 @@ pub struct Document {
     pub is_disabled: bool,
     /// The router's `address` setting, if that is an IP address rather than a host name.
     pub management_address: Option<IpAddr>,
+    /// It is one of a `pair`, so its partner may hold a LAN's gateway address.
+    pub is_paired: bool,
     /// Whether the sweep before was taken into account. If not, whatever the document lacks may only
     /// have been missing from a list.
     #[serde(skip)]

@@ -71,6 +71,27 @@ fn good_news_is_true_a_tagged_router_whose_vm_is_deleted_stays_listed_after_a_re
 }
 
 #[test]
+fn good_news_is_true_a_restart_under_another_login_keeps_the_tagged_routers_and_no_others() {
+    let (rig, [kept, untagged]) = Rig::new();
+    let tag = format!("t{}", fastrand::u32(..));
+    let on_server = |router: &Router| format!("/servers/{}/tags/{tag}", router.server_id);
+    let mut agent = rig.start(&format!("discover_tag = '{tag}'"));
+    for router in [&kept, &untagged] {
+        let on_port = format!("/v2.0/ports/{}/tags/{tag}:{}", router.ports[0].id, router.name);
+        rig.by_hand("PUT", &on_port, Value::Null);
+        rig.by_hand("PUT", &on_server(router), Value::Null);
+        agent.settles(router, 2);
+    }
+    rig.by_hand("DELETE", &on_server(&untagged), Value::Null);
+    agent.until("router list", |all| all.as_array().unwrap().len() == 1);
+
+    agent.configure(&rig.config(&format!("cloud = 'other'\ndiscover_tag = '{tag}'")));
+    agent.crash();
+    let listed = agent.until("router list", |all| all[0]["state"] == "blocked");
+    assert_eq!((listed.as_array().unwrap().len(), text(&listed[0]["name"])), (1, &*kept.name));
+}
+
+#[test]
 #[ignore = "needs the real lab"]
 fn a_neutron_router_declares_ports_that_are_made_found_again_and_deleted() {
     let (rig, [router]) = Rig::new();

@@ -528,6 +528,15 @@ impl Downtime {
         }
         match end {
             TaskEnd::Ran(run) => self.take_run(run, tries, settings, now),
+            // The firmware may well be installed, so a resume repeats only this check.
+            TaskEnd::Unclear(why) if stage == Stage::Checking => {
+                if self.fault.is_some() || tries.spent >= settings.retry_deadline {
+                    self.fail(
+                        format!("its firmware versions cannot be read: {why}"),
+                        Some(Hook::Check),
+                    );
+                }
+            }
             TaskEnd::Unclear(why) => {
                 // A locked node is tried again until `retry_deadline`. Tries that time out suggest
                 // a hung BMC, so only a few of those are allowed.

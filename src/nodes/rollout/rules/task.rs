@@ -108,7 +108,7 @@ impl TaskEnd {
             Ok(Some(other)) => Self::failed(other.reason()),
             Err(fault) => match Refusal::of(&fault) {
                 Refusal::Forbidden | Refusal::Final | Refusal::ServerError => {
-                    Self::Unclear(format!("its versions cannot be read: {fault}"))
+                    Self::Unclear(fault.to_string())
                 }
                 _ => Self::NotRun,
             },

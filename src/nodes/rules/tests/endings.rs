@@ -433,6 +433,7 @@ fn accepted_means_finished_a_procedure_goes_on_after_an_erase_that_outlasts_its_
     let (mut job, day) = (with_next_leg(Clean, Delete), 86_400);
     assert_eq!(sees(&mut job, &moved(Manageable), day), Next::Read);
     assert_eq!((sees(&mut job, &moved(Manageable), day + 1), job.verb), (Next::Send, Delete));
+    assert_eq!(outcome(sees(&mut job, &moved(Manageable), day + 3600)), Some(Outcome::Expired));
 }
 
 #[test]

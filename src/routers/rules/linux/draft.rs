@@ -127,14 +127,17 @@ impl<'a> Guest<'a> {
     }
 
     /// A management NIC that seems to be among the ports by mistake. A guest may also be managed by
-    /// its WAN, by its only LAN, or by a LAN whose gateway it is.
+    /// its WAN, by its only LAN, or by a LAN whose gateway it or its partner is.
     pub fn open_way_in(&self) -> Option<&'a Link> {
         let lans = Vec::from_iter(self.ports.iter().filter(|(port, _)| !port.is_wan));
         let is_open = |(port, link): &&&(&Network, &Link)| {
             self.management.ways_in.contains(link)
                 && !port.gateways().any(|gateway| link.has_address(gateway))
         };
-        lans.iter().find(is_open).filter(|_| lans.len() > 1).map(|(_, link)| *link)
+        lans.iter()
+            .find(is_open)
+            .filter(|_| lans.len() > 1 && !self.wanted.is_paired)
+            .map(|(_, link)| *link)
     }
 
     /// Whether a port that forwards has an address of this IP version.

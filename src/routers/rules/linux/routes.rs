@@ -161,10 +161,15 @@ pub(super) fn fix_rules(guest: &Guest<'_>, draft: &mut Draft) {
 /// Our nftables table does this too. But a firewall that is reloaded with `flush ruleset` removes the
 /// table, and the management network must not be open until the next sweep.
 pub(super) fn shield_management(guest: &Guest<'_>, draft: &mut Draft) {
-    let served = || guest.ports.iter().flat_map(|(port, _)| &port.addresses);
+    // A tenant's subnet may have the same addresses, on a port or behind a route.
+    let routed = guest.wanted.routes.iter().map(|(to, _)| to).filter(|to| to.prefix_len() > 0);
+    let served =
+        Vec::from_iter(guest.ports.iter().flat_map(|(port, _)| &port.addresses).chain(routed));
     let is_shielded = |subnet: &IpNet| {
         guest.forwards(subnet.addr().is_ipv4())
-            && !served().any(|own| own.contains(&subnet.addr()) || subnet.contains(&own.addr()))
+            && !served
+                .iter()
+                .any(|own| own.contains(&subnet.addr()) || subnet.contains(&own.addr()))
     };
     let subnets =
         guest.shielded().flat_map(Link::addresses).map(|own| own.trunc()).filter(is_shielded);

@@ -94,6 +94,7 @@ fn document(router: &Value) -> Document {
         routes: field(&router["routes"]),
         nat: field(&router["nat"]),
         is_disabled: field(&router["disabled"]),
+        is_paired: field(&router["paired"]),
         management_address: field(&router["address"]),
         ..Document::default()
     }
@@ -395,6 +396,8 @@ fn no_harm_unasked_routing_rules_shield_the_management_network_too() {
     let shield = "pref 21400 iif eth2 to 172.16.0.0/24 prohibit";
     assert!(!script(json!([])).contains("21400"));
     assert!(script(json!(["/rules4", []])).contains(&format!("rule add {shield}")));
+    let routed = script(json!(["/routes/-", ["172.16.0.0/16", "10.0.0.2"]]));
+    assert!(routed.contains(&format!("rule del {shield}")), "{routed}");
     let moved = script(json!(["/links/1/addr_info", [address("172.17.0.5", 24)]]));
     assert!(moved.contains(&format!("rule del {shield}")), "{moved}");
     assert!(moved.contains("rule add pref 21400 iif eth2 to 172.17.0.0/24"), "{moved}");
@@ -414,4 +417,8 @@ fn good_news_is_true_a_management_port_that_is_listed_like_a_lan_needs_attention
         ["10.0.0.1"]
     ]);
     assert_eq!(obstacles(by_own_lan), "");
+    assert_eq!(
+        obstacles(json!(["/networks/0/manages", false, "/address", "10.0.0.1", "/paired", true])),
+        ""
+    );
 }

@@ -206,3 +206,14 @@ fn good_news_is_true_a_cancelled_canary_is_still_soaked_unless_its_batch_has_sto
         assert_eq!(scene.run(|_| TaskEnd::passed()), tasks);
     }
 }
+
+#[test]
+fn unknown_is_not_missing_firmware_that_cannot_be_read_fails_the_check_and_is_not_installed_again()
+{
+    let firmware = Some([("bios".into(), "2".into())].into());
+    let mut scene = Scene::changed(Verb::Service, Checks { firmware, probe: None, ..checks() });
+    let began = scene.now;
+    scene.run(|_| TaskEnd::Unclear("HTTP 403".into()));
+    assert!(scene.reason().contains("its firmware versions cannot be read: HTTP 403"));
+    assert!(scene.downtime.has_operated && scene.now - began > scene.settings.retry_deadline / 2);
+}
