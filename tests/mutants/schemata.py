@@ -96,8 +96,8 @@ def list_mutants() -> list[Mutant]:
             mutated = (source[:start] + replacement + source[end:]).splitlines()[line - 1]
             key += f": {mutated.decode().strip()}"
         result = None
-        if site.type == "let_chain":
-            result = "unviable"  # Rust allows no `||` beside a `let`.
+        if site.type in ("let_chain", "let_condition"):
+            result = "unviable"  # Rust allows no `||` beside a `let`, and what follows needs its names.
         elif is_constant(site):
             result = "not run"
         mutants.append(Mutant(number, file, line, key, site, code, result))

@@ -133,6 +133,14 @@ fn no_harm_unasked_a_slip_costs_no_node() {
     site.proxy.set_rule(|call| {
         if call.path.contains("/runbooks/") { Rule::Answer(403, json!({})) } else { Rule::Pass }
     });
+    // The simulator has no traits.
+    if real() {
+        agent
+            .run("node service node-0001 --runbook CUSTOM_HIDDEN --dry-run")
+            .exits(1)
+            .says("lacks the trait");
+        site.ironic.call("PUT", "/v1/nodes/node-0001/traits/CUSTOM_HIDDEN", Value::Null);
+    }
     agent
         .run("node service node-0001 --runbook CUSTOM_HIDDEN --dry-run")
         .exits(0)

@@ -164,7 +164,7 @@ fn a_member_rebuilds_a_router_whose_wan_port_is_on_an_unshared_external_network(
     create("subnet", subnet);
     let wan = json!({
         "name": format!("{}-wan", router.name), "network_id": network["id"],
-        "project_id": rig.server(&router.server_id)["tenant_id"],
+        "project_id": rig.server(&router.server_id)["tenant_id"], "port_security_enabled": false,
     });
     let wan: Port = serde_json::from_value(create("port", wan)).unwrap();
     let interfaces = format!("/servers/{}/os-interface", router.server_id);
