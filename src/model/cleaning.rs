@@ -271,4 +271,30 @@ mod tests {
             assert_eq!(watched.proves(), expected, "{watched:?}");
         }
     }
+
+    #[test]
+    fn only_data_that_is_known_to_be_left_falls_short() {
+        let short = |expected| {
+            [NotWiped, MetadataOnly, Unknown, FullErase].map(|it| it.falls_short_of(expected))
+        };
+        assert_eq!(short(Expectation::None), [false; 4]);
+        assert_eq!(short(Expectation::Any), [true, false, false, false]);
+        assert_eq!(short(Expectation::Full), [true, true, false, false]);
+    }
+
+    #[test]
+    fn good_news_is_true_the_words_tell_what_was_seen_from_what_was_sent() {
+        let erase = Watched { steps: Some(vec!["erase_devices".into()]), ..Watched::default() };
+        let skipping = Watched { skipped: vec!["sdb".into()], ..erase.clone() };
+        assert_eq!(skipping.to_string(), "steps seen: erase_devices; skipped: sdb");
+        assert!(
+            Watched { is_unread: true, ..erase }
+                .to_string()
+                .starts_with("steps sent: erase_devices; the")
+        );
+        assert_eq!(
+            (NotWiped.to_string().as_str(), NotWiped.describe()),
+            ("not_wiped", "not wiped since its last tenant")
+        );
+    }
 }

@@ -396,4 +396,103 @@ mod tests {
         life.add(day(10), Event::Acknowledged { user: String::new() });
         assert_eq!((life.offends_until(), life.failed_burn_in()), (None, None));
     }
+
+    /// The kinds of event that one move adds.
+    fn events(from: State, to: State, passage: Passage) -> Vec<String> {
+        let mut life = Life::begin(&node(from, 1));
+        life.observe(&node(to, 2), passage, day(3));
+        let kind =
+            |entry: &Entry| format!("{:?}", entry.event).split(' ').next().unwrap().to_owned();
+        life.events.iter().map(kind).collect()
+    }
+
+    #[test]
+    fn good_news_is_true_a_move_is_named_only_where_it_can_have_been_nothing_else() {
+        use State::*;
+        let unbroken = || Passage { is_unbroken: true, ..Passage::default() };
+        for (from, to, passage, expected) in [
+            (Manageable, Active, through(Adopting), "Adopted"),
+            (Manageable, Active, unbroken(), "Adopted"),
+            (Available, Active, unbroken(), "Deployed"),
+            (Rescue, Active, unbroken(), ""),
+            (Manageable, Active, Passage::default(), "NotWatched"),
+            (Available, Active, Passage::default(), "NotWatched"),
+            (Active, Available, unbroken(), "Released"),
+        ] {
+            assert_eq!(events(from, to, passage).join(" "), expected);
+        }
+    }
+
+    #[test]
+    fn a_reading_with_no_move_adds_only_a_new_name() {
+        let named = |name: &str| Node { name: Some(name.into()), ..node(State::Active, 1) };
+        let mut life = Life::begin(&named("old"));
+        life.observe(&named("old"), Passage::default(), day(2));
+        assert!(life.events.is_empty() && life.was_occupied() && !Life::default().was_occupied());
+        life.observe(&named("new"), Passage::default(), day(2));
+        assert_eq!(life.events.len(), 1);
+        assert_eq!(["old", "new", "other"].map(|name| life.was_named(name)), [true, true, false]);
+    }
+
+    #[test]
+    fn good_news_is_true_a_failed_cleaning_and_an_unwatched_release_prove_nothing() {
+        let claim = |to, passage| {
+            let mut life = Life::begin(&node(State::Active, 1));
+            life.observe(&node(to, 2), passage, day(3));
+            assert_eq!(life.cleaning_at(Some(day(1))), None);
+            (life.witness().claim.map(|(claim, _)| claim), life.cleaning_at(Some(day(2))).cloned())
+        };
+        let erase = Watched { steps: Some(vec!["erase_devices".into()]), ..Watched::default() };
+        let cleaning = Some((Cleaning::Unknown, erase.clone()));
+        let failed = claim(State::CleanFailed, Passage { cleaning, ..through(State::Cleaning) });
+        assert_eq!(failed, (Some(Cleaning::NotWiped), Some(erase)));
+        for (is_unbroken, is_cleaning_off, expected) in
+            [(true, true, Some(Cleaning::NotWiped)), (false, true, None), (true, false, None)]
+        {
+            let passage = Passage { is_unbroken, is_cleaning_off, ..Passage::default() };
+            assert_eq!(claim(State::Available, passage), (expected, None));
+        }
+    }
+
+    #[test]
+    fn an_image_that_is_read_later_belongs_to_the_deploy_of_that_time() {
+        let mut life = Life::default();
+        life.add(day(2), Event::Deployed { image: None, batch: None, project: None });
+        life.add(day(9), Event::Renamed { from: String::new() });
+        life.note_image(day(1), "v1".into());
+        life.note_image(day(2), "v2".into());
+        assert_eq!(
+            [1, 2, 3].map(|after| life.image_deployed_after(day(after))),
+            [Some("v2"), None, None]
+        );
+        assert_eq!(life.image(&node(State::Available, 3), None), (None, ImageEvidence::Unknown));
+    }
+
+    #[test]
+    fn a_failed_burn_in_stays_open_until_that_step_has_passed() {
+        let failure = |step: &str, is_machines| Event::Failed {
+            state: State::CleanFailed,
+            cause: String::new(),
+            step: Some(step.into()),
+            is_machines,
+        };
+        let passed = |step: &str| Event::Cleaned {
+            succeeded: true,
+            cleaning: Cleaning::Unknown,
+            watched: Box::new(Watched { steps: Some(vec![step.into()]), ..Watched::default() }),
+        };
+        let mut life = Life::default();
+        for (at, event, is_open) in [
+            (1, failure("erase_devices", false), false),
+            (2, failure("burnin_cpu", false), true),
+            (3, passed("erase_devices"), true),
+            (4, passed("burnin_cpu"), false),
+            (5, failure("erase_devices", true), true),
+        ] {
+            life.add(day(at), event);
+            assert_eq!(life.has_open_failure(), is_open, "day {at}");
+        }
+        assert_eq!([2, 3, 6].map(|at| life.has_failure(day(at))), [true, false, false]);
+        assert_eq!([34, 35].map(|now| life.count_failures(day(now))), [1, 0]);
+    }
 }

@@ -210,3 +210,49 @@ impl Node {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_value_under_our_key_in_extra_is_a_mark() {
+        let mark = |extra| mark_in_extra(extra).unwrap().map(|mark| mark.to_string());
+        let whole = serde_json::json!({Mark::KEY: {"by": "ann", "batch": 7}});
+        assert_eq!(
+            mark(whole).unwrap(),
+            "out of service since 1970-01-01T00:00:00Z, for batch 7 of ann"
+        );
+        assert!(mark(serde_json::json!({Mark::KEY: true})).is_some());
+        assert_eq!(mark(serde_json::json!({"rack": 1})), None);
+    }
+
+    #[test]
+    fn traces_hold_until_the_node_moves() {
+        let bare = Node::named("0a1b", "n");
+        assert_eq!((&*bare.uuid, bare.label()), ("0a1b", "n"));
+        let traced = Node { traces: Some(Box::default()), ..bare.clone() };
+        let moved = Node { provision_updated_at: Some(Time::default()), ..bare.clone() };
+        let pairs = [(&bare, &traced), (&moved, &traced), (&traced, &traced), (&bare, &bare)];
+        assert_eq!(
+            pairs.map(|(new, old)| new.can_inherit_traces(old)),
+            [true, false, false, false]
+        );
+    }
+
+    #[test]
+    fn the_lessee_uses_a_node_and_a_power_change_takes_it_down() {
+        let (owner, lessee) = (Some("owner".into()), Some("lessee".into()));
+        let node = Node {
+            owner,
+            lessee,
+            provision_state: State::Active,
+            target_power_state: Some("power on".into()),
+            ..Node::default()
+        };
+        assert_eq!(
+            (node.project(), node.why_down()),
+            (node.lessee.as_ref(), Some("changing its power state"))
+        );
+    }
+}

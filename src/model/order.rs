@@ -232,3 +232,66 @@ impl Payload {
         flags.into_iter().filter_map(|(given, flag)| given.then_some(flag))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn order(procedure: Option<Procedure>, runbook: Option<&str>) -> Order {
+        let steps = Some(Secret::new(vec![serde_json::json!({"step": "erase_devices"})]));
+        Order {
+            procedure,
+            steps,
+            runbook: runbook.map(Into::into),
+            soft: true,
+            ..Order::plain(Verb::Rebuild)
+        }
+    }
+
+    #[test]
+    fn an_order_is_named_after_its_procedure() {
+        let update = |firmware| Some(Procedure::Update { firmware });
+        let bios: Versions = [("bios".into(), "2".into())].into();
+        let retire = Some(Procedure::Retire { undeploys: false, deletes: false });
+        let procedures =
+            [None, Some(Procedure::Onboard), retire, update([].into()), update(bios.clone())];
+        assert_eq!(
+            procedures.map(|it| order(it, None).name()),
+            ["rebuild", "onboard", "retire", "rebuild", "update"]
+        );
+        assert_eq!(order(update(bios.clone()), None).firmware(), Some(&bios));
+    }
+
+    #[test]
+    fn each_verb_of_an_order_takes_only_its_own_arguments() {
+        let onboard = || Some(Procedure::Onboard);
+        for (order, verb, has_steps_runbook_and_flags) in [
+            (order(onboard(), None), Verb::Clean, [true, false, false]),
+            (order(onboard(), Some("x")), Verb::Clean, [false, true, false]),
+            (order(onboard(), Some("x")), Verb::Rebuild, [true, false, true]),
+            (order(None, Some("x")), Verb::Rebuild, [true, true, true]),
+            (order(None, Some("x")), Verb::Clean, [false; 3]),
+        ] {
+            let sent = order.for_verb(verb);
+            assert_eq!(
+                [sent.steps.is_some(), sent.runbook.is_some(), sent.soft],
+                has_steps_runbook_and_flags
+            );
+        }
+    }
+
+    #[test]
+    fn good_news_is_true_the_steps_that_ironic_would_drop_are_found() {
+        use serde_json::json;
+        let is_dropped = |step| {
+            let payload = Payload { steps: Some(Secret::new(vec![step])), ..Payload::default() };
+            Order::plain(Verb::Clean).dropped_step(&payload).is_some()
+        };
+        let steps = [
+            json!({"step": "hold"}),
+            json!({"step": "x", "execute_on_child_nodes": true}),
+            json!({"step": "x"}),
+        ];
+        assert_eq!(steps.map(is_dropped), [true, true, false]);
+    }
+}

@@ -266,6 +266,7 @@ fn a_rollout_waits_for_a_person_a_neighbour_and_its_conductor() {
     assert_eq!(outcomes(&batch), ["queued", "succeeded", "succeeded"]);
     agent.run("batch show 3").says("node-0003 of extra.rack=r0 is down");
     ironic.patch("node-0003", "/maintenance", false);
+    agent.until("batch show 3", |batch| batch["blocked"].is_null());
     agent.run("batch wait 3").exits(0);
 }
 

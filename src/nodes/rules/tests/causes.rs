@@ -1,6 +1,8 @@
 //! Each row of the table of causes, the groups, and the way back.
 
 mod explaining;
+mod next_steps;
+mod procedures;
 
 use std::collections::BTreeSet;
 

@@ -466,3 +466,20 @@ fn accepted_means_finished_once_an_old_power_change_is_not_sent_after_a_later_on
         assert!(!is_skipped(&of_rollout, Hidden { updated: at }));
     }
 }
+
+#[test]
+fn a_procedure_leaves_out_a_manage_that_is_not_needed_and_stops_at_a_hold() {
+    let leg = |verb| procedure::Leg { prepare: None, verb };
+    for (state, first, next) in
+        [(Manageable, Manage, Clean), (Available, Manage, Manage), (Available, Provide, Provide)]
+    {
+        let (mut job, _) = sent(Undeploy, &node(Active), Ok(Receipt::default()));
+        job.later = vec![leg(first), leg(Clean)];
+        assert!(job.may_send_more());
+        sees(&mut job, &Node { retired: true, ..moved(state) }, 12);
+        assert_eq!(job.verb, next);
+    }
+    let mut job = Job { followers: vec![7], ..with_next_leg(Clean, Provide) };
+    assert_eq!(outcome(sees(&mut job, &moved(CleanHold), 12)), Some(Outcome::Failed));
+    assert_eq!(Vec::from_iter(job.batches()), [1, 7]);
+}

@@ -95,3 +95,71 @@ fn a_thousand_nodes_in_uneven_racks_take_little_more_than_the_least_time() {
     assert_eq!(rounds.len(), 1000);
     assert!(rounds.into_values().max().unwrap() * 10 <= least * 11);
 }
+
+#[test]
+fn each_row_is_waiting_started_or_failed() {
+    let mut table = table(Options::default(), &["a", "b", "c", "d", "e", "f", "g"], &[]);
+    for (turn, (node, phase)) in [
+        ("a", Phase::Started),
+        ("b", Phase::Started),
+        ("c", Phase::Failed),
+        ("d", Phase::Failed),
+        ("e", Phase::Failed),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        table.set(node, Some((Place::First(turn), phase)));
+    }
+    assert_eq!((table.count_waiting(), Vec::from_iter(table.waiting())), (2, vec!["f", "g"]));
+    assert_eq!(
+        (table.row("b"), table.is_empty()),
+        (Some((Place::First(1), Phase::Started)), false)
+    );
+    assert_eq!(table.rounds_left(3), 2);
+    assert!(self::table(Options::default(), &[], &[]).is_empty());
+}
+
+#[test]
+fn a_row_that_says_not_now_goes_last_and_is_asked_again_in_time() {
+    let at = |seconds| Time::default() + std::time::Duration::from_secs(seconds);
+    let (mut table, deferral) = (
+        table(Options::default(), &["a", "b", "c"], &[]),
+        Deferral { since: at(0), until: at(20) },
+    );
+    for node in ["a", "b", "c"] {
+        table.defer(node, deferral);
+    }
+    let place = table.place_behind(Place::First(0));
+    assert_eq!(place, Place::First(3));
+    table.set("a", Some((place, Phase::Waiting)));
+    table.set("b", Some((Place::First(1), Phase::Failed)));
+    table.end_deferral("c");
+    assert_eq!(Vec::from_iter(table.deferrals()), [("a", deferral)]);
+    for (now, is_deferred) in [(19, true), (20, false), (21, false)] {
+        table.begin_turn(at(now), Opening::Never);
+        assert_eq!((table.is_deferred("a"), table.opening()), (is_deferred, Opening::Never));
+    }
+}
+
+#[test]
+fn no_more_rows_start_than_there_is_room_or_allowance_for() {
+    let nodes = ["a1", "b1", "c1", "d1", "e1", "f1"];
+    let mut free = table(Options::default(), &nodes, &[]);
+    for situation in [down(&[]), down(&nodes)] {
+        assert_eq!(free.starts(&situation, 2, |_| true).len(), 2);
+    }
+    assert_eq!(free.starts(&down(&["b1"]), 3, |_| true), ["b1".into(), "a1".into(), "c1".into()]);
+    free.max_failures = Some(2);
+    let started = |succeeded| free.starts(&Situation { succeeded, ..down(&[]) }, 9, |_| true).len();
+    assert_eq!([0, 1, 3].map(started), [2, 3, 5]);
+
+    // A neighbour from an earlier row still boots, and a row that is down takes nothing further down.
+    let two = table(Options { parallel: Some(2), ..Options::default() }, &nodes, &[]);
+    let booting = Situation { succeeded: 1, down: [("z1", true)].into() };
+    assert_eq!([booting, down(&["a1"])].map(|it| two.starts(&it, 9, |_| true).len()), [1, 2]);
+
+    let mut racked = table(per_rack(), &["a1", "a2"], &[]);
+    racked.set("a1", Some((Place::First(0), Phase::Started)));
+    assert_eq!(racked.tally(&down(&["a1", "a2"])).hold("a2"), Some(Hold::GroupLimit));
+}

@@ -1,0 +1,70 @@
+//! The words and the commands that each kind of trouble is given.
+
+use super::*;
+use crate::nodes::rules::advice::{Nodes, next_steps};
+
+/// Each step as `text | command | warning`.
+fn advice(scene: &Scene) -> String {
+    let steps = next_steps(scene.case(), cause::diagnose(scene.case()).unwrap());
+    let line = |step: &advice::NextStep| {
+        let it = step.for_nodes(Nodes::Named(&["n"]), &Tool::Pointsman);
+        [Some(it.text), it.command, it.warning]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(" | ")
+    };
+    Vec::from_iter(steps.iter().map(line)).join("\n")
+}
+
+#[test]
+fn each_trouble_has_a_step_that_says_what_its_command_is_for() {
+    let offered = |scene: &mut Scene| scene.node.target_provision_state = Some(Available);
+    let ended = |it: &mut Scene| {
+        it.left_out.iter_mut().for_each(|it| (it.can_resume, it.can_undo) = (false, false))
+    };
+    for (scene, expected) in [
+        (
+            Scene::of(Available).with(|it| it.is_offered_unwiped = true),
+            "Erase it. | pointsman node clean n",
+        ),
+        (
+            Scene::of(Active).with(|it| it.is_repeat_offender = true),
+            "its failures. | pointsman node reset n",
+        ),
+        (
+            Scene::of(Active).with(|it| it.node.health = Some("Critical".into())),
+            "attention. | pointsman node maintenance set n",
+        ),
+        (
+            Scene::of(Active).with(|it| it.node.mark = Some(Box::default())),
+            "the mark. | pointsman node hand-back n --done",
+        ),
+        (Scene::left_out(true), "go on. | pointsman batch resume 7"),
+        (Scene::left_out(true).with(ended), "handed back. | pointsman node hand-back n"),
+        (
+            Scene::failed(Enroll, "Failed to get power state"),
+            "Verify it again. | pointsman node manage n",
+        ),
+        (Scene::of(InspectFailed), "Take it back to manageable. | pointsman node manage n"),
+        (Scene::of(CleanFailed).with(offered), "until then. | pointsman node provide n"),
+        (Scene::of(Error), "Repeat the tear-down. | pointsman node undeploy n"),
+        (
+            Scene::of(Error).with(|it| it.erasure = Some(Erasure::MetadataOnly)),
+            "undeploy n | automated cleaning erases only",
+        ),
+        (Scene::of(DeployFailed), "Deploy again. | pointsman node deploy n"),
+        (Scene::of(RescueFailed), "Boot its own system again. | pointsman node unrescue n"),
+        (Scene::of(ServiceFailed), "makes it active again. | pointsman node abort n"),
+        (
+            Scene::of(ServiceFailed).with(|it| it.settings.offered = Some(87)),
+            "will do. | pointsman node service n",
+        ),
+        (
+            Scene::failed(Active, "no").with(|it| it.node.power_state = Some("power off".into())),
+            "pointsman node power off n",
+        ),
+    ] {
+        assert!(advice(&scene).contains(expected), "{expected}:\n{}", advice(&scene));
+    }
+}
