@@ -81,3 +81,16 @@ impl Advice {
         Self { text: text.into(), command: None, warning: None }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outcomes_are_counted_and_sorted_into_good_and_pending() {
+        use Outcome::*;
+        assert_eq!(Outcome::count([Failed, Already, Failed]), [(Already, 1), (Failed, 2)].into());
+        let kinds = [Already, Joined, Skipped].map(|it| (it.is_success(), it.is_pending()));
+        assert_eq!(kinds, [(true, false), (false, true), (false, false)]);
+    }
+}

@@ -210,4 +210,12 @@ mod tests {
             assert!(text.parse::<Window>().is_err(), "{text}");
         }
     }
+
+    #[test]
+    fn a_window_is_printed_as_it_can_be_typed_and_rounds_wait_for_it() {
+        let window: Window = "Tue-Wed 09:30-10:30 UTC".parse().unwrap();
+        assert_eq!(window.to_string().parse(), Ok(window.clone()));
+        let (tuesday, takes) = ("2026-03-24T00:00".parse().unwrap(), Duration::from_mins(25));
+        assert_eq!(likely_end(&[window], tuesday, takes, 3), "2026-03-25T09:55".parse().ok());
+    }
 }

@@ -422,3 +422,20 @@ fn good_news_is_true_a_management_port_that_is_listed_like_a_lan_needs_attention
         ""
     );
 }
+
+#[test]
+fn only_a_nic_that_could_be_the_way_in_counts_as_one() {
+    let is_in_doubt = |kind: Option<&str>, route: Value| {
+        let link = json!({
+            "ifname": "extra", "flags": ["UP"], "mtu": 1500, "addr_info": [address("172.17.0.1", 16)],
+            "linkinfo": kind.map(|kind| json!({"info_kind": kind})),
+        });
+        let mut router = router(&json!(["/links/-", link, "/routes4/-", route]));
+        router["networks"].as_array_mut().unwrap().remove(0);
+        plan_with(&router, "").obstacles.join("").contains("cannot tell")
+    };
+    let subnet = json!({"dst": "172.17.0.0/16", "dev": "extra"});
+    let default = json!({"dst": "default", "gateway": "172.17.0.2", "dev": "extra"});
+    assert!(is_in_doubt(None, subnet.clone()) && is_in_doubt(Some("veth"), subnet.clone()));
+    assert!(is_in_doubt(Some("bridge"), default) && !is_in_doubt(Some("bridge"), subnet));
+}

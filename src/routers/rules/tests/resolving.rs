@@ -1,6 +1,7 @@
 //! From names to ids, and from those to the guest's document.
 
 use super::*;
+use crate::routers::rules::document::Document;
 
 /// The server `vm` with four ports, each on the network of its name, and a port of another project.
 fn inventory() -> Inventory {
@@ -212,4 +213,57 @@ fn unknown_is_not_missing_a_gateway_whose_port_is_hidden_from_the_login_is_a_gap
     assert_eq!(gaps(json!({}), "network:router_interface"), 1);
     assert_eq!(gaps(json!({}), "network:router_gateway"), 0);
     assert_eq!(gaps(Value::Null, "network:router_interface"), 0);
+}
+
+fn linux_document(inventory: &Inventory, mut spec: Router) -> Document {
+    let driver = Driver::Linux(config::Shell::Command(Vec::new()));
+    Arc::make_mut(&mut spec.policy).guest =
+        Some(GuestDriver { driver, push: true, timeout: Duration::ZERO });
+    *resolve::resolve(inventory, &spec, None).0.document.unwrap()
+}
+
+#[test]
+fn good_news_is_true_a_lans_gateway_address_is_vacant_unless_some_port_may_have_it() {
+    let vacant = |other: Option<Value>, pair: Option<&str>| {
+        let mut inventory = inventory();
+        let other = other.map(|fields| {
+            let (fixed_ips, allowed_address_pairs) = parse(fields);
+            Port { network_id: "oob".into(), fixed_ips, allowed_address_pairs, ..port("other", "") }
+        });
+        inventory.ports.load(|take| other.into_iter().for_each(take));
+        let spec = Router { pair: pair.map(Into::into), ..listing(&["lan", "wan", "oob", "dmz"]) };
+        let document = linux_document(&inventory, spec);
+        assert_eq!(document.is_paired, pair.is_some());
+        let gateways = document.networks.iter().flat_map(|network| &network.vacant_gateways);
+        Vec::from_iter(gateways.map(ToString::to_string)).join(" ")
+    };
+    assert_eq!(vacant(None, None), "10.2.0.254");
+    assert_eq!(vacant(None, Some("edge")), "");
+    assert_eq!(
+        vacant(Some(json!([[{"subnet_id": "oob", "ip_address": "10.2.0.254"}], null])), None),
+        ""
+    );
+    assert_eq!(vacant(Some(json!([[], [{"ip_address": "10.2.0.254/32"}]])), None), "");
+}
+
+#[test]
+fn a_management_port_is_the_wan_only_if_it_is_the_one_external_port() {
+    for (ports, management, wans) in [
+        (&["lan", "wan"][..], "wan", &["wan"][..]),
+        (&["lan", "oob"], "oob", &[]),
+        (&["wan", "oob"], "oob", &["wan"]),
+    ] {
+        let spec = Router {
+            management_port: Some(management.into()),
+            address: Some("10.9.0.1".into()),
+            ..listing(ports)
+        };
+        let document = linux_document(&inventory(), spec);
+        let found = document.networks.iter().filter(|network| network.is_wan);
+        assert_eq!(Vec::from_iter(found.map(|network| &*network.id)), wans);
+        assert_eq!(
+            (document.management_address, document.is_disabled),
+            (Some([10, 9, 0, 1].into()), false)
+        );
+    }
 }

@@ -68,3 +68,24 @@ fn each_trouble_has_a_step_that_says_what_its_command_is_for() {
         assert!(advice(&scene).contains(expected), "{expected}:\n{}", advice(&scene));
     }
 }
+
+#[test]
+fn no_harm_unasked_an_erase_of_the_partition_tables_is_named_and_refused_where_more_is_expected() {
+    use crate::model::cleaning::Expectation;
+    let mut scene = Scene::of(Error).with(|it| it.erasure = Some(Erasure::MetadataOnly));
+    assert!(
+        scene.recovery(Some(Available)).starts_with("undeploy (automated cleaning erases only")
+    );
+    scene.settings.expect_cleaning = Some(Expectation::Full);
+    assert!(scene.recovery(Some(Available)).starts_with("refused: it would be offered unwiped"));
+    let retired = Scene::of(InspectFailed).with(|it| it.node.retired = true);
+    assert_eq!(retired.recovery(None), "manage");
+}
+
+#[test]
+fn a_known_cause_speaks_in_its_own_words_and_a_rollouts_node_names_its_batch() {
+    let scene = Scene::left_out(true);
+    let (case, cause) = (scene.case(), cause::diagnose(scene.case()).unwrap());
+    assert_eq!((&*cause.summary_for(case), cause.advice_for(case)), (cause.summary, cause.advice));
+    assert_eq!(case.left_out.unwrap().describe(), "batch 7 has left it drained");
+}
