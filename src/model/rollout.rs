@@ -326,4 +326,17 @@ mod tests {
         let other = Options { ready: Some(Ready::PowerOn), ..Options::default() }.or(all);
         assert_eq!(other.ready_text, None);
     }
+
+    #[test]
+    fn good_news_is_true_the_plan_says_what_happens_where_no_boot_is_seen() {
+        let words = |needs_look, boot_time, verb| {
+            Limits { needs_look, boot_time, ..Limits::default() }
+                .describe_boot(verb, false)
+                .unwrap_or_default()
+        };
+        let minute = Some(Duration::from_mins(1));
+        assert!(words(true, minute, Verb::Rebuild).contains("pauses after the canary"));
+        assert!(words(false, minute, Verb::Reboot).starts_with("not seen, so each node"));
+        assert!(words(false, None, Verb::Reboot).ends_with("once its power is on"));
+    }
 }

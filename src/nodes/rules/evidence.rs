@@ -280,4 +280,43 @@ mod tests {
         assert_eq!(unproven(payload("mirror", Some("a")), &rebuilt), None);
         assert!(unproven(payload("origin", None), &rebuilt).is_some());
     }
+
+    #[test]
+    fn good_news_is_true_a_sum_that_cannot_be_read_and_a_hidden_value_prove_nothing() {
+        let (order, sums) = (Order::plain(Verb::Rebuild), "http://images/SHA256SUMS");
+        let compare = |wanted: Value, shown: Value, lookups: Lookups<'_>| {
+            let payload = Payload {
+                instance_info: serde_json::from_value(wanted).unwrap(),
+                ..Payload::default()
+            };
+            let given = Given { order: &order, payload: &payload, salt: "" };
+            given
+                .compare(&Digests::default(), &serde_json::from_value(shown).unwrap(), &lookups)
+                .reason()
+                .to_owned()
+        };
+        let image = || json!({"image_source": "v1", "image_checksum": sums});
+        assert_eq!(compare(image(), image(), Lookups::default()), "Ironic's record has this image");
+        for lookups in [
+            Lookups { is_sum_refused: true, ..Lookups::default() },
+            Lookups { sent_sum: Some("ab"), ..Lookups::default() },
+        ] {
+            assert_eq!(
+                compare(image(), image(), lookups),
+                "nothing shows that it has this image_checksum"
+            );
+        }
+        for (key, shown, expected) in [
+            ("root_gb", json!({}), "it has another root_gb"),
+            ("root_gb", json!({"root_gb": "8"}), "it has another root_gb"),
+            (
+                "root_password",
+                json!({"root_password": "******"}),
+                "nothing shows that it has this root_password",
+            ),
+            ("image_disk_format", json!({}), "nothing shows that it has this image_disk_format"),
+        ] {
+            assert_eq!(compare(json!({key: "9"}), shown, Lookups::default()), expected);
+        }
+    }
 }

@@ -179,4 +179,13 @@ mod tests {
         };
         assert_eq!([Drain, Bmc, OtherHook, Probe].map(&mut fill), [16, 3, 4, 3]);
     }
+
+    #[test]
+    fn a_mark_is_tried_again_only_where_ironic_was_busy() {
+        let is_unclear = |status| {
+            let fault = Fault::Answered { status, message: String::new(), request_id: None };
+            matches!(TaskEnd::of_mark(Err(fault)), TaskEnd::Unclear(_))
+        };
+        assert_eq!([403, 409, 429, 503].map(is_unclear), [false, true, true, true]);
+    }
 }

@@ -483,3 +483,39 @@ fn a_procedure_leaves_out_a_manage_that_is_not_needed_and_stops_at_a_hold() {
     assert_eq!(outcome(sees(&mut job, &moved(CleanHold), 12)), Some(Outcome::Failed));
     assert_eq!(Vec::from_iter(job.batches()), [1, 7]);
 }
+
+#[test]
+fn no_harm_unasked_the_way_back_is_kept_only_while_nobody_else_has_changed_the_image() {
+    use crate::model::image::{ImageChange, InstanceInfo};
+    let info =
+        |source: &str| InstanceInfo([("image_source".into(), source.into())].into_iter().collect());
+    let mut first = Job { prepare: Some(Prepare::InstanceInfo), ..ready(Rebuild, &node(Active)) };
+    first.note_image(&info("v2"), None, &node(Active), second(5));
+    let earlier = first.replacement.map(|it| *it);
+    for (now, in_record, is_kept) in [
+        (node(Active), "v2", true),
+        (moved(DeployFailed), "v2", true),
+        (moved(Active), "v2", false),
+        (node(Active), "v3", false),
+    ] {
+        let image = Some(ImageChange { from: None, to: in_record.into() });
+        let mut job = Job { image, ..ready(Rebuild, &now) };
+        job.note_image(&InstanceInfo::default(), earlier.clone(), &now, second(20));
+        assert_eq!(job.replacement.is_some(), is_kept, "{now:?}");
+    }
+}
+
+#[test]
+fn a_power_change_that_was_never_sent_is_skipped_once_its_node_has_moved() {
+    let mut job = ready(Reboot, &node(Active));
+    assert_eq!(outcome(sees(&mut job, &moved(Active), 12)), Some(Outcome::Skipped));
+}
+
+#[test]
+fn a_job_remembers_that_its_earlier_verb_has_written_the_image() {
+    let mut job = Job { is_prepared: true, ..with_next_leg(Clean, Provide) };
+    sees(&mut job, &moved(Manageable), 12);
+    assert!(job.has_changed && !job.is_prepared);
+    let again = Job { has_changed: true, ..ready(Rebuild, &node(Active)) };
+    assert_eq!(again.side_effect(), Some("an earlier attempt has changed the node"));
+}

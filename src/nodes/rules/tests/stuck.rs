@@ -75,3 +75,19 @@ fn unknown_is_not_missing_only_a_stand_in_is_unreadable() {
         .map(|state| node(State::from(state.to_owned())).is_unreadable());
     assert_eq!(is_unreadable, [true, false]);
 }
+
+#[test]
+fn no_harm_unasked_an_old_release_has_no_servicing_aborted_or_released() {
+    let mut rules = config::Watchdog::default();
+    rules.abort_overdue = true;
+    let overdue = Trouble::NoProgress(Duration::ZERO);
+    let is_aborted = |state, version: u32| {
+        watchdog::repair(&node(state), &overdue, true, version.into(), &rules).is_some()
+    };
+    assert_eq!(
+        [is_aborted(ServiceWait, 110), is_aborted(ServiceWait, 87), is_aborted(CleanWait, 87)],
+        [true, false, true]
+    );
+    let is_released = |state| watchdog::is_released_by_restart(&node(state), 87.into());
+    assert_eq!([Servicing, Deploying].map(is_released), [false, true]);
+}

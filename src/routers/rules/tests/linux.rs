@@ -439,3 +439,49 @@ fn only_a_nic_that_could_be_the_way_in_counts_as_one() {
     assert!(is_in_doubt(None, subnet.clone()) && is_in_doubt(Some("veth"), subnet.clone()));
     assert!(is_in_doubt(Some("bridge"), default) && !is_in_doubt(Some("bridge"), subnet));
 }
+
+#[test]
+fn no_harm_unasked_a_stale_address_stays_while_the_agent_connects_to_it() {
+    let is_removed = |key: &str, value: &str| {
+        let edits = json!([
+            "/links/3/addr_info/-",
+            address("10.0.0.9", 24),
+            "/routes4/-",
+            ours("10.0.0.9"),
+            key,
+            value
+        ]);
+        plan_with(&router(&edits), "").script().contains("ip address del 10.0.0.9/24")
+    };
+    assert!(is_removed("/sessions", "172.16.0.1 5000 172.16.0.5 22"));
+    assert!(!is_removed("/sessions", "10.0.0.7 5000 10.0.0.9 22"));
+    assert!(!is_removed("/address", "10.0.0.9"));
+}
+
+#[test]
+fn a_wan_with_no_gateway_needs_some_route_that_leaves_by_it() {
+    let is_cut_off = |key: &str, route: Value| {
+        let router = router(&json!(["/networks/1/gateways", [], key, route]));
+        plan_with(&router, "").obstacles.join("").contains("nothing gets out")
+    };
+    assert!(is_cut_off("/routes/-", json!(["10.9.0.0/16", "10.0.0.2"])));
+    assert!(!is_cut_off("/routes/-", json!(["0.0.0.0/0", "192.0.2.7"])));
+    assert!(!is_cut_off(
+        "/routes4/-",
+        json!({"dst": "default", "gateway": "192.0.2.7", "dev": "eth1"})
+    ));
+}
+
+#[test]
+fn no_harm_unasked_the_shield_outlasts_a_default_route_and_leaves_others_rules_alone() {
+    let rule = |priority, action| json!({"priority": priority, "action": action, "iif": "eth2", "dst": "10.8.0.0", "dstlen": 16});
+    let router = router(&json!([
+        "/routes/-",
+        ["0.0.0.0/0", "192.0.2.7"],
+        "/rules4/-",
+        rule(100, "prohibit"),
+        "/rules4/-",
+        rule(21400, "blackhole"),
+    ]));
+    assert!(!plan_with(&router, "").script().contains("rule del"));
+}

@@ -163,3 +163,11 @@ fn no_more_rows_start_than_there_is_room_or_allowance_for() {
     racked.set("a1", Some((Place::First(0), Phase::Started)));
     assert_eq!(racked.tally(&down(&["a1", "a2"])).hold("a2"), Some(Hold::GroupLimit));
 }
+
+#[test]
+fn a_group_with_a_higher_limit_needs_fewer_rounds_and_goes_later() {
+    let options =
+        Options { per: vec![("rack".into(), 3), ("pdu".into(), 1)], ..Options::default() };
+    let table = table(options, &["aw", "ax", "ay", "bz", "cz"], &[]);
+    assert_eq!(table.heads().next(), Some("bz"));
+}

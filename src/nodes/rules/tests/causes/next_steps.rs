@@ -89,3 +89,46 @@ fn a_known_cause_speaks_in_its_own_words_and_a_rollouts_node_names_its_batch() {
     assert_eq!((&*cause.summary_for(case), cause.advice_for(case)), (cause.summary, cause.advice));
     assert_eq!(case.left_out.unwrap().describe(), "batch 7 has left it drained");
 }
+
+#[test]
+fn no_harm_unasked_a_failed_firmware_step_warns_against_a_power_cut() {
+    let may_write = |state, error| Scene::failed(state, error).case().may_write_firmware();
+    assert!(may_write(ServiceFailed, "Service step firmware.update failed: odd"));
+    assert!(!may_write(ServiceFailed, "Service step raid.apply failed: odd"));
+    assert!(!may_write(Active, "Service step firmware.update failed: odd"));
+}
+
+#[test]
+fn an_unknown_error_is_told_by_its_layers_and_blames_the_machine_only_if_they_do() {
+    for (error, summary, advice, is_machines) in [
+        (
+            "Deploy step bios.apply failed: odd",
+            "a call to the BMC failed",
+            "the BMC's own log",
+            true,
+        ),
+        (
+            "Deploy step bios.apply failed: it returned code 499",
+            "the BMC refused a call",
+            "the BMC's own log",
+            true,
+        ),
+        ("Something odd from neutron", "a call to Neutron failed", "Neutron's log", false),
+    ] {
+        let scene = Scene::failed(DeployFailed, error);
+        let (case, cause) = (scene.case(), cause::diagnose(scene.case()).unwrap());
+        assert!(cause.summary_for(case).starts_with(summary), "{}", cause.summary_for(case));
+        assert!(cause.advice_for(case).contains(advice));
+        assert_eq!(cause::is_machines_failure(case), is_machines);
+    }
+}
+
+#[test]
+fn a_trouble_is_dated_only_by_what_shows_its_start() {
+    let left_out = Scene::left_out(true).with(|it| it.node.provision_updated_at = Some(second(9)));
+    let unhealthy = Scene::of(Active).with(|it| it.node.health = Some("Critical".into()));
+    assert_eq!([left_out.case().since(), unhealthy.case().since()], [Some(second(1)), None]);
+    let symptoms =
+        [&left_out, &Scene::of(Error)].map(|it| it.case().symptom().unwrap().needs_details());
+    assert_eq!(symptoms, [false, true]);
+}

@@ -288,3 +288,21 @@ fn only_another_image_lifts_what_the_checks_expect() {
     assert_eq!(all.each_ref().map(|it| it.sees_boot(&scene.settings)), [true, false, true]);
     assert!(firmware().sees_boot(&with_all_hooks(scene).settings));
 }
+
+#[test]
+fn good_news_is_true_only_a_failed_check_takes_back_that_the_image_has_worked() {
+    let mut scene = with_all_hooks(Scene::changed(Verb::Rebuild, hooks_only()));
+    scene.run(failing("after"));
+    assert!(scene.downtime.has_passed && !scene.downtime.is_unproven);
+
+    let soaked = Checks { soak: Some(SECOND), ..hooks_only() };
+    let (mut scene, mut passes) = (with_all_hooks(Scene::changed(Verb::Rebuild, soaked)), 1..2);
+    scene.run(|task| {
+        if task == "check" && passes.next().is_none() {
+            TaskEnd::failed("no")
+        } else {
+            TaskEnd::passed()
+        }
+    });
+    assert!(!scene.downtime.has_passed && scene.downtime.is_unproven);
+}
