@@ -39,7 +39,7 @@ fn good_news_is_true_each_fault_has_its_cause_and_its_way_back() {
     break_nodes(&metal);
 
     // This agent is never started: it only gives the commands their clouds.yaml.
-    let shell = metal.agent("cloud = 'system-admin'\n[nodes.watchdog]\nwait_timeout = '5s'");
+    let shell = metal.agent("cloud = 'system-admin'");
     let mut expected = BTreeMap::from([
         ("disk_error", json!([WRITE_FAILS[0], WRITE_FAILS[1], CLEANING_FAILS])),
         ("no_boot", json!([NO_BOOT_TO_DEPLOY, NO_BOOT_TO_CLEAN])),
@@ -53,8 +53,10 @@ fn good_news_is_true_each_fault_has_its_cause_and_its_way_back() {
         expected.insert("bmc_unreachable", json!([BMC_NEVER_THERE]));
         assert_eq!(groups(&triage(&shell, "--os-cloud system-reader")), expected);
         print!("{}", shell.run("triage --os-cloud system-reader").exits(1).out);
-        // Only the configuration's short `wait_timeout` makes the stalled step a hung one.
-        assert_eq!(groups(&triage(&shell, ""))["hung_step"], json!([STALLS]));
+        // Only a configuration's short `wait_timeout` makes the stalled step a hung one.
+        let impatient =
+            metal.agent("cloud = 'system-admin'\n[nodes.watchdog]\nwait_timeout = '5s'");
+        assert_eq!(groups(&triage(&impatient, ""))["hung_step"], json!([STALLS]));
     }
     let explain = |name| shell.run(&format!("explain {name} --os-cloud project-member")).exits(0);
     explain(WRITE_FAILS[0]).says("input/output error").says("write_image");
