@@ -137,6 +137,8 @@ impl Demo<'_> {
         );
         self.say("The agent has one worker, room for one operation at the conductor, and a queue of one.");
         self.run_command("node deploy node-0000", 0)?;
+        // Its job has the queue's one place until it starts.
+        self.await_that("node-0000 did not start", || Ok(self.count("states/provision") > 0))?;
         self.run_command("node deploy node-0001", 0)?;
         self.run_command("node deploy node-0002", 75)?;
         self.run_command("node list", 0)?;
@@ -255,19 +257,16 @@ impl Demo<'_> {
     }
 
     fn await_state(&self, name: &str, state: State) -> Result {
+        self.await_that(&format!("{name} did not reach {state}"), || {
+            let show = Request::Router(RouterRequest::Show { name: name.into() });
+            Ok(ask!(self.client, show, Routers)?.iter().any(|router| router.state == state))
+        })
+    }
+
+    fn await_that(&self, otherwise: &str, holds: impl Fn() -> Result<bool>) -> Result {
         let began = Instant::now();
-        while ask!(
-            self.client,
-            Request::Router(RouterRequest::Show { name: name.into() }),
-            Routers
-        )?
-        .iter()
-        .all(|router| router.state != state)
-        {
-            self.require(
-                began.elapsed() < Duration::from_secs(10),
-                &format!("{name} did not reach {state}"),
-            )?;
+        while !holds()? {
+            self.require(began.elapsed() < Duration::from_secs(10), otherwise)?;
             thread::sleep(Duration::from_millis(20));
         }
         Ok(())
