@@ -123,7 +123,7 @@ mod tests {
 
     #[test]
     fn secrets_stay_put_a_failing_command_does_not_show_its_webhook() {
-        let script = r#"echo "404 for $0 at '${0#*.test}': in /srv" >&2; exit 1"#;
+        let script = r#"echo "404 for $0 at ${0#*.test} or '${0#*.test}': in /srv" >&2; exit 1"#;
         let command = ["sh", "-c", script, "https://chat.test/hooks/hunter2"].map(String::from);
         let settings = Notify {
             name: "chat".into(),
@@ -135,7 +135,7 @@ mod tests {
         let fault = Receiver::new(settings).unwrap().send_test().unwrap_err();
         assert_eq!(
             fault.to_string(),
-            "sh ended with exit status: 1: 404 for ****** at ****** in /srv"
+            "sh ended with exit status: 1: 404 for ****** at ****** or ****** in /srv"
         );
     }
 }

@@ -47,7 +47,10 @@ fn good_news_is_true_the_image_is_what_was_deployed_and_the_record_outlives_the_
 
     agent.run("node retire node-0000").exits(1).says("--undeploy");
     let retired = agent.run("node retire node-0000 --undeploy").exits(0);
-    retired.says("manageable, retired").says(": erase_devices");
+    let out = retired.says("manageable, retired").out;
+    // The agent sees the steps only if one of its looks falls inside the short cleaning.
+    let steps = ["steps seen: erase_devices", "steps sent: erase_devices"];
+    assert!(steps.iter().any(|line| out.contains(line)), "{out}");
     assert_eq!(site.ironic.node("node-0000")["power_state"], "power off");
     agent.run("node retire node-0000 --delete").exits(0).says("no longer listed");
     agent
